@@ -1,0 +1,1 @@
+"""Quantized weights and the kernels that serve them. Internal to quantserve."""

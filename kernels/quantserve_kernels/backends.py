@@ -1,0 +1,29 @@
+"""Choose the backend for a device."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+
+from quantserve_kernels.ops import Ops
+
+log = logging.getLogger(__name__)
+
+
+def create_ops(kernels: str, device: torch.device, dtype: torch.dtype, threads: int) -> Ops:
+    """`kernels` is auto, reference or triton. A backend may compute in a wider type than `dtype`."""
+    if kernels == "triton" or (kernels == "auto" and device.type == "cuda"):
+        from quantserve_kernels.cuda import TritonOps
+
+        return TritonOps(device, dtype)
+    if kernels == "auto":
+        try:
+            from quantserve_kernels.cpu import NativeOps
+        except ImportError as error:
+            log.warning("The native kernels are not built (%s), so this will be slow. Reinstall quantserve.", error)
+        else:
+            return NativeOps(dtype, threads)
+    from quantserve_kernels.reference import ReferenceOps
+
+    return ReferenceOps(device, dtype)

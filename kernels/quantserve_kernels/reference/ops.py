@@ -1,0 +1,142 @@
+"""The reference backend. It computes in float32 and rounds each result to the activation dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.weight import QuantWeight, Weight
+
+_E4M3_MAX = 448.0
+
+
+class ReferenceOps(Ops):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = self.cache_dtype = dtype
+
+    def pack(self, weight: Weight) -> Tensor:
+        dense = weight.to(self.device).dequantize() if isinstance(weight, QuantWeight) else weight
+        return dense.to(self.device, self.dtype)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self._result(F.linear(x.float(), weight.float(), bias), out)
+
+    def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
+        wanted = ids.long() - first_id
+        rows = wanted.clamp(0, len(table) - 1)
+        found = table[rows].float() if row_scale is None else table[rows] * row_scale[rows, None]
+        return self._result(torch.where((rows == wanted)[:, None], found, 0))
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
+        return self._result(F.rms_norm(x.float(), weight.shape, weight, eps), out)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.rms_norm(residual.add_(x), weight, eps)
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        total.add_(x)
+
+    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._result(F.silu(gate.float()) * x)
+
+    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._result(gate.float().sigmoid() * x)
+
+    def hadamard(self, x: Tensor, size: int) -> Tensor:
+        mixed = x.float()
+        for level in range(size.bit_length() - 1):
+            low, high = mixed.reshape(-1, 2, 1 << level).unbind(1)
+            mixed = torch.stack([low + high, low - high], 1)
+        return self._result(mixed.reshape(x.shape) * size**-0.5)
+
+    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+        q.copy_(rotate(q, angles))
+        real = batch.slots >= 0
+        slots = batch.slots[real].long()
+        for pages, new, scale in ((cache.keys, rotate(k, angles), cache.key_scale), (cache.values, v, cache.value_scale)):
+            if pages.dtype == torch.float8_e4m3fn:
+                new = (new.float() / scale).clamp(-_E4M3_MAX, _E4M3_MAX)
+            pages[slots // cache.block_size, :, slots % cache.block_size] = new[real].to(pages.dtype)
+
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
+        out = torch.zeros(q.shape, device=self.device)
+        for (sequence, rows), length in zip(_sequences(batch), batch.context_lengths.tolist(), strict=True):
+            if length == 0:
+                continue
+            blocks = batch.block_tables[sequence, : -(-length // cache.block_size)].long()
+            keys, values = (
+                pages[blocks].float().transpose(0, 1).flatten(1, 2)[:, :length] * factor
+                for pages, factor in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
+            )
+            positions = torch.arange(length, device=self.device)
+            distance = positions[length - (rows.stop - rows.start) :, None] - positions
+            visible = (distance >= 0) & (distance < (window or length))
+            queries = q[rows].float().transpose(0, 1)
+            out[rows] = F.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            )[0].transpose(0, 1)
+        return self._result(out.flatten(1))
+
+    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        out = torch.zeros(x.shape, device=self.device)
+        width, writes = weight.shape[1], batch.state_writes.tolist()
+        for sequence, rows in _sequences(batch):
+            history = torch.cat([_initial_state(states, batch, sequence), x[rows].float()])
+            out[rows] = (history.unfold(0, width, 1) * weight).sum(-1)
+            for done, slot in enumerate(writes[rows], 1):
+                if slot >= 0:
+                    states[slot] = history[done : done + width - 1]
+        return self._result(F.silu(out))
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        _, heads, key_dim, value_dim = states.shape
+        qk = qkv[:, : -heads * value_dim].float().unflatten(1, (2, -1, key_dim))
+        qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        q, k = qk.repeat_interleave(heads // qk.shape[2], 2)[..., None].unbind(1)
+        v = qkv[:, -heads * value_dim :].float().unflatten(1, (heads, 1, value_dim))
+        decay = (-a_log.exp() * F.softplus(a.float() + dt_bias)).exp()[..., None, None]
+        beta = b.float().sigmoid()[..., None, None]
+        out = torch.zeros(len(qkv), heads, value_dim, device=self.device)
+        writes = batch.state_writes.tolist()
+        for sequence, rows in _sequences(batch):
+            state = _initial_state(states, batch, sequence)
+            for t in range(rows.start, rows.stop):
+                state = state * decay[t]
+                state = state + k[t] * beta[t] * (v[t] - (state * k[t]).sum(1, keepdim=True))
+                out[t] = (state * q[t]).sum(1) * key_dim**-0.5
+                if writes[t] >= 0:
+                    states[writes[t]] = state
+        return self._result(out)
+
+    def _result(self, value: Tensor, out: Tensor | None = None) -> Tensor:
+        return value.to(self.dtype) if out is None else out.copy_(value)
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """Half-split rotary embedding of x [T, heads, D], in float32."""
+    cos, sin = angles[:, None].chunk(2, -1)
+    half = cos.shape[-1]
+    first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+    starts = batch.query_starts.tolist()
+    return enumerate(map(slice, starts, starts[1:]))
+
+
+def _initial_state(states: Tensor, batch: Batch, sequence: int) -> Tensor:
+    slot = int(batch.state_reads[sequence])
+    return states[slot] if slot >= 0 else torch.zeros_like(states[0])

@@ -1,0 +1,60 @@
+"""Sampling whose noise is a pure function of a key and the token, so that any device repeats it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NO_TOKEN = -1
+_LOW_32 = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class SamplingRows:
+    temperature: Tensor  # float32 [R]; 0 is greedy
+    top_k: Tensor  # int32 [R]; 0 keeps all
+    top_p: Tensor  # float32 [R]; 1 keeps all
+    min_p: Tensor  # float32 [R]; 0 keeps all
+    keys: Tensor  # int64 [R]
+    truncates: bool  # whether any row sets top_k, top_p or min_p
+
+
+def sample(logits: Tensor, rows: SamplingRows | None) -> Tensor:
+    """int32 [R] tokens, all greedy if `rows` is None. A row whose maximum is NaN or infinite gets NO_TOKEN."""
+    best, tokens = logits.max(-1)
+    if rows is not None:
+        scaled = (logits - best[:, None]) / rows.temperature.clamp(min=1e-6)[:, None]
+        if rows.truncates:
+            scaled = scaled.masked_fill(scaled < _lowest_kept(scaled, rows), -torch.inf)
+        drawn = (scaled - exponential_noise(rows.keys, logits.shape[1]).log()).argmax(-1)
+        tokens = torch.where(rows.temperature > 0, drawn, tokens)
+    return torch.where(best.isfinite(), tokens, NO_TOKEN).int()
+
+
+def _lowest_kept(scaled: Tensor, rows: SamplingRows) -> Tensor:
+    """Top-k, then top-p over what is left, and min-p. Tokens that tie with the last one kept stay."""
+    ordered = scaled.sort(-1, descending=True).values
+    last = scaled.shape[1] - 1
+    kth = ordered.gather(1, torch.where(rows.top_k > 0, rows.top_k - 1, last).clamp(max=last).long()[:, None])
+    probabilities = ordered.masked_fill(ordered < kth, -torch.inf).softmax(-1)
+    reached = (probabilities.cumsum(-1) < rows.top_p[:, None]).sum(-1).clamp(max=last)
+    nucleus = ordered.gather(1, torch.where(rows.top_p < 1, reached, last)[:, None])
+    return kth.maximum(nucleus).maximum(rows.min_p.log()[:, None])
+
+
+def exponential_noise(keys: Tensor, vocabulary: int) -> Tensor:
+    tokens = torch.arange(vocabulary, device=keys.device)
+    low, high = keys[:, None] & _LOW_32, (keys[:, None] >> 32) & _LOW_32
+    bits = _mix(_mix((tokens + low) & _LOW_32) ^ high)
+    # Small noise wins the draw, so it takes the end of (0, 1) where float32 is fine-grained.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    return -torch.log1p(-uniform)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit multiply-xorshift hash, in int64 because torch has no unsigned arithmetic."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
+    return x ^ (x >> 15)

@@ -1,0 +1,65 @@
+"""Errors that reach users. Each message names the cause and the remedy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+class QuantServeError(Exception):
+    """The base of every error that quantserve raises on purpose."""
+
+    reason = "Failed"  # as it appears in a QuantModel's conditions
+
+
+class OptionError(QuantServeError):
+    reason = "InvalidOptions"
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str  # snake_case and stable
+    message: str
+
+
+class CheckpointError(QuantServeError):
+    reason = "InvalidCheckpoint"
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(problems)
+        super().__init__("\n".join(problem.message for problem in self.problems))
+
+    @classmethod
+    def of(cls, code: str, message: str) -> CheckpointError:
+        return cls([Problem(code, message)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problems,)
+
+
+class OutOfMemory(QuantServeError):
+    reason = "OutOfMemory"
+
+
+class VerificationError(QuantServeError):
+    reason = "VerificationFailed"
+
+
+class RankFailure(QuantServeError):
+    """The replica cannot go on. Another replica may finish its requests."""
+
+    reason = "RankFailed"
+
+
+class InvalidRequest(QuantServeError):
+    """The request is at fault, and would fail anywhere."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class GenerationError(QuantServeError):
+    """One request failed; the engine goes on."""

@@ -1,0 +1,1 @@
+"""The gRPC services and their generated stubs. `make proto` regenerates the stubs."""

@@ -1,0 +1,45 @@
+"""What the HTTP routes and the gRPC service need from whatever answers them. Its types are the proto's own."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from quantserve_proto import inference_pb2 as pb
+from quantserve_proto.relay_pb2 import RelayRequest
+
+HEARTBEAT_SECONDS = 2.0
+
+Events = AsyncGenerator[pb.GenerateEvent, None]
+
+
+@dataclass(frozen=True)
+class Caller:
+    namespaces: frozenset[str] | None = None  # whose models the caller's key may use; None means everyone's
+    request_id: str = ""
+
+
+class Backend(Protocol):
+    """Requests have passed the front's limits when they arrive. Any method may raise ApiError or InvalidRequest."""
+
+    def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
+        """Yield one `start`, then `delta`s, then one `usage`.
+
+        An error before `start` becomes the HTTP status, and a later one an error event. After `start`, a stream with
+        nothing to say yields an empty event about every HEARTBEAT_SECONDS. When the client leaves, the generator is
+        cancelled or closed.
+        """
+
+    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse: ...
+
+    async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse: ...
+
+    async def list_models(self, caller: Caller) -> list[pb.Model]: ...
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A replica's backend. Only a server with such a backend answers the internal Relay service."""
+
+    def relay(self, request: RelayRequest, caller: Caller) -> Events: ...

@@ -1,0 +1,42 @@
+"""The flags of the HTTP and gRPC front, and of a replica's text handling. Cheap to import."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from quantserve.options import option
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(8000, "The HTTP port.", minimum=0)
+    grpc_port: int = option(8001, "The gRPC port.", minimum=0)
+    api_key: tuple[str, ...] = option((), "A key that clients must send; may repeat. Default: $QUANTSERVE_API_KEY.")
+    ssl_certfile: str | None = option(None, "A PEM certificate chain: serve HTTP and gRPC over TLS.")
+    ssl_keyfile: str | None = option(None, "The certificate's PEM private key.")
+    max_body_bytes: int = option(32 * MIB, "The largest request.", minimum=1)
+    max_json_depth: int = option(64, "The deepest nesting of JSON in a request, up to 127.", minimum=8)
+    max_n: int = option(256, "The most answers to one request: n times the number of prompts.", minimum=1)
+    max_schema_bytes: int = option(MIB // 2, "The most JSON schema in one request, tools included.", minimum=1)
+    log_format: str = option("text", "How to write logs.", choices=("text", "json"))
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere), or a folder."
+    )
+    tool_call_parser: str = option(
+        "auto", "How the model writes tool calls.", choices=("auto", "hermes", "llama3_json", "qwen3_coder")
+    )
+    enable_auto_tool_choice: bool = option(True, "Let the model decide whether to call a tool.")
+    reasoning_parser: str = option("auto", "How the model marks its reasoning.", choices=("auto", "none", "qwen3"))
+    allowed_media_domains: tuple[str, ...] = option((), "A host that images may be fetched from; may repeat.")
+    max_images: int = option(16, "The most images in one request.", minimum=0)
+    max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1)
+    max_image_pixels: int = option(50_000_000, "The most pixels in an image, before it is scaled down.", minimum=1)
+    max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)

@@ -1,0 +1,111 @@
+"""Structured output: what an answer may look like, and the token masks that hold a model to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from quantserve.errors import GenerationError, InvalidRequest
+from quantserve.text.lark import ANY_TEXT, Rules, either, literal
+from quantserve.text.parser import END_THINK, THINK, Thinking
+from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools.format import ToolFormat, Tools
+
+
+def answer_grammar(
+    thinking: Thinking,
+    schema: Mapping[str, Any] | None,
+    tool_format: ToolFormat,
+    tools: Tools,
+    *,
+    must_call: bool,
+    one_call: bool,
+) -> str:
+    """Free reasoning, then calls of `tools` or, unless it must call, JSON under `schema` or else free text."""
+    rules, opener, answers = Rules(), tool_format.opener, []
+    if not must_call:
+        answers.append(rules.json(schema) if schema is not None else ANY_TEXT if opener else r"/\s*([^{\s](?s:.*))?/")
+    if tools:
+        call = rules.add(either([tool_format.grammar(rules, name, parameters) for name, parameters in tools.items()]))
+        first = rules.through(opener) if opener and schema is None and not must_call else _optional_literal(opener)
+        more = "" if one_call else f"({literal(chr(10) + opener)} {call})*"
+        answers.append(f"{first} {call} {more}")
+    if thinking is Thinking.NO:
+        return rules.grammar(either(answers))
+    thought = f"{rules.through(END_THINK)} {literal(chr(10) * 2)}"
+    opening = thought if thinking is Thinking.ALREADY else f"({literal(THINK)} {thought})?"
+    return rules.grammar(f"{opening} {either(answers)}")
+
+
+def _optional_literal(text: str) -> str:
+    return literal(text) if text else ""
+
+
+class GrammarConstraint:
+    """The engine's Constraint."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> GrammarConstraint:
+        return GrammarConstraint(self._matcher.deep_copy())
+
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def rollback(self, tokens: int) -> None:
+        self._matcher.rollback(tokens)
+        self._check()
+
+    def _check(self) -> None:
+        # A failed matcher allows the end token, which would pass half an answer off as whole.
+        if self._matcher.is_error():
+            raise GenerationError(f"The answer cannot be held to its schema: {_reason(self._matcher)}")
+
+
+class GrammarCompiler:
+    """Indexes a vocabulary, which takes up to a second: keep one."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Set[int]) -> None:
+        ends = sorted(token for token in end_ids if token < vocab_size)
+        if not ends:
+            raise InvalidRequest("Structured output needs an end token, and this model names none.", "response_format")
+        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
+
+    def compile(self, grammar: str, param: str) -> GrammarConstraint:
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequest(f"The schema in {param} cannot be enforced: {_reason(matcher)}", param)
+        return GrammarConstraint(matcher)
+
+
+class _Vocabulary:
+    """The detokenizer's own bytes for each token, so that a grammar holds for the very text that the client gets."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = ends[0]
+        spelled = [tokenizer.token_bytes(token) for token in range(size)]
+        special = {*tokenizer.special_ids, *ends}
+        self.special_token_ids = [token for token, raw in enumerate(spelled) if token in special or not raw]
+        self.tokens = [raw or b"<padding>" for raw in spelled]
+
+    def __call__(self, raw: bytes) -> list[int]:
+        text = raw.decode()
+        has_special = any(name in text for name in self._tokenizer.special)
+        return self._tokenizer.encode_literally(text) if has_special else self._tokenizer.encode(text, False)
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return matcher.get_error().split("\n")[0].split("): ", 1)[-1]

@@ -1,0 +1,73 @@
+"""Meta's Llama 3 `tokenizer.model`: tiktoken ranks, to which Meta's code adds the special tokens and the chat format."""
+
+from __future__ import annotations
+
+import base64
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from quantserve.errors import CheckpointError
+from quantserve.text.byte_level import spell
+
+BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
+STOPS = (EOS, "<|eom_id|>", "<|eot_id|>")
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "<|start_header_id|>{{ message.role }}<|end_header_id|>\n\n{{ message.content }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+)
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_NAMED = (
+    "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 finetune_right_pad_id step_id "
+    "start_header_id end_header_id eom_id eot_id python_tag image"
+)
+_SPECIAL_TOKENS = 256
+
+
+def is_meta_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file()
+
+
+def convert_ranks(path: Path) -> tokenizers.Tokenizer:
+    ranks = _read_ranks(path)
+    # tiktoken merges whichever neighbours make the token of lowest rank, so every way to halve a token is a merge.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    tokenizer = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    names = _NAMED.split()
+    names += [f"reserved_special_token_{2 + index}" for index in range(_SPECIAL_TOKENS - len(names))]
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, len(ranks))])
+    return tokenizer
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
+    try:
+        lines = map(bytes.split, filter(None, path.read_bytes().splitlines()))
+        ranks = {spell(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
+    except ValueError:
+        ranks = {}
+    if len(ranks) < 256:
+        raise CheckpointError.of(
+            "unsupported_tokenizer",
+            f"{path} is not a Llama 3 tokenizer, and there is no tokenizer.json beside it. "
+            "Name a repository that has this model's tokenizer.json with --tokenizer.",
+        )
+    return ranks

@@ -1,0 +1,126 @@
+"""Text to token ids, and token ids to bytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from quantserve.errors import CheckpointError
+from quantserve.text import meta
+from quantserve.text.byte_level import unspell
+from quantserve.text.files import read_settings
+
+# The parsers read these, so they count as text even where a tokenizer calls them special.
+_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PROBE_CHARACTERS = 1 << 15
+
+
+class Tokenizer:
+    def __init__(self, inner: tokenizers.Tokenizer, roles: Mapping[str, str], stops: Sequence[str] = ()) -> None:
+        # Quantizers save the truncation and padding of their calibration run.
+        inner.no_truncation()
+        inner.no_padding()
+        self._inner = inner
+        self._added = inner.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self._is_byte_level = inner.decoder is not None and inner.decoder.decode(["aĠaĊ"]).endswith("a a\n")
+        self.roles = dict(roles)  # such as {"bos_token": "<s>"}
+        self.special = {
+            token.content: index
+            for index, token in self._added.items()
+            if token.special and token.content not in _MARKUP
+        }
+        self.special_ids = frozenset(self.special.values())
+        end_ids = (inner.token_to_id(token) for token in (roles.get("eos_token"), *stops) if token)
+        self.end_ids = frozenset(index for index in end_ids if index is not None)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run.
+        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_literally(self, text: str) -> list[int]:
+        """Encode text in which the name of a special token is only text."""
+        return self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Encoding takes hundreds of times a text's memory. This finds a hopeless one by counting it in pieces."""
+        if len(text) <= max(tokens, _PROBE_CHARACTERS):
+            return False
+        for start in range(0, len(text), _PROBE_CHARACTERS):
+            tokens -= len(self.encode(text[start : start + _PROBE_CHARACTERS], False)) - 16  # a cut adds a few
+            if tokens < 0:
+                return True
+        return False
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        kept = [token for token in ids if token not in self.special_ids] if skip_special_tokens else list(ids)
+        return self._inner.decode(kept, skip_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. Ids that only pad the model's vocabulary add nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def opening_bytes(self, token: int) -> bytes:
+        """What a token adds at the start of a text, where SentencePiece drops the space that it put there."""
+        raw = self.token_bytes(token)
+        return raw[1:] if raw.startswith(b" ") and self.decode([token]).encode() == raw[1:] else raw
+
+    def _find_bytes(self, token: int) -> bytes:
+        name = self._inner.id_to_token(token)
+        if name is None:
+            return b""
+        if self._is_byte_level:
+            return name.encode() if token in self._added else unspell(name)
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        once, twice = self.decode([token], False), self.decode([token, token], False)
+        return twice[len(once) :].encode()
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        copy = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        copy.encode_special_tokens = True
+        return copy
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    if meta.is_meta_tokenizer(folder):
+        roles = {"bos_token": meta.BOS, "eos_token": meta.EOS}
+        return Tokenizer(meta.convert_ranks(folder / "tokenizer.model"), roles, meta.STOPS)
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        return None
+    try:
+        inner = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        message = f"{path} cannot be read ({error}). Download it again, or name another with --tokenizer."
+        raise CheckpointError.of("invalid_tokenizer", message) from None
+    settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
+    _add_missing_tokens(inner, settings.get("added_tokens_decoder") or {})
+    roles = {
+        role: token["content"] if isinstance(token, dict) else token
+        for role, token in settings.items()
+        if role.endswith("_token") and isinstance(token, str | dict)
+    }
+    inner.add_special_tokens(_not_yet_added(inner, list(roles.values())))
+    return Tokenizer(inner, roles)
+
+
+def _not_yet_added(inner: tokenizers.Tokenizer, tokens: list[str]) -> list[str]:
+    added = {token.content for token in inner.get_added_tokens_decoder().values()}
+    return [token for token in tokens if token not in added and inner.token_to_id(token) is not None]
+
+
+def _add_missing_tokens(inner: tokenizers.Tokenizer, listed: Mapping[str, Any]) -> None:
+    """Some repositories list their last added tokens in tokenizer_config.json alone."""
+    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+        if inner.token_to_id(token["content"]) is None:
+            inner.add_tokens([tokenizers.AddedToken(token["content"], special=token.get("special", False))])

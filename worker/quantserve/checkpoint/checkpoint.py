@@ -1,0 +1,64 @@
+"""A model's config and tensor headers, and access to the bytes behind them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from quantserve.checkpoint.files import Files
+from quantserve.checkpoint.tensors import TensorInfo, read_tensor
+from quantserve.errors import Problem
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SAMPLE_BYTES = 256
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    """It holds no open file, and can be pickled."""
+
+    name: str  # as the user typed it
+    files: Files
+    config: dict[str, Any]  # as transformers spells it
+    quantization: dict[str, Any]  # see `read_quantization`
+    tensors: dict[str, TensorInfo]
+    commit: str | None = None  # on the hub
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+    def read(self, tensor: str | TensorInfo, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """A tensor in its stored type, or slices of its first two dimensions."""
+        return read_tensor(self.files, self.tensors[tensor] if isinstance(tensor, str) else tensor, rows, columns)
+
+    def read_bytes(self, name: str, limit: int) -> bytes:
+        """The start of a tensor, without torch. On the hub each call is a request."""
+        info = self.tensors[name]
+        return self.files.read(info.file, info.offset, min(limit, info.nbytes))
+
+    def under(self, module: str) -> dict[str, TensorInfo]:
+        """A module's tensors, by the rest of their names."""
+        names = self._sorted_names
+        found = names[bisect_left(names, module + ".") : bisect_left(names, module + "/")]  # "/" follows "."
+        return {name[len(module) + 1 :]: self.tensors[name] for name in found}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for copies of one checkpoint. It covers the commit, or else a sample of every tensor."""
+        digest = hashlib.sha256(json.dumps([self.config, self.quantization, self.commit], sort_keys=True).encode())
+        for name in self._sorted_names:
+            info = self.tensors[name]
+            digest.update(f"{name} {info}".encode())
+            if self.commit is None:
+                length = min(_SAMPLE_BYTES, info.nbytes)
+                digest.update(self.files.read(info.file, info.offset + (info.nbytes - length) // 2, length))
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.tensors)

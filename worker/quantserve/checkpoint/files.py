@@ -1,0 +1,95 @@
+"""A model's files, wherever they are."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantserve.errors import CheckpointError
+
+ReadInto = Callable[[int, memoryview], None]
+"""Fills a buffer from an offset, or raises CheckpointError."""
+
+MAX_JSON_BYTES = 32 << 20
+DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
+
+
+class Files(ABC):
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files at the top level, sorted."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str) -> AbstractContextManager[ReadInto]: ...
+
+    def has(self, name: str) -> bool:
+        return self.size(name) is not None
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        buffer = bytearray(length)
+        if length:
+            with self.open(name) as read_into:
+                read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """The object in a file, or None if the file is absent. Any Unicode encoding will do, with or without a BOM."""
+        size = self.size(name)
+        if size is None:
+            return None
+        try:
+            if size > MAX_JSON_BYTES:
+                raise ValueError(f"it has {size:,} bytes")
+            value = json.loads(self.read(name, 0, size))
+            if not isinstance(value, dict):
+                raise ValueError(f"it holds a {type(value).__name__}")
+        except (ValueError, RecursionError) as error:
+            message = f"{name} is not a valid JSON object ({error}). Correct it, or download it again."
+            raise CheckpointError.of("invalid_config", message) from None
+        return value
+
+
+@dataclass(frozen=True)
+class LocalFiles(Files):
+    folder: Path
+
+    def names(self) -> list[str]:
+        with self._explained(""):
+            return sorted(name for name in os.listdir(self.folder) if self.has(name))
+
+    def size(self, name: str) -> int | None:
+        path = self.folder / name
+        with self._explained(name):
+            return path.stat().st_size if path.is_file() else None
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[ReadInto]:
+        def read_into(offset: int, buffer: memoryview) -> None:
+            while buffer:
+                count = os.preadv(file.fileno(), [buffer[: 1 << 30]], offset)
+                if count == 0:
+                    raise CheckpointError.of("truncated_file", f"{name} ends early. {DOWNLOAD_AGAIN}")
+                offset, buffer = offset + count, buffer[count:]
+
+        with self._explained(name), open(self.folder / name, "rb", buffering=0) as file:
+            yield read_into
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = f"Let user {os.getuid()} read it." if error.errno == errno.EACCES else "Check the volume it is on."
+            message = f"Cannot read {self.folder / name}: {error.strerror}. {remedy}"
+            raise CheckpointError.of("unreadable_file", message) from None

@@ -1,0 +1,200 @@
+"""Models on the Hugging Face hub. Its own client supplies tokens, mirrors, proxies, locks and the cache's layout."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
+from quantserve.checkpoint.hub_errors import disk_full, explained
+from quantserve.checkpoint.shards import weight_files
+from quantserve.errors import CheckpointError, Problem
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SIDE_FILE = re.compile(
+    r"(\w*config|params|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.safetensors\.index)"
+    r"\.json|chat_template\.jinja|merges\.txt|tokenizer\.model"
+)
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_TIMEOUT = 20.0
+_TIMEOUT_WHEN_CACHED = 3.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: Files
+    commit: str
+    warnings: list[Problem] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class HubFiles(Files):
+    """One commit's files, read by range requests."""
+
+    repo: str
+    commit: str
+    sizes: dict[str, int]
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.sizes if "/" not in name)
+
+    def size(self, name: str) -> int | None:
+        return self.sizes.get(name)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[ReadInto]:
+        def read_into(offset: int, buffer: memoryview) -> None:
+            url = hf_hub_url(self.repo, name, revision=self.commit)
+            headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
+            headers["Accept-Encoding"] = "identity"
+            with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True) as reply:
+                if reply.is_error:
+                    reply.read()
+                    hf_raise_for_status(reply)
+                skip = 0 if reply.status_code == 206 else offset  # some mirrors ignore ranges
+                for chunk in reply.iter_bytes():
+                    piece = chunk[skip : skip + len(buffer)]
+                    buffer[: len(piece)] = piece
+                    skip, buffer = max(0, skip - len(chunk)), buffer[len(piece) :]
+                    if not buffer and reply.status_code != 206:
+                        break
+            if buffer:
+                raise ConnectionError(f"{name} ended early")
+
+        with explained(self.repo, self.commit):
+            yield read_into
+
+
+def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
+    """The model's files: local ones if they are cached or `download` is set."""
+    cache = _Cache(repo, revision or "main")
+    cached = cache.snapshot()
+    whole = cached if cached and _has_weights(LocalFiles(cached)) else None
+    if whole and cache.is_pinned and _has_tokenizer(whole):
+        return Snapshot(LocalFiles(whole), whole.name)
+    try:
+        remote = _list_files(repo, cache.revision, patient=whole is None)
+    except CheckpointError as error:
+        if whole is None or error.problems[0].code == "revision_not_found":
+            raise
+        warning = Problem("using_cache", f"Using commit {whole.name[:12]} from the cache. {error}")
+        return Snapshot(LocalFiles(whole), whole.name, [warning])
+    local = LocalFiles(cache.folder(remote.commit))
+    if download:
+        cache.download(remote, _side_files(remote))
+        cache.download(remote, [name for name in weight_files(remote) if remote.has(name)])
+        cache.point_to(remote.commit)
+    elif not (_has_weights(local) and all(map(local.has, _side_files(remote)))):
+        return Snapshot(remote, remote.commit)
+    return Snapshot(local, remote.commit)
+
+
+def fetch_side_files(repo: str, revision: str | None) -> Path:
+    cache = _Cache(repo, revision or "main")
+    cached = cache.snapshot()
+    usable = cached if cached and _has_tokenizer(cached) else None
+    if usable and cache.is_pinned:
+        return usable
+    try:
+        remote = _list_files(repo, cache.revision, patient=cached is None)
+    except CheckpointError as error:
+        if cached and error.problems[0].code != "revision_not_found" and (usable or _has_weights(LocalFiles(cached))):
+            return cached
+        raise
+    cache.download(remote, _side_files(remote))
+    if cached is None:  # otherwise the branch stays at the commit whose weights are cached
+        cache.point_to(remote.commit)
+    return cache.folder(remote.commit)
+
+
+def _list_files(repo: str, revision: str, *, patient: bool) -> HubFiles:
+    with explained(repo, revision):
+        timeout = _TIMEOUT if patient else _TIMEOUT_WHEN_CACHED
+        info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
+        if not info.sha or not _COMMIT.fullmatch(info.sha):
+            raise ValueError("its answer names no commit")
+        sizes = {file.rfilename: file.size for file in info.siblings or []}
+        if None in sizes.values():  # some mirrors give sizes only in the tree
+            tree = HfApi().list_repo_tree(repo, revision=info.sha, recursive=True)
+            sizes = {entry.path: getattr(entry, "size", None) for entry in tree}
+        return HubFiles(repo, info.sha, {name: size for name, size in sizes.items() if size is not None})
+
+
+def _side_files(files: Files) -> list[str]:
+    """The tokenizer comes last, so that finding it in the cache means that the others are there too."""
+    return sorted(filter(_SIDE_FILE.fullmatch, files.names()), key=lambda name: name in _TOKENIZERS)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(map(LocalFiles(folder).has, _TOKENIZERS))
+
+
+def _has_weights(files: Files) -> bool:
+    try:
+        return all(map(files.has, weight_files(files)))
+    except CheckpointError:
+        return False
+
+
+@dataclass(frozen=True)
+class _Cache:
+    repo: str
+    revision: str
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(_COMMIT.fullmatch(self.revision))
+
+    def folder(self, commit: str) -> Path:
+        return self._root / "snapshots" / commit
+
+    def snapshot(self) -> Path | None:
+        """The folder that the revision last stood for. It may lack files."""
+        with suppress(OSError, ValueError):
+            commit = self.revision if self.is_pinned else self._ref.read_text().strip()
+            if _COMMIT.fullmatch(commit) and self.folder(commit).is_dir():
+                return self.folder(commit)
+        return None
+
+    def download(self, remote: HubFiles, names: list[str]) -> None:
+        """Each file appears whole or not at all, and is fetched once however many processes ask for it."""
+        folder = self.folder(remote.commit)
+        with explained(self.repo, self.revision):
+            folder.mkdir(parents=True, exist_ok=True)
+            missing = [name for name in names if not (folder / name).is_file()]
+            if not missing:
+                return
+            # Blobs count as room: they may be these very files, half downloaded or from another commit.
+            needed, free = sum(remote.sizes[name] for name in missing), shutil.disk_usage(folder).free
+            if needed > free and needed > free + sum(blob.stat().st_size for blob in self._root.glob("blobs/*")):
+                raise CheckpointError.of(*disk_full(self.repo, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free"))
+            for name in missing:
+                hf_hub_download(self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT)
+
+    def point_to(self, commit: str) -> None:
+        """Record what the revision stands for, for a start without the hub. A read-only cache is left alone."""
+        if self.is_pinned or self.snapshot() == self.folder(commit):
+            return
+        with suppress(OSError):
+            self._ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._root / f"ref-{uuid.uuid4().hex}"
+            draft.write_text(commit)
+            draft.replace(self._ref)
+
+    @property
+    def _root(self) -> Path:
+        return Path(constants.HF_HUB_CACHE).expanduser().absolute() / f"models--{self.repo.replace('/', '--')}"
+
+    @property
+    def _ref(self) -> Path:
+        if ".." in self.revision or self.revision.startswith("/"):
+            raise CheckpointError.of("revision_not_found", f"{self.revision!r} is not a branch, tag or commit.")
+        return self._root / "refs" / self.revision

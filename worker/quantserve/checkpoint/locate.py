@@ -1,0 +1,68 @@
+"""From what the user typed to a checkpoint."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from quantserve.checkpoint.checkpoint import Checkpoint
+from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
+from quantserve.checkpoint.settings import read_quantization
+from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, unsupported_file, weight_files
+from quantserve.errors import CheckpointError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def open_checkpoint(model: str, revision: str | None = None, *, download: bool) -> Checkpoint:
+    """Read the config and headers of a folder or hub model. Without `download`, weights stay on the hub.
+
+    Faults in single weight files are collected in `problems`; any other fault raises CheckpointError.
+    """
+    if folder := _local_folder(model):
+        return _read(model, LocalFiles(folder))
+    from quantserve.checkpoint.hub import find_model
+
+    snapshot = find_model(model, revision, download=download)
+    checkpoint = _read(model, snapshot.files)
+    checkpoint.commit = snapshot.commit
+    checkpoint.warnings += snapshot.warnings
+    return checkpoint
+
+
+def side_files(model: str, revision: str | None = None) -> Path:
+    """A folder with the model's config, tokenizer, template and preprocessor files.
+
+    For a hub model, the folder's name is the commit.
+    """
+    if folder := _local_folder(model):
+        return folder
+    from quantserve.checkpoint.hub import fetch_side_files
+
+    return fetch_side_files(model, revision)
+
+
+def _local_folder(model: str) -> Path | None:
+    """None for a hub id."""
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path).absolute()
+    if path.lower().endswith(".gguf"):
+        raise unsupported_file(model)
+    if os.path.exists(path):
+        raise CheckpointError.of("model_not_found", f"{model} is a file. Name the folder that holds config.json.")
+    if not _HUB_ID.fullmatch(path):
+        message = f"Model {model!r} not found: there is no such folder, and it is not a hub id such as ORG/NAME."
+        raise CheckpointError.of("model_not_found", message)
+    return None
+
+
+def _read(name: str, files: Files) -> Checkpoint:
+    if META_WEIGHTS in weight_files(files):
+        raise unsupported_file(META_WEIGHTS)
+    config = files.read_json("config.json")
+    if config is None:
+        raise CheckpointError.of("missing_config", f"{name} has no config.json. {DOWNLOAD_AGAIN}")
+    tensors, problems = read_tensors(files)
+    return Checkpoint(name, files, config, read_quantization(files, config), tensors, problems=problems)

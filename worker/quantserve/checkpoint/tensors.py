@@ -1,0 +1,113 @@
+"""Where a tensor lies in a file, and reading a rectangle of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from quantserve.checkpoint.files import Files
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# By safetensors' name: bytes an element, and torch's name.
+DTYPES = {
+    "BOOL": (1, "bool"),
+    "U8": (1, "uint8"),
+    "I8": (1, "int8"),
+    "F8_E4M3": (1, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (1, "float8_e4m3fnuz"),
+    "F8_E5M2": (1, "float8_e5m2"),
+    "F8_E8M0": (1, "float8_e8m0fnu"),
+    "U16": (2, "uint16"),
+    "I16": (2, "int16"),
+    "F16": (2, "float16"),
+    "BF16": (2, "bfloat16"),
+    "U32": (4, "uint32"),
+    "I32": (4, "int32"),
+    "F32": (4, "float32"),
+    "U64": (8, "uint64"),
+    "I64": (8, "int64"),
+    "F64": (8, "float64"),
+}
+FLOATS = ("BF16", "F16", "F32")
+
+_BUFFER_BYTES = 4 << 20
+_GAP_WORTH_A_SEEK = 8 << 10
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str  # a key of DTYPES
+    shape: tuple[int, ...]
+    file: str
+    offset: int  # from the start of the file
+    paired_head_dim: int | None = None  # rows are stored in heads of this size, with RoPE's pairs adjacent
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.itemsize
+
+    def view(self, *shape: int, dtype: str | None = None) -> TensorInfo:
+        """The same bytes under another shape or type."""
+        return replace(self, shape=shape, dtype=dtype or self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: range | None) -> Tensor:
+    """Slices of the first two dimensions. Files are read, not mapped, so that only the result stays in memory."""
+    import torch
+
+    height, width = (*info.shape, 1, 1)[:2]
+    rows, columns = _within(rows, height), _within(columns, width)
+    if info.paired_head_dim:
+        return _read_unpaired(files, info, info.paired_head_dim, rows, columns)
+    cell = math.prod(info.shape[2:]) * info.itemsize
+    stride, start, stop = width * cell, columns.start * cell, columns.stop * cell
+    shape = (len(rows), len(columns), *info.shape[2:])[: len(info.shape)]
+    result = torch.empty(shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device="cpu")
+    if result.numel() == 0:
+        return result
+    out = result.view(-1).view(torch.uint8).view(len(rows), stop - start).numpy()
+    first = info.offset + rows.start * stride
+    with files.open(info.file) as read_into:
+        if len(columns) == width:
+            read_into(first, out.data.cast("B"))
+        elif stride - (stop - start) >= _GAP_WORTH_A_SEEK:
+            for index, row in enumerate(out):
+                read_into(first + index * stride + start, row.data)
+        else:
+            step = min(len(rows), max(1, _BUFFER_BYTES // stride))
+            buffer = torch.empty(step, stride, dtype=torch.uint8, device="cpu").numpy()
+            for index in range(0, len(rows), step):
+                whole_rows = buffer[: len(rows) - index]
+                read_into(first + index * stride, whole_rows.data.cast("B"))
+                out[index : index + step] = whole_rows[:, start:stop]
+    return result
+
+
+def _within(span: range | None, size: int) -> range:
+    if span is None:
+        return range(size)
+    if span.step != 1 or not 0 <= span.start <= span.stop <= size:
+        raise IndexError(f"{span} is not a slice of {size} elements")
+    return span
+
+
+def _read_unpaired(files: Files, info: TensorInfo, head_dim: int, rows: range, columns: range) -> Tensor:
+    """Each head's even rows and then its odd ones, which is the order that half-split RoPE needs."""
+    heads = range(rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim)
+    stored = read_tensor(files, replace(info, paired_head_dim=None), heads, columns)
+    reordered = stored.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return reordered[rows.start - heads.start : rows.stop - heads.start].contiguous()

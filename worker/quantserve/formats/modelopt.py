@@ -1,0 +1,37 @@
+"""NVIDIA ModelOpt's NVFP4. Its FP8 modules are laid out as plain FP8 is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from quantserve.checkpoint.tensors import FLOATS
+from quantserve.formats.module import Module, ceil_div, section
+from quantserve.formats.scaled import SCALAR, ScaledWeight, Scales, claim_input_scale, summary
+
+_WEIGHT_TYPES = {"nvfp4": "fp4", "w4a16_nvfp4": "fp4", "fp8": "fp8", "fp8_per_channel_per_token": "fp8"}
+
+
+def describe(module: Module) -> ScaledWeight | None:
+    if module.dtype_of("weight") != "U8" or not (module.method == "modelopt" or "weight_scale_2" in module):
+        return None
+    outputs, inputs = module.shape
+    codes = module.claim("weight", ["U8"], (outputs, ceil_div(inputs, 2)))
+    scales = Scales.claim(module, "weight_scale", ("F8_E4M3",), group=module.settings.get("group_size", 16))
+    multiplier = module.claim("weight_scale_2", FLOATS, *SCALAR)  # where compressed-tensors divides
+    claim_input_scale(module)
+    return ScaledWeight(**summary(module, "modelopt-nvfp4", 4, scales), codes=codes, multiplier=multiplier)
+
+
+def unsupported_feature(settings: dict[str, Any]) -> str | None:
+    unknown = sorted(_algorithms(settings) - set(_WEIGHT_TYPES))
+    return f"ModelOpt's algorithm {unknown[0].upper()}" if unknown else None
+
+
+def weight_types(settings: dict[str, Any]) -> set[str]:
+    return {_WEIGHT_TYPES.get(algorithm, algorithm) for algorithm in _algorithms(settings)}
+
+
+def _algorithms(settings: dict[str, Any]) -> set[str]:
+    layers = section(settings, "quantized_layers")
+    found = [settings.get("quant_algo"), *(section(layers, name).get("quant_algo") for name in layers)]
+    return {str(algorithm).lower() for algorithm in found} - {"none", "mixed_precision"}

@@ -1,0 +1,123 @@
+"""What a format uses to recognize one module's tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from quantserve.checkpoint import Checkpoint, TensorInfo
+from quantserve.errors import CheckpointError
+
+USE_ANOTHER = "Use another checkpoint of the model, or its unquantized one with --quantization."
+
+
+class Module:
+    """A matrix's tensors, by the rest of their names. It notes which of them a format has claimed."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> None:
+        self.checkpoint = checkpoint
+        self.name = name
+        self.shape = shape
+        self.settings = checkpoint.quantization
+        self.method: str | None = self.settings.get("quant_method")
+        self.tensors = checkpoint.under(name)
+        self.claimed: set[str] = set()
+
+    def __contains__(self, suffix: str) -> bool:
+        return suffix in self.tensors
+
+    def dtype_of(self, suffix: str) -> str | None:
+        return self.tensors[suffix].dtype if suffix in self else None
+
+    def claim(self, suffix: str, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> TensorInfo:
+        """A tensor that must be there, with one of these types and, if any are given, one of these shapes."""
+        if suffix not in self:
+            message = (
+                f"{self.name}.{suffix} is missing. The checkpoint is incomplete: download it again, or export it again."
+            )
+            raise CheckpointError.of("missing_tensor", message)
+        info = self.tensors[suffix]
+        if info.dtype not in dtypes:
+            raise self.mismatch(suffix, " or ".join(dtypes))
+        if shapes and info.shape not in shapes:
+            raise self.mismatch(suffix, f"{info.dtype} {list(shapes[0])}")
+        self.claimed.add(suffix)
+        return info
+
+    def claim_if_present(self, suffix: str, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> TensorInfo | None:
+        return self.claim(suffix, dtypes, *shapes) if suffix in self else None
+
+    def mismatch(self, suffix: str, expected: str) -> CheckpointError:
+        return CheckpointError.of(
+            "shape_mismatch",
+            f"{self.name}.{suffix} is {self.tensors[suffix]}, but a {self.shape[0]} x {self.shape[1]} matrix needs "
+            f"{expected}. Check that config.json belongs to these weights.",
+        )
+
+    def unsupported(self, what: str) -> CheckpointError:
+        return CheckpointError.of("unsupported_format", f"{self.name} {what}, which is not supported. {USE_ANOTHER}")
+
+    def summary(self, format: str, *, bits: int, group_size: int, group_bits: int) -> dict[str, Any]:
+        """StoredWeight's fields, once every tensor is claimed. `group_bits` is what a kernel keeps for each group."""
+        outputs, inputs = self.shape
+        return {
+            "checkpoint": self.checkpoint,
+            "module": self.name,
+            "shape": self.shape,
+            "format": format,
+            "tensors": frozenset(f"{self.name}.{suffix}" for suffix in self.claimed),
+            "bits_per_weight": 8 * sum(self.tensors[suffix].nbytes for suffix in self.claimed) / (outputs * inputs),
+            "resident_bits": bits + group_bits * ceil_div(inputs, group_size) / inputs,
+            "group_size": group_size if group_size < inputs else 1,
+        }
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def widened(bits: int) -> int:
+    """The width of QuantWeight's codes for integers of this many bits."""
+    return 4 if bits <= 4 else 8
+
+
+def fitting_group_size(size: int, groups: int, declared: Any) -> int | None:
+    """What cuts `size` into this many groups: the declared size if it does, since a last group may be short."""
+    if groups == 1:
+        return size
+    if type(declared) is int and declared > 0 and ceil_div(size, declared) == groups:
+        return declared
+    return size // groups if groups and size % groups == 0 else None
+
+
+def fitting_bits(count: int, words: int, declared: Any, choices: Sequence[int]) -> int | None:
+    """The width at which `count` fields fill this many 32-bit words."""
+    fits = [bits for bits in choices if ceil_div(count * bits, 32) == words]
+    if declared in fits:
+        return int(declared)
+    return fits[0] if len(fits) == 1 else None
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a regular expression from the settings matches the start of a module's name."""
+    try:
+        return re.match(pattern, name) is not None
+    except re.error as error:
+        message = f"The quantization settings hold the invalid pattern {pattern!r} ({error}). Correct config.json."
+        raise CheckpointError.of("invalid_config", message) from None
+
+
+def section(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    """A nested object of the settings, empty if it is absent."""
+    value = settings.get(key) or {}
+    if not isinstance(value, dict):
+        message = f"{key} in the quantization settings must be a JSON object. Correct config.json."
+        raise CheckpointError.of("invalid_config", message)
+    return value
+
+
+def names(settings: dict[str, Any], key: str) -> list[str]:
+    """A list of module names or patterns in the settings."""
+    value = settings.get(key) or []
+    return [str(item) for item in value] if isinstance(value, list) else [str(value)]

@@ -1,0 +1,124 @@
+"""Quantizes a rectangle of a float matrix, a few rows at a time so that the work stays in the processor's cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantserve.formats.decoding import Groups, block_weight, covering, finite, standard_weight
+from quantserve.formats.dense import DenseWeight
+from quantserve.formats.module import ceil_div
+from quantserve_kernels.weight import Codes, QuantWeight
+
+_CHUNK_ELEMENTS = 1 << 17
+_SMALLEST_SCALE = 1e-30  # keeps an all-zero group from dividing by zero
+
+_FP4_MAGNITUDES = [0, 0.0625 / 12, 8 / 12, 1, 4 / 12, 6 / 12, 2 / 12, 3 / 12]
+# fmt: off
+_TABLES = {  # as bitsandbytes has them
+    "fp4": _FP4_MAGNITUDES + [-value for value in _FP4_MAGNITUDES],
+    "nf4": [
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ],
+}
+# fmt: on
+
+Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From float32 [groups, size], which it may overwrite, to uint8 codes of that shape and scales [groups, 1]."""
+
+
+def to_int4(source: DenseWeight, rows: range, columns: range, size: int) -> QuantWeight:
+    codes, scales = _round_groups(source, rows, columns, size, _round_int4)
+    return standard_weight(Codes.INTEGER, 4, codes, scales, Groups.consecutive(columns, size))
+
+
+def to_8_bits(source: DenseWeight, rows: range, columns: range, scheme: str) -> QuantWeight:
+    """One scale a row."""
+    kind, rounder = (Codes.INTEGER, _round_int8) if scheme == "int8" else (Codes.E4M3, _round_fp8)
+    codes, scales = _round_groups(source, rows, columns, source.shape[1], rounder)
+    return standard_weight(kind, 8, codes, scales, Groups.consecutive(columns, source.shape[1]))
+
+
+def to_lookup(source: DenseWeight, rows: range, columns: range, scheme: str, block: int) -> QuantWeight:
+    """As bitsandbytes does it: in blocks of the flattened matrix."""
+    table = torch.tensor(_TABLES[scheme])
+    height, width = source.shape
+    period = block // math.gcd(width, block)  # every so many rows, a block starts where a row does
+    step = period * ceil_div(_CHUNK_ELEMENTS, period * width)
+    wide = range(rows.start // period * period, min(ceil_div(rows.stop, period) * period, height))
+    codes, scales = torch.empty(len(wide), len(columns), dtype=torch.uint8), []
+    for start in range(0, len(wide), step):
+        values = source.load(wide[start : start + step], range(width))
+        part_codes, part_scales = _round_lookup(_grouped(values.view(-1), block), table)
+        codes[start : start + step] = part_codes.view(-1)[: values.numel()].view(-1, width)[
+            :, columns.start : columns.stop
+        ]
+        scales.append(part_scales.view(-1))
+    skipped = rows.start - wide.start
+    kept = finite(torch.cat(scales)[skipped * width // block :], source.module)
+    return block_weight(codes[skipped : skipped + len(rows)], table, kept, block, rows, columns, width)
+
+
+def _round_groups(
+    source: DenseWeight, rows: range, columns: range, size: int, rounder: Rounder
+) -> tuple[Tensor, Tensor]:
+    """Groups that the rectangle cuts are rounded whole."""
+    groups = covering(columns, size)
+    wide = range(groups.start * size, min(groups.stop * size, source.shape[1]))
+    codes, scales = torch.empty(len(rows), len(columns), dtype=torch.uint8), []
+    for start in range(0, len(rows), step := ceil_div(_CHUNK_ELEMENTS, len(wide))):
+        part = rows[start : start + step]
+        part_codes, part_scales = rounder(_grouped(source.load(part, wide), size))
+        codes[start : start + step] = part_codes.view(len(part), -1).narrow(1, columns.start % size, len(columns))
+        scales.append(part_scales.view(len(part), -1))
+    return codes, finite(torch.cat(scales), source.module)
+
+
+def _grouped(values: Tensor, size: int) -> Tensor:
+    if short := -values.shape[-1] % size:
+        values = torch.nn.functional.pad(values, (0, short))
+    return values.float().view(-1, size)
+
+
+def _round_int4(values: Tensor) -> tuple[Tensor, Tensor]:
+    """A scale's sign is chosen so that the largest value gets -8, the code that has no opposite.
+
+    Once the codes are fixed, least squares gives the scale that suits them best.
+    """
+    high, low = values.amax(1, keepdim=True), values.amin(1, keepdim=True)
+    largest = torch.where(high > -low, high, low)
+    largest = torch.copysign(largest.abs().clamp_(min=_SMALLEST_SCALE), largest)
+    levels = (values * (-8 / largest)).round_().clamp_(max=7)
+    scales = values.mul_(levels).sum(1, keepdim=True) / (levels * levels).sum(1, keepdim=True).clamp_(min=1)
+    return levels.add_(8).to(torch.int8).view(torch.uint8), scales.bfloat16()
+
+
+def _round_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _largest(values) / 127
+    return values.div_(scales).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128), scales
+
+
+def _round_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _largest(values) / 448
+    return values.div_(scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def _round_lookup(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _largest(values)
+    scaled = values.mul_(1 / scales).numpy()
+    levels, order = table.sort(stable=True)
+    rank = np.zeros(scaled.shape, np.uint8)
+    for boundary in ((levels[1:] + levels[:-1]) / 2).numpy():  # several times faster than a binary search
+        rank += (scaled > boundary).view(np.uint8)
+    return torch.from_numpy(order.byte().numpy().take(rank)), scales
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.abs().amax(1, keepdim=True).clamp_(min=_SMALLEST_SCALE)

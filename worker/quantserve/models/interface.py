@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,7 +28,13 @@ class Model(Protocol):
     def new_cache(self, blocks: int, block_size: int, state_slots: int) -> Any:
         """KV pages and recurrent state for this rank's layers."""
 
-    def forward(self, inputs: ModelInputs, cache: Any, hidden: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        inputs: ModelInputs,
+        cache: Any,
+        hidden: Tensor | None = None,
+        observe: Callable[[int, Tensor], None] | None = None,  # told each layer's index and the stream after it
+    ) -> Tensor:
         """[T, hidden]. Later stages take what the stage before returned; the last applies the final norm."""
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,0 +1,101 @@
+"""Every architecture against transformers, in prefill and decode, and at every kind of layout."""
+
+import pytest
+import torch
+import transformers as tf
+from transformers.modeling_layers import MtpModel
+
+from quantserve.plan.reference import reference_logprobs
+from tests.support.threaded_ranks import BLOCK_SIZE, ThreadedRanks, plan_for, step_inputs
+from tests.support.tiny_models import edit_config, edit_tensors, random_tokens, save_tiny_model, true_logprobs
+
+TOKENS = random_tokens(40)
+KINDS = ["llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl", "qwen3_5"]
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+SCALINGS = [
+    ("default", {}),
+    ("linear", {"factor": 4.0}),
+    ("dynamic", {"factor": 4.0}),
+    ("llama3", LLAMA3),
+    ("yarn", {"factor": 4.0, "original_max_position_embeddings": 128}),
+    ("yarn", {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "truncate": False}),
+    ("yarn", {"factor": 4.0, "original_max_position_embeddings": 128, "mscale": 2.0, "mscale_all_dim": 0.5}),
+]
+
+
+def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS):
+    plan, truth = plan_for(folder, tensor, pipeline), true_logprobs(model, tokens)
+    torch.testing.assert_close(ThreadedRanks(plan).logprobs(tokens), truth, atol=2e-3, rtol=0)
+    torch.testing.assert_close(reference_logprobs(plan, [tokens[5:9], tokens])[0][1], truth, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_layouts(tiny_model, kind, tensor, pipeline):
+    assert_matches(*tiny_model(kind), tensor, pipeline)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 100}),
+        ("llama", {"head_dim": 48, "num_key_value_heads": 1}),
+        ("mistral", {"sliding_window": 7}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 7, "max_window_layers": 0}),
+        ("qwen3", {"attention_bias": True, "head_dim": 16, "tie_word_embeddings": True}),
+        ("qwen3_5", {"linear_value_head_dim": 16, "linear_conv_kernel_dim": 3}),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"], "linear_num_value_heads": 16}),
+    ],
+)
+def test_variations(tmp_path, kind, settings):
+    assert_matches(tmp_path, save_tiny_model(tmp_path, kind, **settings), 2, 2)
+
+
+@pytest.mark.parametrize(("kind", "settings"), SCALINGS)
+def test_rope_in_both_spellings(tmp_path, kind, settings):
+    model = save_tiny_model(tmp_path, "llama", rope_parameters={"rope_type": kind, "rope_theta": 5e5, **settings})
+    assert_matches(tmp_path, model, tokens=random_tokens(256))
+    new = plan_for(tmp_path).model.rope
+    for key in ("type", "rope_type"):
+        scaling = None if kind == "default" else {key: kind, **settings}
+        edit_config(tmp_path, remove=["rope_parameters"], rope_theta=500000, rope_scaling=scaling)
+        assert plan_for(tmp_path).model.rope == new
+
+
+def test_a_tied_model_may_store_only_its_head(tmp_path):
+    model = save_tiny_model(tmp_path, "llama", tie_word_embeddings=True)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"lm_head.weight": tensors.pop("model.embed_tokens.weight")}))
+    assert_matches(tmp_path, model)
+
+
+def test_the_reference_reports_the_layers_that_the_model_does(tiny_model):
+    plan = plan_for(tiny_model("qwen3_5")[0])
+    model, seen = ThreadedRanks(plan).models[0], {}
+    model.forward(step_inputs(TOKENS, 0, 40), model.new_cache(3, BLOCK_SIZE, 1), observe=seen.__setitem__)
+    streams = reference_logprobs(plan, [TOKENS])[1]
+    assert list(seen) == [0, 1, 2, 3]
+    torch.testing.assert_close(list(seen.values()), [stream.float() for stream in streams], atol=1e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (3, 1), (2, 2)])
+def test_mtp_head(tiny_model, tensor, pipeline):
+    folder, _ = tiny_model("qwen3_5")
+    target = tf.Qwen3_5ForConditionalGeneration.from_pretrained(folder).eval().requires_grad_(False)
+    ids = torch.tensor([TOKENS])
+    hidden = target.model.language_model(ids).last_hidden_state[:, :-1]
+    head = MtpModel.from_pretrained(target).eval().requires_grad_(False)
+    truth = target.lm_head(head.forward_layer(0, hidden, torch.arange(39)[None], None, input_ids=ids[:, 1:]))[0]
+
+    ranks = ThreadedRanks(plan_for(folder, tensor, pipeline, speculative_config={"method": "mtp"}))
+    ours = ranks.hidden(TOKENS, [39])
+
+    def predict(model):
+        cache = model.mtp.new_cache(3, BLOCK_SIZE, 1)
+        steps = [model.mtp.forward(step_inputs(TOKENS[1:], a, b), cache, ours[a:b]) for a, b in ((0, 38), (38, 39))]
+        return model.mtp.logits(torch.cat(steps))
+
+    torch.testing.assert_close(ranks.on_stage(pipeline - 1, predict), truth, atol=1e-3, rtol=0)

@@ -1,0 +1,90 @@
+"""Preprocessing and the vision towers against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from PIL import Image
+
+from quantserve.errors import InvalidRequest
+from tests.support.threaded_ranks import ThreadedRanks, plan_for
+from tests.support.tiny_models import (
+    IMAGE_END,
+    IMAGE_START,
+    IMAGE_TOKEN,
+    edit_tensors,
+    random_tokens,
+    save_tiny_model,
+    true_logprobs,
+)
+
+PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16}
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.fixture(scope="module", params=PATCH_SIZES)
+def seeing(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    limits = {"shortest_edge": 3000, "longest_edge": 40000}
+    processor = tf.Qwen2VLImageProcessorPil(
+        patch_size=PATCH_SIZES[request.param], size=limits, image_mean=[0.4, 0.5, 0.6]
+    )
+    processor.save_pretrained(folder)
+    return folder, save_tiny_model(folder, request.param), processor
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "RGBA"])
+@pytest.mark.parametrize("size", [(150, 90), (5, 9), (700, 333), (70, 112), (1000, 6)])
+def test_preprocessing(seeing, size, mode):
+    folder, _, processor = seeing
+    image = noise(*size).convert(mode)
+    truth = processor(images=[image], return_tensors="np")
+    patches, grid = plan_for(folder).vision.images.preprocess(image)
+    assert [1, 2 * grid[0], 2 * grid[1]] == truth["image_grid_thw"][0].tolist()
+    assert patches.dtype == np.float32
+    np.testing.assert_allclose(patches, truth["pixel_values"], atol=1e-5)
+
+
+def test_a_sliver_is_refused(seeing):
+    with pytest.raises(InvalidRequest, match="402x2"):
+        plan_for(seeing[0]).vision.images.preprocess(noise(402, 2))
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (1, 2)])
+def test_a_prompt_with_an_image(seeing, tensor, pipeline):
+    folder, model, processor = seeing
+    ranks, image = ThreadedRanks(plan_for(folder, tensor, pipeline)), noise(150, 90)
+    patches, (rows, columns) = ranks.plan.vision.images.preprocess(image)
+    assert (rows, columns) == (3, 5), "the edge windows must be partial"
+    tokens = [7, 8, IMAGE_START, *[IMAGE_TOKEN] * 15, IMAGE_END, *random_tokens(5)]
+    is_image = torch.tensor(tokens) == IMAGE_TOKEN
+    pixels = processor(images=[image], return_tensors="pt")
+    truth = true_logprobs(model, tokens, mm_token_type_ids=is_image.int()[None], **pixels)
+
+    in_image = [(3, 3 + row, 3 + column) for row in range(rows) for column in range(columns)]
+    positions = [(p, p, p) for p in range(3)] + in_image + [(p, p, p) for p in range(8, 14)]
+    step = {
+        "positions": torch.tensor(positions, dtype=torch.int32).T,
+        "image_rows": is_image.nonzero()[:, 0],
+        "image_embeddings": ranks.on_stage(0, lambda rank: rank.encode_image(patches, (rows, columns))),
+    }
+    torch.testing.assert_close(ranks.head(ranks.hidden(tokens, [len(tokens)], step)), truth, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", PATCH_SIZES)
+def test_language_model_only_ignores_a_broken_or_absent_tower(tmp_path, kind):
+    save_tiny_model(tmp_path, kind)
+    whole = plan_for(tmp_path).ranks[0].weight_bytes
+    edit_tensors(tmp_path, lambda tensors: tensors.pop(next(name for name in tensors if "attn.qkv.weight" in name)))
+    assert [problem.code for problem in plan_for(tmp_path).problems] == ["missing_tensor"]
+    text_only = plan_for(tmp_path, language_model_only=True)
+    assert (text_only.problems, text_only.vision) == ([], None)
+    assert text_only.ranks[0].weight_bytes < whole
+
+    edit_tensors(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if "visual." in name])
+    plan = plan_for(tmp_path)
+    assert (plan.problems, plan.vision) == ([], None)
+    assert "no_vision_weights" in [warning.code for warning in plan.warnings]

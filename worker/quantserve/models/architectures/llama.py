@@ -1,0 +1,14 @@
+"""Llama 1 to 3, and the many models that share its layout, such as SmolLM."""
+
+from quantserve.models.spec.config import Config
+from quantserve.models.spec.decoder import Decoder
+from quantserve.models.spec.inventory import Inventory
+from quantserve.models.spec.model import ModelSpec
+
+NAMES = ("LlamaForCausalLM", "llama")
+
+
+def describe(config: Config, inventory: Inventory) -> ModelSpec:
+    bias = config.flag("attention_bias")
+    decoder = Decoder(config, inventory, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias"))
+    return decoder.model(decoder.attention_layers())

@@ -1,0 +1,15 @@
+"""Mistral: Llama with a sliding window."""
+
+from quantserve.models.spec.config import Config
+from quantserve.models.spec.decoder import Decoder
+from quantserve.models.spec.inventory import Inventory
+from quantserve.models.spec.model import ModelSpec
+
+NAMES = ("MistralForCausalLM", "mistral")
+
+
+def describe(config: Config, inventory: Inventory) -> ModelSpec:
+    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
+    decoder = Decoder(config, inventory)
+    window = config.size("sliding_window") if config.has("sliding_window") else None
+    return decoder.model(decoder.attention_layers(window))

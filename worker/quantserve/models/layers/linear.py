@@ -1,0 +1,76 @@
+"""Linear layers and embeddings over packed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantserve.collectives import Group
+from quantserve_kernels.ops import Ops, Packed
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive outputs of a layer that share a packing."""
+
+    ops: Ops  # the reference, if the backend declined this weight
+    weight: Packed
+    outputs: slice
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.ops.linear(x, self.weight, self.bias, out)
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    """The rotation of a layer's input. It mixes columns, so ranks that split them must first share theirs."""
+
+    ops: Ops
+    group: Group
+    size: int
+    columns: range
+    column_widths: tuple[int, ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if all(width % self.size == 0 for width in self.column_widths):
+            return self.ops.hadamard(x, self.size)
+        whole = self.ops.hadamard(self.group.all_gather(x, self.column_widths), self.size)
+        return whole[:, self.columns.start : self.columns.stop]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One or more matrices that read the same input, and write their outputs side by side."""
+
+    ops: Ops
+    width: int
+    branches: Sequence[tuple[Hadamard | None, Sequence[Part]]]
+    low_rank: Sequence[tuple[Part, Part]] = ()
+
+    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        out = self.ops.empty(len(x), self.width, dtype)
+        for rotate, parts in self.branches:
+            inputs = rotate(x) if rotate else x
+            for part in parts:
+                part(inputs, out[:, part.outputs])
+        for down, up in self.low_rank:
+            self.ops.add(out[:, up.outputs], up(down(x)))
+        return out
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """This rank's rows of the table. Other ids give zeros, so the sum over ranks is the lookup."""
+
+    ops: Ops
+    group: Group
+    table: Tensor
+    first_id: int
+    row_scale: Tensor | None = None
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.group.all_reduce(self.ops.embed(ids, self.table, self.first_id, self.row_scale))

@@ -1,0 +1,165 @@
+"""Read views of a checkpoint and hand them to the kernels, a bounded piece at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from quantserve.checkpoint import Checkpoint
+from quantserve.collectives import Group
+from quantserve.errors import CheckpointError
+from quantserve.formats import kv_scales
+from quantserve.models.layers.linear import Embedding, Hadamard, Linear, Part
+from quantserve.models.spec.tensors import Matrix, Norm, Vector
+from quantserve_kernels.ops import Declined, Ops, Packed
+from quantserve_kernels.reference import ReferenceOps
+from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, stack
+
+log = logging.getLogger(__name__)
+
+# Decoding needs several floats for each weight and packing a few copies, so these two bound the memory of loading.
+READ_ELEMENTS = 1 << 23
+PART_BYTES = 1 << 27
+
+
+def row_chunks(matrix: Matrix, elements: int) -> list[range]:
+    """The matrix's rows in runs of about `elements` weights, each a whole number of kernel tiles."""
+    step = max(elements // len(matrix.columns) // 128, 1) * 128
+    return [matrix.rows[start : start + step] for start in range(0, len(matrix.rows), step)]
+
+
+def read_vector(checkpoint: Checkpoint, vector: Vector, device: torch.device) -> Tensor:
+    return checkpoint.read(vector.name)[vector.rows.start : vector.rows.stop].to(device, torch.float32, copy=True)
+
+
+def to_dense(weight: Weight, device: torch.device) -> Tensor:
+    return weight.to(device).dequantize() if isinstance(weight, QuantWeight) else weight.to(device)
+
+
+class Loader:
+    """On the meta device it reads no matrix, which shows at no cost that a model of any size can be built."""
+
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, group: Group, *, fp8_cache: bool = False) -> None:
+        self.ops = ops
+        self.group = group
+        self.declined: list[str] = []  # the reason for each weight that runs on the reference
+        self._checkpoint = checkpoint
+        self._fp8_cache = fp8_cache
+
+    def vector(self, vector: Vector) -> Tensor:
+        return read_vector(self._checkpoint, vector, self.ops.device)
+
+    def norm_weight(self, norm: Norm) -> Tensor:
+        return self.vector(norm.weight) + norm.offset
+
+    def cache_scales(self, attention: str) -> tuple[float, float] | None:
+        return (kv_scales(self._checkpoint, attention) or (1.0, 1.0)) if self._fp8_cache else None
+
+    def linear(self, *matrices: Matrix) -> Linear:
+        return self._linear(matrices, self.ops.pack)
+
+    def head(self, matrix: Matrix, tied_to: Embedding | None, *, may_round: bool) -> Linear:
+        pack = partial(self.ops.pack_head, may_round=may_round)
+        if tied_to is None or tied_to.row_scale is not None or matrix.stored.resident_bits < 16:
+            return self._linear([matrix], pack)
+        # A backend that needs no layout of its own keeps these views, so the table is held once.
+        pieces = tied_to.table.split([len(rows) for rows in row_chunks(matrix, PART_BYTES // 2)])
+        parts = self._parts(matrix, pieces, self._bias([matrix]), 0, pack)
+        return Linear(self.ops, len(matrix.rows), [(None, parts)])
+
+    def embedding(self, matrix: Matrix) -> Embedding:
+        if matrix.stored.hadamard_size or matrix.stored.has_low_rank:
+            raise CheckpointError.of(
+                "unsupported_format",
+                f"{matrix.stored.module} has a rotation or an adaptor, which an embedding cannot apply. Fold it in.",
+            )
+        table, scales, filled = None, [], 0
+        for weight in self._read(matrix):
+            if isinstance(weight, QuantWeight) and _is_int8_by_row(weight):
+                rows = (weight.codes ^ 0x80).view(torch.int8)
+                scales.append(weight.scales[:, 0].float() * (1 if weight.row_scale is None else weight.row_scale))
+            else:
+                rows = to_dense(weight, self.ops.device)
+            if table is None:
+                dtype = rows.dtype if rows.itemsize < self.ops.dtype.itemsize else self.ops.dtype
+                table = torch.empty(len(matrix.rows), len(matrix.columns), dtype=dtype, device=self.ops.device)
+            table[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        assert table is not None
+        row_scale = torch.cat(scales).to(self.ops.device) if scales else None
+        return Embedding(self.ops, self.group, table, matrix.rows.start, row_scale)
+
+    def _linear(self, matrices: Iterable[Matrix], pack: Callable[[Weight], Packed]) -> Linear:
+        branches, low_rank, width = [], [], 0
+        for size, run in groupby(matrices, lambda matrix: matrix.stored.hadamard_size):
+            alike = list(run)
+            first = alike[0]
+            weights = _stacked(weight for matrix in alike for weight in self._read(matrix))
+            rotate = Hadamard(self.ops, self.group, size, first.columns, first.column_widths) if size else None
+            branches.append((rotate, self._parts(first, weights, self._bias(alike), width, pack)))
+            for matrix in alike:
+                if matrix.stored.has_low_rank:
+                    factors = matrix.stored.load_low_rank(matrix.rows, matrix.columns)
+                    down, up = (self._parts(matrix, [factor], None, width, self.ops.pack)[0] for factor in factors)
+                    low_rank.append((down, up))
+                width += len(matrix.rows)
+        return Linear(self.ops, width, branches, low_rank)
+
+    def _parts(
+        self, of: Matrix, weights: Iterable[Weight], bias: Tensor | None, start: int, pack: Callable[[Weight], Packed]
+    ) -> list[Part]:
+        parts, done = [], 0
+        for weight in weights:
+            ops, rows = self.ops, weight.shape[0]
+            try:
+                packed = pack(weight)
+            except Declined as reason:
+                ops = self._fall_back(of.stored.module, str(reason))
+                packed = ops.pack(weight)
+            outputs = slice(start + done, start + done + rows)
+            parts.append(Part(ops, packed, outputs, None if bias is None else bias[done : done + rows]))
+            done += rows
+        return parts
+
+    def _fall_back(self, module: str, reason: str) -> Ops:
+        level = logging.DEBUG if reason in self.declined else logging.WARNING
+        log.log(level, "%s runs on the slow reference: the %s kernels declined it (%s).", module, self.ops.name, reason)
+        self.declined.append(reason)
+        return ReferenceOps(self.ops.device, self.ops.dtype)
+
+    def _bias(self, matrices: list[Matrix]) -> Tensor | None:
+        cpu = torch.device("cpu")
+        pieces = [read_vector(self._checkpoint, m.bias, cpu) if m.bias else torch.zeros(len(m.rows)) for m in matrices]
+        bias = torch.cat(pieces)
+        return bias.to(self.ops.device) if bias.any() else None
+
+    def _read(self, matrix: Matrix) -> Iterator[Weight]:
+        if self.ops.device.type == "meta":
+            yield torch.empty(len(matrix.rows), len(matrix.columns), device="meta")
+            return
+        for rows in row_chunks(matrix, READ_ELEMENTS):
+            yield matrix.stored.load(rows, matrix.columns)
+
+
+def _is_int8_by_row(weight: QuantWeight) -> bool:
+    return (weight.kind, weight.bits, weight.scales.shape[1]) == (Codes.INTEGER, 8, 1) and weight.zeros is None
+
+
+def _stacked(weights: Iterable[Weight]) -> Iterator[Weight]:
+    """Join neighbours that lose nothing by it, up to PART_BYTES: one kernel call then serves them all."""
+    waiting: list[Weight] = []
+    size = 0
+    for weight in weights:
+        nbytes = weight.codes.nbytes if isinstance(weight, QuantWeight) else weight.nbytes
+        if waiting and (size + nbytes > PART_BYTES or not can_stack(waiting[0], weight)):
+            joined, waiting, size = stack(waiting), [], 0
+            yield joined
+        waiting.append(weight)
+        size += nbytes
+    joined, waiting = stack(waiting), []
+    yield joined

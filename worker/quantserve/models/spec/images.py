@@ -1,0 +1,92 @@
+"""Turn a picture into the patches that a vision tower reads."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from quantserve.errors import InvalidRequest
+from quantserve.models.spec.config import Config
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from PIL.Image import Image
+
+_MOST_TOKENS = 16384
+_MOST_ELONGATION = 200
+_BICUBIC = 3
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    token_id: int  # the placeholder that stands in the prompt for each of an image's tokens
+    patch_size: int
+    merge_size: int
+    frames: int  # the towers read video, so a picture is repeated this many times
+    min_pixels: int
+    max_pixels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resample: int = _BICUBIC
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        """The rows and columns of tokens that keep a picture's shape best, within the pixel limits."""
+        if max(height, width) > _MOST_ELONGATION * min(height, width):
+            raise InvalidRequest(
+                f"The image is {width}x{height}, but one side may be at most {_MOST_ELONGATION} times the other. "
+                "Crop or pad it."
+            )
+        side = self.patch_size * self.merge_size
+        rows, columns = round(height / side), round(width / side)
+        if rows * columns * side**2 > self.max_pixels:
+            shrink = math.sqrt(height * width / self.max_pixels)
+            return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
+        if rows * columns * side**2 < self.min_pixels:
+            grow = math.sqrt(self.min_pixels / (height * width))
+            return math.ceil(height * grow / side), math.ceil(width * grow / side)
+        return rows, columns
+
+    def preprocess(self, image: Image) -> tuple[ndarray, tuple[int, int]]:
+        """float32 [patches, channels * frames * patch_size ** 2], token by token, and the grid of tokens."""
+        import numpy as np
+
+        rows, columns = self.grid(image.height, image.width)
+        patch, merge = self.patch_size, self.merge_size
+        resized = image.convert("RGB").resize((columns * merge * patch, rows * merge * patch), self.resample)
+        mean, std = np.array([self.mean, self.std], np.float32)
+        pixels = (np.asarray(resized, np.float32) / 255 - mean) / std
+        patches = pixels.reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
+        frames = np.repeat(patches.reshape(-1, 3, 1, patch * patch), self.frames, axis=2)
+        return frames.reshape(len(frames), -1), (rows, columns)
+
+
+def describe_images(config: Config, vision: Config, processor: Config) -> ImageSpec:
+    """`processor` is the image processor's config, with the architecture's defaults."""
+    patch, merge = vision.size("patch_size", most=256), vision.size("spatial_merge_size", 2, most=16)
+    limits = processor.section("size")
+
+    def limit(key: str, size_key: str) -> int:
+        source, name = (processor, key) if processor.has(key) else (limits, key if limits.has(key) else size_key)
+        return source.size(name, most=1 << 40)
+
+    def per_channel(key: str) -> tuple[float, ...]:
+        values = processor.items(key, (int, float))
+        processor.require(len(values) == 3 and (key == "image_mean" or all(values)), key, "three usable numbers")
+        return tuple(values)
+
+    for step in ("do_resize", "do_rescale", "do_normalize"):
+        processor.require(processor.flag(step, True), step, "true")
+    processor.require(math.isclose(processor.number("rescale_factor", 1 / 255), 1 / 255), "rescale_factor", "1/255")
+    max_pixels = min(limit("max_pixels", "longest_edge"), _MOST_TOKENS * (patch * merge) ** 2)
+    return ImageSpec(
+        token_id=config.size("image_token_id", least=0),
+        patch_size=patch,
+        merge_size=merge,
+        frames=vision.size("temporal_patch_size", 2, most=16),
+        min_pixels=min(limit("min_pixels", "shortest_edge"), max_pixels),
+        max_pixels=max_pixels,
+        mean=per_channel("image_mean"),
+        std=per_channel("image_std"),
+        resample=processor.size("resample", _BICUBIC, least=0, most=5),
+    )

@@ -1,0 +1,92 @@
+"""Match what an architecture needs against what a checkpoint stores, so that nothing is missed on either side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from quantserve.checkpoint import Checkpoint
+from quantserve.checkpoint.tensors import FLOATS
+from quantserve.errors import CheckpointError, Problem
+from quantserve.formats import describe_weight, kv_scale_tensors
+from quantserve.formats.stored import StoredWeight
+from quantserve.models.spec.tensors import Matrix, Vector
+
+_RECOMPUTED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Unreadable(StoredWeight):
+    """Holds the place of a matrix that has a problem, so that the rest can still be checked."""
+
+    def load(self, rows: range, columns: range) -> NoReturn:
+        raise CheckpointError.of("missing_tensor", f"{self.module} cannot be read. Run quantserve inspect to see why.")
+
+
+class Inventory:
+    def __init__(self, checkpoint: Checkpoint, quantize: str | None, *, vision: bool, mtp: bool) -> None:
+        self.checkpoint = checkpoint
+        self.wants_vision = vision
+        self.wants_mtp = mtp
+        self.problems: list[Problem] = []
+        self.warnings: list[Problem] = []
+        self.weights: dict[str, StoredWeight] = {}
+        self._quantize = quantize
+        self._used: set[str] = set()
+        self._skipped: list[str] = []
+
+    def holds(self, module: str) -> bool:
+        return bool(self.checkpoint.under(module))
+
+    def first_held(self, *modules: str) -> str:
+        """Of the names that writers have given one module, the one used here; failing that, the first."""
+        return next(filter(self.holds, modules), modules[0])
+
+    def matrix(self, module: str, rows: int, columns: int, *, bias: bool = False, quantize: bool = True) -> Matrix:
+        """`bias` demands one. Any other stored bias counts too: quantizers add them, though mostly of zeros."""
+        try:
+            stored = describe_weight(self.checkpoint, module, (rows, columns), self._quantize if quantize else None)
+            self.weights[module] = stored
+            self._used |= stored.tensors
+        except CheckpointError as error:
+            self.problems += error.problems
+            self.skip(module)
+            stored = _Unreadable(
+                module=module, shape=(rows, columns), format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
+            )
+        has_bias = bias or f"{module}.bias" in self.checkpoint.tensors
+        return Matrix(stored, range(rows), range(columns), self.vector(f"{module}.bias", rows) if has_bias else None)
+
+    def vector(self, name: str, *shape: int) -> Vector:
+        self._used.add(name)
+        found = self.checkpoint.tensors.get(name)
+        if found is None:
+            self._report("missing_tensor", f"The tensor {name} is missing. Download or export the checkpoint again.")
+        elif tuple(found.shape) != shape:
+            self._report(
+                "wrong_shape",
+                f"{name} has shape {list(found.shape)}, but config.json implies {list(shape)}. "
+                "Use the config that was saved with these weights.",
+            )
+        elif found.dtype not in FLOATS:
+            self._report("wrong_dtype", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
+        return Vector(name, shape, range(shape[0]))
+
+    def use_kv_scales(self, attention: str) -> None:
+        self._used.update(kv_scale_tensors(self.checkpoint, attention))
+
+    def skip(self, module: str) -> None:
+        self._skipped.append(f"{module}.")
+
+    def report_unused(self) -> None:
+        skipped = tuple(self._skipped)
+        for name in self.checkpoint.tensors:
+            if name not in self._used and not name.startswith(skipped) and not name.endswith(_RECOMPUTED):
+                self._report(
+                    "unexpected_tensor",
+                    f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
+                    "change the output. Use the config that was saved with these weights, or remove the tensor.",
+                )
+
+    def _report(self, code: str, message: str) -> None:
+        self.problems.append(Problem(code, message))

@@ -1,0 +1,93 @@
+"""A whole model, or the share of it that one rank holds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from quantserve.models.spec.blocks import AttentionSpec, DeltaNetSpec, LayerSpec
+from quantserve.models.spec.rope import RopeSpec
+from quantserve.models.spec.split import split_width
+from quantserve.models.spec.tensors import Matrix, Norm, views
+from quantserve.models.spec.vision import VisionSpec
+
+
+@dataclass(frozen=True)
+class MtpSpec:
+    """A multi-token-prediction head: one more layer, which shares the model's embedding and output head."""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    join: Matrix
+    layer: LayerSpec
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    hidden_size: int
+    vocab_size: int
+    rope: RopeSpec
+    layers: tuple[LayerSpec, ...]
+    embedding: Matrix | None
+    norm: Norm | None
+    head: Matrix | None
+    mtp: MtpSpec | None = None
+    vision: VisionSpec | None = None
+    vocab_widths: tuple[int, ...] = ()  # of every rank's share of the head
+
+    @property
+    def tied(self) -> bool:
+        return self.embedding is not None and self.head is not None and self.embedding.stored is self.head.stored
+
+    @property
+    def mixers(self) -> list[AttentionSpec | DeltaNetSpec]:
+        return [layer.mixer for layer in (*self.layers, *([self.mtp.layer] if self.mtp else []))]
+
+    @property
+    def most_tensor_ranks(self) -> int:
+        """Every rank needs a head of every layer."""
+        vision_heads = [self.vision.heads] if self.vision else []
+        return min([mixer.heads for mixer in self.mixers] + vision_heads)
+
+    @property
+    def kv_elements_per_token(self) -> int:
+        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in self.mixers if isinstance(mixer, AttentionSpec))
+
+    @property
+    def state_bytes_per_slot(self) -> int:
+        recurrent = (mixer for mixer in self.mixers if isinstance(mixer, DeltaNetSpec))
+        return sum(4 * (math.prod(mixer.history_shape) + math.prod(mixer.state_shape)) for mixer in recurrent)
+
+    @property
+    def weight_bytes(self) -> int:
+        total = sum(view.nbytes for view in views(self))
+        if self.embedding is None:
+            return total
+        if self.embedding.stored.resident_bits < 8:  # a lookup table of narrower codes is held in 16 bits
+            return total - self.embedding.nbytes + 2 * len(self.embedding.rows) * self.hidden_size
+        return total - self.embedding.nbytes * self.tied
+
+    def stage(self, layers: range) -> ModelSpec:
+        first, last = layers.start == 0, layers.stop == len(self.layers)
+        return replace(
+            self,
+            layers=self.layers[layers.start : layers.stop],
+            embedding=self.embedding if first or (last and self.mtp) else None,
+            vision=self.vision if first else None,
+            norm=self.norm if last else None,
+            head=self.head if last else None,
+            mtp=self.mtp if last else None,
+        )
+
+    def shard(self, rank: int, ranks: int) -> ModelSpec:
+        vocabulary = split_width(self.vocab_size, ranks)
+        return replace(
+            self,
+            layers=tuple(layer.shard(rank, ranks) for layer in self.layers),
+            embedding=self.embedding and self.embedding.take(vocabulary[rank]),
+            head=self.head and self.head.take(vocabulary[rank]),
+            mtp=self.mtp and replace(self.mtp, layer=self.mtp.layer.shard(rank, ranks)),
+            vision=self.vision and self.vision.shard(rank, ranks),
+            vocab_widths=tuple(map(len, vocabulary)),
+        )

@@ -1,0 +1,97 @@
+"""Rotary frequencies, from the old config spelling (rope_theta, rope_scaling) or the new (rope_parameters)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from quantserve.models.spec.config import Config
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    frequencies: tuple[float, ...]  # radians a position, for each pair of rotated dimensions
+    max_positions: int
+    magnitude: float = 1.0  # multiplies cosines and sines
+    axes: tuple[int, ...] | None = None  # for images: whether each frequency follows time, height or width
+
+
+def rope_settings(config: Config) -> Config:
+    """Both spellings as one section."""
+    top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    merged = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    values = {key: config.values[key] for key in top_level if config.has(key)}
+    for name in ("rope_parameters", "rope_scaling"):
+        section = config.section(name).values
+        values |= {"rope_type": section["type"]} if "type" in section else {}
+        values |= section
+    if any(isinstance(value, dict) for value in values.values()):
+        config.refuse("rope_parameters", "quantserve uses one rotary embedding for all layers", "unsupported_rope")
+    return replace(merged, values=values, path=merged.path if merged.values else config.path)
+
+
+def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> RopeSpec:
+    settings = rope_settings(config)
+    share = settings.number("partial_rotary_factor", 1, most=1)
+    if share != 1 and not partial:
+        settings.refuse("partial_rotary_factor", "this architecture rotates whole heads", "unsupported_rope")
+    width = int(head_dim * share)
+    config.require(width > 0 and width % 2 == 0, "head_dim", "such that an even number of dimensions is rotated")
+    theta = settings.number("rope_theta", 10000, above=1)
+    plain = RopeSpec(
+        tuple(theta ** (-pair / width) for pair in range(0, width, 2)), config.size("max_position_embeddings", 2048)
+    )
+    kind = settings.choice("rope_type", ("default", "linear", "dynamic", "llama3", "yarn", "mrope"), "unsupported_rope")
+    # Dynamic scaling changes nothing up to max_position_embeddings, and we serve no further:
+    # beyond it each new token would change the keys that are already cached.
+    scale = {"linear": _linear, "llama3": _llama3, "yarn": _yarn}.get(kind)
+    return scale(plain, settings) if scale and not config.problems else plain
+
+
+def _linear(rope: RopeSpec, settings: Config) -> RopeSpec:
+    factor = settings.number("factor", most=4096)
+    slowed = _slow_down(rope, factor, [1.0] * len(rope.frequencies))
+    return replace(slowed, max_positions=int(rope.max_positions * max(factor, 1)))
+
+
+def _llama3(rope: RopeSpec, settings: Config) -> RopeSpec:
+    trained = settings.size("original_max_position_embeddings", rope.max_positions)
+    low, high = settings.number("low_freq_factor", 1), settings.number("high_freq_factor", 4)
+    settings.require(high > low, "high_freq_factor", "above low_freq_factor")
+    turns = [trained * frequency / math.tau for frequency in rope.frequencies]
+    return _slow_down(rope, settings.number("factor"), [1 - _ramp(turn, low, high) for turn in turns])
+
+
+def _yarn(rope: RopeSpec, settings: Config) -> RopeSpec:
+    trained = settings.size("original_max_position_embeddings", rope.max_positions)
+    factor = settings.number("factor", rope.max_positions / trained, most=4096)
+    pairs = len(rope.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (times * math.tau)) / math.log(settings.number("rope_theta", 10000))
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    shares = [_ramp(pair, max(first, 0), min(last, 2 * pairs - 1)) for pair in range(pairs)]
+    magnitude = sharpening(1)
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        magnitude = sharpening(settings.number("mscale")) / sharpening(settings.number("mscale_all_dim"))
+    return replace(
+        _slow_down(rope, factor, shares),
+        magnitude=settings.number("attention_factor", magnitude),
+        max_positions=max(rope.max_positions, int(trained * factor)),
+    )
+
+
+def _slow_down(rope: RopeSpec, factor: float, shares: list[float]) -> RopeSpec:
+    """Move each frequency its share of the way to `frequency / factor`."""
+    blended = (f * (1 - share + share / factor) for f, share in zip(rope.frequencies, shares, strict=True))
+    return replace(rope, frequencies=tuple(blended))
+
+
+def _ramp(x: float, start: float, end: float) -> float:
+    return min(max((x - start) / ((end - start) or 1e-3), 0), 1)

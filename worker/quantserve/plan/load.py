@@ -1,0 +1,20 @@
+"""Build one rank's share of a planned model."""
+
+from __future__ import annotations
+
+from quantserve.collectives import Group
+from quantserve.models.layers.loader import Loader
+from quantserve.models.layers.model import LanguageModel
+from quantserve.models.spec.tensors import Matrix, views
+from quantserve.plan.plan import Plan
+from quantserve_kernels.ops import Ops
+
+_DRAFT_OVERSHOOT = 64  # positions past the context's end, which drafted tokens may take
+
+
+def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
+    plan.raise_problems()
+    loader = Loader(plan.checkpoint, ops, group, fp8_cache=plan.options.kv_cache_dtype == "fp8")
+    quantized = any(isinstance(view, Matrix) and view.stored.resident_bits < 16 for view in views(plan.model.layers))
+    positions = plan.max_model_len + _DRAFT_OVERSHOOT
+    return LanguageModel(plan.ranks[rank].spec, loader, positions, may_round_head=quantized)

@@ -1,0 +1,142 @@
+"""From options to a plan, gathering every problem on the way."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from quantserve.checkpoint import open_checkpoint
+from quantserve.errors import CheckpointError, Problem
+from quantserve.formats import check_quantization
+from quantserve.models.architectures import find_architecture
+from quantserve.models.spec.config import Config
+from quantserve.models.spec.inventory import Inventory
+from quantserve.options import EngineOptions, Speculation
+from quantserve.plan.plan import Plan, lay_out
+from quantserve.plan.vocabulary import check_draft_vocabulary
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_REPEATS_SHOWN = 4
+
+
+def make_plan(options: EngineOptions, *, download: bool = False) -> Plan:
+    """A checkpoint's faults end in the plan's `problems`, and are never raised."""
+    plan = Plan(options)
+    try:
+        _describe(plan, download)
+    except CheckpointError as error:
+        plan.problems += error.problems
+    if plan.described is not None:
+        plan.dtype = _choose_dtype(plan)
+        _choose_length(plan)
+        _place_ranks(plan)
+    speculation = options.speculative_config
+    if speculation and speculation.method == "draft_model":
+        _plan_draft(plan, speculation, download)
+    plan.problems, plan.warnings = _fold_repeats(plan.problems), _fold_repeats(plan.warnings)
+    return plan
+
+
+def _describe(plan: Plan, download: bool) -> None:
+    options = plan.options
+    checkpoint = plan.opened = open_checkpoint(options.model, options.revision, download=download)
+    quantize, problems, warnings = check_quantization(checkpoint, options.quantization)
+    plan.problems += [*checkpoint.problems, *problems]
+    plan.warnings += [*checkpoint.warnings, *warnings]
+
+    config = Config(checkpoint.config)
+    architecture = find_architecture(config)
+    plan.architecture = architecture.NAMES[0]
+    wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"
+    inventory = Inventory(checkpoint, quantize, vision=not options.language_model_only, mtp=wants_mtp)
+    model = architecture.describe(config, inventory)
+    if config.problems:  # the tensors were then held against made-up sizes
+        raise CheckpointError(config.problems)
+    if any(problem.code == "unsupported_format" for problem in problems):  # every matrix would say so again
+        return
+
+    inventory.report_unused()
+    plan.described, plan.weights = model, inventory.weights
+    # A file that cannot be read has been reported, and explains the tensors that are missing with it.
+    plan.problems += [each for each in inventory.problems if each.code != "missing_tensor" or not checkpoint.problems]
+    plan.warnings += inventory.warnings
+    if wants_mtp and model.mtp is None:
+        message = (
+            f"--speculative-config asks for the MTP head, but {options.model} holds none (no mtp.* tensors). "
+            'Use a draft model or {"method": "ngram"}.'
+        )
+        plan.problems.append(Problem("no_mtp_head", message))
+
+
+def _choose_dtype(plan: Plan) -> str:
+    if plan.options.dtype != "auto":
+        return plan.options.dtype
+    config = plan.checkpoint.config
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    for source in (config, text_config):
+        if (named := source.get("dtype") or source.get("torch_dtype")) in list(_DTYPES.values()):
+            return str(named)
+    norm = plan.checkpoint.tensors.get(plan.model.layers[0].mixer_norm.weight.name)
+    return _DTYPES.get(norm.dtype, "float32") if norm else plan.dtype
+
+
+def _choose_length(plan: Plan) -> None:
+    limit = plan.model.rope.max_positions
+    plan.max_model_len = plan.options.max_model_len or limit
+    if plan.max_model_len > limit:
+        message = (
+            f"--max-model-len is {plan.max_model_len}, but this model's positions end at {limit} "
+            f"(max_position_embeddings in config.json). Choose {limit} or less."
+        )
+        plan.problems.append(Problem("context_too_long", message))
+
+
+def _place_ranks(plan: Plan) -> None:
+    limits = (
+        ("--tensor-parallel-size", plan.tensor, plan.model.most_tensor_ranks, "heads"),
+        ("--pipeline-parallel-size", plan.pipeline, len(plan.model.layers), "layers"),
+    )
+    problems = [
+        Problem("invalid_layout", f"{flag} is {asked}, but there are only {most} {what} to share. Use 1 to {most}.")
+        for flag, asked, most, what in limits
+        if asked > most
+    ]
+    plan.problems += problems
+    if not problems:
+        plan.ranks = lay_out(plan.model, plan.tensor, plan.pipeline)
+
+
+def _plan_draft(plan: Plan, speculation: Speculation, download: bool) -> None:
+    options = replace(
+        plan.options,
+        model=speculation.model or "",
+        revision=speculation.revision,
+        quantization=speculation.quantization,
+        tokenizer=None,
+        tokenizer_revision=None,
+        tensor_parallel_size=1,
+        pipeline_parallel_size=1,
+        max_model_len=None,
+        language_model_only=True,
+        speculative_config=None,
+    )
+    draft = plan.draft = make_plan(options, download=download)
+    draft.max_model_len = plan.max_model_len  # past its own limit a draft only guesses worse
+    for found, ours in ((draft.problems, plan.problems), (draft.warnings, plan.warnings)):
+        ours += [Problem(each.code, f"The draft model {options.model}: {each.message}") for each in found]
+    if plan.described and draft.described:
+        check_draft_vocabulary(plan, draft)
+
+
+def _fold_repeats(problems: list[Problem]) -> list[Problem]:
+    """A fault that every layer shares is told a few times, and then counted."""
+    alike = defaultdict(list)
+    for problem in dict.fromkeys(problems):
+        alike[problem.code, re.sub(r"\.\d+\.", ".N.", problem.message)].append(problem)
+    folded = []
+    for (code, _), group in alike.items():
+        folded += group[:_REPEATS_SHOWN]
+        if more := len(group[_REPEATS_SHOWN:]):
+            folded[-1] = Problem(code, f"{folded[-1].message} The same holds in {more} more layers.")
+    return folded

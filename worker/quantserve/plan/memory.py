@@ -1,0 +1,92 @@
+"""Whether a plan fits its devices, and the smallest layout that would."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from quantserve.errors import Problem
+from quantserve.models.spec.model import ModelSpec
+from quantserve.plan.plan import Plan, RankPlan, lay_out
+
+_MOST_DEVICES = 64
+_MOST_TENSOR_RANKS = 8  # beyond one node's GPUs, stages serve better
+_USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cache, but less than this is no fit
+_USUAL_STEP_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Fit:
+    device_memory: int
+    cache_tokens: int  # on the rank that has room for the fewest
+    needed_tokens: int
+    smallest_layout: tuple[int, int] | None  # tensor, pipeline
+
+    @property
+    def fits(self) -> bool:
+        return self.cache_tokens >= self.needed_tokens
+
+
+def kv_bytes_per_token(plan: Plan, elements: int) -> int:
+    return elements * (1 if plan.options.kv_cache_dtype == "fp8" else _activation_bytes(plan))
+
+
+def assess_fit(plan: Plan, device_memory: int) -> Fit:
+    needed = plan.options.max_model_len or min(plan.max_model_len, _USEFUL_CONTEXT)
+    budget = int(device_memory * plan.options.gpu_memory_utilization)
+    return Fit(device_memory, _cache_tokens(plan, plan.ranks, budget), needed, _smallest_layout(plan, budget, needed))
+
+
+def fit_problem(plan: Plan, fit: Fit) -> Problem:
+    remedy = "Use larger devices, a shorter --max-model-len or a more quantized checkpoint"
+    if fit.smallest_layout:
+        remedy = "Use --tensor-parallel-size {} --pipeline-parallel-size {}".format(*fit.smallest_layout)
+    return Problem(
+        "does_not_fit",
+        f"The model does not fit: a rank's weights take up to {format_bytes(max(r.weight_bytes for r in plan.ranks))} "
+        f"of {plan.options.gpu_memory_utilization:.0%} of {format_bytes(fit.device_memory)}, which leaves cache for "
+        f"{fit.cache_tokens} tokens where {fit.needed_tokens} are needed. {remedy}.",
+    )
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def _smallest_layout(plan: Plan, budget: int, needed_tokens: int) -> tuple[int, int] | None:
+    model = plan.model
+    total = model.weight_bytes + needed_tokens * kv_bytes_per_token(plan, model.kv_elements_per_token)
+    for devices in range(max(total // max(budget, 1), 1), _MOST_DEVICES + 1):
+        for tensor in range(min(devices, _MOST_TENSOR_RANKS, model.most_tensor_ranks), 0, -1):
+            pipeline, left_over = divmod(devices, tensor)
+            if left_over or pipeline > len(model.layers):
+                continue
+            if _cache_tokens(plan, lay_out(model, tensor, pipeline), budget) >= needed_tokens:
+                return tensor, pipeline
+    return None
+
+
+def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
+    draft = plan.draft.ranks if plan.draft else []
+    room = []
+    for rank in ranks:
+        held = [rank, *draft] if rank.spec.head else [rank]  # a draft runs beside the head
+        free = budget - _workspace_bytes(plan, rank.spec) - sum(r.weight_bytes + r.state_bytes_per_slot for r in held)
+        per_token = kv_bytes_per_token(plan, sum(r.kv_elements_per_token for r in held))
+        if per_token or free < 0:
+            room.append(max(min(free, plan.options.kv_cache_memory_bytes or free), 0) // max(per_token, 1))
+    return min(room, default=plan.max_model_len)
+
+
+def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
+    """An estimate of the largest step's activations and logits."""
+    tokens = plan.options.max_num_batched_tokens or min(plan.max_model_len, _USUAL_STEP_TOKENS)
+    activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * _activation_bytes(plan)
+    return activations + (8 * plan.options.max_num_seqs * spec.vocab_size if spec.head else 0)
+
+
+def _activation_bytes(plan: Plan) -> int:
+    return 4 if plan.dtype == "float32" else 2

@@ -1,0 +1,93 @@
+"""What will run where, and what stands in the way."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from quantserve.checkpoint import Checkpoint
+from quantserve.errors import CheckpointError, Problem
+from quantserve.formats.stored import StoredWeight
+from quantserve.models.spec.model import ModelSpec
+from quantserve.models.spec.split import split_evenly
+from quantserve.models.spec.vision import VisionSpec
+from quantserve.options import EngineOptions
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    stage: int
+    tensor_index: int
+    layers: range
+    spec: ModelSpec  # this rank's share
+    weight_bytes: int
+    kv_elements_per_token: int
+    state_bytes_per_slot: int
+
+
+def lay_out(model: ModelSpec, tensor: int, pipeline: int) -> list[RankPlan]:
+    """Rank `stage * tensor + index` is a stage's tensor rank `index`."""
+    ranks = []
+    for stage, layers in enumerate(split_evenly(len(model.layers), pipeline)):
+        for index in range(tensor):
+            spec = model.stage(layers).shard(index, tensor)
+            sizes = spec.weight_bytes, spec.kv_elements_per_token, spec.state_bytes_per_slot
+            ranks.append(RankPlan(stage, index, layers, spec, *sizes))
+    return ranks
+
+
+@dataclass
+class Plan:
+    """With `problems` it holds only what could be learnt. `checkpoint` and `model` raise them if they are missing."""
+
+    options: EngineOptions
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+    opened: Checkpoint | None = None
+    described: ModelSpec | None = None
+    architecture: str | None = None
+    weights: dict[str, StoredWeight] = field(default_factory=dict)  # by module
+    dtype: str = "bfloat16"
+    max_model_len: int = 0
+    ranks: list[RankPlan] = field(default_factory=list)
+    draft: Plan | None = None
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise CheckpointError(self.problems)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if self.opened is None:
+            raise CheckpointError(self.problems)
+        return self.opened
+
+    @property
+    def model(self) -> ModelSpec:
+        if self.described is None:
+            raise CheckpointError(self.problems)
+        return self.described
+
+    @property
+    def formats(self) -> dict[str, int]:
+        return dict(Counter(weight.format for weight in self.weights.values()).most_common())
+
+    @property
+    def tensor(self) -> int:
+        return self.options.tensor_parallel_size
+
+    @property
+    def pipeline(self) -> int:
+        return self.options.pipeline_parallel_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.vocab_size
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return self.model.state_bytes_per_slot > 0
+
+    @property
+    def vision(self) -> VisionSpec | None:
+        return self.model.vision

@@ -1,0 +1,77 @@
+"""What `inspect` finds, as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+from quantserve.formats.stored import StoredWeight
+from quantserve.plan.memory import Fit, kv_bytes_per_token
+from quantserve.plan.plan import Plan
+
+_SUMMARY_BYTES = 4000  # Kubernetes cuts a termination message at 4096
+
+
+def bits_per_weight(weights: Collection[StoredWeight]) -> float:
+    count = sum(math.prod(weight.shape) for weight in weights)
+    return round(sum(math.prod(weight.shape) * weight.bits_per_weight for weight in weights) / max(count, 1), 2)
+
+
+def full_report(plan: Plan, fit: Fit | None) -> dict[str, Any]:
+    ranks = [
+        {
+            "layers": list(rank.layers),
+            "weight_bytes": rank.weight_bytes,
+            "kv_bytes_per_token": kv_bytes_per_token(plan, rank.kv_elements_per_token),
+        }
+        for rank in plan.ranks
+    ]
+    report = {
+        **_findings(plan),
+        "architecture": plan.architecture,
+        "bits_per_weight": bits_per_weight(plan.weights.values()),
+        "plan": {"tensor": plan.tensor, "pipeline": plan.pipeline, "ranks": ranks},
+        "modules": {module: weight.format for module, weight in plan.weights.items()},
+    }
+    if fit:
+        report["fit"] = {"fits": fit.fits, "cache_tokens": fit.cache_tokens, "smallest_layout": _layout(fit)}
+    return report
+
+
+def short_report(plan: Plan, fit: Fit | None, tokenizer_commit: str | None) -> str:
+    """For the operator, which reads it from the inspect Job's termination message."""
+    report = {
+        **_findings(plan),
+        "commits": {"model": _commit(plan), "tokenizer": tokenizer_commit, "draft": _commit(plan.draft)},
+        "tensor": plan.tensor,
+        "pipeline": plan.pipeline,
+        "smallest_layout": _layout(fit),
+        "weight_bytes": max((rank.weight_bytes for rank in plan.ranks), default=0),
+    }
+    problems, warnings = report["problems"], report["warnings"]
+    for finding in problems + warnings:
+        finding["message"] = finding["message"].encode("ascii", "backslashreplace").decode()[:600]
+    report["formats"] = dict(list(report["formats"].items())[:16])
+    while len(text := json.dumps(report)) > _SUMMARY_BYTES:
+        (warnings or problems).pop()
+    return text
+
+
+def _findings(plan: Plan) -> dict[str, Any]:
+    return {
+        "ok": not plan.problems,
+        "problems": [asdict(problem) for problem in plan.problems],
+        "warnings": [asdict(warning) for warning in plan.warnings],
+        "formats": plan.formats,
+    }
+
+
+def _layout(fit: Fit | None) -> dict[str, int] | None:
+    return dict(zip(("tensor", "pipeline"), fit.smallest_layout, strict=True)) if fit and fit.smallest_layout else None
+
+
+def _commit(plan: Plan | None) -> str | None:
+    return plan.opened.commit if plan and plan.opened else None

@@ -1,0 +1,103 @@
+"""What `inspect` finds, for a terminal."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quantserve.formats.stored import StoredWeight
+from quantserve.models.spec.blocks import AttentionSpec
+from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token
+from quantserve.plan.plan import Plan
+from quantserve.plan.report import bits_per_weight
+
+_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
+
+
+def print_report(plan: Plan, fit: Fit | None) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200  # wrapping would only get in the way of grep
+    if plan.weights:
+        console.print(_overview(plan), _modules(plan.weights.values()))
+    if plan.ranks:
+        console.print(_ranks(plan))
+    if fit:
+        console.print(_verdict(fit), soft_wrap=True)
+    for label, style, findings in (("warning", "yellow", plan.warnings), ("problem", "bold red", plan.problems)):
+        for finding in findings:
+            console.print(Text.assemble((f"{label} [{finding.code}] ", style), finding.message), soft_wrap=True)
+    if not plan.problems:
+        console.print("No problems found.", style="green")
+
+
+def _overview(plan: Plan) -> Table:
+    model, weights = plan.model, plan.weights.values()
+    count = sum(math.prod(weight.shape) for weight in weights)
+    extras = [name for name, held in (("a vision tower", model.vision), ("an MTP head", model.mtp)) if held]
+    table = Table.grid(padding=(0, 2))
+    table.add_row("Model", plan.options.model + (f" at {plan.checkpoint.commit}" if plan.checkpoint.commit else ""))
+    table.add_row("Architecture", f"{plan.architecture}{' with ' * bool(extras)}{' and '.join(extras)}")
+    table.add_row("Size", f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size}")
+    table.add_row("Weights", f"{count:,} at {bits_per_weight(weights)} bits a weight")
+    table.add_row("Context", f"{plan.max_model_len} tokens, in {plan.dtype}")
+    if plan.draft and plan.draft.ranks:
+        table.add_row("Draft", f"{plan.draft.options.model}, {format_bytes(plan.draft.ranks[0].weight_bytes)}")
+    return table
+
+
+def _modules(weights: Iterable[StoredWeight]) -> Table:
+    alike = defaultdict(list)
+    for weight in weights:
+        alike[_LAYER.sub("*", weight.module, 1), weight.format, weight.shape].append(weight)
+    table = _table("Module", "Layers", "Shape", "Format", "Bits")
+    for (pattern, format, (rows, columns)), group in alike.items():
+        layers = _runs(int(found[0]) for weight in group if (found := _LAYER.search(weight.module)))
+        table.add_row(pattern, layers, f"{rows} x {columns}", format, f"{bits_per_weight(group):.2f}")
+    return table
+
+
+def _ranks(plan: Plan) -> Table:
+    state = ["State a request"] * plan.has_recurrent_state
+    table = _table("Rank", "Stage", "Layers", "Heads", "KV heads", "MLP width", "Weights", "KV a token", *state)
+    for number, rank in enumerate(plan.ranks):
+        attention = next((mixer for mixer in rank.spec.mixers if isinstance(mixer, AttentionSpec)), None)
+        heads = (attention.heads, attention.kv_heads) if attention else ("-", "-")
+        sizes = [rank.weight_bytes, kv_bytes_per_token(plan, rank.kv_elements_per_token)]
+        sizes += [rank.state_bytes_per_slot] * len(state)
+        cells = number, rank.stage, _runs(rank.layers), *heads, len(rank.spec.layers[0].mlp.up.rows)
+        table.add_row(*map(str, cells), *map(format_bytes, sizes))
+    return table
+
+
+def _verdict(fit: Fit) -> str:
+    smallest = "none of up to 64 devices"
+    if fit.smallest_layout:
+        smallest = "tensor {} x pipeline {}".format(*fit.smallest_layout)
+    return (
+        f"It {'fits' if fit.fits else 'does not fit'} in {format_bytes(fit.device_memory)} a device, with about "
+        f"{fit.cache_tokens:,} tokens of cache left. The smallest layout that fits: {smallest}."
+    )
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 5 as "0-2, 5"; and a long list by its count."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    if len(runs) > 4:
+        return f"{sum(map(len, runs))} of {runs[0][0]}-{runs[-1][-1]}"
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

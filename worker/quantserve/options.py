@@ -2,55 +2,127 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+from quantserve.errors import OptionError
+from quantserve.settings import build, option, parse_size
 
-def option(default: Any, help: str, *, choices: tuple[str, ...] = (), minimum: float | None = None) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "minimum": minimum})
+__all__ = ["Check", "EngineOptions", "Speculation", "make_options", "option"]
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str = option(
+        "draft_model",
+        "Where drafts come from.",
+        choices=("draft_model", "mtp", "ngram"),
+        synonyms={"draft": "draft_model", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"},
+    )
+    num_speculative_tokens: int = option(4, "The most drafts a step.", minimum=1, maximum=32)
+    model: str | None = option(None, "The draft model.", parse=os.fspath)
+    revision: str | None = option(None, "Its branch, tag or commit.")
+    quantization: str | None = option(None, "How to quantize it while loading.")
+    prompt_lookup_min: int = option(2, "The shortest n-gram to look up.", minimum=1)
+    prompt_lookup_max: int = option(4, "The longest.", minimum=1)
+
+
+@dataclass(frozen=True)
+class Check:
+    """A user's own verification check, spelt as in a QuantModel."""
+
+    contains: str = option("", "What the greedy answer must contain.")
+    prompt: str | None = option(None, "Text to continue.")
+    messages: Any = option(None, "A chat to answer.")
+    maxTokens: int = option(64, "The longest answer.", minimum=1)
+
+
+def _from_json(value: Any, kind: type, example: str) -> Any:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        parsed = None
+    if not isinstance(parsed, kind):
+        raise ValueError(f"must be JSON such as '{example}'")
+    return parsed
+
+
+def _parse_speculation(value: Any) -> Speculation:
+    given = _from_json(value, Mapping, '{"method": "ngram", "num_speculative_tokens": 4}')
+    speculation = build(Speculation, given, lambda name: f'"{name}" in --speculative-config')
+    if (speculation.method == "draft_model") != (speculation.model is not None):
+        raise ValueError('must have either a draft "model", or a "method" of mtp or ngram')
+    if "prompt_lookup_min" not in given:
+        speculation = replace(speculation, prompt_lookup_min=min(2, speculation.prompt_lookup_max))
+    if speculation.prompt_lookup_min > speculation.prompt_lookup_max:
+        raise ValueError('must have a "prompt_lookup_min" of at most "prompt_lookup_max"')
+    return speculation
+
+
+def _parse_checks(value: Any) -> tuple[Check, ...]:
+    example = '[{"prompt": "The capital of France is", "contains": "Paris"}]'
+    checks = tuple(
+        build(Check, _from_json(each, Mapping, example), lambda name: f'"{name}" in --verify-checks')
+        for each in _from_json(value, list, example)
+    )
+    for check in checks:
+        is_chat = isinstance(check.messages, list) and all(isinstance(m, dict) and "role" in m for m in check.messages)
+        if not check.contains or not (check.messages is None if check.prompt else is_chat):
+            raise ValueError('must give each check "contains", and either "prompt" or a list of "messages"')
+    return checks
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     model: str
     revision: str | None = option(None, "The hub's branch, tag or commit.")
-    tokenizer: str | None = option(None, "A folder or hub id to take the tokenizer from.")
+    tokenizer: str | None = option(None, "A folder or hub id to take the tokenizer from.", parse=os.fspath)
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit.")
     quantization: str | None = option(
-        None, "Quantize an unquantized checkpoint while loading: int4, int8, nf4, fp4 or fp8."
+        None, "Quantize an unquantized checkpoint while loading: int4, int8, nf4, fp4 or fp8.", short="-q"
     )
-    dtype: str = option("auto", "The type of activations.", choices=("auto", "float32", "bfloat16", "float16"))
-    kv_cache_dtype: str = option("auto", "The type of the KV cache.", choices=("auto", "fp8"))
-    device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda"))
+    dtype: str = option(
+        "auto",
+        "The type of activations.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+        synonyms={"half": "float16", "float": "float32"},
+        parse=lambda value: str(value).removeprefix("torch."),
+    )
+    kv_cache_dtype: str = option("auto", "The KV cache's type.", choices=("auto", "fp8"), synonyms={"fp8_e4m3": "fp8"})
+    device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda"), parse=str)
     kernels: str = option("auto", "Which kernels to use.", choices=("auto", "reference", "triton"))
-    tensor_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1)
-    pipeline_parallel_size: int = option(1, "Stages that the layers are cut into.", minimum=1)
+    tensor_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1, short="-tp")
+    pipeline_parallel_size: int = option(1, "Stages that the layers are cut into.", minimum=1, short="-pp")
     distributed_executor_backend: str = option(
         "auto", "What starts several ranks: Ray, or plain processes (mp).", choices=("auto", "ray", "mp")
     )
-    ray_address: str | None = option(None, "A running Ray cluster to place the ranks on.")
+    ray_address: str | None = option(None, "HOST:PORT of a running Ray cluster to place the ranks on.")
     max_model_len: int | None = option(None, "The most tokens in a prompt and its answer together.", minimum=2)
     max_num_seqs: int = option(256, "The most requests in one step.", minimum=1)
-    max_num_batched_tokens: int | None = option(None, "The most tokens in one step.", minimum=1)
-    gpu_memory_utilization: float = option(0.9, "The share of each GPU's memory to use.")
-    kv_cache_memory_bytes: int | None = option(None, "The KV cache of each rank, such as 4Gi.", minimum=1)
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in one step. Default: 2048 on a GPU, 256 on a CPU.", minimum=1
+    )
+    gpu_memory_utilization: float = option(0.9, "The share of each GPU's memory to use.", minimum=0.01, maximum=1)
+    kv_cache_memory_bytes: int | None = option(None, "Each rank's KV cache, such as 4Gi.", minimum=1, parse=parse_size)
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
     enforce_eager: bool = option(False, "Do not capture decode steps as graphs.")
     language_model_only: bool = option(False, "Neither build nor read a vision tower.")
-    speculative_config: Any = option(None, 'JSON, such as {"method": "ngram", "num_speculative_tokens": 4}.')
+    speculative_config: Speculation | None = option(
+        None, 'JSON: {"model": DRAFT}, {"method": "mtp"} or {"method": "ngram"}.', parse=_parse_speculation
+    )
     verify: bool = option(True, "Prove the model's output before serving it.")
+    verify_warn_only: bool = option(False, "Serve even if verification fails.")
+    verify_checks: tuple[Check, ...] = option(
+        (), "Checks of your own: a JSON list of {prompt or messages, contains, maxTokens}.", parse=_parse_checks
+    )
     max_kl: float = option(0.1, "Verification: the most that the fast path may differ from the reference.", minimum=0)
     max_bits_per_byte: float = option(2.0, "Verification: the most that plain English may cost.", minimum=0)
 
 
-@dataclass(frozen=True)
-class Speculation:
-    """`speculative_config`, parsed. `EngineOptions.speculative_config` holds one of these or None."""
-
-    method: str  # draft_model, mtp or ngram
-    num_speculative_tokens: int = 4
-    model: str | None = None
-    revision: str | None = None
-    quantization: str | None = None
-    prompt_lookup_min: int = 2
-    prompt_lookup_max: int = 4
+def make_options(model: str | os.PathLike[str], **keywords: Any) -> EngineOptions:
+    if not isinstance(model, str | os.PathLike):
+        raise OptionError(f"The model must be a folder or a hub id, not {model!r}.")
+    return build(EngineOptions, {"model": os.fspath(model), **keywords}, spell=str)

@@ -63,7 +63,10 @@ class ReferenceOps(Ops):
         q.copy_(rotate(q, angles))
         real = batch.slots >= 0
         slots = batch.slots[real].long()
-        for pages, new, scale in ((cache.keys, rotate(k, angles), cache.key_scale), (cache.values, v, cache.value_scale)):
+        for pages, new, scale in (
+            (cache.keys, rotate(k, angles), cache.key_scale),
+            (cache.values, v, cache.value_scale),
+        ):
             if pages.dtype == torch.float8_e4m3fn:
                 new = (new.float() / scale).clamp(-_E4M3_MAX, _E4M3_MAX)
             pages[slots // cache.block_size, :, slots % cache.block_size] = new[real].to(pages.dtype)

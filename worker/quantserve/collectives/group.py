@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,13 +16,14 @@ from torch import Tensor
 class Group:
     """A rank's connections. The default is a rank on its own."""
 
-    tensor: Any = None  # a torch.distributed backend over this stage's ranks
-    pipeline: Any = None  # one over the ranks that have this tensor index, ordered by stage
+    tensor: Any = None  # the process group of this stage's ranks, if there are several
+    previous: int | None = None  # the ranks with this tensor index in the neighbouring stages
+    following: int | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum a contiguous tensor over the stage, in place."""
         if self.tensor is not None:
-            self.tensor.allreduce([x]).wait()
+            dist.all_reduce(x, group=self.tensor)
         return x
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
@@ -30,12 +32,12 @@ class Group:
             return x
         padded = F.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         parts = [torch.empty_like(padded) for _ in widths]
-        self.tensor.allgather([parts], [padded]).wait()
+        dist.all_gather(parts, padded, group=self.tensor)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def send_onward(self, x: Tensor) -> None:
-        self.pipeline.send([x.contiguous()], self.pipeline.rank() + 1, 0).wait()
+        dist.send(x.contiguous(), self.following)
 
     def receive(self, into: Tensor) -> Tensor:
-        self.pipeline.recv([into], self.pipeline.rank() - 1, 0).wait()
+        dist.recv(into, self.previous)
         return into

@@ -55,14 +55,14 @@ class Logprobs:
     top: list[tuple[int, float]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Output:
     """What one step gave a request. The last one has a `finish_reason` or an `error`."""
 
     token_ids: list[int] = field(default_factory=list)  # a stop token is included
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first output, from the second prompt token on
-    distributions: Any = None  # in the first output: a float32 numpy array [prompt tokens, vocabulary]
+    distributions: Any = None  # in the last output: float32 numpy log-probabilities [tokens read, vocabulary]
     finish_reason: str | None = None  # stop or length
     error: QuantServeError | None = None
     cached_tokens: int = 0
@@ -100,6 +100,10 @@ class EngineStats:
     kernel_fallbacks: int = 0
     step_seconds: float = 0.0  # from scheduling a step to delivering its outputs
     kernel_seconds: float = 0.0  # the part of that spent in the forward pass and the sampling kernel
+
+    def restart(self) -> None:
+        """Forget the work done so far, so that verification does not show as traffic."""
+        vars(self).update(vars(EngineStats(self.block_size, self.total_blocks, kernel_fallbacks=self.kernel_fallbacks)))
 
 
 class TokenEngine(Protocol):

@@ -1,0 +1,1 @@
+"""Start a replica's ranks, watch them, and carry steps to them."""

@@ -1,0 +1,3 @@
+from quantserve.cli.main import main
+
+main()

@@ -1,0 +1,81 @@
+"""Turn settings dataclasses into a command's flags."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from typing import Annotated, Any, get_origin, get_type_hints
+
+import typer
+
+from quantserve.errors import OptionError
+from quantserve.settings import Rules, build, flag_name
+
+_MODEL_FLAG = "model_flag"
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Expand each parameter that is a settings dataclass into flags, and pass the command its instance."""
+    hints = get_type_hints(command, include_extras=True)
+    groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)}
+    parameters = [
+        parameter.replace(annotation=hints[name], kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in inspect.signature(command).parameters.items()
+        if name not in groups
+    ]
+    parameters += (parameter for group in groups.values() for parameter in _parameters(group))
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        if _MODEL_FLAG in values:
+            values["model"] = _one_model(values["model"], values.pop(_MODEL_FLAG))
+        instances = {
+            name: build(group, {each.name: values.pop(each.name) for each in fields(group)})
+            for name, group in groups.items()
+        }
+        command(**instances, **values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _parameters(group: type) -> Iterator[inspect.Parameter]:
+    hints = get_type_hints(group)
+    panel = group.__name__.removesuffix("Options")
+    for each in fields(group):
+        if "rules" not in each.metadata:
+            yield _parameter("model", str | None, typer.Argument(metavar="MODEL", help="A folder, or a hub id."), None)
+            yield _parameter(_MODEL_FLAG, str | None, typer.Option("--model", hidden=True), None)
+            continue
+        rules: Rules = each.metadata["rules"]
+        hint, default, flag = hints[each.name], each.default, flag_name(each.name)
+        if rules.parse is not None:
+            hint, default = str | None, default or None
+        elif get_origin(hint) is tuple:
+            hint, default = list[str] | None, list(default) or None  # type: ignore[arg-type]
+        elif hint is bool:
+            flag += f"/--no-{flag[2:]}" if default else ""
+        info = typer.Option(
+            flag,
+            *filter(None, [rules.short]),
+            help=rules.help + (f" One of: {', '.join(rules.choices)}." if rules.choices else ""),
+            hidden=rules.hidden,
+            show_default=default not in (None, False),
+            rich_help_panel=panel,
+        )
+        yield _parameter(each.name, hint, info, default)
+
+
+def _parameter(name: str, hint: Any, info: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[hint, info])
+
+
+def _one_model(positional: str | None, flag: str | None) -> str:
+    if positional and flag and positional != flag:
+        raise OptionError(f"Two models were named, {positional} and {flag}. Name one.")
+    if not (model := positional or flag):
+        raise OptionError("Name a model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+    return model

@@ -1,0 +1,68 @@
+"""The `quantserve` program. It imports only the command that is asked for, since several need no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import typer
+
+from quantserve.errors import QuantServeError
+
+_COMMANDS = {
+    "serve": "Serve a model over the OpenAI API and gRPC.",
+    "inspect": "Check a checkpoint and plan its layout, without loading it.",
+    "verify": "Load a model and prove its output.",
+    "chat": "Talk to a running server.",
+    "bench": "Measure throughput and latency.",
+    "gateway": "Route requests to a cluster's models.",
+    "operator": "Run the Kubernetes operator.",
+}
+_TERMINATION_MESSAGE_CHARACTERS = 1500  # Kubernetes keeps 4096 bytes
+
+
+def main() -> None:
+    arguments = normalize(sys.argv[1:])
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Serve quantized language models.")(lambda: None)
+    try:
+        for name, summary in _COMMANDS.items():
+            if arguments[:1] == [name]:
+                module = importlib.import_module(f"quantserve.cli.{name}")
+                app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", {}))(getattr(module, name))
+            else:
+                app.command(name, help=summary)(lambda: None)
+        app(arguments, prog_name="quantserve")
+    except QuantServeError as error:
+        _fail(error.reason, str(error))
+    except ModuleNotFoundError as error:
+        _fail("Failed", f"This command needs the Python package {error.name}. Install it, or use a worker image.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def normalize(arguments: list[str]) -> list[str]:
+    """Accept vLLM's spellings: underscores in flags, and several names after one --served-model-name."""
+    names = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
+    model_is_named = "--model" in names or (len(names) > 1 and not names[1].startswith("-"))
+    normal: list[str] = []
+    for argument, name in zip(arguments, names, strict=True):
+        if argument.startswith("--"):
+            argument = name + argument[len(name) :]
+        elif model_is_named and normal[-2:-1] == ["--served-model-name"] and not argument.startswith("-"):
+            normal.append("--served-model-name")
+        normal.append(argument)
+    return normal
+
+
+def _fail(reason: str, message: str) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):
+        with contextlib.suppress(OSError):
+            report = {"reason": reason, "message": message[:_TERMINATION_MESSAGE_CHARACTERS]}
+            Path(path).write_text(json.dumps(report, ensure_ascii=False), "utf-8", "replace")
+    sys.exit(1)

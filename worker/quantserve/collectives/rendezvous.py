@@ -1,0 +1,78 @@
+"""Form a replica's process groups, and prove that they carry data."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from quantserve.collectives.group import Group
+from quantserve.errors import RankFailure
+
+_TIMEOUT = timedelta(minutes=10)  # a lost rank is noticed far sooner, by its heartbeat
+_SIOCGIFADDR = 0x8915
+
+
+def open_store(listener: socket.socket) -> dist.Store:
+    """Host the meeting point on our own socket: torch's would listen on every interface."""
+    host, port = listener.getsockname()[:2]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join(
+    store_address: tuple[str, int], own_address: str, rank: int, tensor: int, pipeline: int, device: torch.device
+) -> Group:
+    if interface := interface_of(own_address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.TCPStore(*store_address, timeout=_TIMEOUT),
+        rank=rank,
+        world_size=tensor * pipeline,
+        timeout=_TIMEOUT,
+    )
+    stage = rank // tensor
+    # Every rank has to take part in making every group.
+    stages = [dist.new_group(range(s * tensor, (s + 1) * tensor), _TIMEOUT) for s in range(pipeline) if tensor > 1]
+    return Group(
+        tensor=stages[stage] if stages else None,
+        previous=rank - tensor if stage > 0 else None,
+        following=rank + tensor if stage < pipeline - 1 else None,
+    )
+
+
+def time_all_reduce(device: torch.device) -> float:
+    """Gigabytes a second over all ranks, as NCCL's tests count bus bandwidth."""
+    size = dist.get_world_size()
+    data = torch.ones(2**24 if device.type == "cuda" else 2**18, device=device)
+    dist.all_reduce(data)
+    first = data[0].item()
+    began = time.perf_counter()
+    dist.all_reduce(data)
+    last = data[-1].item()
+    seconds = time.perf_counter() - began
+    if (first, last) != (size, size * size):
+        raise RankFailure("A test all-reduce gave a wrong sum. Check the interconnect, or set NCCL_P2P_DISABLE=1.")
+    return data.nbytes * 2 * (size - 1) / size / seconds / 1e9
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface with this IPv4 address."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None

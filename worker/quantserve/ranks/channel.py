@@ -1,0 +1,102 @@
+"""Python objects over a TCP connection whose two ends have proved that they share a key."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import logging
+import pickle
+import secrets
+import socket
+import struct
+import threading
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_LENGTH = struct.Struct("<Q")
+_NONCE_BYTES = 32
+_HANDSHAKE_SECONDS = 10
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+class Channel:
+    """Any thread may send, and one may receive. Both raise OSError once the connection is gone."""
+
+    def __init__(self, connection: socket.socket, key: str, role: bytes, peer_role: bytes) -> None:
+        self._socket = connection
+        self._reader = connection.makefile("rb")
+        self._sending = threading.Lock()
+        self.own_address: str = connection.getsockname()[0]
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._authenticate(key.encode(), role, peer_role)
+        except OSError:
+            self.close()
+            raise
+
+    @classmethod
+    def connect(cls, address: tuple[str, int], key: str) -> Channel:
+        return cls(socket.create_connection(address, _HANDSHAKE_SECONDS), key, b"caller", b"listener")
+
+    @classmethod
+    def accept(cls, listener: socket.socket, key: str, seconds: float) -> Channel | None:
+        """None if nobody who has the key called in that time."""
+        listener.settimeout(seconds)
+        try:
+            connection, peer = listener.accept()
+        except TimeoutError:
+            return None
+        try:
+            return cls(connection, key, b"listener", b"caller")
+        except OSError as error:
+            log.warning("Turned away a connection from %s: %s", peer[0], error)
+            return None
+
+    def send(self, message: Any) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, frame: bytes) -> None:
+        with self._sending:
+            self._socket.sendall(frame)
+
+    def receive(self) -> Any:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return pickle.loads(self._read(length))
+
+    def set_timeout(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
+    def close(self) -> None:
+        """Also wakes threads that are blocked on it."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._reader.close()
+        self._socket.close()
+
+    def _authenticate(self, key: bytes, role: bytes, peer_role: bytes) -> None:
+        self.set_timeout(_HANDSHAKE_SECONDS)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        self._socket.sendall(nonce)
+        self._socket.sendall(hmac.digest(key, role + self._read(_NONCE_BYTES), "sha256"))
+        expected = hmac.digest(key, peer_role + nonce, "sha256")
+        if not hmac.compare_digest(self._read(len(expected)), expected):
+            raise PermissionError("the other end has another key")
+        self.set_timeout(None)
+
+    def _read(self, count: int) -> bytes:
+        try:
+            data = self._reader.read(count)
+        except ValueError:  # closed by another thread
+            data = b""
+        if len(data) < count:
+            raise ConnectionError("the connection was closed")
+        return data
+
+
+def encode(message: Any) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(payload)) + payload

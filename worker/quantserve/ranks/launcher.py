@@ -1,0 +1,122 @@
+"""Starts ranks through a helper process, which takes them all down when its input closes.
+
+So they cannot outlive a leader that was killed, and Ray's signal handlers, environment and
+global state stay out of the caller's process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Protocol
+
+from quantserve.errors import RankFailure
+
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    leader: tuple[str, int]
+    key: str
+    ranks: int
+    device: str  # cpu or cuda
+
+
+class Launcher(Protocol):
+    def start(self, job: Job) -> None:
+        """Have each rank run `serve_rank`. Returns at once."""
+
+    def check(self) -> None:
+        """Raise if they will never come."""
+
+    def stop(self) -> None: ...
+
+
+class Helper:
+    """A module of ours run as a child: JSON lines go to its input, and come back on a pipe of their own."""
+
+    def __init__(self, module: str, on_message: Callable[[dict[str, Any]], None] | None = None) -> None:
+        self._error: str | None = None
+        self._on_message = on_message
+        read_end, write_end = os.pipe()
+        # A source checkout may be importable only through this process's path.
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(write_end)],
+            stdin=subprocess.PIPE,
+            pass_fds=[write_end],
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the leader, which drains first
+            text=True,
+        )
+        os.close(write_end)
+        self._reader = threading.Thread(target=self._read, args=(read_end,), daemon=True)
+        self._reader.start()
+
+    def send(self, message: dict[str, Any]) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `check` says why
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+
+    def check(self) -> None:
+        if self._error is None and (status := self._process.poll()) is not None:
+            self._reader.join(1)
+            self._error = (
+                self._error or f"The process that starts the ranks ended with status {status}. See its output."
+            )
+        if self._error is not None:
+            raise RankFailure(self._error)
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        if self._process.stdin.closed:
+            return
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _read(self, descriptor: int) -> None:
+        with open(descriptor) as lines:
+            for message in map(json.loads, lines):
+                if "error" in message:
+                    self._error = message["error"]
+                elif self._on_message is not None:
+                    self._on_message(message)
+
+
+def tell_parent(**message: Any) -> None:
+    """The helper's side of its pipe."""
+    os.write(int(sys.argv[1]), json.dumps(message).encode() + b"\n")
+
+
+class ProcessLauncher(Helper):
+    """Plain processes on this machine. It can start one job after another."""
+
+    def __init__(self, module: str = "quantserve.ranks.forker") -> None:
+        super().__init__(module)
+
+    def start(self, job: Job) -> None:
+        self.send({**asdict(job), "environment": dict(os.environ), "folder": os.getcwd()})
+
+
+class RayLauncher(Helper):
+    """Actors in a placement group: on the cluster at `address`, or on a new one of `nodes` nodes."""
+
+    def __init__(self, address: str | None, nodes: int, on_started: Callable[[str], None]) -> None:
+        super().__init__("quantserve.ranks.ray_driver", lambda message: on_started(message["address"]))
+        self._cluster = {"address": address, "nodes": nodes}
+
+    def start(self, job: Job) -> None:
+        self.send({**asdict(job), **self._cluster})

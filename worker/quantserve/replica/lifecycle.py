@@ -1,0 +1,148 @@
+"""The life of a `serve` process: bind, load, serve, and drain when asked to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from quantserve.api.logs import configure_logging
+from quantserve.api.options import ChatOptions, ServerOptions
+from quantserve.errors import OptionError
+from quantserve.options import EngineOptions
+from quantserve.ranks.pods import Members, PodGroup, follow_leader
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_STUCK_SECONDS = 300  # no step takes this long
+_LAST_WORDS_SECONDS = 2  # for error events to reach clients
+
+
+class _Abandoned(BaseException):
+    """Told to stop before there was anything to drain."""
+
+
+class _Signals:
+    def __init__(self, *, abandons: bool) -> None:
+        self.received: int | None = None
+        self.abandons = abandons
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.received = self.received or number
+        if self.abandons:
+            self.abandons = False
+            raise _Abandoned
+
+
+def run_pod(
+    options: EngineOptions, server: ServerOptions, chat: ChatOptions, names: Sequence[str], drain_seconds: float
+) -> None:
+    configure_logging(server.log_format)
+    group = PodGroup.from_environment()
+    ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+    if group and ranks % group.size:
+        raise OptionError(f"{ranks} ranks cannot be spread evenly over {group.size} pods. Change the parallelism.")
+    if group and group.index:
+        signals = _Signals(abandons=False)
+        follow_leader(group, ranks // group.size, lambda: signals.received is not None)
+        return
+    with _tethered(group) as members, contextlib.suppress(_Abandoned):
+        _Leader(options, server, chat, names, drain_seconds).run(members)
+
+
+@contextlib.contextmanager
+def _tethered(group: PodGroup | None) -> Iterator[Members | None]:
+    if group is None:
+        yield None
+        return
+    members = Members(group, on_drain=lambda: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        yield members
+    except BaseException:
+        members.close(clean=False)
+        raise
+    members.close(clean=True)
+
+
+class _Leader:
+    def __init__(
+        self, options: EngineOptions, server: ServerOptions, chat: ChatOptions, names: Sequence[str], drain: float
+    ) -> None:
+        self._began = time.monotonic()
+        self._signals = _Signals(abandons=True)
+        # Imported late: a member pod needs none of it, and a signal meanwhile must end us quietly.
+        from quantserve.api.server import Server
+
+        self._options, self._server_options, self._chat, self._names = options, server, chat, names
+        self._drain_seconds = drain
+        self._server = Server(server, internal={"status": self._status, "live": self._live})
+        self._phase = "Loading"
+        self._replica: Any = None
+
+    def run(self, members: Members | None) -> None:
+        from quantserve.api.thread import ServerThread
+        from quantserve.replica.backend import LocalBackend
+        from quantserve.replica.replica import Replica
+
+        with (
+            ServerThread(self._server) as front,
+            Replica(self._options, self._chat.chat_template, members=members, on_verifying=self._verifying) as replica,
+        ):
+            self._replica = replica
+            backend = LocalBackend(replica, self._names, self._chat, self._server.registry)
+            # What is alive now stays alive; without this, full collections would pause every stream to walk it.
+            gc.collect()
+            gc.freeze()
+            self._signals.abandons = False
+            self._phase = "Serving"
+            front.serve(backend)
+            self._announce()
+            while self._signals.received is None and replica.engine.failure is None:
+                time.sleep(_POLL_SECONDS)
+            self._phase = "Draining"
+            if replica.engine.failure is not None:
+                front.drain(_LAST_WORDS_SECONDS)
+                raise replica.engine.failure
+            log.info("Stopping, with %d requests in flight.", self._server.in_flight)
+            front.drain(self._drain_seconds if self._signals.received == signal.SIGTERM else 0)
+
+    def _announce(self) -> None:
+        options = self._server_options
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        log.info(
+            "Ready in %.1f s. Serving %s at %s://%s:%d/v1, and gRPC on port %d.",
+            time.monotonic() - self._began,
+            ", ".join(self._names),
+            "https" if options.ssl_certfile else "http",
+            host,
+            self._server.http_port,
+            self._server.grpc_port,
+        )
+
+    def _verifying(self) -> None:
+        self._phase = "Verifying"
+
+    def _status(self) -> tuple[int, dict[str, Any]]:
+        replica = self._replica
+        return 200, {
+            "phase": self._phase,
+            "in_flight": self._server.in_flight,
+            "fingerprint": replica and replica.fingerprint,
+            "all_reduce_gbps": replica and replica.all_reduce_gbps,
+            "verification": replica and replica.report and replica.report.summary(),
+        }
+
+    def _live(self) -> tuple[int, dict[str, Any]]:
+        engine = self._replica and self._replica.engine
+        if engine and engine.stalled_seconds > _STUCK_SECONDS:
+            return 500, {"error": f"No step has finished for {engine.stalled_seconds:.0f} s."}
+        return (500, {"error": str(engine.failure)}) if engine and engine.failure else (200, {})

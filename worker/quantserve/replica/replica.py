@@ -1,0 +1,88 @@
+"""Start a replica in the order that fails soonest: headers, text, ranks, weights, then its output."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import Self
+
+from quantserve.checkpoint import side_files
+from quantserve.options import EngineOptions
+from quantserve.plan import make_plan
+from quantserve.ranks.fetch import fetch
+from quantserve.ranks.pods import Members
+from quantserve.ranks.start import choose_device, start_ranks
+from quantserve.replica.assemble import assemble
+from quantserve.replica.verification import Report, Verification
+from quantserve.text.generation import load_generation_defaults
+from quantserve.text.template import load_chat_template
+from quantserve.text.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Replica:
+    def __init__(
+        self,
+        options: EngineOptions,
+        chat_template: str | None = None,
+        *,
+        wants_report: bool = False,
+        members: Members | None = None,
+        on_verifying: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`wants_report` verifies without acting on the result."""
+        plan = make_plan(options)
+        for warning in plan.warnings:
+            log.warning("%s", warning.message)
+        plan.raise_problems()  # from headers alone, before any weight is downloaded
+        plan = self.plan = fetch(plan)
+
+        model_folder = side_files(options.model, plan.checkpoint.commit)
+        self.text_folder = model_folder
+        if options.tokenizer or options.tokenizer_revision:
+            self.text_folder = side_files(options.tokenizer or options.model, options.tokenizer_revision)
+        self.tokenizer = load_tokenizer(self.text_folder)
+        self.template = load_chat_template(self.text_folder, self.tokenizer, chat_template)
+        self.generation = load_generation_defaults(model_folder, self.tokenizer)
+        # Replicas that agree on this may finish each other's answers.
+        identity = (
+            plan.checkpoint.fingerprint,
+            sorted(plan.formats.items()),
+            options.tokenizer,
+            options.tokenizer_revision,
+        )
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        self.all_reduce_gbps: float | None = None
+        self.report: Report | None = None
+
+        device = choose_device(options)
+        ranks = start_ranks(plan, device, members)
+        self.close = ranks.close
+        try:
+            if len(plan.ranks) > 1:
+                self.all_reduce_gbps = min(ranks.call("join", ranks.call("open_store")[0]))
+                log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
+            verification = None
+            if options.verify or wants_report:
+                verification = Verification(plan, ranks, self.tokenizer, self.template, self.generation.stop_token_ids)
+            self.engine = assemble(plan, ranks, device)
+            self.close = self.engine.close
+            if verification is not None:
+                on_verifying()
+                self.report = verification.run(self.engine)
+                self.engine.stats.restart()
+            if self.report is not None and options.verify:
+                self.report.log()
+                if not options.verify_warn_only:
+                    self.report.raise_failures()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,103 @@
+"""Hold the serving path against a reference that shares none of its shards, packing, cache or collectives."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantserve.engine.request import Sampling, TokenEngine
+from quantserve.engine.step import Ranks
+from quantserve.errors import GenerationError
+from quantserve.plan import Plan
+from quantserve.replica.offline import Job, run_jobs
+from quantserve.replica.verification.report import Finding
+
+# Unequal, so that the batch is ragged and its requests cross a block's edge at different steps.
+_PROMPT_LENGTHS = (37, 13, 26)
+_DECODED = 8
+_DIVERGED = 0.1  # a layer's relative error; rounding alone stays well under it
+
+
+class _Dictation:
+    """A constraint that allows only the next token of a given text, so that decoding follows the reference's."""
+
+    def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
+        self._tokens, self._mask_bytes = tokens, -(-vocab_size // 8)
+        self._at = 0
+
+    def allowed(self) -> bytes:
+        return (1 << self._tokens[min(self._at, len(self._tokens) - 1)]).to_bytes(self._mask_bytes, "little")
+
+    def advance(self, token: int) -> None:
+        self._at += 1
+
+    def rollback(self, tokens: int) -> None:
+        self._at -= tokens
+
+
+class Numerics:
+    def __init__(self, plan: Plan, ranks: Ranks, text: Sequence[int]) -> None:
+        """Computes the reference, on pieces of `text` or, where that runs out, on random tokens."""
+        self._plan, self._ranks = plan, ranks
+        noise = random.Random(0)
+        source = iter([token for token in text if token < plan.vocab_size])
+        self._texts = [
+            [next(source, noise.randrange(plan.vocab_size)) for _ in range(min(length + _DECODED, plan.max_model_len))]
+            for length in _PROMPT_LENGTHS
+        ]
+        self._logprobs, self._layers = ranks.call("reference", self._texts)[0]
+
+    def run(self, engine: TokenEngine) -> list[Finding]:
+        jobs = []
+        for whole in self._texts:
+            text = whole[: engine.max_model_len]
+            prompt = text[: max(1, len(text) - _DECODED)]
+            dictation = _Dictation(text[len(prompt) :], engine.vocab_size)
+            sampling = Sampling(len(text) - len(prompt), temperature=0)
+            jobs.append(Job(prompt, sampling, constraint=dictation, wants_distributions=True))
+        try:
+            run_jobs(engine, jobs)
+        except GenerationError:
+            return [self._not_finite()]
+        if not all(np.isfinite(job.distributions).all() for job in jobs):
+            return [self._not_finite()]
+        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(jobs)]
+
+    def _not_finite(self) -> Finding:
+        if all(np.isfinite(rows).all() for rows in self._logprobs):
+            cause = "The float32 reference has none, so a value overflowed: try --dtype bfloat16."
+        else:
+            cause = "So has the float32 reference: the checkpoint is damaged. Download or quantize it again."
+        return Finding("finite logits", "failed", f"The logits hold NaN or infinity. {cause}{self._locate()}")
+
+    def _compare(self, jobs: Sequence[Job]) -> Finding:
+        prefill: list[float] = []
+        decode: list[float] = []
+        for job, logprobs in zip(jobs, self._logprobs, strict=True):
+            truth = logprobs[: len(job.distributions)]
+            divergence = (np.exp(truth) * (truth - job.distributions)).sum(1).tolist()
+            prefill += divergence[: len(job.prompt)]
+            decode += divergence[len(job.prompt) :]
+        # Apart, so that a fault in the few decode rows is not averaged away.
+        means = np.array([np.mean(prefill), np.mean(decode or [0])]).clip(min=0)
+        kl, limit = float(means.max()), self._plan.options.max_kl
+        detail = f"Mean KL from the reference is {means[0]:.2g} in prefill and {means[1]:.2g} in decode"
+        if kl <= limit:
+            return Finding("reference", "passed", f"{detail} (--max-kl {limit:g}).", kl)
+        remedy = "Try --kernels reference or fewer ranks to narrow it down, or raise the limit."
+        return Finding("reference", "failed", f"{detail}, over --max-kl {limit:g}.{self._locate()} {remedy}", kl)
+
+    def _locate(self) -> str:
+        """Name the first layer whose output strays from the reference's on any rank."""
+        traces = self._ranks.call("trace", self._texts[0])
+        for layer, truth in enumerate(self._layers):
+            for ours in (trace[layer] for trace in traces if layer in trace):
+                with np.errstate(all="ignore"):
+                    error = np.mean(np.linalg.norm(ours - truth, axis=1) / np.linalg.norm(truth, axis=1))
+                if not np.isfinite(error):
+                    return f" The first layer whose output is not finite is layer {layer}."
+                if error > _DIVERGED:
+                    return f" The first layer that diverges is layer {layer}, by {error:.0%}."
+        return " No single layer diverges in prefill."

@@ -1,0 +1,57 @@
+"""All the checks, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from quantserve.engine.request import TokenEngine
+from quantserve.engine.step import Ranks
+from quantserve.errors import GenerationError, InvalidRequest
+from quantserve.plan import Plan
+from quantserve.replica.verification import texts
+from quantserve.replica.verification.language import Language
+from quantserve.replica.verification.numerics import Numerics
+from quantserve.replica.verification.report import Finding, Report
+from quantserve.text.template import ChatTemplate
+from quantserve.text.tokenizer import Tokenizer
+
+
+class Verification:
+    """Made before the weights load, since that is when the reference has the device to itself."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        ranks: Ranks,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate | None,
+        stop_token_ids: frozenset[int],
+    ) -> None:
+        self._options = plan.options
+        self._tokenizer, self._template, self._stop_token_ids = tokenizer, template, stop_token_ids
+        self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else ())
+
+    def run(self, engine: TokenEngine) -> Report:
+        findings = self._numerics.run(engine)
+        finite = findings[0].outcome == "passed"
+        checks: dict[str, Callable[..., Finding]] = {
+            "English text": partial(Language.english, limit=self._options.max_bits_per_byte),
+            "copying": Language.copying,
+            "chat turn": Language.chat_ends,
+        }
+        for number, own in enumerate(self._options.verify_checks, 1):
+            checks[f"your check {number}"] = partial(Language.own_check, check=own)
+        for name, check in checks.items():
+            if self._tokenizer is None:
+                findings.append(Finding(name, "skipped", "There is no tokenizer."))
+            elif not finite:
+                findings.append(Finding(name, "skipped", "The logits are not finite."))
+            else:
+                try:
+                    findings.append(
+                        check(Language(engine, self._tokenizer, self._template, self._stop_token_ids), name)
+                    )
+                except (InvalidRequest, GenerationError) as error:
+                    findings.append(Finding(name, "failed", f"It could not run. {error}"))
+        return Report(findings)

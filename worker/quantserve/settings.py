@@ -1,0 +1,86 @@
+"""Dataclasses whose fields are settings: declared once, checked the same way from Python and from flags."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from quantserve.errors import OptionError
+
+Settings = TypeVar("Settings")
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_KINDS = {int: "a whole number", float: "a number", str: "text", bool: "True or False"}
+
+
+@dataclass(frozen=True)
+class Rules:
+    help: str
+    choices: tuple[str, ...] = ()
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+    minimum: float | None = None
+    maximum: float | None = None
+    parse: Callable[[Any], Any] | None = None  # takes text or a Python value; may raise ValueError
+    short: str | None = None
+    hidden: bool = False
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    return field(default=default, metadata={"rules": Rules(help, **rules)})
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def build(kind: type[Settings], values: Mapping[str, Any], spell: Callable[[str], str] = flag_name) -> Settings:
+    """An instance of a settings class from checked values. None stands for the default."""
+    known = {each.name: each for each in fields(kind)}  # type: ignore[arg-type]
+    hints = get_type_hints(kind)
+    checked = {}
+    for name, value in values.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            remedy = f"Did you mean {spell(close[0])}?" if close else f"Choose from {', '.join(map(spell, known))}."
+            raise OptionError(f"There is no option {spell(name)}. {remedy}")
+        if value is not None:
+            try:
+                checked[name] = _check(value, hints[name], known[name].metadata.get("rules", Rules("")))
+            except ValueError as error:
+                raise OptionError(f"{spell(name)} {error}, not {value!r:.200}.") from None
+    return kind(**checked)
+
+
+def parse_size(value: int | str) -> int:
+    """Bytes, from a number or from text such as 4Gi or 500M."""
+    if not (match := _SIZE.fullmatch(str(value).strip())):
+        raise ValueError("must be a size such as 4Gi, 500M or a number of bytes")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".find(prefix.lower()) + 1 if prefix else 0))
+
+
+def _check(value: Any, hint: Any, rules: Rules) -> Any:
+    if isinstance(hint, types.UnionType):
+        hint = get_args(hint)[0]
+    if rules.parse is not None:
+        value = rules.parse(value)
+    elif get_origin(hint) is tuple:
+        return (value,) if isinstance(value, str) else tuple(value)
+    elif hint in _KINDS and type(value) is not hint and (hint, type(value)) != (float, int):
+        raise ValueError(f"must be {_KINDS[hint]}")
+    if rules.choices:
+        value = rules.synonyms.get(value.lower(), value.lower())
+        if value not in rules.choices:
+            raise ValueError(f"must be one of {', '.join(rules.choices)}")
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError("must be a number")
+    if rules.minimum is not None and value < rules.minimum:
+        raise ValueError(f"must be at least {rules.minimum}")
+    if rules.maximum is not None and value > rules.maximum:
+        raise ValueError(f"must be at most {rules.maximum}")
+    return value

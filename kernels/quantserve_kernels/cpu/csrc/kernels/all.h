@@ -1,0 +1,18 @@
+// The kernels are written once, over isa/types.h. Each instruction set's file includes them all.
+#pragma once
+
+#include "attention.h"
+#include "dense.h"
+#include "kv_cache.h"
+#include "pack.h"
+#include "quantized.h"
+#include "recurrent.h"
+#include "rowwise.h"
+#include "sample.h"
+
+static Fault call_kernel(Pool *pool, int64_t kernel, const void *arguments, size_t bytes) {
+#define CALL_IF_CHOSEN(name, Arguments) \
+    if (kernel-- == 0) return bytes == sizeof(Arguments) ? name(pool, arguments) : "wrong arguments for " #name;
+    KERNELS(CALL_IF_CHOSEN)
+    return "no such kernel";
+}

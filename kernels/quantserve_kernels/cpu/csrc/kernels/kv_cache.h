@@ -1,0 +1,84 @@
+// The paged cache, and the kernel that rotates queries and keys and fills it.
+#pragma once
+
+#include "dense.h"
+
+// A head's page of keys is [dimension][token] and its page of values [token][dimension]: each is the right-hand
+// matrix of one of attention's products. The values are followed by a panel of slack, which may be read.
+enum { PAGE = PANEL, TOKENS_A_TASK = 64 };
+
+typedef struct {
+    char *keys, *values; // [block][head][page]
+    int64_t type, blocks, heads, head_dim;
+    double key_scale, value_scale;
+} Cache;
+
+INLINE int64_t page_offset(const Cache *cache, int64_t block, int64_t head) {
+    return (block * cache->heads + head) * PAGE * cache->head_dim * size_of(cache->type);
+}
+
+typedef struct { Heads q, k, v; Rows angles; Cache cache; const int32_t *slots; int64_t rows, heads, rotated; } RopeAndCache;
+
+INLINE void rotate(Floats turned[2], const float *x, const float *angles, int64_t half, int64_t i) {
+    Floats cosine = load_some(angles + i, half - i), sine = load_some(angles + half + i, half - i);
+    Floats first = load_some(x + i, half - i), second = load_some(x + half + i, half - i);
+    turned[0] = first * cosine - second * sine;
+    turned[1] = second * cosine + first * sine;
+}
+
+// Write a vector's first `count` lanes as elements `first`, `first + step`, ... of a page.
+INLINE void put(Type type, char *page, int64_t first, int64_t step, Floats x, float scale, int64_t count) {
+    int32_t bits[LANES];
+    *(LooseInts *)bits = narrow(type, type == E4M3 ? x / scale : x);
+    for (int64_t i = 0; i < min(count, LANES); i++)
+        memcpy(page + (first + i * step) * size_of(type), &bits[i], size_of(type));
+}
+
+INLINE void cache_token(const RopeAndCache *op, Type type, int64_t row, int64_t head) {
+    const Cache cache = op->cache;
+    int64_t token = op->slots[row] % PAGE, offset = page_offset(&cache, op->slots[row] / PAGE, head);
+    int64_t half = op->rotated / 2, size = cache.head_dim;
+    const float *k = head_of(op->k, row, head), *v = head_of(op->v, row, head);
+    char *keys = cache.keys + offset, *values = cache.values + offset;
+    for (int64_t i = 0; i < half; i += LANES) {
+        Floats turned[2];
+        rotate(turned, k, row_of(op->angles, row), half, i);
+        for (int side = 0; side < 2; side++)
+            put(type, keys, (side * half + i) * PAGE + token, PAGE, turned[side], cache.key_scale, half - i);
+    }
+    for (int64_t i = op->rotated; i < size; i += LANES)
+        put(type, keys, i * PAGE + token, PAGE, load_some(k + i, size - i), cache.key_scale, size - i);
+    for (int64_t i = 0; i < size; i += LANES)
+        put(type, values, token * size + i, 1, load_some(v + i, size - i), cache.value_scale, size - i);
+}
+
+// A task has one cached head, so that threads seldom share a page.
+static void rope_task(const void *job, int64_t index, int thread) {
+    const RopeAndCache *op = job;
+    int64_t head = index % op->cache.heads, first = index / op->cache.heads * TOKENS_A_TASK;
+    int64_t group = op->heads / op->cache.heads, half = op->rotated / 2;
+    for (int64_t row = first; row < min(op->rows, first + TOKENS_A_TASK); row++) {
+        for (int64_t query = head * group; query < (head + 1) * group; query++)
+            for (int64_t i = 0; i < half; i += LANES) {
+                float *q = head_of(op->q, row, query);
+                Floats turned[2];
+                rotate(turned, q, row_of(op->angles, row), half, i);
+                for (int side = 0; side < 2; side++) store_some(q + side * half + i, turned[side], half - i);
+            }
+        if (op->slots[row] < 0) continue;
+        switch (op->cache.type) {
+        case BFLOAT16: cache_token(op, BFLOAT16, row, head); break;
+        case FLOAT16: cache_token(op, FLOAT16, row, head); break;
+        case E4M3: cache_token(op, E4M3, row, head); break;
+        default: cache_token(op, FLOAT32, row, head);
+        }
+    }
+}
+
+static Fault rope_and_cache(Pool *pool, const RopeAndCache *op) {
+    for (int64_t row = 0; row < op->rows; row++)
+        if (op->slots[row] >= op->cache.blocks * PAGE) return "a slot is outside the cache";
+    int64_t tasks = divide_up(op->rows, TOKENS_A_TASK) * op->cache.heads;
+    pool_run(pool, rope_task, op, tasks, min(op->rows, TOKENS_A_TASK) * op->cache.head_dim * 32);
+    return NULL;
+}

@@ -1,0 +1,127 @@
+// The ops that treat each row by itself.
+#pragma once
+
+#include "vector.h"
+
+typedef struct {
+    Rows out;
+    const int32_t *ids;
+    const char *table;
+    const float *row_scale;
+    int64_t type, table_stride, table_rows, first_id, rows, columns;
+} Embed;
+
+static void embed_row(const void *job, int64_t row, int thread) {
+    const Embed *op = job;
+    int64_t id = op->ids[row] - op->first_id;
+    float *out = row_of(op->out, row);
+    if (id < 0 || id >= op->table_rows) {
+        memset(out, 0, op->columns * sizeof *out);
+        return;
+    }
+    float scale = op->row_scale ? op->row_scale[id] : 1;
+    for (int64_t i = 0; i < op->columns; i += LANES) {
+        const char *from = op->table + (id * op->table_stride + i) * size_of(op->type);
+        store_some(out + i, load_some_as(op->type, from, op->columns - i) * scale, op->columns - i);
+    }
+}
+
+static Fault embed(Pool *pool, const Embed *op) {
+    pool_run(pool, embed_row, op, op->rows, op->columns);
+    return NULL;
+}
+
+typedef struct { char *out; const char *x; const int32_t *wanted; int64_t stride, x_rows, rows, bytes; } TakeRows;
+
+static Fault take_rows(Pool *pool, const TakeRows *op) {
+    for (int64_t row = 0; row < op->rows; row++) {
+        if (op->wanted[row] < 0 || op->wanted[row] >= op->x_rows) return "a row to take does not exist";
+        memcpy(op->out + row * op->bytes, op->x + op->wanted[row] * op->stride, op->bytes);
+    }
+    return NULL;
+}
+
+typedef struct { Rows total, x; int64_t rows, columns; } Add;
+
+INLINE void add_to(float *total, const float *x, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(total + i, load_some(total + i, count - i) + load_some(x + i, count - i), count - i);
+}
+
+static void add_row(const void *job, int64_t row, int thread) {
+    const Add *op = job;
+    add_to(row_of(op->total, row), row_of(op->x, row), op->columns);
+}
+
+static Fault add(Pool *pool, const Add *op) {
+    pool_run(pool, add_row, op, op->rows, op->columns / 2);
+    return NULL;
+}
+
+// If there is an addend, it is first added to x in place.
+typedef struct { Heads x, out; Rows addend; const float *weight; int64_t rows, heads, columns; double eps; } RmsNorm;
+
+static void norm_row(const void *job, int64_t row, int thread) {
+    const RmsNorm *op = job;
+    int64_t count = op->columns;
+    for (int64_t head = 0; head < op->heads; head++) {
+        float *x = head_of(op->x, row, head), *out = head_of(op->out, row, head);
+        if (op->addend.data) add_to(x, row_of(op->addend, row), count);
+        float factor = 1 / sqrtf(sum_of_squares(x, count) / count + (float)op->eps);
+        for (int64_t i = 0; i < count; i += LANES)
+            store_some(out + i, load_some(x + i, count - i) * factor * load_some(op->weight + i, count - i), count - i);
+    }
+}
+
+static Fault rms_norm(Pool *pool, const RmsNorm *op) {
+    pool_run(pool, norm_row, op, op->rows, op->heads * op->columns);
+    return NULL;
+}
+
+typedef struct { Rows gate, x, out; int64_t rows, columns, is_silu; } Gate;
+
+enum { GATE_COLUMNS_A_TASK = 2048 };
+
+static void gate_task(const void *job, int64_t index, int thread) {
+    const Gate op = *(const Gate *)job;
+    int64_t tasks_a_row = divide_up(op.columns, GATE_COLUMNS_A_TASK), row = index / tasks_a_row;
+    int64_t first = index % tasks_a_row * GATE_COLUMNS_A_TASK, end = min(op.columns, first + GATE_COLUMNS_A_TASK);
+    for (int64_t i = first; i < end; i += LANES) {
+        Floats gates = load_some(row_of(op.gate, row) + i, end - i), x = load_some(row_of(op.x, row) + i, end - i);
+        store_some(row_of(op.out, row) + i, sigmoid(gates) * (op.is_silu ? gates * x : x), end - i);
+    }
+}
+
+static Fault gate(Pool *pool, const Gate *op) {
+    int64_t tasks = op->rows * divide_up(op->columns, GATE_COLUMNS_A_TASK);
+    pool_run(pool, gate_task, op, tasks, 2 * min(op->columns, GATE_COLUMNS_A_TASK));
+    return NULL;
+}
+
+typedef struct { Rows x, out; int64_t rows, columns, size; } Hadamard;
+
+INLINE void butterflies(float *x, int64_t count, int64_t half) {
+    for (float *run = x; run < x + count; run += 2 * half) {
+        float *restrict low = run, *restrict high = run + half;
+        for (int64_t i = 0; i < half; i++) {
+            float difference = low[i] - high[i];
+            low[i] += high[i];
+            high[i] = difference;
+        }
+    }
+}
+
+static void hadamard_row(const void *job, int64_t row, int thread) {
+    const Hadamard op = *(const Hadamard *)job;
+    float *x = row_of(op.x, row), *out = row_of(op.out, row), factor = 1 / sqrtf(op.size);
+    for (int64_t i = 0; i < op.columns; i++) out[i] = x[i] * factor;
+    // The compiler vectorizes runs shorter than a vector only if it knows their length.
+    UNROLLED for (int half = 1; half < 8; half *= 2)
+        if (half < op.size) butterflies(out, op.columns, half);
+    for (int64_t half = 8; half < op.size; half *= 2) butterflies(out, op.columns, half);
+}
+
+static Fault hadamard(Pool *pool, const Hadamard *op) {
+    pool_run(pool, hadamard_row, op, op->rows, op->columns * 4);
+    return NULL;
+}

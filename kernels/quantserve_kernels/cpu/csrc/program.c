@@ -1,0 +1,22 @@
+#include "program.h"
+
+extern const Isa avx512_vnni_isa, avx2_isa, portable_isa;
+
+const Isa *supported_isa(int index) {
+#if defined(__x86_64__)
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw");
+    if (avx2 && vnni && index-- == 0) return &avx512_vnni_isa;
+    if (avx2 && index-- == 0) return &avx2_isa;
+#endif
+    return index == 0 ? &portable_isa : NULL;
+}
+
+Fault run_program(const Isa *isa, Pool *pool, const int64_t *words, size_t count) {
+    Fault fault = NULL;
+    pool_lock(pool);
+    for (const int64_t *call = words; call < words + count && !fault; call += 2 + call[1])
+        fault = isa->call(pool, call[0], call + 2, call[1] * sizeof *call);
+    pool_unlock(pool);
+    return fault;
+}

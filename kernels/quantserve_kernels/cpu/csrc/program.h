@@ -1,0 +1,42 @@
+// A program is a list of kernel calls. An eager op is a program of one call, and a recorded step a long one.
+//
+// Each call is a run of 8-byte words: the kernel's number, how many words follow, and then the kernel's
+// argument struct, whose every field is a pointer, an int64_t or a double. Python writes them in field order.
+#pragma once
+
+#include <stdbool.h>
+
+#include "pool.h"
+
+#define KERNELS(X) \
+    X(pack_quantized, PackQuantized) \
+    X(pack_rounded, PackRounded) \
+    X(pack_dense, PackDense) \
+    X(quantized_linear, QuantizedLinear) \
+    X(dense_linear, DenseLinear) \
+    X(embed, Embed) \
+    X(take_rows, TakeRows) \
+    X(rms_norm, RmsNorm) \
+    X(add, Add) \
+    X(gate, Gate) \
+    X(hadamard, Hadamard) \
+    X(rope_and_cache, RopeAndCache) \
+    X(attention, Attention) \
+    X(causal_conv, CausalConv) \
+    X(gated_delta, GatedDelta) \
+    X(sample, Sample)
+
+// NULL, or what went wrong.
+typedef const char *Fault;
+
+// All the kernels, compiled for one instruction set.
+typedef struct {
+    const char *name;
+    int tile_width; // outputs that a quantized weight keeps side by side
+    Fault (*call)(Pool *pool, int64_t kernel, const void *arguments, size_t bytes);
+} Isa;
+
+// The instruction sets that this processor has, fastest first; NULL past the last.
+const Isa *supported_isa(int index);
+
+Fault run_program(const Isa *isa, Pool *pool, const int64_t *words, size_t count);

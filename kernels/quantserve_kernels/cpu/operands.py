@@ -1,0 +1,53 @@
+"""Check tensors and spell them as the kernels' structs. C sees only addresses, so it cannot check them itself."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from quantserve_kernels.cpu.processor import TYPES, Argument
+from quantserve_kernels.ops import Batch, KVCache
+
+Fields = tuple[Argument, ...]
+
+
+def checked(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    if x.dtype != dtype or x.shape != shape or not x.is_cpu or (x.stride(-1) != 1 and shape[-1] > 1 and x.numel()):
+        raise ValueError(
+            f"The native kernels expected {dtype} {list(shape)} with a contiguous last dimension on the CPU, "
+            f"not {x.dtype} {list(x.shape)} with strides {list(x.stride())} on {x.device}."
+        )
+    return x
+
+
+def whole(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    if not checked(x, shape, dtype).is_contiguous():
+        raise ValueError(f"The native kernels expected a contiguous tensor, not strides {list(x.stride())}.")
+    return x
+
+
+def indices(x: Tensor, count: int) -> Tensor:
+    return checked(x, (count,), torch.int32)
+
+
+def rows(x: Tensor, shape: tuple[int, ...]) -> Fields:
+    return checked(x, shape), x.stride(0)
+
+
+def heads(x: Tensor, shape: tuple[int, ...]) -> Fields:
+    return checked(x, shape), x.stride(0), x.stride(-2)
+
+
+def cache(pages: KVCache) -> Fields:
+    layout = (TYPES[pages.keys.dtype], pages.keys.shape[0], pages.kv_heads, pages.head_dim)
+    return pages.keys, pages.values, *layout, float(pages.key_scale), float(pages.value_scale)
+
+
+def sequences(batch: Batch, tokens: int) -> Fields:
+    count = batch.query_starts.shape[0] - 1
+    return indices(batch.query_starts, count + 1), count, tokens
+
+
+def states(slots: Tensor, slot_shape: tuple[int, ...], batch: Batch, tokens: int) -> Fields:
+    reads, writes = indices(batch.state_reads, batch.query_starts.shape[0] - 1), indices(batch.state_writes, tokens)
+    return *sequences(batch, tokens), whole(slots, (slots.shape[0], *slot_shape)), slots.shape[0], reads, writes

@@ -1,0 +1,226 @@
+"""The native backend. Each op lists the fields of its kernel's struct in csrc/kernels, in order."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from quantserve_kernels.cpu import operands
+from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
+from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedWeight, Packer
+from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
+from quantserve_kernels.cpu.recording import Arena, Recording
+from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.sampling import SamplingRows
+from quantserve_kernels.weight import QuantWeight, Weight
+
+
+class _PerThread(threading.local):
+    recording: Recording | None = None
+
+
+class NativeOps(Ops):
+    """Activations are always float32. The dtype asked for is that of the cache, and the widest for dense weights."""
+
+    name = "native"
+
+    def __init__(self, dtype: torch.dtype, threads: int, processor: Processor | None = None) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = torch.float32
+        self.cache_dtype = dtype
+        self.processor = processor or Processor(threads)
+        self._slabs = Slabs()
+        self._packer = Packer(self.processor, self._slabs)
+        self._activations = Recycler()
+        self._arena = Arena()
+        self._thread = _PerThread()
+
+    def pack(self, weight: Weight) -> PackedWeight:
+        if isinstance(weight, QuantWeight):
+            return self._packer.quantized(weight)
+        fits = weight.dtype in (self.cache_dtype, torch.bfloat16, torch.float16)
+        return self._packer.dense(weight if fits else weight.to(self.cache_dtype))
+
+    def pack_head(self, weight: Weight, *, may_round: bool) -> PackedWeight:
+        if may_round and isinstance(weight, Tensor) and weight.dtype in TYPES and weight.shape[1] % BLOCK == 0:
+            return self._packer.rounded(weight)
+        return self.pack(weight)
+
+    def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        tokens, (outputs, inputs) = x.shape[0], weight.shape
+        out = self.empty(tokens, outputs) if out is None else out
+        matrices = (*operands.rows(x, (tokens, inputs)), *operands.rows(out, (tokens, outputs)))
+        bias = None if bias is None else operands.checked(bias, (outputs,))
+        self._call(weight.kernel, *weight.fields, *matrices, bias, tokens)
+        return out
+
+    def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
+        tokens, (known, width) = ids.shape[0], table.shape
+        out = self.empty(tokens, width)
+        row_scale = None if row_scale is None else operands.checked(row_scale, (known,))
+        tensors = (operands.indices(ids, tokens), operands.checked(table, table.shape, table.dtype), row_scale)
+        self._call("embed", out, width, *tensors, TYPES[table.dtype], table.stride(0), known, first_id, tokens, width)
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        count, width, size = rows.shape[0], math.prod(x.shape[1:]), x.element_size()
+        flat = operands.checked(x.view(x.shape[0], width), (x.shape[0], width), x.dtype)
+        out, wanted = self.empty(count, width, x.dtype), operands.indices(rows, count)
+        self._call("take_rows", out, flat, wanted, flat.stride(0) * size, x.shape[0], count, width * size)
+        return out.view(count, *x.shape[1:])
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
+        return self._norm(x, (None, 0), weight, eps, out)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        return self._norm(residual, operands.rows(x, (tokens, width)), weight, eps, None)
+
+    def _norm(self, x: Tensor, addend: operands.Fields, weight: Tensor, eps: float, out: Tensor | None) -> Tensor:
+        shape = x.shape
+        tokens, heads, width = shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
+        out = self.empty(tokens, heads * width).view(shape) if out is None else out
+        matrices = (*operands.heads(x, shape), *operands.heads(out, shape), *addend)
+        self._call("rms_norm", *matrices, operands.checked(weight, (width,)), tokens, heads, width, float(eps))
+        return out
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        self._call("add", *operands.rows(total, x.shape), *operands.rows(x, x.shape), *x.shape)
+
+    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._gate(gate, x, is_silu=True)
+
+    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        return self._gate(gate, x, is_silu=False)
+
+    def _gate(self, gate: Tensor, x: Tensor, *, is_silu: bool) -> Tensor:
+        tokens, width = shape = x.shape
+        out = self.empty(tokens, width)
+        self._call("gate", *operands.rows(gate, shape), *operands.rows(x, shape), out, width, *shape, int(is_silu))
+        return out
+
+    def hadamard(self, x: Tensor, size: int) -> Tensor:
+        tokens, width = x.shape
+        if size.bit_count() != 1 or width % size:
+            raise ValueError(f"A Hadamard size must be a power of two that divides the {width} columns, not {size}.")
+        out = self.empty(tokens, width)
+        self._call("hadamard", *operands.rows(x, x.shape), out, width, tokens, width, size)
+        return out
+
+    def new_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
+    ) -> KVCache:
+        if block_size != PANEL:
+            raise ValueError(f"The native kernels need cache blocks of {PANEL} tokens, not {block_size}.")
+        dtype = torch.float8_e4m3fn if fp8_scales else self.cache_dtype
+        size = blocks * kv_heads * block_size * head_dim * dtype.itemsize
+        # Touching the pages now means that memory does not grow, or run out, while serving.
+        memory = self._slabs.take(2 * size + CACHE_LINE).zero_()
+        keys = memory[:size].view(dtype).view(blocks, kv_heads, head_dim, block_size)
+        values = memory[size : 2 * size].view(dtype).view(blocks, kv_heads, block_size, head_dim)
+        return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
+
+    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+        tokens, heads = _query_shape(q, cache)
+        cached, rotated = (tokens, cache.kv_heads, cache.head_dim), min(angles.shape[1] // 2 * 2, cache.head_dim)
+        self._call(
+            "rope_and_cache",
+            *operands.heads(q, (tokens, heads, cache.head_dim)),
+            *operands.heads(k, cached),
+            *operands.heads(v, cached),
+            *operands.rows(angles, (tokens, rotated)),
+            *operands.cache(cache),
+            *(operands.indices(batch.slots, tokens), tokens, heads, rotated),
+        )
+
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
+        tokens, heads = _query_shape(q, cache)
+        count, pages = batch.query_starts.shape[0] - 1, batch.block_tables.shape[1]
+        out = self.empty(tokens, heads * cache.head_dim)
+        self._call(
+            "attention",
+            *operands.heads(q, (tokens, heads, cache.head_dim)),
+            *(out, out.stride(0)),
+            *operands.cache(cache),
+            *operands.sequences(batch, tokens),
+            operands.indices(batch.context_lengths, count),
+            operands.checked(batch.block_tables, (count, pages), torch.int32),
+            *(batch.block_tables.stride(0), pages, heads, window or 0, float(scale)),
+        )
+        return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        (tokens, channels), width = x.shape, weight.shape[1]
+        out = self.empty(tokens, channels)
+        self._call(
+            "causal_conv",
+            *operands.rows(x, x.shape),
+            *(out, channels),
+            *operands.states(states, (width - 1, channels), batch, tokens),
+            *(operands.whole(weight, (channels, width)), channels, width),
+        )
+        return out
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        tokens, (_, heads, key_dim, value_dim) = qkv.shape[0], states.shape
+        key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        if key_heads < 1 or heads % key_heads:
+            raise ValueError(f"{heads} value heads cannot share {key_heads} key heads.")
+        out = self.empty(tokens, heads * value_dim)
+        self._call(
+            "gated_delta",
+            *operands.rows(qkv, (tokens, 2 * key_heads * key_dim + heads * value_dim)),
+            *operands.rows(a, (tokens, heads)),
+            *operands.rows(b, (tokens, heads)),
+            *(out, out.stride(0)),
+            *operands.states(states, states.shape[1:], batch, tokens),
+            *(operands.checked(a_log, (heads,)), operands.checked(dt_bias, (heads,))),
+            *(key_heads, heads, key_dim, value_dim),
+        )
+        return out.view(tokens, heads, value_dim)
+
+    def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
+        count, vocabulary = logits.shape
+        settings: operands.Fields = (None,) * 5
+        if rows is not None:
+            settings = (
+                operands.checked(rows.temperature, (count,)),
+                operands.indices(rows.top_k, count),
+                operands.checked(rows.top_p, (count,)),
+                operands.checked(rows.min_p, (count,)),
+                operands.checked(rows.keys, (count,), torch.int64),
+            )
+        tokens = self.empty(1, count, torch.int32)[0]
+        self._call("sample", *operands.rows(logits, logits.shape), tokens, count, vocabulary, *settings)
+        return tokens
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
+        if recording := self._thread.recording:
+            return recording.empty(rows, columns, dtype or self.dtype)
+        return self._activations.take(rows, columns, dtype or self.dtype)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        recording = self._thread.recording = Recording()
+        try:
+            return recording.finish(step(), self.processor, self._arena)
+        finally:
+            self._thread.recording = None
+
+    def _call(self, kernel: str, *arguments: Argument) -> None:
+        if recording := self._thread.recording:
+            recording.calls.append(Call(kernel, arguments))
+        else:
+            self.processor.call(Call(kernel, arguments))
+
+
+def _query_shape(q: Tensor, cache: KVCache) -> tuple[int, int]:
+    tokens, heads, _ = q.shape
+    if heads % cache.kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {cache.kv_heads} cached heads.")
+    return tokens, heads

@@ -1,0 +1,146 @@
+"""Choose how the kernels will read a weight, and have them lay it out (csrc/kernels/pack.h)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantserve_kernels.cpu.memory import Slabs, round_up
+from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
+from quantserve_kernels.ops import Declined
+from quantserve_kernels.weight import Codes, QuantWeight
+
+PANEL = 16  # columns of a dense matrix that the kernels take at once
+BLOCK = 32  # inputs that share an int8 scale; half as many where a weight's groups demand it
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    shape: tuple[int, int]
+    kernel: str
+    fields: tuple[Argument, ...]  # of the C struct that describes it
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields if isinstance(field, Tensor))
+
+
+class Coding(IntEnum):
+    NIBBLES = 0
+    SMALL_TABLE = 1
+    WIDE_TABLE = 2
+    BYTES = 3
+
+
+class _Decoding(NamedTuple):
+    """How codes become integers, and the factor that turns those back into the table's values."""
+
+    coding: Coding
+    offset: int = 0
+    table: Tensor | None = None
+    factor: float = 1.0
+
+
+class Packer:
+    def __init__(self, processor: Processor, slabs: Slabs) -> None:
+        self._processor = processor
+        self._slabs = slabs
+
+    def dense(self, weight: Tensor) -> PackedWeight:
+        outputs, inputs = weight.shape
+        panels = self._slabs.take(round_up(outputs, PANEL) * inputs * weight.element_size())
+        fields = (panels, outputs, inputs, TYPES[weight.dtype])
+        self._processor.call(Call("pack_dense", (*fields, weight.contiguous())))
+        return PackedWeight((outputs, inputs), "dense_linear", fields)
+
+    def rounded(self, weight: Tensor) -> PackedWeight:
+        """A float matrix as int8 by blocks. Its inputs must be whole blocks."""
+        shape = (weight.shape[0], weight.shape[1])
+        return PackedWeight(shape, "quantized_linear", self._round(weight, None, None, None))
+
+    def quantized(self, weight: QuantWeight) -> PackedWeight:
+        shape = weight.shape
+        if weight.kind is Codes.LOOKUP and weight.bits != 4:
+            raise Declined("a lookup table must have 16 entries")
+        has_half_blocks = weight.group_size < BLOCK or weight.group_size % BLOCK == BLOCK // 2
+        block = BLOCK // 2 if has_half_blocks and weight.kind is not Codes.E4M3 else BLOCK
+        weight, order = weight.regular(block)
+        columns = None if order is None else order.int()
+        row_scale = None if weight.row_scale is None else weight.row_scale.float().contiguous()
+        if weight.kind is Codes.E4M3:  # no CPU multiplies these; int8 by blocks is several times finer than they are
+            values, factors = weight.codes.view(torch.float8_e4m3fn), weight.scales.float().contiguous()
+            return PackedWeight(shape, "quantized_linear", self._round(values, factors, columns, row_scale))
+
+        weight = _with_small_differences(weight)
+        scales = _loadable(weight.scales).contiguous()
+        zeros = None if weight.zeros is None or not weight.zeros.any() else weight.zeros.to(torch.int8).contiguous()
+        fields = self._fields(
+            weight.shape,
+            weight.group_size,
+            block,
+            _decoding(weight),
+            scales.dtype,
+            zeros is not None,
+            columns,
+            row_scale,
+        )
+        self._processor.call(Call("pack_quantized", (*fields, weight.codes.contiguous(), scales, zeros)))
+        return PackedWeight(shape, "quantized_linear", fields)
+
+    def _round(
+        self, values: Tensor, factors: Tensor | None, columns: Tensor | None, row_scale: Tensor | None
+    ) -> tuple[Argument, ...]:
+        shape, groups = (values.shape[0], values.shape[1]), 1 if factors is None else factors.shape[1]
+        fields = self._fields(shape, BLOCK, BLOCK, _Decoding(Coding.BYTES), torch.bfloat16, False, columns, row_scale)
+        self._processor.call(Call("pack_rounded", (*fields, values.contiguous(), TYPES[values.dtype], factors, groups)))
+        return fields
+
+    def _fields(
+        self,
+        shape: tuple[int, int],
+        group_size: int,
+        block: int,
+        decoding: _Decoding,
+        scale_dtype: torch.dtype,
+        has_zeros: bool,
+        columns: Tensor | None,
+        row_scale: Tensor | None,
+    ) -> tuple[Argument, ...]:
+        """A `QuantizedWeight` whose tiles are still to be filled."""
+        outputs, inputs = shape
+        coding, offset, table, factor = decoding
+        row_bytes = inputs // (1 if coding is Coding.BYTES else 2)
+        row_bytes += inputs // group_size * (scale_dtype.itemsize + has_zeros)
+        tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
+        layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(has_zeros), offset)
+        return (tiles, *layout, table, columns, row_scale, factor)
+
+
+def _decoding(weight: QuantWeight) -> _Decoding:
+    if weight.kind is Codes.INTEGER:
+        return _Decoding(Coding.BYTES) if weight.bits == 8 else _Decoding(Coding.NIBBLES, offset=8)
+    if weight.kind is Codes.E2M1:
+        return _Decoding(Coding.SMALL_TABLE, 12, (weight.table * 2).to(torch.int8), 0.5)
+    # Of the int8 grids that hold the table, take the one that it lies closest to.
+    steps = weight.table.abs().max().clamp(min=1e-30) / torch.linspace(96, 127, 993)[:, None]
+    integers = (weight.table / steps).round()
+    best = (integers * steps - weight.table).square().sum(1).argmin()
+    return _Decoding(Coding.WIDE_TABLE, 0, integers[best].to(torch.int8), float(steps[best]))
+
+
+def _with_small_differences(weight: QuantWeight) -> QuantWeight:
+    """4-bit sums are kept in 16 bits, which holds if codes are within 16 of their zero. Else use 8-bit codes."""
+    if weight.bits == 8 or weight.zeros is None or -9 <= weight.zeros.min() <= weight.zeros.max() <= 8:
+        return weight
+    return replace(weight, bits=8, codes=weight.codes + 120)
+
+
+def _loadable(scales: Tensor) -> Tensor:
+    """Scales in a type that the kernels read, with nothing lost."""
+    if scales.dtype in TYPES:
+        return scales
+    return scales.to(torch.bfloat16 if scales.element_size() == 1 else torch.float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from quantserve.options import option
+from quantserve.settings import option
 
 MIB = 1 << 20
 

@@ -1,4 +1,4 @@
-"""Meta's Llama 3 `tokenizer.model`: tiktoken ranks, to which Meta's code adds the special tokens and the chat format."""
+"""The `tokenizer.model` of Llama 3: tiktoken ranks, to which Meta's code adds special tokens and a chat format."""
 
 from __future__ import annotations
 

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.scripted import scripted_server
+from tests.support.tokenizers import TEMPLATES, save_tokenizer
+
+
+@pytest.fixture(scope="session")
+def text_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    save_tokenizer(folder, TEMPLATES["hermes"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def scripted(text_folder):
+    with scripted_server(text_folder) as running:
+        yield running

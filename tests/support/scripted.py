@@ -1,0 +1,107 @@
+"""The real server and LocalBackend over an engine that says what a test tells it to."""
+
+import contextlib
+import json
+import threading
+import time
+from types import SimpleNamespace
+
+import grpc
+import httpx
+
+from quantserve.api.options import ChatOptions, ServerOptions
+from quantserve.api.server import Server
+from quantserve.api.thread import ServerThread
+from quantserve.engine.request import EngineStats, Logprobs, Output
+from quantserve.replica.backend import LocalBackend
+from quantserve.text.generation import load_generation_defaults
+from quantserve.text.template import load_chat_template
+from quantserve.text.tokenizer import load_tokenizer
+from tests.support.tokenizers import END
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class ScriptedEngine:
+    """Answers every request with `script`: token ids, or an error to fail with. Past its end, a request waits."""
+
+    max_model_len, vocab_size, failure = 4096, 400, None
+
+    def __init__(self, tokenizer):
+        self.stats = EngineStats(block_size=16, total_blocks=64)
+        self.script, self.requests, self.held = [], [], set()
+        self._tokenizer = tokenizer
+
+    def say(self, text, end=END):
+        self.script = self._tokenizer.encode(text + end, add_special_tokens=False)
+
+    def submit(self, request):
+        self.requests.append(request)
+        self.held.add(request)
+        threading.Thread(target=self._answer, args=(request, list(self.script)), daemon=True).start()
+
+    def cancel(self, request):
+        self.held.discard(request)
+
+    def _answer(self, request, script):
+        sampling = request.sampling
+        for count, token in enumerate(script[len(request.resumed) :], len(request.resumed) + 1):
+            if request not in self.held:
+                return
+            if isinstance(token, Exception):
+                output = Output(error=token)
+            else:
+                ending = "stop" if token in sampling.stop_token_ids else None
+                ending = ending or ("length" if count == sampling.max_tokens else None)
+                logprobs = None if sampling.logprobs is None else [Logprobs(-0.5, [(token, -0.5)][: sampling.logprobs])]
+                output = Output([token], logprobs, finish_reason=ending)
+            if output.error or output.finish_reason:
+                self.held.discard(request)
+            request.deliver(output)
+            time.sleep(0.0002)
+
+
+def scripted_replica(folder, vision=None, fingerprint="scripted"):
+    tokenizer = load_tokenizer(folder)
+    return SimpleNamespace(
+        engine=ScriptedEngine(tokenizer),
+        fingerprint=fingerprint,
+        tokenizer=tokenizer,
+        template=load_chat_template(folder, tokenizer),
+        generation=load_generation_defaults(folder, tokenizer),
+        text_folder=folder,
+        plan=SimpleNamespace(vision=vision),
+    )
+
+
+@contextlib.contextmanager
+def scripted_server(folder, chat=None, vision=None, **options):
+    replica = scripted_replica(folder, vision)
+    server = Server(ServerOptions(port=0, grpc_port=0, **options))
+    with ServerThread(server) as thread:
+        thread.serve(LocalBackend(replica, ["tiny", "org/alias"], chat or ChatOptions(), server.registry))
+        url, target = f"http://127.0.0.1:{server.http_port}", f"127.0.0.1:{server.grpc_port}"
+        with httpx.Client(base_url=url, timeout=30, verify=False) as http, grpc.insecure_channel(target) as channel:
+            yield SimpleNamespace(
+                engine=replica.engine,
+                tokenizer=replica.tokenizer,
+                server=server,
+                thread=thread,
+                url=url,
+                target=target,
+                http=http,
+                channel=channel,
+            )
+
+
+def events_of(response):
+    """A finished stream's JSON events, and whether it ended with [DONE]."""
+    data = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+    return [json.loads(each) for each in data if each != "[DONE]"], data[-1] == "[DONE]"
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)

@@ -1,0 +1,109 @@
+"""What HTTP and gRPC share: who gets in, what is in flight, and one log line and count for each request."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from quantserve.api.backend import Backend, Caller, Events
+from quantserve.api.errors import ApiError
+from quantserve.api.keys import KeyCheck
+from quantserve.api.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+def choose_request_id(offered: str) -> str:
+    return offered if _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
+
+
+class Call:
+    """One admitted request."""
+
+    def __init__(self, backend: Backend, caller: Caller) -> None:
+        self.backend = backend
+        self.caller = caller
+        self.cleanup = AsyncExitStack()
+        self.timeout = asyncio.timeout(None)
+        self.interruption: ApiError | None = None
+
+    async def own(self, events: Events) -> Events:
+        """Have a stream closed when the call ends, however it ends."""
+        return await self.cleanup.enter_async_context(aclosing(events))
+
+    def interrupt(self, error: ApiError) -> None:
+        """End the call with this error, wherever it is waiting."""
+        if self.interruption is None:
+            self.interruption = error
+            self.timeout.reschedule(0)
+
+
+class Front:
+    def __init__(self, options: ServerOptions, keys: KeyCheck, registry: CollectorRegistry) -> None:
+        self.options = options
+        self.backend: Backend | None = None
+        self.leaving = False  # unhealthy, but still answering
+        self.draining = False
+        self.calls: set[Call] = set()
+        self._keys = keys
+        labels = ("protocol", "route")
+        self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
+        self._seconds = Histogram(
+            "quantserve_request_duration_seconds", "From arrival to end.", labels, buckets=_SECONDS, registry=registry
+        )
+
+    @property
+    def healthy(self) -> bool:
+        return self.backend is not None and not self.leaving
+
+    @asynccontextmanager
+    async def call(self, protocol: str, route: str, authorization: str, request_id: str) -> AsyncIterator[Call]:
+        """Admit a request. Whatever goes wrong inside comes out as an ApiError."""
+        started, status, call = time.monotonic(), CLIENT_LEFT, None
+        try:
+            call = self._admit(authorization, request_id)
+            async with call.cleanup, call.timeout:
+                self.calls.add(call)
+                try:
+                    yield call
+                finally:
+                    self.calls.discard(call)
+            status = 200
+        except Exception as cause:
+            error = (call and call.interruption) or ApiError.of(cause)
+            status = error.status
+            raise error from None
+        finally:
+            self._record(protocol, route, status, time.monotonic() - started, request_id)
+
+    def _admit(self, authorization: str, request_id: str) -> Call:
+        scheme, _, key = authorization.partition(" ")
+        caller = self._keys(key.strip() if scheme.lower() == "bearer" else "")
+        if caller is None:
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+        if self.draining:
+            raise ApiError(503, "This server is shutting down. Try again.", code="shutting_down", retry_after=1)
+        if self.backend is None:
+            raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
+        return Call(self.backend, dataclasses.replace(caller, request_id=request_id))
+
+    def _record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
+        self._count.labels(protocol, route, status).inc()
+        self._seconds.labels(protocol, route).observe(seconds)
+        fields = {"protocol": protocol, "route": route, "status": status, "seconds": round(seconds, 3)}
+        fields["request_id"] = request_id
+        level = logging.DEBUG if route == "ListModels" else logging.INFO  # it is the gateway's heartbeat
+        log.log(level, "%s %s %d %.3fs %s", *fields.values(), extra={"fields": fields})

@@ -1,0 +1,54 @@
+"""The HTTP applications: the public one, and the one for a separate internal port."""
+
+from __future__ import annotations
+
+import functools
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.routing import BaseRoute, Route
+
+from quantserve.api.errors import ApiError
+from quantserve.api.front import Front
+from quantserve.api.http.exchange import Admission, error_response
+from quantserve.api.http.operations import health_route
+from quantserve.api.http.routes import BODIES, PATHS, openai_routes
+
+
+def public_app(front: Front, operations: list[Route] | None) -> FastAPI:
+    routes: list[BaseRoute] = [health_route(front), *(operations or ())]
+    app = FastAPI(routes=routes, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.include_router(openai_routes(front.options))
+    app.add_middleware(Admission, front=front, paths=PATHS)
+    app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
+    app.openapi = functools.cache(lambda: _describe(app))  # type: ignore[method-assign]
+    return app
+
+
+def internal_app(front: Front, operations: list[Route]) -> Starlette:
+    return Starlette(routes=[health_route(front), *operations])
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"{request.method} {request.scope['path']}: {error.detail}. /openapi.json lists the routes."
+    response = error_response(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _describe(app: FastAPI) -> dict[str, Any]:
+    """The routes parse their own bodies, within limits, so FastAPI has to be told what those are."""
+    document = get_openapi(title="quantserve", version=version("quantserve"), routes=app.routes)
+    references, schemas = models_json_schema(
+        [(body, "validation") for body in BODIES.values()], ref_template="#/components/schemas/{model}"
+    )
+    document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    for path, body in BODIES.items():
+        content = {"application/json": {"schema": references[body, "validation"]}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return document

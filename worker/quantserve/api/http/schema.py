@@ -1,0 +1,147 @@
+"""The JSON of requests. It checks types; `api.limits` checks values, for gRPC too."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Json = dict[str, Any]
+
+
+class Lenient(BaseModel):
+    """Clients send back the messages they got, with whatever fields their library added."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class TextPart(Lenient):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Lenient):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class ImageUrl(Lenient):
+    url: str
+
+
+class ImagePart(Lenient):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+class FunctionCall(Lenient):
+    name: str
+    arguments: str
+
+
+class ToolCall(Lenient):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Lenient):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+class Function(Lenient):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Lenient):
+    type: Literal["function"]
+    function: Function
+
+
+class JsonSchema(Lenient):
+    name: str | None = None
+    schema_: Json = Field(alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Lenient):
+    include_usage: bool | None = None
+
+
+class Body(Lenient):
+    model_config = ConfigDict(extra="allow")  # `convert` sorts the harmless from the unsupported
+
+    model: str | None = None
+
+
+class Conversation(Body):
+    tools: Items[Tool] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+
+
+class Generation(Body):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Positive | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[str, Any], Field(description="Biases from -100 to 100, by token id.")] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[Count] | None = None
+    ignore_eos: bool | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = None
+
+
+class ChatRequest(Generation, Conversation):
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class CompletionRequest(Generation):
+    prompt: str | Items[Count] | Items[str] | Items[Items[Count]]
+    max_tokens: Count | None = 16
+    logprobs: Count | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    messages: Items[Message] | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    tokens: Items[Count]

@@ -1,0 +1,109 @@
+"""From a request's text or messages to token ids."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from quantserve.api.options import ChatOptions
+from quantserve.errors import InvalidRequest
+from quantserve.text.parser import THINK, Thinking
+from quantserve.text.template import ChatTemplate, check_length, load_chat_template
+from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools import choose_format
+from quantserve.text.tools.prompt import write_tools_into
+from quantserve_proto import inference_pb2 as pb
+
+Json = dict[str, Any]
+Input = pb.GenerateRequest | pb.TokenizeRequest
+
+
+class Prompts:
+    def __init__(
+        self, tokenizer: Tokenizer | None, template: ChatTemplate | None, folder: Path, options: ChatOptions
+    ) -> None:
+        if options.chat_template:
+            template = load_chat_template(folder, tokenizer, options.chat_template)
+        self.tokenizer = tokenizer
+        self.template = template
+        source = template.source if template else ""
+        self.tool_format, self._template_has_tools = choose_format(options.tool_call_parser, source)
+        self._reasons = options.reasoning_parser == "qwen3" or (options.reasoning_parser == "auto" and THINK in source)
+
+    def need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            message = f"This model has no tokenizer, which {param} needs. Send token ids, or serve it with --tokenizer."
+            raise InvalidRequest(message, param, "no_tokenizer")
+        return self.tokenizer
+
+    def encode(self, request: Input, max_tokens: int) -> list[int]:
+        if request.messages:
+            return self._encode_messages(request, max_tokens)
+        tokenizer = self.need_tokenizer("prompt")
+        check_length(tokenizer, request.prompt, max_tokens, "prompt")
+        return tokenizer.encode(request.prompt, true_unless_set(request, "add_special_tokens"))
+
+    def thinking(self, request: pb.GenerateRequest, ids: list[int]) -> Thinking:
+        if not (self._reasons and request.messages and self.tokenizer):
+            return Thinking.NO
+        return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False))
+
+    def _encode_messages(self, request: Input, max_tokens: int) -> list[int]:
+        self.need_tokenizer("messages")
+        if self.template is None:
+            message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
+            raise InvalidRequest(message, "messages", "no_chat_template")
+        messages, tools = list(map(_message, request.messages)), list(map(_tool, request.tools))
+        if not self._template_has_tools:
+            messages, tools = write_tools_into(messages, tools, self.tool_format), []
+        return self.template.encode(
+            messages,
+            tools=tools or None,
+            add_generation_prompt=true_unless_set(request, "add_generation_prompt"),
+            variables=json.loads(request.chat_template_kwargs_json or "{}"),
+            max_tokens=max_tokens,
+        )
+
+
+def true_unless_set(request: Any, name: str) -> bool:
+    return getattr(request, name) or not request.HasField(name)
+
+
+def _message(message: pb.Message) -> Json:
+    """A message as transformers gives it to templates."""
+    content: str | list[Json]
+    if any(part.HasField("image_url") for part in message.parts):
+        content = [
+            {"type": "image"} if part.HasField("image_url") else {"type": "text", "text": part.text}
+            for part in message.parts
+        ]
+    else:
+        content = message.content or "\n".join(part.text for part in message.parts)
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": list(map(_tool_call, message.tool_calls)),
+        "tool_call_id": message.tool_call_id,
+    }
+    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _tool_call(call: pb.ToolCall) -> Json:
+    try:
+        arguments = json.loads(call.arguments_json or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair parses, but is not text
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest("The arguments of a tool call in messages are not a JSON object.", "messages")
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _tool(tool: pb.Tool) -> Json:
+    function: Json = {"name": tool.name}
+    if tool.description:
+        function["description"] = tool.description
+    if tool.parameters_json:
+        function["parameters"] = json.loads(tool.parameters_json)
+    return {"type": "function", "function": function}

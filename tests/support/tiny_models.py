@@ -1,10 +1,9 @@
 """Tiny random models of each architecture, built and saved by transformers, whose output is the truth."""
 
-import json
-
 import torch
 import transformers as tf
-from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import editing_json, editing_tensors
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END = 250, 252, 253
 _VISION_TOKENS = {
@@ -85,15 +84,15 @@ def _add_mtp_head(tensors):
 
 def edit_tensors(folder, edit):
     """`edit` changes the dict of a one-file checkpoint's tensors in place."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    with editing_tensors(folder) as tensors:
+        edit(tensors)
 
 
 def edit_config(folder, *, remove=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in remove}))
+    with editing_json(folder) as config:
+        config.update(changes)
+        for key in remove:
+            config.pop(key, None)
 
 
 def random_tokens(count, seed=0):

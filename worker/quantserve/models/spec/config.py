@@ -37,7 +37,7 @@ class Config:
 
         return self._get(key, default, valid, f"a whole number from {least} to {most}", 1)
 
-    def number(self, key: str, default: float | None = None, *, above: float = 0, most: float = 1e15) -> float:
+    def number(self, key: str, default: float | None = None, *, above: float = 1e-30, most: float = 1e15) -> float:
         def valid(value: Any) -> bool:
             return type(value) in (int, float) and above < value <= most
 

@@ -64,12 +64,12 @@ class Inventory:
             self._report("missing_tensor", f"The tensor {name} is missing. Download or export the checkpoint again.")
         elif tuple(found.shape) != shape:
             self._report(
-                "wrong_shape",
+                "shape_mismatch",
                 f"{name} has shape {list(found.shape)}, but config.json implies {list(shape)}. "
                 "Use the config that was saved with these weights.",
             )
         elif found.dtype not in FLOATS:
-            self._report("wrong_dtype", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
+            self._report("shape_mismatch", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
         return Vector(name, shape, range(shape[0]))
 
     def use_kv_scales(self, attention: str) -> None:

@@ -1,0 +1,74 @@
+"""`quantserve inspect`."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from quantserve.api.options import ChatOptions, ServerOptions
+from quantserve.cli.flags import with_options
+from quantserve.cli.serve_options import ServeOptions
+from quantserve.errors import CheckpointError, Problem
+from quantserve.options import EngineOptions
+from quantserve.plan import Plan, make_plan
+from quantserve.plan.memory import assess_fit, fit_problem
+from quantserve.plan.report import full_report, short_report
+from quantserve.plan.tables import print_report
+from quantserve.plan.vocabulary import tokenizer_folder
+from quantserve.settings import option, parse_size
+from quantserve.text.meta import is_meta_tokenizer
+from quantserve.text.template import find_templates
+
+
+@dataclass(frozen=True)
+class InspectOptions:
+    json: bool = option(False, "Print one JSON object instead of tables.")
+    device_memory: int | None = option(
+        None, "Say whether it fits devices of this size, such as 80Gi.", minimum=1, parse=parse_size
+    )
+    download: bool = option(False, "Also fetch the model, tokenizer and draft, if their headers are sound.")
+
+
+@with_options
+def inspect(
+    engine: EngineOptions, options: InspectOptions, serve: ServeOptions, server: ServerOptions, chat: ChatOptions
+) -> None:
+    """Check a checkpoint and plan its shards from headers alone. Takes the flags of serve."""
+    plan = make_plan(engine)
+    if options.download and not plan.problems:
+        plan = make_plan(engine, download=True)
+    tokenizer_commit = _check_text_files(plan, has_own_template=bool(chat.chat_template))
+    fit = assess_fit(plan, options.device_memory) if options.device_memory and plan.ranks else None
+    if fit and not fit.fits:
+        plan.problems.append(fit_problem(plan, fit))
+
+    if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):
+        Path(path).write_text(short_report(plan, fit, tokenizer_commit))
+    if options.json:
+        print(json.dumps(full_report(plan, fit), indent=2))
+    else:
+        print_report(plan, fit)
+    if plan.problems:
+        raise typer.Exit(1)
+
+
+def _check_text_files(plan: Plan, *, has_own_template: bool) -> str | None:
+    """Look for a tokenizer and a template without loading them. Returns the tokenizer's commit, if it has one."""
+    if plan.opened is None:
+        return None
+    try:
+        folder = tokenizer_folder(plan)
+        has_template = has_own_template or "default" in find_templates(folder)
+    except CheckpointError as error:
+        plan.problems += error.problems
+        return None
+    source = plan.options.tokenizer or plan.options.model
+    if not ((folder / "tokenizer.json").is_file() or is_meta_tokenizer(folder)):
+        message = f"{source} has no tokenizer.json, so only prompts of token ids will work. Name one with --tokenizer."
+        plan.warnings.append(Problem("no_tokenizer", message))
+    if not has_template:
+        message = f"{source} has no chat template, so completions will work but chat will not. Pass --chat-template."
+        plan.warnings.append(Problem("no_chat_template", message))
+    return None if os.path.isdir(os.path.expanduser(source)) else folder.name

@@ -1,0 +1,95 @@
+"""Turn a tile of packed codes into 16-bit floats, two at a time and with no conversion instruction."""
+
+import triton
+import triton.language as tl
+
+from quantserve_kernels.cuda import packing
+from quantserve_kernels.cuda.numerics import add_pairs, halves, mask_and_flip, pick_bytes, scale_pairs
+
+STEP = tl.constexpr(packing.STEP)
+_BOTH = tl.constexpr(0x10001)  # times 16 bits: the same in each half
+
+
+@triton.jit
+def weight_tile(
+    words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
+    KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
+    dtype: tl.constexpr,
+):  # fmt: skip
+    """Rows `n` (int64) of one step, [rows, STEP], short of their row scale."""
+    ROWS: tl.constexpr = n.shape[0]
+    inside = (n < padded_rows)[:, None]
+    first_word = n[:, None] * row_stride + tl.cast(step, tl.int64) * step_stride
+    packed = tl.load(words + first_word + tl.arange(0, STEP * BITS // 32)[None, :], inside, other=0)
+    groups = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN) >> group_shift
+    factors = tl.load(scales + groups.to(tl.int64)[None, :] * padded_rows + n[:, None], inside, other=0)
+
+    if KIND == "lookup":
+        pairs = _looked_up(packed, TABLE)
+    else:
+        pairs = tl.join(_pair(packed, 0, KIND, BITS, dtype), _pair(packed, 8, KIND, BITS, dtype))
+        if BITS == 4:
+            odd = tl.join(_pair(packed, 4, KIND, BITS, dtype), _pair(packed, 12, KIND, BITS, dtype))
+            pairs = tl.join(pairs, odd)
+    # From lane order to column order. It moves nothing, since each lane holds what the dot wants of it.
+    pairs = pairs.reshape(ROWS, 4, STEP // (8 * ADJACENT), ADJACENT).permute(0, 2, 1, 3)
+    pairs = pairs.reshape(ROWS, STEP // SPAN, SPAN // 2)
+
+    factors = factors[:, :, None]
+    if factors.dtype == tl.int32:
+        pairs = add_pairs(pairs, pick_bytes(factors, factors, 0x3232), dtype)
+    elif KIND == "integer":
+        pairs = add_pairs(pairs, _constant(0xC308 if dtype == tl.bfloat16 else 0xE408), dtype)  # -136, -1032
+    low, high = halves(scale_pairs(pairs, factors.to(tl.int16), dtype), dtype)
+    return tl.join(low, high).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _constant(bits: tl.constexpr):
+    """The pair that has these bits in each half."""
+    return tl.full((), bits * _BOTH - ((bits >> 15) << 32), tl.int32)
+
+
+@triton.jit
+def _pair(packed, AT: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
+    """The codes that start at bits AT and AT + 16."""
+    return _integers(packed >> AT, BITS, dtype) if KIND == "integer" else _floats(packed, AT, BITS, dtype)
+
+
+@triton.jit
+def _integers(packed, BITS: tl.constexpr, dtype: tl.constexpr):
+    """A code in the mantissa of 1024 (float16) or 128 (bfloat16) is that number plus the code."""
+    if BITS == 4:
+        pairs = mask_and_flip(packed, _constant(0xF), _constant(0x4300 if dtype == tl.bfloat16 else 0x6400))
+    elif dtype == tl.float16:
+        pairs = mask_and_flip(packed, _constant(0xFF), _constant(0x6480))
+    else:  # only seven bits fit; the sign bit chooses between taking away 128 and 256
+        low_bits = mask_and_flip(packed, _constant(0x7F), _constant(0x4300))
+        pairs = add_pairs(low_bits, mask_and_flip(packed, _constant(0x80), _constant(0xC300)), dtype)
+    return pairs
+
+
+@triton.jit
+def _floats(packed, AT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
+    """E2M1 and E4M3 are short floats: move their fields into place. The scale makes up the exponent's bias."""
+    PLACE: tl.constexpr = (7 if dtype == tl.bfloat16 else 10) - (1 if BITS == 4 else 3)
+    moved = packed << (PLACE - AT) if PLACE >= AT else packed >> (AT - PLACE)
+    signs = (packed << (16 - BITS - AT)) & _constant(0x8000)
+    return mask_and_flip(moved, _constant(((1 << (BITS - 1)) - 1) << PLACE), signs)
+
+
+@triton.jit
+def _looked_up(packed, TABLE: tl.constexpr):
+    """The table is compiled in, as eight words, and a byte permutation looks up four codes at once."""
+    within = packed & 0x77777777
+    which_half = mask_and_flip(packed >> 1, 0x44444444, 0x32103210)
+    first, second = _four(within, which_half, TABLE)
+    third, fourth = _four(within >> 16, which_half >> 16, TABLE)
+    return tl.join(tl.join(first, third), tl.join(second, fourth))
+
+
+@triton.jit
+def _four(within, which_half, TABLE: tl.constexpr):
+    low = pick_bytes(pick_bytes(TABLE[0], TABLE[1], within), pick_bytes(TABLE[2], TABLE[3], within), which_half)
+    high = pick_bytes(pick_bytes(TABLE[4], TABLE[5], within), pick_bytes(TABLE[6], TABLE[7], within), which_half)
+    return pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)

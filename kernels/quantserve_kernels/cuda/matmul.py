@@ -1,0 +1,155 @@
+"""The weight-only matmul: one kernel for every form, from one row to a long prefill."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantserve_kernels.cuda.decode import STEP, weight_tile
+from quantserve_kernels.cuda.gpu import Gpu, ceil_div
+from quantserve_kernels.cuda.numerics import dot, settled, store, widen
+from quantserve_kernels.cuda.packing import Form, PackedWeight, adjacent_pairs
+
+OUTPUTS = 128  # of one program
+_DEQUANTIZED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    warps: int
+
+    @property
+    def can_split(self) -> bool:
+        """Adding up partial sums needs registers for two tiles."""
+        return self.rows <= 128
+
+
+def tiles(gpu: Gpu, form: Form) -> tuple[Tile, ...]:
+    if gpu.capability == 90:
+        widest = (Tile(256, 8),) if form.bits == 4 else ()  # 8-bit codes leave no room to prefetch for it
+        return Tile(16, 4), Tile(32, 4), Tile(64, 8), Tile(128, 8), *widest
+    return (Tile(16, 4), Tile(64, 8)) if gpu.has_tensor_cores else (Tile(16, 8),)
+
+
+def multiply(
+    gpu: Gpu,
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    out: Tensor,
+    tile: Tile,
+    splits: int,
+    arrivals: Tensor,
+) -> None:
+    """`arrivals` holds a zero for each tile of a split product, and is left as it was found."""
+    rows, (steps, padded_rows, words) = x.shape[0], weight.words.shape
+    down, across = ceil_div(rows, tile.rows), ceil_div(padded_rows, OUTPUTS)
+    steps_each = ceil_div(steps, splits) if tile.can_split and down * across <= arrivals.shape[0] else steps
+    grid = down, across, ceil_div(steps, steps_each)
+    partials = gpu.empty(grid[2], rows, padded_rows, dtype=torch.float32) if grid[2] > 1 else weight.row_scale
+    stage_bytes = 2 * tile.rows * STEP.value + OUTPUTS * (4 * words + 16)
+    gpu.launch(
+        _multiply, grid,
+        x, out, weight.row_scale if bias is None else bias, partials, arrivals,
+        rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
+        *_weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
+        STAGES=min(4, gpu.shared_bytes // stage_bytes), num_warps=tile.warps,
+    )  # fmt: skip
+
+
+def dequantize(gpu: Gpu, weight: PackedWeight, first: int, count: int) -> Tensor:
+    """`count` rows from `first`, a multiple of 16, with their columns padded to whole steps."""
+    steps = weight.words.shape[0]
+    dense = gpu.empty(count, steps * STEP.value, dtype=weight.dtype)
+    gpu.launch(
+        _dequantize, (steps, ceil_div(count, _DEQUANTIZED_ROWS)),
+        dense, first, count, dense.stride(0), *_weight_arguments(gpu, weight), ROWS=_DEQUANTIZED_ROWS,
+    )  # fmt: skip
+    return dense
+
+
+def _weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
+    words, form = weight.words, weight.form
+    return (
+        words, weight.scales, weight.row_scale, words.shape[1], words.stride(0), words.stride(1),
+        weight.group_shift, form.kind.value, form.bits, form.span, adjacent_pairs(gpu), weight.table,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["rows", "has_bias", "steps", "steps_each", "group_shift"])
+def _multiply(
+    x, out, bias, partials, arrivals, rows, outputs, columns, x_stride, out_stride, has_bias, steps, steps_each,
+    words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
+    KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, CAN_SPLIT: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Computes the transpose: as the left operand the weights can stay in registers, and few rows waste little."""
+    m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    n = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for step in tl.range(split * steps_each, tl.minimum((split + 1) * steps_each, steps), num_stages=STAGES):
+        k = step * STEP + tl.arange(0, STEP)[:, None]
+        inputs = tl.load(x + m[None, :] * x_stride + k, (m < rows)[None, :] & (k < columns), other=0.0)
+        weights = weight_tile(
+            words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
+            KIND, BITS, SPAN, ADJACENT, TABLE, x.dtype.element_ty,
+        )  # fmt: skip
+        total = settled(dot(weights, inputs, total))
+
+    wanted = (n < outputs)[:, None] & (m < rows)[None, :]
+    targets = out + m[None, :] * out_stride + n[:, None]
+    if CAN_SPLIT and splits > 1:
+        # The last split to arrive adds them all up in a fixed order, so results repeat exactly.
+        inside = (n < padded_rows)[:, None] & (m < rows)[None, :]
+        parts = partials + m[None, :] * padded_rows + n[:, None]
+        split_stride = rows.to(tl.int64) * padded_rows
+        tl.store(parts + split * split_stride, total, inside)
+        tl.debug_barrier()
+        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
+            tl.store(arrived, 0)
+            whole = _add_up(parts, split_stride, splits, inside, 4 if ROWS == 16 else 2 if ROWS <= 64 else 1)
+            _finish(targets, whole, wanted, row_scale, bias, has_bias, n, outputs)
+    else:
+        _finish(targets, total, wanted, row_scale, bias, has_bias, n, outputs)
+
+
+@triton.jit
+def _add_up(partials, split_stride, splits, inside, AT_ONCE: tl.constexpr):
+    total = tl.zeros(partials.shape, tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        for i in tl.static_range(AT_ONCE):
+            part = partials + (first + i) * split_stride
+            total += tl.load(part, inside & (first + i < splits), other=0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def _finish(targets, total, wanted, row_scale, bias, has_bias, n, outputs):
+    factor = tl.load(row_scale + n, n < outputs, other=0.0)
+    offset = tl.load(bias + n, (n < outputs) & (has_bias != 0), other=0.0)
+    store(targets, total * factor[:, None] + offset[:, None], wanted)
+
+
+@triton.jit(do_not_specialize=["first", "count", "group_shift"])
+def _dequantize(
+    dense, first, count, dense_stride,
+    words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
+    KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    step = tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    n = first // 16 * 16 + row  # tells the compiler of the alignment
+    weights = weight_tile(
+        words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
+        KIND, BITS, SPAN, ADJACENT, TABLE, dense.dtype.element_ty,
+    )  # fmt: skip
+    factor = tl.load(row_scale + n, n < padded_rows, other=0.0)
+    targets = dense + row[:, None] * dense_stride + step * STEP + tl.arange(0, STEP)[None, :]
+    store(targets, widen(weights) * factor[:, None], (row < count)[:, None])

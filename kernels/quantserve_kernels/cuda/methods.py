@@ -1,0 +1,65 @@
+"""The ways to multiply by a packed weight, and which are worth trying for a number of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantserve_kernels.cuda import matmul, vendor
+from quantserve_kernels.cuda.gpu import Gpu, ceil_div
+from quantserve_kernels.cuda.packing import PackedWeight
+
+_PROGRAMS_A_PROCESSOR = (2, 1, 3, 4)  # what splitting aims at, the likeliest first
+_MOST_SPLITS = 16
+_DEQUANTIZE_FROM = 512  # rows, until something has been measured
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    run: Callable[[Tensor, PackedWeight, Tensor | None, Tensor], None]  # x, weight, bias, out
+    rounds_inputs: bool = False  # to 8 bits
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error that rounding explains, in standard deviations of the result."""
+        return 0.4 if self.rounds_inputs else 0.05
+
+
+class Methods:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._arrivals = torch.zeros(max(_PROGRAMS_A_PROCESSOR) * gpu.processors, dtype=torch.int32, device=gpu.device)
+
+    def candidates(self, weight: PackedWeight, rows: int) -> list[Method]:
+        """Methods for up to `rows` rows, the best guess first. That one never rounds activations to 8 bits."""
+        gpu = self._gpu
+        fitting = [tile for tile in matmul.tiles(gpu, weight.form) if tile.rows < 2 * rows or tile.rows == 16]
+        fused = [self.fused(tile, splits) for tile in fitting[:-3:-1] for splits in self._splits(weight, rows, tile)]
+        dequantized = Method("dequantize", partial(vendor.dequantized, gpu))
+        if rows >= (_DEQUANTIZE_FROM if gpu.has_tensor_cores else 16):
+            found = [dequantized, *fused] if gpu.has_tensor_cores or rows <= 32 else [dequantized]
+        else:
+            found = [*fused, dequantized]
+        if vendor.takes_8_bit_activations(gpu, weight):
+            found.append(Method("8-bit activations", partial(vendor.eight_bit, gpu), rounds_inputs=True))
+        return found
+
+    def fused(self, tile: matmul.Tile, splits: int) -> Method:
+        run = partial(matmul.multiply, self._gpu, tile=tile, splits=splits, arrivals=self._arrivals)
+        return Method(f"tile {tile.rows}, split {splits}", run)
+
+    def forget_failure(self) -> None:
+        """A launch that went wrong may have left its splits half counted."""
+        self._arrivals.zero_()
+
+    def _splits(self, weight: PackedWeight, rows: int, tile: matmul.Tile) -> list[int]:
+        steps, padded_rows, _ = weight.words.shape
+        tiles = ceil_div(rows, tile.rows) * ceil_div(padded_rows, matmul.OUTPUTS)
+        most = min(_MOST_SPLITS * 16 // max(16, tile.rows // 2), steps // 2) if tile.can_split else 1
+        wanted = [max(1, min(most, each * self._gpu.processors // tiles)) for each in _PROGRAMS_A_PROCESSOR]
+        return list(dict.fromkeys(ceil_div(steps, ceil_div(steps, splits)) for splits in wanted))

@@ -1,0 +1,159 @@
+"""Arithmetic that needs care on some chip or under the interpreter.
+
+The interpreter has no inline assembly, multiplies bfloat16 as if it were an integer and rounds
+wrongly to bfloat16 and fp8. Whatever differs for its sake is in this file.
+"""
+
+import triton
+import triton.language as tl
+
+from quantserve_kernels.cuda.gpu import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+E4M3_MAX = tl.constexpr(448.0)
+
+
+@triton.jit
+def widen(x):
+    """To float32."""
+    if _INTERPRETED and x.dtype == tl.bfloat16:  # it mistakes subnormal numbers
+        x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """From float32, to the nearest."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def store(pointers, x, mask):
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def load(pointers, mask):
+    return widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def dot(a, b, total):
+    if _INTERPRETED:
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
+def settled(total):
+    """Makes a loop wait for its dot.
+
+    On Hopper, Triton 3.6 lets a dot whose left operand is in registers run on into the next
+    iteration, which may overwrite them (triton-lang/triton#9433). Reading the result prevents that.
+    """
+    if not _INTERPRETED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
+def halves(pairs, dtype: tl.constexpr):
+    """The two 16-bit floats in each int32: the low one, then the high one."""
+    return pairs.to(tl.int16).to(dtype, bitcast=True), (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
+
+
+@triton.jit
+def add_pairs(a, b, dtype: tl.constexpr):
+    """`a + b` on both 16-bit floats of each int32, in one instruction. sm_80 can only fma bfloat16."""
+    if _INTERPRETED:
+        a_low, a_high = halves(a, dtype)
+        b_low, b_high = halves(b, dtype)
+        result = _paired(widen(a_low) + widen(b_low), widen(a_high) + widen(b_high), dtype)
+    elif dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 one; mov.b32 one, 0x3F803F80; fma.rn.bf16x2 $0, $1, one, $2;}",
+            "=r,r,r", [a, b], tl.int32, True, 1,
+        )  # fmt: skip
+    else:
+        result = tl.inline_asm_elementwise("add.rn.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
+    return result
+
+
+@triton.jit
+def scale_pairs(pairs, factor, dtype: tl.constexpr):
+    """Both 16-bit floats of each int32 times the one whose bits are the int16 `factor`, in one instruction."""
+    if _INTERPRETED:
+        low, high = halves(pairs, dtype)
+        wide = widen(factor.to(dtype, bitcast=True))
+        result = _paired(widen(low) * wide, widen(high) * wide, dtype)
+    elif dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 f, zero; mov.b32 f, {$2, $2}; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, f, zero;}",
+            "=r,r,h", [pairs, factor], tl.int32, True, 1,
+        )  # fmt: skip
+    else:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 f; mov.b32 f, {$2, $2}; mul.rn.f16x2 $0, $1, f;}", "=r,r,h", [pairs, factor], tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def _paired(low, high, dtype: tl.constexpr):
+    low_bits = narrow(low, dtype).to(tl.uint16, bitcast=True).to(tl.int32)
+    return low_bits | (narrow(high, dtype).to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+
+
+@triton.jit
+def mask_and_flip(x, mask, flip):
+    """`(x & mask) ^ flip` in one instruction. Left to itself the compiler spends one on each constant."""
+    if _INTERPRETED:
+        result = (x & mask) ^ flip
+    else:
+        result = tl.inline_asm_elementwise(  # 0x6A is (0xF0 & 0xCC) ^ 0xAA
+            "lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", [x, mask, flip], tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def pick_bytes(low, high, selector):
+    """Byte i of the result is the byte of (high, low) that nibble i of `selector` names, from 0 to 7."""
+    if _INTERPRETED:
+        source = (tl.cast(low, tl.int64) & 0xFFFFFFFF) | (tl.cast(high, tl.int64) << 32)
+        result = 0
+        for i in tl.static_range(4):
+            result |= ((source >> (((selector >> 4 * i) & 15) * 8)) & 255).to(tl.int32) << 8 * i
+    else:
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def to_e4m3(x):
+    """The byte of the nearest E4M3 number, saturating. Chips before sm_89 have no such type."""
+    size = tl.minimum(tl.abs(x), E4M3_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # float32 steps by 2 ** -9 there
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def from_e4m3(x, dtype: tl.constexpr):
+    """Widen fp8 numbers, or their bytes, to a 16-bit float."""
+    if x.dtype == tl.uint8:
+        bits = x.to(tl.int16)
+        bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+        result = narrow(bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0, dtype)
+    elif _INTERPRETED:
+        result = narrow(x.to(tl.float32), dtype)
+    else:
+        result = x.to(dtype)
+    return result

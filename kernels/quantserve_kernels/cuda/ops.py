@@ -1,0 +1,125 @@
+"""The op interface on NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from quantserve_kernels.cuda import attention, recurrent, rope, rowwise, vendor
+from quantserve_kernels.cuda.choices import choices_file
+from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
+from quantserve_kernels.cuda.graphs import Graphs
+from quantserve_kernels.cuda.methods import Methods
+from quantserve_kernels.cuda.packing import PackedWeight, forms_for, kernel_input, pack
+from quantserve_kernels.cuda.selection import Selector
+from quantserve_kernels.ops import Batch, Declined, KVCache, Ops
+from quantserve_kernels.weight import Weight
+
+log = logging.getLogger(__name__)
+
+
+class TritonOps(Ops):
+    """Tensor cores take 16-bit floats: with float32 activations, weights and the cache still have 16 bits."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+        self.gpu = gpu or find_gpu(device)
+        self.device = self.gpu.device
+        if dtype == torch.bfloat16 and not self.gpu.has_bfloat16:
+            log.warning("%s has no bfloat16, so activations are float16.", self.gpu.name)
+            dtype = torch.float16
+        self.dtype = dtype
+        self.cache_dtype = torch.bfloat16 if dtype != torch.float16 and self.gpu.has_bfloat16 else torch.float16
+        self.methods = Methods(self.gpu)
+        self.selector = Selector(self.gpu, self.methods)
+        self._graphs = Graphs(self.device) if self.device.type == "cuda" and not INTERPRETED else None
+
+    def pack(self, weight: Weight) -> PackedWeight | Tensor:
+        if isinstance(weight, Tensor):
+            return weight.to(self.device, self.dtype).contiguous()
+        if not forms_for(weight):
+            raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
+        packed = pack(self.gpu, weight, self.cache_dtype)
+        self.selector.add(weight, packed)
+        return packed
+
+    def prepare(self, largest_step: int) -> None:
+        if not INTERPRETED:  # whose times mean nothing
+            self.selector.measure(largest_step, choices_file(self.gpu))
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        return None if self._graphs is None else self._graphs.capture(step)
+
+    def linear(
+        self, x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        rows = x.shape[0]
+        out = self.empty(rows, weight.shape[0]) if out is None else out
+        if isinstance(weight, Tensor):
+            vendor.dense(x, weight, bias, out)
+        elif rows:
+            self.selector.method(weight, rows).run(kernel_input(self.gpu, x, weight), weight, bias, out)
+        return out
+
+    def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
+        out = self.empty(ids.shape[0], table.shape[1])
+        rowwise.embed(self.gpu, ids, table, first_id, row_scale, out)
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
+        out = self._like(x) if out is None else out
+        rowwise.rms_norm(self.gpu, x, None, weight, eps, out)
+        return out
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._like(x)
+        rowwise.rms_norm(self.gpu, x, residual, weight, eps, out)
+        return out
+
+    def add(self, total: Tensor, x: Tensor) -> None:
+        total.add_(x)
+
+    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        out = self._like(x)
+        rowwise.gate(self.gpu, gate, x, out, silu=True)
+        return out
+
+    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+        out = self._like(x)
+        rowwise.gate(self.gpu, gate, x, out, silu=False)
+        return out
+
+    def hadamard(self, x: Tensor, size: int) -> Tensor:
+        out = self._like(x)
+        rowwise.hadamard(self.gpu, x, size, out)
+        return out
+
+    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+        rope.rope_and_cache(self.gpu, q, k, v, angles, cache, batch.slots)
+
+    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
+        out = self.empty(q.shape[0], q.shape[1] * q.shape[2])
+        attention.attend(self.gpu, q, cache, batch, scale, window, self.cache_dtype, out)
+        return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        out = self._like(x)
+        recurrent.causal_conv(self.gpu, x, weight, states, batch, out)
+        return out
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        out = self.gpu.empty(qkv.shape[0], states.shape[1], states.shape[3], dtype=self.dtype)
+        recurrent.gated_delta(self.gpu, qkv, a, b, a_log, dt_bias, states, batch, out)
+        return out
+
+    def _like(self, x: Tensor) -> Tensor:
+        return self.gpu.empty(*x.shape, dtype=self.dtype)

@@ -1,0 +1,174 @@
+"""The resident layout of a quantized weight.
+
+A row's codes are cut into steps of 128 columns. Within a step they are ordered as the tensor cores
+want their left operand: four lanes share a row, and each finds its own columns side by side. So a
+thread reads 16 bytes, decodes them in its registers, and exchanges nothing with other threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantserve_kernels.cuda.gpu import Gpu, ceil_div
+from quantserve_kernels.cuda.rowwise import take_columns
+from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight
+
+STEP = 128
+_ROW_MULTIPLE = 16
+_ONE_GROUP = 1 << 30
+_EXPONENT_BIAS = {torch.float16: 15, torch.bfloat16: 127, Codes.E2M1: 1, Codes.E4M3: 7}
+
+
+@dataclass(frozen=True)
+class Form:
+    """What the kernels are compiled for. The true group size is an argument, and a multiple of `span`."""
+
+    kind: Codes
+    bits: int
+    span: int  # columns between one look at the scales and the next
+    has_zeros: bool = False
+
+
+# A weight takes the first that suits it. At a span of 128 a bare 16-bit scale would be too small a
+# load to prefetch, so that form always carries zeros.
+FORMS = (
+    Form(Codes.INTEGER, 4, 128, has_zeros=True),
+    Form(Codes.INTEGER, 4, 32),
+    Form(Codes.INTEGER, 4, 32, has_zeros=True),
+    Form(Codes.INTEGER, 8, 32, has_zeros=True),
+    Form(Codes.LOOKUP, 4, 32),
+    Form(Codes.E2M1, 4, 16),
+    Form(Codes.E4M3, 8, 32),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    shape: tuple[int, int]
+    form: Form
+    dtype: torch.dtype  # the 16-bit float that codes decode to
+    words: Tensor  # int32 [steps, padded rows, words]; 8-bit codes lie row by row, for the vendor's kernels
+    scales: Tensor  # [groups, padded rows]: int16 bits, or int32 with the negated zero in the high half
+    group_shift: int  # a column's group is `column >> group_shift`
+    row_scale: Tensor  # float32 [padded rows]
+    table: tuple[int, ...]  # in eight words, the low bytes of a lookup table's 16 values, then their high bytes
+    columns: int  # of the input, after `source`
+    source: Tensor | None  # int32 [columns]: the input column that each one reads; -1 for zero
+    activations: ActivationScheme | None  # only if the codes and `row_scale` are the whole weight
+
+    @property
+    def nbytes(self) -> int:
+        parts = self.words, self.scales, self.row_scale, self.source
+        return sum(part.nbytes for part in parts if part is not None)
+
+    @cached_property
+    def signature(self) -> str:
+        """Weights that share it are equally fast by any method."""
+        form, scheme = self.form, self.activations
+        details = [f"{self.shape[0]}x{self.columns} {form.kind.value}/{form.bits}", str(self.dtype)]
+        details += [f"groups of {1 << self.group_shift}"] if len(self.scales) > 1 else []
+        details += ["zeros"] if form.has_zeros else []
+        details += [f"{scheme.dtype} inputs"] if scheme else []
+        return " ".join(details).replace("torch.", "")
+
+
+def adjacent_pairs(gpu: Gpu) -> int:
+    """How many neighbouring pairs of columns Triton gives one lane: 1 for wgmma, 2 for mma."""
+    return 1 if gpu.capability == 90 else 2
+
+
+def forms_for(weight: QuantWeight) -> list[Form]:
+    alike = [form for form in FORMS if (form.kind, form.bits) == (weight.kind, weight.bits)]
+    return [form for form in alike if form.has_zeros or weight.zeros is None]
+
+
+def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
+    shape, forms = weight.shape, forms_for(weight)
+    table = _table_words(weight.table, dtype) if weight.kind is Codes.LOOKUP else ()
+    weight, source = weight.to(gpu.device), None
+    finest = min(form.span for form in forms)
+    if weight.scales.shape[1] > 1 and (weight.group_index is not None or weight.group_size % finest):
+        weight, source = weight.regular(finest)
+    one_group = weight.scales.shape[1] == 1
+    group = _ONE_GROUP if one_group else weight.group_size & -weight.group_size  # the power of two in it
+    form = next(form for form in forms if group % form.span == 0)
+
+    rows, columns = ceil_div(shape[0], _ROW_MULTIPLE) * _ROW_MULTIPLE, ceil_div(weight.shape[1], STEP) * STEP
+    scales, row_scale = _scale_bits(weight, form, dtype)
+    groups = torch.arange(0, columns, group, device=gpu.device) // (_ONE_GROUP if one_group else weight.group_size)
+    scales = scales.index_select(1, groups.clamp(max=scales.shape[1] - 1))
+    codes = F.pad(weight.codes, (0, columns - weight.shape[1], 0, rows - shape[0]))
+    plain = one_group and weight.zeros is None and source is None and weight.bits == 8
+    return PackedWeight(
+        shape=shape,
+        form=form,
+        dtype=dtype,
+        words=_words(codes, form, adjacent_pairs(gpu)),
+        scales=F.pad(scales.t(), (0, rows - shape[0])).contiguous(),
+        group_shift=group.bit_length() - 1,
+        row_scale=F.pad(row_scale, (0, rows - shape[0])),
+        table=table,
+        columns=weight.shape[1],
+        source=None if source is None else source.int(),
+        activations=weight.activations if plain else None,
+    )
+
+
+def kernel_input(gpu: Gpu, x: Tensor, weight: PackedWeight) -> Tensor:
+    """x in the weight's column order and type, aligned for 16-byte loads. Usually that is x itself."""
+    aligned = (x.shape[1] | x.stride(0) | x.storage_offset()) % 16 == 0
+    if aligned and weight.source is None and x.dtype == weight.dtype:
+        return x
+    moved = gpu.empty(x.shape[0], ceil_div(weight.columns, 16) * 16, dtype=weight.dtype)
+    take_columns(gpu, x, weight.source, moved)
+    return moved
+
+
+def _words(codes: Tensor, form: Form, adjacent: int) -> Tensor:
+    rows = len(codes)
+    by_lane = codes.view(rows, -1, STEP // (8 * adjacent), 4, 2 * adjacent).transpose(2, 3)
+    by_word = by_lane.reshape(rows, -1, 16 // form.bits, 2)
+    if form.kind is not Codes.LOOKUP:  # a pair's codes go 16 bits apart, so that one mask takes both
+        by_word = by_word.transpose(2, 3)
+    fields = by_word.reshape(rows, -1, STEP)
+    if form.bits == 4:
+        return (fields[..., ::2] | fields[..., 1::2] << 4).transpose(0, 1).contiguous().view(torch.int32)
+    if form.kind is Codes.INTEGER:
+        fields = fields ^ 0x80  # two's complement
+    return fields.contiguous().view(torch.int32).transpose(0, 1)
+
+
+def _table_words(table: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
+    planes = table.to(dtype).view(torch.uint8).view(16, 2).t().contiguous()
+    return tuple(planes.view(torch.int32).flatten().tolist())
+
+
+def _scale_bits(weight: QuantWeight, form: Form, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row's magnitude moves to its float32 scale, so that what is left fits a 16-bit float."""
+    scales = weight.scales.float()
+    if scales.shape[1] == 1:
+        magnitude, scales = scales[:, 0], torch.ones_like(scales)
+    else:
+        exponent = scales.abs().amax(1).clamp(min=1e-30).view(torch.int32) & 0x7F800000
+        magnitude = 2 * exponent.view(torch.float32)
+        scales = scales / magnitude[:, None]
+    if form.kind in (Codes.E2M1, Codes.E4M3):  # the kernel moves their bits without re-biasing the exponent
+        scales = scales * 2.0 ** (_EXPONENT_BIAS[dtype] - _EXPONENT_BIAS[form.kind])
+    bits = scales.to(dtype).view(torch.int16)
+    if form.has_zeros:
+        zeros = torch.zeros_like(scales) if weight.zeros is None else weight.zeros.float()
+        offsets = -(zeros + _decoding_excess(form.bits, dtype))
+        bits = torch.stack([bits, offsets.to(dtype).view(torch.int16)], -1).view(torch.int32)[..., 0]
+    return bits, magnitude if weight.row_scale is None else magnitude * weight.row_scale
+
+
+def _decoding_excess(bits: int, dtype: torch.dtype) -> int:
+    """By how much `decode._integers` overshoots a code's value."""
+    if dtype == torch.float16:
+        return 1024 + 2 ** (bits - 1)
+    return 128 + 8 if bits == 4 else 0

@@ -1,0 +1,169 @@
+"""Gated DeltaNet's two stateful ops. One program owns a slice of a sequence's state from read to write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantserve_kernels.cuda.attention import SHORT_QUERY
+from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
+from quantserve_kernels.cuda.numerics import load, store
+from quantserve_kernels.ops import Batch
+
+_INDICES = ["starts", "reads", "writes"]
+_VALUE_COLUMNS = 32
+_CHUNK_LEVELS = tl.constexpr(5)
+_CHUNK = tl.constexpr(32)
+
+
+def causal_conv(gpu: Gpu, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Tensor) -> None:
+    channels, width = weight.shape
+    # Only a sequence's first tile reads the state, so it must cover every token that looks that far back.
+    tokens = max(4 if batch.longest_query <= SHORT_QUERY.value else 32, power_of_two_above(width))
+    columns = 256 if tokens == 4 else 64
+    gpu.launch(
+        _causal_conv, (batch.state_reads.shape[0], ceil_div(channels, columns)),
+        x, weight, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
+        channels, x.stride(0), weight.stride(0), states.stride(0), WIDTH=width, TOKENS=tokens, COLUMNS=columns,
+    )  # fmt: skip
+
+
+def gated_delta(
+    gpu: Gpu,
+    qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    states: Tensor,
+    batch: Batch,
+    out: Tensor,
+) -> None:
+    """Short queries go token by token. Long ones go by chunks, as matrix products."""
+    _, heads, key_dim, value_dim = states.shape
+    sequences, key_heads = batch.state_reads.shape[0], (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    has_chunks = gpu.has_tensor_cores and batch.longest_query > SHORT_QUERY.value
+
+    def launch(chunked: bool, fewest: int, most: int) -> None:
+        gpu.launch(
+            _gated_delta, (sequences, heads, ceil_div(value_dim, _VALUE_COLUMNS)),
+            qkv, a, b, a_log, dt_bias, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
+            fewest, most, key_heads, qkv.stride(0), a.stride(0), b.stride(0), states.stride(0), key_dim**-0.5,
+            KEY_DIM=key_dim, VALUE_DIM=value_dim, KEY_ROWS=max(16, power_of_two_above(key_dim)),
+            VALUE_COLUMNS=_VALUE_COLUMNS, CHUNKED=chunked, num_warps=8 if chunked else 4,
+        )  # fmt: skip
+
+    if has_chunks:
+        launch(True, SHORT_QUERY.value + 1, qkv.shape[0])
+    if sequences > 1 or not has_chunks:
+        launch(False, 1, SHORT_QUERY.value if has_chunks else qkv.shape[0])
+
+
+@triton.jit(do_not_specialize=_INDICES)
+def _causal_conv(
+    x, weight, states, out, starts, reads, writes, channels, x_stride, weight_stride, state_stride,
+    WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    sequence = tl.program_id(0)
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    read = tl.load(reads + sequence).to(tl.int64)
+    for first in range(start, end, TOKENS):
+        token = first + tl.arange(0, TOKENS)[:, None].to(tl.int64)
+        inside = (token < end) & (channel < channels)
+        total = tl.zeros((TOKENS, COLUMNS), tl.float32)
+        taps = ()
+        for i in tl.static_range(WIDTH):
+            source = token - (WIDTH - 1 - i)
+            tap = load(x + source * x_stride + channel, inside & (source >= start))
+            if i < WIDTH - 1:
+                earlier = states + read * state_stride + (source - start + WIDTH - 1) * channels + channel
+                tap += load(earlier, inside & (source < start) & (read >= 0))
+            total += tap * load(weight + channel * weight_stride + i, channel < channels)
+            taps += (tap,)
+        store(out + token * channels + channel, total * tl.sigmoid(total), inside)
+        write = tl.load(writes + token, token < end, other=-1).to(tl.int64)
+        tl.debug_barrier()  # the slot written may be the one just read
+        for i in tl.static_range(1, WIDTH):
+            tl.store(states + write * state_stride + (i - 1) * channels + channel, taps[i], inside & (write >= 0))
+
+
+@triton.jit(do_not_specialize=[*_INDICES, "a", "b", "fewest", "most", "key_heads", "a_stride", "b_stride"])
+def _gated_delta(
+    qkv, a, b, a_log, dt_bias, states, out, starts, reads, writes,
+    fewest, most, key_heads, qkv_stride, a_stride, b_stride, state_stride, query_scale,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    CHUNKED: tl.constexpr,
+):  # fmt: skip
+    """Takes the sequences of `fewest` to `most` tokens."""
+    sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    first, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
+    if (end - first < fewest) | (end - first > most):
+        return
+    key, value = tl.arange(0, KEY_ROWS), tl.program_id(2) * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)
+    in_key, in_value = key < KEY_DIM, value < VALUE_DIM
+    queries = qkv + head // (heads // key_heads) * KEY_DIM + key
+    keys = queries + key_heads * KEY_DIM
+    values = qkv + 2 * key_heads * KEY_DIM + head * VALUE_DIM + value
+    outputs = out + head * VALUE_DIM + value
+    rate, bias = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    cells = states + (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
+    in_state = in_key[:, None] & in_value[None, :]
+    read = tl.load(reads + sequence).to(tl.int64)
+    state = load(cells + read * state_stride, in_state & (read >= 0))
+    tl.debug_barrier()  # the slot written may be this one
+
+    while first < end:
+        if CHUNKED:  # a chunk ends early at a token whose state is kept
+            index = tl.arange(0, _CHUNK)
+            kept = tl.load(writes + first + index, first + index < end, other=-1) >= 0
+            count = tl.minimum(tl.min(tl.where(kept, index + 1, _CHUNK)), end - first)
+            token, real = (first + index)[:, None], (index < count)[:, None]
+        else:
+            count, token, real = 1, first, True
+        q = _unit(load(queries + token * qkv_stride, real & in_key)) * query_scale
+        k = _unit(load(keys + token * qkv_stride, real & in_key))
+        v = load(values + token * qkv_stride, real & in_value)
+        log_decay = tl.where(real, rate * _softplus(load(a + token * a_stride + head, real) + bias), 0.0)
+        beta = tl.sigmoid(load(b + token * b_stride + head, real))
+        if CHUNKED:
+            state, result = _chunk(state, q, k, v, log_decay, beta)
+        else:
+            state *= tl.exp(log_decay)
+            state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+            result = tl.sum(state * q[:, None], 0)
+        store(outputs + token * heads * VALUE_DIM, result, real & in_value)
+        first += count
+        write = tl.load(writes + first - 1).to(tl.int64)
+        if write >= 0:
+            tl.store(cells + write * state_stride, state, in_state)
+
+
+@triton.jit
+def _chunk(state, q, k, v, log_decay, beta):
+    """Each token's correction u depends on those before it: (I + A) u = beta (v - decayed k S), A strictly lower."""
+    i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    log_since_start = tl.cumsum(log_decay, 0)
+    log_whole = tl.sum(log_decay)
+    between = tl.where(i >= j, tl.exp(tl.minimum(log_since_start - log_since_start.trans(), 0.0)), 0.0)
+    lower = beta * between * tl.dot(k, k.trans())
+    # Invert diagonal blocks of twice the size each round, which unlike a power series stays well conditioned.
+    inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i ^ j == 1), -lower, 0.0))
+    for level in tl.static_range(1, _CHUNK_LEVELS):
+        corner = tl.where((i > j) & ((i ^ j) >> level == 1), lower, 0.0)
+        inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+    since_start = tl.exp(log_since_start)
+    u = tl.dot(inverse, beta * (v - since_start * tl.dot(k, state)))
+    result = since_start * tl.dot(q, state) + tl.dot(between * tl.dot(q, k.trans()), u)
+    return state * tl.exp(log_whole) + tl.dot(k.trans(), u * tl.exp(log_whole - log_since_start)), result
+
+
+@triton.jit
+def _unit(x):
+    return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) + 1e-6)
+
+
+@triton.jit
+def _softplus(x):
+    """The series keeps precision where 1 + exp(x) would round to 1."""
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

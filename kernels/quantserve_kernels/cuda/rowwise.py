@@ -1,0 +1,124 @@
+"""Kernels that treat each token on its own: norms, gates, lookups and the Hadamard transform."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
+from quantserve_kernels.cuda.numerics import load, narrow, store, widen
+
+_COLUMNS = 1024
+
+
+def rms_norm(gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
+    """x and out are [T, H] or [T, heads, D]. A residual, [T, H], gets x added, and the sum is what is normalized."""
+    heads, width = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
+    columns = power_of_two_above(width)
+    at_once = max(1, _COLUMNS // columns) if x.dim() == 3 else 1
+    gpu.launch(
+        _rms_norm, (x.shape[0], ceil_div(heads, at_once)),
+        x, residual, weight, out, eps, heads, width, x.stride(0), x.stride(-2), out.stride(0), out.stride(-2),
+        0 if residual is None else residual.stride(0), HEADS=at_once, COLUMNS=columns, num_warps=_warps(columns),
+    )  # fmt: skip
+
+
+def gate(gpu: Gpu, gates: Tensor, x: Tensor, out: Tensor, *, silu: bool) -> None:
+    rows, width = x.shape
+    gpu.launch(
+        _gate, (rows, ceil_div(width, _COLUMNS)),
+        gates, x, out, width, gates.stride(0), x.stride(0), SILU=silu, COLUMNS=_COLUMNS,
+    )  # fmt: skip
+
+
+def embed(gpu: Gpu, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None, out: Tensor) -> None:
+    rows, width = out.shape
+    gpu.launch(
+        _embed, (rows, ceil_div(width, _COLUMNS)),
+        ids, table, row_scale, out, first_id, table.shape[0], width, table.stride(0), COLUMNS=_COLUMNS,
+    )  # fmt: skip
+
+
+def take_columns(gpu: Gpu, x: Tensor, source: Tensor | None, out: Tensor) -> None:
+    """`out[:, k] = x[:, source[k]]`, or x itself without a source; zero where there is no such column."""
+    rows, width = out.shape
+    gpu.launch(
+        _take_columns, (rows, ceil_div(width, _COLUMNS)),
+        x, source, out, x.shape[1], width, x.stride(0), COLUMNS=_COLUMNS,
+    )  # fmt: skip
+
+
+def hadamard(gpu: Gpu, x: Tensor, size: int, out: Tensor) -> None:
+    rows, width = x.shape
+    gpu.launch(
+        _hadamard, (rows, width // size),
+        x, out, width, x.stride(0), size**-0.5, LEVELS=size.bit_length() - 1, num_warps=_warps(size),
+    )  # fmt: skip
+
+
+def _warps(elements: int) -> int:
+    return min(16, max(4, elements // 512))
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _rms_norm(
+    x, residual, weight, out, eps, heads, width, x_stride, x_head_stride, out_stride, out_head_stride, residual_stride,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (head < heads) & (column < width)
+    gains = tl.load(weight + column, column < width, other=0.0)
+    values = load(x + row * x_stride + head * x_head_stride + column, inside)
+    if residual is not None:
+        totals = residual + row * residual_stride + head * width + column
+        rounded = narrow(values + load(totals, inside), residual.dtype.element_ty)
+        tl.debug_barrier()  # threads may share an element, and all must read it before one writes
+        tl.store(totals, rounded, inside)
+        values = widen(rounded)
+    factor = tl.rsqrt(tl.sum(values * values, 1) / width + eps)
+    tl.debug_barrier()  # likewise, since out may be x
+    store(out + row * out_stride + head * out_head_stride + column, values * factor[:, None] * gains, inside)
+
+
+@triton.jit
+def _gate(gates, x, out, width, gates_stride, x_stride, SILU: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < width
+    opening = load(gates + row * gates_stride + column, inside)
+    result = tl.sigmoid(opening) * load(x + row * x_stride + column, inside)
+    store(out + row * width + column, result * opening if SILU else result, inside)
+
+
+@triton.jit(do_not_specialize=["ids", "first_id", "table_rows"])
+def _embed(ids, table, row_scale, out, first_id, table_rows, width, table_stride, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wanted = tl.load(ids + row).to(tl.int64) - first_id
+    held = (wanted >= 0) & (wanted < table_rows)
+    values = load(table + wanted * table_stride + column, held & (column < width))
+    if row_scale is not None:
+        values *= load(row_scale + wanted, held)
+    store(out + row * width + column, values, column < width)
+
+
+@triton.jit
+def _take_columns(x, source, out, x_width, width, x_stride, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wanted = column if source is None else tl.load(source + column, column < width, other=-1)
+    values = load(x + row * x_stride + wanted, (wanted >= 0) & (wanted < x_width))
+    store(out + row * width + column, values, column < width)
+
+
+@triton.jit
+def _hadamard(x, out, width, x_stride, factor, LEVELS: tl.constexpr):
+    SIZE: tl.constexpr = 1 << LEVELS
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+    values = widen(tl.load(x + row * x_stride + column))
+    for _ in tl.static_range(LEVELS):  # mix the lowest bit of the index, then rotate it to the top
+        even, odd = values.reshape(SIZE // 2, 2).split()
+        values = tl.join(even + odd, even - odd).permute(1, 0).reshape(SIZE)
+    store(out + row * width + column, values * factor, None)

@@ -1,0 +1,166 @@
+"""Compile every kernel for every supported chip, with no GPU, and inspect the machine code.
+
+    python -m tests.gpu.compile_kernels [--verbose] [75 80 ...]
+
+The backend's own ops run on the meta device with launches turned into compilations, so what is
+built here is what a GPU would build.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from quantserve_kernels.cuda import TritonOps, matmul, vendor
+from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
+from quantserve_kernels.cuda.packing import kernel_input, pack
+from tests.support.gpu_inputs import PAGE, SCHEMES, make_batch, random_weight
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
+META = torch.device("meta")
+_TENSOR_CORES = r"\b(HMMA|HGMMA|UTCHMMA)\b"
+
+
+@dataclass(frozen=True)
+class Compiler(Gpu):
+    built: dict = field(default_factory=dict)
+
+    def launch(self, kernel, grid, *args, **constants):
+        target = GPUTarget("cuda", self.capability, 32)
+        driver = SimpleNamespace(
+            get_current_device=lambda: self.capability,  # Triton keeps a cache for each device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+        triton.runtime.driver.set_active(driver)
+        binary = kernel.warmup(*args, grid=grid, **constants)
+        fixed = [value for value in args if isinstance(value, str)] + [f"{k}={v}" for k, v in constants.items()]
+        self.built[binary.hash] = f"{binary.name} {' '.join(fixed)}", binary
+
+
+def run_products(ops):
+    x, out, bias = ops.empty(40, 1024), ops.empty(40, 1024), ops.empty(1, 1024, torch.float32)[0]
+    for scheme in SCHEMES.values():
+        weight = pack(ops.gpu, random_weight(scheme, 1024, 1024), ops.dtype)
+        for tile in matmul.tiles(ops.gpu, weight.form):
+            ops.methods.fused(tile, 2).run(x, weight, bias, out)
+        vendor.dequantized(ops.gpu, x, weight, bias, out)
+        if vendor.takes_8_bit_activations(ops.gpu, weight):
+            vendor.eight_bit(ops.gpu, x, weight, bias, ops.empty(40, 2048)[:, :1024])
+    kernel_input(ops.gpu, ops.empty(40, 1001), weight)
+
+
+def run_attention(ops):
+    batch = make_batch([(39, 39), (1, 2000)], META)
+    for dim, fp8_scales in (64, None), (128, None), (256, None), (128, (1.0, 1.0)), (256, (1.0, 1.0)):
+        cache, q = ops.new_cache(4, PAGE, 2, dim, fp8_scales), ops.empty(40, 8 * dim).view(40, 8, dim)
+        ops.attention(q, cache, batch, 1.0)
+        if dim == 128:
+            ops.rope_and_cache(q, q[:, :2], q[:, :2], ops.empty(40, dim, torch.float32), cache, batch)
+
+
+def run_the_rest(ops):
+    def floats(*shape):
+        return ops.gpu.empty(*shape, dtype=torch.float32)
+
+    x, batch = ops.empty(40, 8192), make_batch([(39, 39), (1, 2000)], META)
+    ops.embed(batch.slots, x, 0)
+    ops.add_rms_norm(x, x, floats(8192), 1e-6)
+    ops.rms_norm(x.view(40, 64, 128), floats(128), 1e-6)
+    ops.silu_mul(x, x)
+    ops.sigmoid_mul(x, x)
+    ops.hadamard(x, 8192)
+    ops.gated_delta(x, x[:, :32], x[:, :32], floats(32), floats(32), floats(2, 32, 128, 128), batch)
+    for step in batch, make_batch([(1, 1)] * 40, META):
+        ops.causal_conv(x, floats(8192, 4), floats(2, 3, 8192), step)
+
+
+def disassemble(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        wanted = ["-sass"] if binary.name in ("_multiply", "_attend") else []
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", *wanted, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def main_loop(listing):
+    """The instructions of the shortest loop that uses the tensor cores."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)]
+    jumps = [(int(found[1], 16), at) for at, text in code if (found := re.search(r"BRA\b.*0x(\w+)", text))]
+    loops = ["\n".join(text for at, text in code if start <= at <= end) for start, end in jumps if start < end]
+    return min((loop for loop in loops if re.search(_TENSOR_CORES, loop)), key=len, default="")
+
+
+def faults(binary, listing, gpu):
+    if binary.metadata.shared > gpu.shared_bytes:
+        yield f"needs {binary.metadata.shared} bytes of shared memory"
+    if not gpu.has_tensor_cores:
+        return
+    if spilled := int(re.search(r"STACK:(\d+)", listing)[1]):
+        yield f"spills {spilled} bytes"
+    if binary.name not in ("_multiply", "_attend"):
+        return
+    loop, ir = main_loop(listing), binary.asm["ttgir"]
+    if not loop:
+        yield "has no tensor-core instruction in a loop"
+    if not re.search(r"\bLDG(STS)?\.[\w.]*128", loop):
+        yield "has no 128-bit load in its loop"
+    if binary.name == "_multiply":
+        if not re.search(r"async_copy_global_to_local .*contiguity = 4 .*x(16|32)x!tt.ptr<i32>", ir):
+            yield "does not prefetch its codes 128 bits at a time"
+        if gpu.capability != 100 and re.search(r"\bSTSM?\b", loop):  # sm_100 takes no operand from registers
+            yield "passes decoded weights through shared memory"
+        if re.search(r"pendings = [1-9]", ir):
+            yield "leaves a dot running while its registers may be overwritten: see numerics.settled"
+
+
+def check(job):
+    """Lines of (whether it is a fault, text)."""
+    capability, dtype, run = job
+    gpu = Compiler(META, f"sm_{capability}", capability, 100, SHARED_KIB[capability] * 1024)
+    run(TritonOps(META, dtype, gpu))
+    lines = []
+    for name, binary in gpu.built.values():
+        listing = disassemble(binary)
+        found = ", ".join(faults(binary, listing, gpu))
+        usage = f"{re.search(r'REG:(.+?) ', listing)[1]} registers, {binary.metadata.shared} shared"
+        lines.append((bool(found), f"{gpu.name} {dtype} {name}: {found or usage}"))
+    return lines
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_KIB))
+    parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and shared memory")
+    options = parser.parse_args()
+    if INTERPRETED:
+        parser.error("unset TRITON_INTERPRET")
+    jobs = [
+        (capability, dtype, run)
+        for run in (run_products, run_attention, run_the_rest)
+        for capability in options.capabilities
+        for dtype in (torch.float16, torch.bfloat16)[: 2 if capability >= 80 else 1]
+    ]
+    verdicts = []
+    with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:
+        for lines in pool.imap_unordered(check, jobs):
+            for is_fault, text in lines:
+                verdicts.append(is_fault)
+                if is_fault or options.verbose:
+                    print("FAULT" if is_fault else "ok   ", text, flush=True)
+    print(f"Compiled {len(verdicts)} kernels with Triton {triton.__version__}; {sum(verdicts)} have faults.")
+    sys.exit(any(verdicts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quantserve_kernels.cuda import TritonOps
+from tests.support.gpu_checks import assert_near, strided
+from tests.support.gpu_inputs import PAGE, make_batch
+
+MIXED = [(1, 70), (40, 75), (3, 3), (9, 9), (1, 0), (8, 17)]
+
+
+def filled_cache(ops, batch, kv_heads, dim, fp8_scales=None):
+    """Random within each context and NaN beyond, where a reused page may hold anything."""
+    cache = ops.new_cache(batch.block_tables.numel(), PAGE, kv_heads, dim, fp8_scales)
+    at = torch.arange(batch.block_tables.shape[1] * PAGE, device=ops.device)
+    stale = torch.empty(len(cache.keys), PAGE, dtype=torch.bool, device=ops.device)
+    stale[batch.block_tables.flatten().long()] = (at >= batch.context_lengths[:, None]).view(-1, PAGE)
+    for pages in cache.keys, cache.values:
+        pages.copy_(torch.randn(pages.shape, device=ops.device).masked_fill(stale[:, None, :, None], torch.nan))
+    return cache
+
+
+def assert_attends(ops, reference, sequences, heads, kv_heads, dim, window=None, fp8_scales=None):
+    batch = make_batch(sequences, ops.device)
+    cache, q = filled_cache(ops, batch, kv_heads, dim, fp8_scales), strided(ops, len(batch.slots), heads, dim)
+    scale = 2 * dim**-0.5
+    assert_near(ops.attention(q, cache, batch, scale, window), reference.attention(q, cache, batch, scale, window))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (7, 1, 80)])
+def test_prefill_and_decode_in_one_step(each_ops, reference, heads, kv_heads, dim):
+    assert_attends(each_ops, reference, MIXED, heads, kv_heads, dim)
+
+
+@pytest.mark.parametrize("window", [1, 20])
+def test_sliding_window(ops, reference, window):
+    assert_attends(ops, reference, [(1, 150), (70, 140), (5, 7)], 2, 1, 32, window)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_split_context(ops, reference, window):
+    ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=100))
+    assert_attends(ops, reference, [(1, 400), (2, 129), (1, 0), (10, 12)], 3, 1, 32, window)
+
+
+def test_more_heads_in_a_group_than_rows_in_a_tile(ops, reference):
+    assert_attends(ops, reference, [(1, 20), (2, 5)], 20, 1, 16)
+
+
+def test_float32_queries(device, reference):
+    assert_attends(TritonOps(device, torch.float32), reference, [(10, 20), (1, 5)], 2, 1, 32)
+
+
+@pytest.mark.parametrize("from_bytes", [False, True])
+def test_fp8_cache(each_ops, reference, from_bytes):
+    gpu = replace(each_ops.gpu, capability=min(each_ops.gpu.capability, 80)) if from_bytes else each_ops.gpu
+    ops = TritonOps(gpu.device, each_ops.dtype, gpu)
+    assert_attends(ops, reference, [(1, 70), (12, 30)], 2, 1, 64, fp8_scales=(0.5, 3.0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_scales", [None, (0.5, 3.0)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (24, 4, 256), (9, 3, 64)])
+def test_real_sizes(ops, reference, heads, kv_heads, dim, fp8_scales):
+    for sequences in [(1, 9000)], [(1500, 2100), (1, 4000), (5, 700)], [*[(1, 40)] * 300, (100, 100)]:
+        assert_attends(ops, reference, sequences, heads, kv_heads, dim, fp8_scales=fp8_scales)
+
+
+@pytest.mark.parametrize(("dim", "rotated"), [(128, 128), (80, 20)])
+def test_rope_and_cache(each_ops, reference, dim, rotated):
+    ops, batch = each_ops, make_batch([(2, 17), (1, 0), (1, 5)], each_ops.device)
+    q, k, v = (strided(ops, 4, heads, dim) for heads in (18, 9, 9))
+    angles, expected_q = torch.randn(4, rotated, device=ops.device), q.float()
+    cache, expected = (each.new_cache(6, PAGE, 9, dim) for each in (ops, reference))
+    reference.rope_and_cache(expected_q, k, v, angles, expected, batch)
+    ops.rope_and_cache(q, k, v, angles, cache, batch)
+    assert_near(q, expected_q)
+    assert_near(cache.keys, expected.keys)
+    assert torch.equal(cache.values.float(), expected.values)
+
+
+def test_every_finite_number_is_cached_as_torch_rounds_it_to_fp8(ops):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(ops.dtype).nan_to_num().view(16, 16, 256)
+    batch, v = make_batch([(16, 16)], ops.device), numbers.to(ops.device)
+    cache = ops.new_cache(1, PAGE, 16, 256, (1.0, 3.0))
+    q, angles = strided(ops, 16, 1, 256), torch.ones(16, 2, device=ops.device)
+    ops.rope_and_cache(q, torch.zeros_like(v), v, angles, cache, batch)
+    expected = (numbers.float() / 3).clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert torch.equal(cache.values[0].cpu().transpose(0, 1).float(), expected.float())

@@ -1,0 +1,168 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quantserve_kernels.cuda import TritonOps, matmul, vendor
+from quantserve_kernels.cuda.packing import FORMS, kernel_input
+from quantserve_kernels.ops import Declined
+from quantserve_kernels.weight import ActivationScheme, Codes
+from tests.support.gpu_checks import assert_near, strided
+from tests.support.gpu_inputs import SCHEMES, Scheme, random_weight
+
+
+def product(x, weight, bias=0):
+    return x.float() @ weight.to(x.device).dequantize().t() + bias
+
+
+def test_the_schemes_cover_every_form(ops):
+    assert {ops.pack(random_weight(scheme, 16, 256)).form for scheme in SCHEMES.values()} == set(FORMS)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_code_decodes_exactly(each_ops, name):
+    weight = random_weight(SCHEMES[name], 48, 256)
+    powers = torch.randint(-3, 3, weight.scales.shape).float().exp2()
+    weight = replace(weight, scales=powers, row_scale=None, table=weight.table.to(each_ops.dtype).float())
+    dense = matmul.dequantize(each_ops.gpu, each_ops.pack(weight), 0, 48)
+    assert torch.equal(dense.float().cpu(), weight.dequantize())
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_ragged_edges_with_a_bias_into_a_slice(each_ops, name):
+    ops, weight = each_ops, random_weight(SCHEMES[name], 135, 304)
+    x, bias = strided(ops, 3, 304), torch.randn(135, device=ops.device)
+    out = ops.empty(4, 160)
+    assert_near(ops.linear(x, ops.pack(weight), bias, out[:3, 9:144]), product(x, weight, bias))
+    assert out[3].isnan().all() and out[:, :9].isnan().all() and out[:, 144:].isnan().all()
+
+
+def assert_every_tile_agrees(ops, weight, rows, splits):
+    packed, x = ops.pack(weight), strided(ops, rows, weight.shape[1])
+    expected = product(x, weight)
+    for tile in matmul.tiles(ops.gpu, packed.form):
+        first, again = (ops.empty(rows, weight.shape[0]) for _ in range(2))
+        for out in first, again:
+            ops.methods.fused(tile, splits).run(x, packed, None, out)
+        assert_near(first, expected)
+        assert torch.equal(first, again)
+
+
+@pytest.mark.parametrize("splits", [1, 5])
+def test_every_tile_agrees_and_repeats(ops, splits):
+    assert_every_tile_agrees(ops, random_weight(SCHEMES["int4"], 32, 640), 19, splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SCHEMES)
+def test_no_race_shows_when_the_gpu_is_full(ops, name):
+    weight = random_weight(SCHEMES[name], 4096, 8192, ops.device)
+    for rows, splits in (1, 16), (16, 8), (100, 3), (1000, 1):
+        assert_every_tile_agrees(ops, weight, rows, splits)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns"),
+    [
+        (Scheme(Codes.INTEGER, 4, 128, zeros=True), 300),  # a short last group, and rows that are not aligned
+        (Scheme(Codes.INTEGER, 4, None, zeros=True), 77),
+        (Scheme(Codes.INTEGER, 4, 96), 288),
+        (Scheme(Codes.INTEGER, 4, 256), 512),
+        (Scheme(Codes.INTEGER, 8, 32, zeros=True), 160),
+        (Scheme(Codes.LOOKUP, 4, 8), 72),  # blocks that straddled rows
+        (Scheme(Codes.E2M1, 4, 32), 160),
+        (Scheme(Codes.E4M3, 8, 128), 320),
+    ],
+)
+def test_any_group_size_and_width(each_ops, scheme, columns):
+    ops, weight = each_ops, random_weight(scheme, 16, columns)
+    x = strided(ops, 2, columns)
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize("columns", [384, 200])
+def test_act_order_whole_and_sharded(ops, columns):
+    weight = random_weight(SCHEMES["int4"], 16, 384)
+    weight = replace(weight, codes=weight.codes[:, :columns], group_index=torch.randperm(384)[:columns] // 128)
+    x = strided(ops, 2, columns)
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
+
+
+def test_scales_beyond_float16(each_ops):
+    ops, weight = each_ops, random_weight(SCHEMES["nvfp4"], 16, 128)
+    sizes = torch.tensor([1e-12, 1e12, 0, 1] * 4)
+    weight = replace(weight, scales=weight.scales * sizes[:, None], row_scale=weight.row_scale / sizes.clamp(min=1e-12))
+    x = strided(ops, 2, 128)
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize("capability", [75, 80])
+def test_the_layout_of_other_chips(ops, capability):
+    ops = TritonOps(ops.device, torch.float16, replace(ops.gpu, capability=capability))
+    for name in "nvfp4", "nf4", "w8a8":
+        weight, x = random_weight(SCHEMES[name], 32, 256), strided(ops, 32, 256)
+        packed = ops.pack(weight)
+        for method in ops.methods.candidates(packed, 32):
+            out = ops.empty(32, 32)
+            method.run(x, packed, None, out)
+            assert_near(out, product(x, weight), 0.03 if method.rounds_inputs else None)
+
+
+def test_dequantizing_in_pieces(ops, monkeypatch):
+    monkeypatch.setattr(vendor, "_MOST_DEQUANTIZED", 256 * 144)
+    weight, x, bias = random_weight(SCHEMES["nf4"], 300, 144), strided(ops, 5, 144), torch.randn(300, device=ops.device)
+    for out in ops.empty(5, 300), ops.empty(5, 300, torch.float32):
+        vendor.dequantized(ops.gpu, x, ops.pack(weight), bias, out)
+        assert_near(out, product(x, weight, bias))
+
+
+@pytest.mark.parametrize("static_scale", [None, 0.02])
+@pytest.mark.parametrize(("name", "largest"), [("w8a8", 127), ("fp8", 448)])
+@pytest.mark.parametrize("outputs", [48, 41])
+def test_8_bit_activations_round_as_the_checkpoint_says(ops, name, largest, static_scale, outputs):
+    dtype = SCHEMES[name].activations
+    weight = random_weight(SCHEMES[name], outputs, 272)
+    weight = replace(weight, activations=ActivationScheme(dtype, static_scale))
+    packed, x, bias = ops.pack(weight), strided(ops, 3, 272), torch.randn(outputs, device=ops.device)
+    if not vendor.takes_8_bit_activations(ops.gpu, packed):
+        pytest.skip(f"{ops.gpu.name} has no fp8")
+    wide = x.float().cpu()  # a GPU's torch divides by multiplying, which rounds differently
+    scale = static_scale or wide.abs().amax(1, keepdim=True) / largest
+    scaled = wide / scale
+    rounded = scaled.round().clamp(-128, 127) if dtype == torch.int8 else scaled.clamp(-448, 448).to(dtype).float()
+    out = ops.empty(3, outputs)
+    vendor.eight_bit(ops.gpu, kernel_input(ops.gpu, x, packed), packed, bias, out)
+    assert_near(out, product((rounded * scale).to(ops.device), weight, bias), 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_dense_weights_and_float32_results(device, dtype):
+    ops = TritonOps(device, dtype)
+    x, bias, quantized = strided(ops, 3, 128), torch.randn(24, device=device), random_weight(SCHEMES["int4"], 24, 128)
+    for weight in quantized, quantized.dequantize():
+        for out in ops.empty(3, 40)[:, 8:32], ops.empty(3, 24, torch.float32):
+            assert_near(ops.linear(x, ops.pack(weight), bias, out), product(x, quantized, bias))
+            assert_near(ops.linear(x, ops.pack(weight), None, out), product(x, quantized))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "stored_bits"),
+    [
+        (SCHEMES["int4"], 4 + 16 / 128),
+        (SCHEMES["int4-g32"], 4 + 16 / 32),
+        (Scheme(Codes.INTEGER, 4, 32, zeros=True), 4 + 20 / 32),
+        (Scheme(Codes.INTEGER, 4, None), 4),
+        (SCHEMES["nf4"], 4 + 8 / 64),
+        (SCHEMES["nvfp4"], 4 + 8 / 16),
+        (Scheme(Codes.E2M1, 4, 32), 4 + 8 / 32),
+        (SCHEMES["w8a8"], 8),
+        (Scheme(Codes.E4M3, 8, 128), 8),
+    ],
+)
+def test_the_packing_is_about_as_small_as_the_checkpoint(ops, scheme, stored_bits):
+    assert ops.pack(random_weight(scheme, 64, 2048)).nbytes <= 1.15 * 64 * 2048 * stored_bits / 8
+
+
+def test_an_unknown_form_is_declined(ops):
+    with pytest.raises(Declined, match="8-bit lookup"):
+        ops.pack(random_weight(Scheme(Codes.LOOKUP, 8, 32), 16, 32))

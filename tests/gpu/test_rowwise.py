@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from tests.support.gpu_checks import assert_near, strided
+
+
+@pytest.mark.parametrize("shape", [(1100,), (11, 96)])
+def test_rms_norm_also_in_place(each_ops, reference, shape):
+    ops, x = each_ops, strided(each_ops, 3, *shape)
+    weight = torch.randn(shape[-1], device=ops.device)
+    expected = reference.rms_norm(x, weight, 0.1)
+    assert_near(ops.rms_norm(x, weight, 0.1), expected)
+    ops.rms_norm(x, weight, 0.1, out=x)
+    assert_near(x, expected)
+
+
+def test_add_rms_norm(each_ops, reference):
+    ops, x, residual = each_ops, strided(each_ops, 3, 200), strided(each_ops, 3, 200)
+    weight, total = torch.randn(200, device=ops.device), x + residual
+    assert_near(ops.add_rms_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
+    assert torch.equal(residual, total)
+
+
+@pytest.mark.parametrize("op", ["silu_mul", "sigmoid_mul"])
+def test_gates(each_ops, reference, op):
+    gate, x = strided(each_ops, 2, 1030).mul_(4), strided(each_ops, 2, 1030)
+    assert_near(getattr(each_ops, op)(gate, x), getattr(reference, op)(gate, x))
+
+
+@pytest.mark.parametrize("size", [2, 32, 8192])
+def test_hadamard(ops, reference, size):
+    x = strided(ops, 2, 2 * size)
+    assert_near(ops.hadamard(x, size), reference.hadamard(x, size))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
+def test_embed_gives_zeros_outside_the_table(ops, reference, dtype):
+    table = (30 * torch.randn(5, 1030, device=ops.device)).clamp(-127, 127).to(dtype)
+    row_scale = torch.rand(5, device=ops.device) if dtype == torch.int8 else None
+    ids = torch.tensor([9, 10, 14, 15, 12], dtype=torch.int32, device=ops.device)
+    assert torch.equal(ops.embed(ids, table, 10, row_scale), reference.embed(ids, table, 10, row_scale).to(ops.dtype))

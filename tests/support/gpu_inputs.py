@@ -1,0 +1,67 @@
+"""Random inputs for the Triton kernels' tests, their compilation and their benchmark. Needs only torch."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from quantserve_kernels.ops import Batch
+from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight, standard_table
+
+PAGE = 16
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: Codes
+    bits: int
+    group_size: int | None  # None: one scale a row
+    zeros: bool = False
+    activations: torch.dtype | None = None
+
+
+SCHEMES = {
+    "int4": Scheme(Codes.INTEGER, 4, 128),
+    "int4-g32": Scheme(Codes.INTEGER, 4, 32),
+    "int4-g64-asym": Scheme(Codes.INTEGER, 4, 64, zeros=True),
+    "nf4": Scheme(Codes.LOOKUP, 4, 64),
+    "nvfp4": Scheme(Codes.E2M1, 4, 16),
+    "w8a8": Scheme(Codes.INTEGER, 8, None, activations=torch.int8),
+    "fp8": Scheme(Codes.E4M3, 8, None, activations=torch.float8_e4m3fn),
+}
+
+
+def random_weight(scheme, rows, columns, device="cpu"):
+    """Each group has its own scale, of either sign, and each row its own size, so that a misplaced one shows."""
+    size = scheme.group_size or columns
+    groups = -(-columns // size)
+    codes = torch.randint(2**scheme.bits, (rows, columns), dtype=torch.uint8, device=device)
+    if scheme.kind is Codes.E4M3:
+        codes = torch.where(codes & 0x7F == 0x7F, 0, codes)  # NaN
+    if scheme.kind is Codes.LOOKUP:
+        table = torch.special.ndtri(torch.linspace(0.03, 0.96, 16)) / 2
+    else:
+        table = standard_table(scheme.kind, scheme.bits)
+    scales = (0.5 + torch.rand(rows, groups, device=device)) * torch.randn(rows, groups, device=device).sign()
+    row_scale = (0.5 + torch.rand(rows, device=device)) / (float(table.nan_to_num().std()) * columns**0.5)
+    half = 2 ** (scheme.bits - 1)
+    zeros = torch.randint(-half, half, (rows, groups), dtype=torch.int8, device=device) if scheme.zeros else None
+    activations = scheme.activations and ActivationScheme(scheme.activations)
+    return QuantWeight(
+        codes, scheme.bits, scheme.kind, table.to(device), scales.half(), size, None, zeros, row_scale, activations
+    )
+
+
+def make_batch(sequences, device, reads=None, writes=None):
+    """`sequences` are (new tokens, context length); a length of 0 is padding. Pages are scattered."""
+    width = max(1, *(-(-length // PAGE) for _, length in sequences))
+    tables = torch.randperm(len(sequences) * width).view(-1, width).tolist()
+    slots = [
+        table[at // PAGE] * PAGE + at % PAGE if length else -1
+        for table, (count, length) in zip(tables, sequences, strict=True)
+        for at in range(length - count, length)
+    ]
+    counts, lengths = zip(*sequences, strict=True)
+    starts = [0, *accumulate(counts)]
+    columns = slots, starts, lengths, tables, reads or [-1] * len(counts), writes or [-1] * len(slots)
+    return Batch(*(torch.tensor(column, dtype=torch.int32).to(device) for column in columns), max(counts))

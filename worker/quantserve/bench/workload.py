@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 
 from quantserve.errors import OptionError
-from quantserve.options import option
+from quantserve.settings import option
 
 # Ids that every vocabulary has, and words that are one token in most.
 TOKEN_IDS = range(32, 256)

@@ -1,0 +1,148 @@
+"""The gateway in front of `quantserve serve` processes. Reference kernels in float32 make answers comparable."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import time
+from typing import Literal
+
+import httpx
+import pydantic
+import pytest
+from openai import AsyncOpenAI
+
+from quantserve.bench.serving import free_ports, is_healthy
+from quantserve.gateway.discovery import Endpoint
+from tests.support.answers import Answer, resumable_requests
+from tests.support.gateway import chat_model, gateway_for, in_loop
+from tests.support.tiny_models import save_tiny_model
+from tests.support.tokenizers import TEMPLATES, save_tokenizer
+
+HELLO = [{"role": "user", "content": "Hello there"}]
+TOOL_CALL = resumable_requests(40)["tool call"]
+NO_THINKING = TOOL_CALL.pop("extra_body")  # or the random model may think without end
+FLAGS = ["--kernels", "reference", "--dtype", "float32", "--no-verify", "--kv-cache-memory-bytes", "16Mi"]
+
+
+class Replica:
+    def __init__(self, folder):
+        self.port, grpc_port = free_ports(2)
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.endpoint = Endpoint(str(self.port), f"127.0.0.1:{grpc_port}", "key")
+        flags = f"--served-model-name chat --api-key key --port {self.port} --grpc-port {grpc_port}".split()
+        self.process = subprocess.Popen([sys.executable, "-m", "quantserve", "serve", folder, *FLAGS, *flags])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def wait(self):
+        while not is_healthy(self.port):
+            assert self.process.poll() is None
+            time.sleep(0.1)
+        return self
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny_model(
+        folder, "llama", vocab_size=save_tokenizer(folder, TEMPLATES["hermes"]), max_position_embeddings=1024
+    )
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def replica(folder):
+    with Replica(folder) as replica:
+        yield replica.wait()
+
+
+def comparable(reply):
+    """Without what differs between any two calls."""
+    if isinstance(reply, dict):
+        return {k: comparable(v) for k, v in reply.items() if k not in ("id", "created", "cached_tokens")}
+    if isinstance(reply, list):
+        return [comparable(item) for item in reply]
+    return pytest.approx(reply, abs=1e-4) if isinstance(reply, float) else reply
+
+
+@in_loop
+async def test_replies_equal_the_replicas_own(replica):
+    chat = {"messages": HELLO, "max_tokens": 12, "seed": 1} | NO_THINKING
+    cases = [
+        ("/v1/chat/completions", 200, chat | {"n": 3, "logprobs": True, "top_logprobs": 2, "stop": ["e"]}),
+        ("/v1/chat/completions", 200, chat | {"response_format": {"type": "json_object"}, "logit_bias": {"9": 5}}),
+        ("/v1/chat/completions", 200, TOOL_CALL | NO_THINKING),
+        ("/v1/completions", 200, {"prompt": ["héllo", "日本語"], "n": 2, "seed": 2, "echo": True, "logprobs": 1}),
+        ("/v1/completions", 200, {"prompt": [5, 6, 7], "max_tokens": 0, "echo": True, "logprobs": 0}),
+        ("/tokenize", 200, {"messages": HELLO}),
+        ("/detokenize", 200, {"tokens": [40, 50, 60]}),
+        ("/v1/completions", 400, {"prompt": [5] * 2000}),
+        ("/detokenize", 400, {"tokens": [10**6]}),
+        ("/v1/chat/completions", 400, chat | {"logit_bias": {"99999": 1}}),
+    ]
+    async with (
+        gateway_for(chat_model(replica.endpoint)) as front,
+        httpx.AsyncClient(base_url=replica.url, headers={"Authorization": "Bearer key"}, timeout=60) as direct,
+    ):
+        for path, status, body in cases:
+            theirs, ours = [await client.post(path, json=body | {"model": "chat"}) for client in (direct, front.http)]
+            assert (theirs.status_code, ours.status_code) == (status, status), ours.text
+            assert comparable(ours.json()) == comparable(theirs.json())
+        assert comparable((await front.http.get("/v1/models")).json()) == comparable(
+            (await direct.get("/v1/models")).json()
+        )
+
+
+@in_loop
+async def test_the_sdks_helpers_work(replica):
+    class Choice(pydantic.BaseModel):
+        city: Literal["Paris", "Rome"]
+
+    async with gateway_for(chat_model(replica.endpoint)) as front:
+        chat, request = front.openai.chat.completions, {"model": "chat@team", "messages": HELLO, "seed": 3}
+        request["extra_body"] = NO_THINKING
+        parsed = await chat.parse(**request, response_format=Choice)
+        assert (parsed.model, type(parsed.choices[0].message.parsed)) == ("chat@team", Choice)
+        async with chat.stream(**request, response_format=Choice) as stream:
+            streamed = await stream.get_final_completion()
+        assert streamed.choices[0].message.content == parsed.choices[0].message.content
+
+
+@in_loop
+async def test_answers_survive_a_frozen_replica_and_a_killed_one(folder, replica):
+    requests = resumable_requests(120).values()
+    async with AsyncOpenAI(base_url=f"{replica.url}/v1", api_key="key") as direct:
+        undisturbed = await asyncio.gather(*(Answer().read(direct, "chat", request) for request in requests))
+
+    with Replica(folder) as victim:
+        victim.wait()
+        for last_signal in (signal.SIGSTOP, signal.SIGKILL):
+            victim.process.send_signal(signal.SIGCONT)
+            async with gateway_for(chat_model(victim.endpoint), heartbeat_timeout_seconds=3) as front:
+                answers = [Answer() for _ in requests]
+                reading = asyncio.gather(*map(Answer.read, answers, [front.openai] * 4, ["chat"] * 4, requests))
+                # The victim runs only in short bursts, so it cannot finish before we have looked.
+                while not all(answer.under_way for answer in answers) and not reading.done():
+                    victim.process.send_signal(signal.SIGCONT)
+                    time.sleep(0.01)
+                    victim.process.send_signal(signal.SIGSTOP)
+                    await asyncio.sleep(0.01)
+                victim.process.send_signal(last_signal)
+                front.publish([chat_model(victim.endpoint, replica.endpoint)])
+                assert await reading == undisturbed
+                assert front.metric("resumes_total") == len(requests)
+
+
+def test_bench_compares_a_url_with_a_model_that_it_starts(folder, replica):
+    load = ["--model", "chat", "--api-key", "key", "--num-prompts", "2", "--input-len", "9", "--output-len", "5"]
+    command = [sys.executable, "-m", "quantserve", "bench", replica.url, folder, *FLAGS, *load, "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert [(result["input_tokens"], result["output_tokens"]) for result in report["results"]] == [(54, 30)] * 2
+    assert report["ratios"]["ttft_p50_ms"] > 0

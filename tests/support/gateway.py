@@ -1,0 +1,82 @@
+"""A gateway in this process, whose models the test lists by hand."""
+
+import asyncio
+import functools
+from contextlib import asynccontextmanager
+
+import httpx
+from grpc import aio
+from openai import AsyncOpenAI
+
+from quantserve.api.options import ServerOptions
+from quantserve.gateway.discovery import Listing
+from quantserve.gateway.options import GatewayOptions
+from quantserve.gateway.service import Gateway
+from quantserve_proto.inference_pb2_grpc import InferenceStub
+
+
+def in_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run
+
+
+async def until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def chat_model(*endpoints, **more):
+    return Listing("chat", "team", names=("chat",), endpoints=endpoints, **more)
+
+
+class ListedGateway:
+    """Both the gateway's Discovery and its clients."""
+
+    def __init__(self, listings, options):
+        self.publish = None
+        self.stop = asyncio.Event()
+        self._listings = listings
+        self.gateway = Gateway(self, ServerOptions(port=0, grpc_port=0), options)
+
+    async def run(self, publish):
+        self.publish = publish
+        if self._listings is not None:
+            publish(self._listings)
+
+    def age(self):
+        return 0.0
+
+    def metric(self, name, **labels):
+        return self.gateway.server.registry.get_sample_value(
+            f"quantserve_gateway_{name}", {"model": "chat@team"} | labels
+        )
+
+    async def list(self, *endpoints):
+        self.publish([chat_model(*endpoints)])
+        await until(lambda: self.metric("replicas") == len(endpoints))
+
+
+@asynccontextmanager
+async def gateway_for(*listings, synced=True, **options):
+    options = GatewayOptions(**{"internal_port": 0, "drain_delay_seconds": 0} | options)
+    front = ListedGateway(listings if synced else None, options)
+    front.running = asyncio.create_task(front.gateway.run(front.stop))
+    await until(lambda: front.publish or front.running.done())
+    server = front.gateway.server
+    url = f"http://127.0.0.1:{server.http_port}"
+    try:
+        async with (
+            httpx.AsyncClient(base_url=url, timeout=60) as front.http,
+            AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, timeout=60) as front.openai,
+            aio.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel,
+        ):
+            front.grpc = InferenceStub(channel)
+            await until(lambda: all(front.metric("replicas", model=m.id) == len(m.endpoints) for m in listings))
+            yield front
+    finally:
+        front.stop.set()
+        await front.running

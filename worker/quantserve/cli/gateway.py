@@ -1,0 +1,37 @@
+"""`quantserve gateway`."""
+
+import asyncio
+import os
+import signal
+
+import uvloop
+
+from quantserve.api.logs import configure_logging
+from quantserve.api.options import ServerOptions
+from quantserve.cli.flags import with_options
+from quantserve.errors import OptionError
+from quantserve.gateway.cluster import ClusterDiscovery
+from quantserve.gateway.options import GatewayOptions
+from quantserve.gateway.service import Gateway
+from quantserve.kube import Kube
+
+
+@with_options
+def gateway(server_options: ServerOptions, options: GatewayOptions) -> None:
+    """Route HTTP and gRPC to the QuantModels of a cluster. The Helm chart runs this."""
+    configure_logging(server_options.log_format)
+    uvloop.run(_run(server_options, options))
+
+
+async def _run(server_options: ServerOptions, options: GatewayOptions) -> None:
+    stop = asyncio.Event()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    api = Kube()
+    try:
+        worker_key = os.environ.get("QUANTSERVE_WORKER_KEY")
+        if not worker_key:
+            raise OptionError("Set QUANTSERVE_WORKER_KEY to the entry `key` of the chart's worker-key Secret.")
+        await Gateway(ClusterDiscovery(api, options.namespace, worker_key), server_options, options).run(stop)
+    finally:
+        await api.close()

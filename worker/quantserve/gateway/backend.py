@@ -1,0 +1,115 @@
+"""The cluster as a Backend. It relays events as they are, and notes just enough of them to resume."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from quantserve.api.backend import Caller, Events
+from quantserve.api.errors import ApiError
+from quantserve.gateway.directory import Directory
+from quantserve.gateway.options import GatewayOptions
+from quantserve.gateway.placement import Placement
+from quantserve.gateway.pool import Pool
+from quantserve.gateway.replica import Attempt
+from quantserve.gateway.routing import Affinity
+from quantserve_proto import inference_pb2 as pb
+from quantserve_proto.relay_pb2 import RelayRequest
+
+log = logging.getLogger(__name__)
+
+
+class GatewayBackend:
+    def __init__(self, directory: Directory, options: GatewayOptions) -> None:
+        self._directory = directory
+        self._options = options
+
+    async def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
+        pool = self._directory.find(request.model, caller)
+        placement = Placement(pool, self._options, Affinity.of(request))
+        transcript = _Transcript(request, pool)
+        with pool.request():
+            while transcript.usage is None:
+                replica = await placement.next()
+                if replica is None:
+                    if transcript.begun:
+                        yield pb.GenerateEvent()
+                    continue
+                accepted = False
+                try:
+                    call = replica.relay.Generate(transcript.relay, metadata=replica.metadata(caller))
+                    with Attempt(replica, call):
+                        async for event in call:
+                            kind = event.WhichOneof("kind")
+                            if kind == "delta":
+                                transcript.add(event.delta)
+                            elif kind == "usage":
+                                transcript.usage = event
+                                continue
+                            elif kind == "start":
+                                accepted = True
+                                if transcript.begun:
+                                    pool.resumes.inc()
+                                    log.info("Request %s goes on at %s", caller.request_id, replica.endpoint.address)
+                                    continue
+                                placement.begin_answer(event.start.fingerprint)
+                                transcript.begin(event.start)
+                            yield event
+                    if transcript.usage is None:
+                        raise ApiError(503, "The replica's answer broke off.")
+                except ApiError as error:
+                    if transcript.usage is None:
+                        placement.failed(replica, error, accepted=accepted)
+        yield transcript.usage
+
+    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+        return await self._ask("Tokenize", request, caller)
+
+    async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
+        return await self._ask("Detokenize", request, caller)
+
+    async def list_models(self, caller: Caller) -> list[pb.Model]:
+        return self._directory.models(caller)
+
+    async def _ask(self, method: str, request: pb.TokenizeRequest | pb.DetokenizeRequest, caller: Caller) -> Any:
+        pool = self._directory.find(request.model, caller)
+        placement = Placement(pool, self._options, Affinity())
+        request.model = ""
+        with pool.request():
+            while True:
+                if replica := await placement.next():
+                    call = getattr(replica.inference, method)(request, metadata=replica.metadata(caller))
+                    try:
+                        with Attempt(replica, call):
+                            return await call
+                    except ApiError as error:
+                        placement.failed(replica, error, accepted=False)
+
+
+class _Transcript:
+    """What the client has been given, kept as the request that would continue from there."""
+
+    def __init__(self, request: pb.GenerateRequest, pool: Pool) -> None:
+        self.relay = RelayRequest(request=request)
+        self.relay.request.model = ""  # the replica's own, whatever the client calls it
+        self.begun = False
+        self.usage: pb.GenerateEvent | None = None
+        self._name = request.model
+        self._pool = pool
+        self._progress = self.relay.progress
+        self._arrived = time.monotonic()
+
+    def begin(self, start: pb.Start) -> None:
+        """Keep the resume state, and make the event fit for the client."""
+        self.begun = True
+        self.relay.resume_state, start.resume_state = start.resume_state, b""
+        start.model = self._name
+
+    def add(self, delta: pb.Delta) -> None:
+        if not self._progress:
+            self._pool.first_token.observe(time.monotonic() - self._arrived)
+        progress = self._progress[delta.choice]
+        progress.token_ids.extend(delta.token_ids)
+        if delta.finish_reason:
+            progress.finished = True

@@ -1,0 +1,40 @@
+"""What the gateway must be told about the models that it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A replica that should get requests."""
+
+    id: str  # the same on every gateway, and never reused
+    address: str  # host:port of its gRPC service
+    key: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    namespace: str
+    created: int = 0  # Unix seconds
+    names: tuple[str, ...] = ()  # those that it holds across namespaces
+    local_names: tuple[str, ...] = ()  # further ones that work as NAME@NAMESPACE
+    endpoints: tuple[Endpoint, ...] = ()
+    state: str = ""  # why it has no replica, for a client that waited in vain
+    hopeless: bool = False  # no replica will come until somebody edits the model
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}@{self.namespace}"
+
+
+class Discovery(Protocol):
+    async def run(self, publish: Callable[[Sequence[Listing]], None]) -> None:
+        """Publish all models once they are known, and again whenever they change."""
+
+    def age(self) -> float:
+        """Seconds since what was published was last known to be current."""

@@ -1,0 +1,19 @@
+"""The gateway's own flags."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from quantserve.settings import option
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    namespace: tuple[str, ...] = option((), "A namespace whose models to serve; may repeat. Default: all.")
+    api_keys_dir: str | None = option(None, "A folder of keys, one a file, named NAME or NAME.NAMESPACE[.NAMESPACE].")
+    internal_port: int = option(9090, "The port of /metrics, and of what the operator reads.", minimum=0)
+    hold_seconds: float = option(300.0, "How long a request may wait for a replica.", minimum=0)
+    max_held_requests: int = option(1024, "The most requests that may wait for one model.", minimum=0)
+    heartbeat_timeout_seconds: float = option(10.0, "Silence after which a replica's streams move on.", minimum=0.1)
+    drain_delay_seconds: float = option(10.0, "After SIGTERM, how long to go on taking connections.", minimum=0)
+    drain_seconds: float = option(300.0, "After that, how long requests may take to finish.", minimum=0)

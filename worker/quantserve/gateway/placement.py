@@ -1,0 +1,83 @@
+"""One request's search for a replica: where to try next, how long to wait, and when to give up."""
+
+from __future__ import annotations
+
+import time
+
+from quantserve.api.backend import HEARTBEAT_SECONDS
+from quantserve.api.errors import ApiError
+from quantserve.gateway.options import GatewayOptions
+from quantserve.gateway.pool import Pool
+from quantserve.gateway.replica import Replica
+from quantserve.gateway.routing import Affinity, choose
+
+MAX_RESUMES = 2  # so that a request which kills its replica cannot kill them all
+RETRY_AFTER_SECONDS = 5
+
+
+class Placement:
+    def __init__(self, pool: Pool, options: GatewayOptions, affinity: Affinity) -> None:
+        self._pool = pool
+        self._options = options
+        self._affinity = affinity
+        self._deadline = time.monotonic() + options.hold_seconds
+        self._fingerprint: str | None = None  # set once the answer has begun
+        self._full: dict[Replica, ApiError] = {}
+        self._admitted = False
+        self._losses = 0
+
+    def begin_answer(self, fingerprint: str) -> None:
+        """From now on only the same model can go on, and the request is never turned away for lack of room."""
+        self._fingerprint = fingerprint
+        self._admitted = True
+
+    async def next(self) -> Replica | None:
+        """The replica to try; or None after a wait, which is short enough for the caller to send heartbeats."""
+        candidates = {
+            replica.endpoint.id: replica
+            for replica in self._pool.answering()
+            if self._fits(replica) and replica not in self._full
+        }
+        if candidates:
+            return candidates[choose({id: len(replica.calls) for id, replica in candidates.items()}, self._affinity)]
+        self._check_worth_waiting()
+        self._admitted = True
+        self._full.clear()
+        await self._pool.wait(min(HEARTBEAT_SECONDS, self._deadline - time.monotonic()))
+        return None
+
+    def failed(self, replica: Replica, error: ApiError, *, accepted: bool) -> None:
+        """Raise, unless the request should be tried again. `accepted`: the replica had sent its `start`."""
+        if error.status == 429:
+            self._full[replica] = error
+        elif error.status != 503:
+            raise error
+        elif accepted or error.code is None:  # a refusal has a code; anything else, this request may have caused
+            self._losses += 1
+            if self._losses > MAX_RESUMES:
+                message = (
+                    f"{self._losses} replicas failed during this request, so it is not tried again. The last: {error}"
+                )
+                raise ApiError(500, message, code="too_many_resumes") from error
+            self._deadline = time.monotonic() + self._options.hold_seconds
+
+    def _fits(self, replica: Replica) -> bool:
+        return self._fingerprint in (None, replica.info.fingerprint)
+
+    def _check_worth_waiting(self) -> None:
+        pool, listing = self._pool, self._pool.listing
+        if self._full and self._fingerprint is None:
+            raise next(iter(self._full.values()))
+        if pool.answering() and not any(map(self._fits, pool.replicas.values())):
+            raise self._unavailable("model_changed", "has changed, and no replica can finish this answer. Ask again")
+        if listing.hopeless:
+            raise self._unavailable("model_stopped", f"has no replica: {listing.state}")
+        if time.monotonic() >= self._deadline:
+            why = listing.state or "its replicas do not answer"
+            raise self._unavailable("model_not_ready", f"had no replica for {self._options.hold_seconds:g} s: {why}")
+        if not self._admitted and pool.held >= self._options.max_held_requests:
+            raise self._unavailable("too_many_held", f"has no replica, and {pool.held} requests wait for it already")
+
+    def _unavailable(self, code: str, predicate: str) -> ApiError:
+        message = f"The model {self._pool.listing.id} {predicate.rstrip('.')}."
+        return ApiError(503, message, code=code, retry_after=RETRY_AFTER_SECONDS)

@@ -31,6 +31,7 @@ class Checkpoint:
     commit: str | None = None  # on the hub
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
+    unreadable: frozenset[str] = frozenset()  # tensors of the index whose absence `problems` explains
 
     def read(self, tensor: str | TensorInfo, rows: range | None = None, columns: range | None = None) -> Tensor:
         """A tensor in its stored type, or slices of its first two dimensions."""

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
-from quantserve.checkpoint.shards import weight_files
+from quantserve.checkpoint.shards import read_tensors, weight_files
 from quantserve.errors import CheckpointError, Problem
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -74,7 +74,7 @@ class HubFiles(Files):
 
 
 def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
-    """The model's files: local ones if they are cached or `download` is set."""
+    """The model's files: local ones if they are cached, or if they are sound and `download` is set."""
     cache = _Cache(repo, revision or "main")
     cached = cache.snapshot()
     whole = cached if cached and _has_weights(LocalFiles(cached)) else None
@@ -88,12 +88,13 @@ def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
         warning = Problem("using_cache", f"Using commit {whole.name[:12]} from the cache. {error}")
         return Snapshot(LocalFiles(whole), whole.name, [warning])
     local = LocalFiles(cache.folder(remote.commit))
-    if download:
-        cache.download(remote, _side_files(remote))
-        cache.download(remote, [name for name in weight_files(remote) if remote.has(name)])
-        cache.point_to(remote.commit)
-    elif not (_has_weights(local) and all(map(local.has, _side_files(remote)))):
-        return Snapshot(remote, remote.commit)
+    is_cached = _has_weights(local) and all(map(local.has, _side_files(remote)))
+    if not is_cached:
+        # A checkpoint whose headers already show a fault is not worth downloading.
+        if not download or read_tensors(remote).problems:
+            return Snapshot(remote, remote.commit)
+        cache.download(remote, _side_files(remote) + weight_files(remote))
+    cache.point_to(remote.commit)
     return Snapshot(local, remote.commit)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantserve.checkpoint.checkpoint import Checkpoint
 from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
+from quantserve.checkpoint.meta import read_meta_checkpoint
 from quantserve.checkpoint.settings import read_quantization
 from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, unsupported_file, weight_files
 from quantserve.errors import CheckpointError
@@ -60,9 +61,11 @@ def _local_folder(model: str) -> Path | None:
 
 def _read(name: str, files: Files) -> Checkpoint:
     if META_WEIGHTS in weight_files(files):
-        raise unsupported_file(META_WEIGHTS)
+        return read_meta_checkpoint(name, files)
     config = files.read_json("config.json")
     if config is None:
         raise CheckpointError.of("missing_config", f"{name} has no config.json. {DOWNLOAD_AGAIN}")
-    tensors, problems = read_tensors(files)
-    return Checkpoint(name, files, config, read_quantization(files, config), tensors, problems=problems)
+    tensors, problems, unreadable = read_tensors(files)
+    return Checkpoint(
+        name, files, config, read_quantization(files, config), tensors, problems=problems, unreadable=unreadable
+    )

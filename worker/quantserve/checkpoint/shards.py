@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files
 from quantserve.checkpoint.header import read_header
@@ -41,13 +42,19 @@ def weight_files(files: Files) -> list[str]:
     raise _no_weights(names, candidates)
 
 
-def read_tensors(files: Files) -> tuple[dict[str, TensorInfo], list[Problem]]:
-    """The tensors of every sound file, and what is wrong with the others."""
+class Contents(NamedTuple):
+    tensors: dict[str, TensorInfo]  # of every sound file
+    problems: list[Problem]
+    unreadable: frozenset[str]  # listed in the index and not found; `problems` says why
 
+
+def read_tensors(files: Files) -> Contents:
     def header_or_error(file: str) -> dict[str, TensorInfo] | CheckpointError:
         try:
             return read_header(files, file)
         except CheckpointError as error:
+            if error.problems[0].code.startswith("hub_"):  # no fault of this file's
+                raise
             return error
 
     index, wanted = _read_index(files), weight_files(files)
@@ -66,7 +73,7 @@ def read_tensors(files: Files) -> tuple[dict[str, TensorInfo], list[Problem]]:
     if absent := [name for name, file in index.items() if name not in tensors and isinstance(headers[file], dict)]:
         message = f"The index lists {some_of(absent)}, which no weight file holds. {DOWNLOAD_AGAIN}"
         problems.append(Problem("missing_tensor", message))
-    return tensors, problems
+    return Contents(tensors, problems, frozenset(index.keys() - tensors.keys()))
 
 
 def some_of(names: list[str], most: int = 5) -> str:

@@ -38,12 +38,29 @@ _GAP_WORTH_A_SEEK = 8 << 10
 
 
 @dataclass(frozen=True)
+class Strided:
+    """How a PyTorch file holds a tensor that was saved as a view, in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def extent(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_row_major(self) -> bool:
+        return all(size == 1 or self.strides[i] == math.prod(self.shape[i + 1 :]) for i, size in enumerate(self.shape))
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     dtype: str  # a key of DTYPES
     shape: tuple[int, ...]
     file: str
     offset: int  # from the start of the file
     paired_head_dim: int | None = None  # rows are stored in heads of this size, with RoPE's pairs adjacent
+    strided: Strided | None = None
 
     @property
     def numel(self) -> int:
@@ -73,6 +90,8 @@ def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: ran
     rows, columns = _within(rows, height), _within(columns, width)
     if info.paired_head_dim:
         return _read_unpaired(files, info, info.paired_head_dim, rows, columns)
+    if info.strided:
+        return _read_strided(files, info, info.strided, rows, columns)
     cell = math.prod(info.shape[2:]) * info.itemsize
     stride, start, stop = width * cell, columns.start * cell, columns.stop * cell
     shape = (len(rows), len(columns), *info.shape[2:])[: len(info.shape)]
@@ -103,6 +122,13 @@ def _within(span: range | None, size: int) -> range:
     if span.step != 1 or not 0 <= span.start <= span.stop <= size:
         raise IndexError(f"{span} is not a slice of {size} elements")
     return span
+
+
+def _read_strided(files: Files, info: TensorInfo, layout: Strided, rows: range, columns: range) -> Tensor:
+    flat = read_tensor(files, replace(info, shape=(layout.extent,), strided=None), None, None)
+    whole = flat.as_strided(layout.shape, layout.strides).reshape(info.shape)
+    slices = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+    return whole[slices[: whole.ndim]].contiguous()
 
 
 def _read_unpaired(files: Files, info: TensorInfo, head_dim: int, rows: range, columns: range) -> Tensor:

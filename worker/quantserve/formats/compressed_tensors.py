@@ -32,12 +32,13 @@ _FOLDED_TRANSFORMS = ("weight_input", "weight_output")
 
 def describe(module: Module) -> ScaledWeight | None:
     is_unpacked = module.method == "compressed-tensors" and module.dtype_of("weight") in ("I8", "F8_E4M3")
-    if "weight_packed" not in module and not is_unpacked:
+    is_packed = any(suffix in module for suffix in ("weight_packed", "weight_global_scale"))
+    if not (is_packed or is_unpacked or ("weight_shape" in module and "weight" not in module)):
         return None
     scheme = _scheme_for(module)
     weights = section(scheme, "weights")
     module.claim_if_present("weight_shape", ["I64", "I32"], (2,))
-    if module.dtype_of("weight_packed") == "U8":
+    if module.dtype_of("weight_packed") == "U8" or "weight_global_scale" in module:
         return _describe_fp4(module)
 
     if is_unpacked:

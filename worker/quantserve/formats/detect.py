@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.tensors import FLOATS
-from quantserve.formats import awq, bitsandbytes, compressed_tensors, dense, fp8, gptq, modelopt, on_load
+from quantserve.formats import awq, bitsandbytes, compressed_tensors, dense, fp8, gptq, meta, modelopt, on_load
 from quantserve.formats.kv_cache import is_kv_scale
 from quantserve.formats.module import Module
 from quantserve.formats.stored import StoredWeight
 
 # Each returns None unless the module is its own. The more particular come first.
 _FORMATS = (
+    meta.describe,
     bitsandbytes.describe,
     awq.describe,
     gptq.describe,

@@ -9,7 +9,7 @@ from typing import Any
 from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.shards import some_of
 from quantserve.errors import CheckpointError, Problem
-from quantserve.formats import awq, bitsandbytes, compressed_tensors, gptq, modelopt
+from quantserve.formats import awq, bitsandbytes, compressed_tensors, gptq, meta, modelopt
 from quantserve.formats.module import USE_ANOTHER, matches, names
 from quantserve.formats.on_load import SCHEMES
 
@@ -31,6 +31,7 @@ _METHODS = {
         (), lambda c: compressed_tensors.weight_types(c.quantization), compressed_tensors.unsupported_feature
     ),
     "fp8": Method((), lambda c: {"fp8"}),
+    "meta": Method((), lambda c: {"int4"}, meta.unsupported_feature),
     "modelopt": Method(
         ("modelopt-fp4", "modelopt-mixed"),
         lambda c: modelopt.weight_types(c.quantization),
@@ -105,10 +106,6 @@ def _cross_check(checkpoint: Checkpoint, quantized: list[str]) -> list[Problem]:
 
 def _scheme_to_apply(checkpoint: Checkpoint, flag: str, is_quantized: bool) -> str | None:
     wanted = flag.strip().lower().replace("_", "-")
-    known = {*SCHEMES, *_METHODS, *(alias for method in _METHODS.values() for alias in method.aliases)}
-    if wanted not in known:
-        message = f"--quantization {flag} is unknown. Leave it out, or choose from {', '.join(SCHEMES)}."
-        raise CheckpointError.of("unknown_quantization", message)
     name = checkpoint.quantization.get("quant_method")
     if not is_quantized and (name is None or not checkpoint.problems):
         if wanted in SCHEMES or wanted == "bitsandbytes":

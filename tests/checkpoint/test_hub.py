@@ -1,0 +1,193 @@
+"""huggingface_hub's real client against a small local hub."""
+
+import errno
+import os
+import shutil
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from huggingface_hub import constants, file_download
+
+from quantserve.checkpoint import open_checkpoint, side_files
+from quantserve.errors import CheckpointError
+from tests.support.checkpoints import save
+from tests.support.hub import REPO, Hub
+from tests.support.threaded_ranks import plan_for
+
+SHARD = "model-00002-of-00002.safetensors"
+
+
+def write_model(folder, value):
+    save(folder, {"value": value}, {name: torch.full((512, 512), value) for name in ("a", "b")}, shards=2)
+    for name in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin", "modeling_custom.py"):
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as hub:
+        hub.publish(write_model(tmp_path / "first", 1.0))
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield hub
+
+
+def failure(model=REPO, revision=None, download=True):
+    with pytest.raises(CheckpointError) as caught:
+        open_checkpoint(model, revision, download=download)
+    return caught.value.problems[0].code
+
+
+def test_headers_are_read_by_range_and_nothing_is_stored(hub, tmp_path):
+    checkpoint = open_checkpoint(REPO, download=False)
+    assert (checkpoint.commit, checkpoint.config, set(checkpoint.tensors)) == (hub.head, {"value": 1.0}, {"a", "b"})
+    assert hub.bytes_sent < 150_000 and not (tmp_path / "cache").exists()
+    assert checkpoint.fingerprint == open_checkpoint(REPO, download=True).fingerprint
+
+
+@pytest.mark.parametrize("name", ["tiny/gptq-4bit", "tiny/bnb-nf4-double", "meta/qlora"])
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_a_plan_from_the_hub_equals_one_from_the_folder(hub, name, ignores_ranges):
+    folder = Path(__file__).parents[1] / "fixtures" / name
+    hub.publish(folder)
+    hub.ignores_ranges = ignores_ranges
+    remote, local = plan_for(REPO), plan_for(folder)
+    assert (remote.problems, remote.checkpoint.tensors) == ([], local.checkpoint.tensors)
+    assert name == "meta/qlora" or len(hub.requests) <= 7  # a zip has a header for each tensor
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    assert open_checkpoint(REPO, download=True).read("b").eq(1).all()
+    assert not [path for path in hub.requests if path.endswith((".bin", ".py"))]
+    hub.requests.clear()
+    assert (side_files(REPO) / "chat_template.jinja").exists()
+    open_checkpoint(REPO, download=True)
+    assert not [path for path in hub.requests if "/resolve/" in path]
+
+
+def test_side_files_come_without_the_weights(hub):
+    folder = side_files(REPO)
+    assert folder.name == hub.head and (folder / "tokenizer.json").exists() and not (folder / SHARD).exists()
+    hub.outage = 503
+    assert side_files(REPO) == folder
+    assert failure() == "hub_unreachable"
+
+
+def test_a_cached_commit_starts_without_a_single_request(hub):
+    commit = open_checkpoint(REPO, download=True).commit
+    hub.requests.clear()
+    assert open_checkpoint(REPO, commit, download=True).warnings == []
+    assert side_files(REPO, commit).name == commit
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("outage", [503, 429, "hang up"])
+def test_a_cached_branch_outlives_an_outage(hub, outage):
+    hub.outage = outage
+    assert failure() == "hub_unreachable"
+    hub.outage = None
+    open_checkpoint(REPO, download=True)
+    hub.outage = outage
+    checkpoint = open_checkpoint(REPO, download=True)
+    assert checkpoint.read("b").eq(1).all() and [warning.code for warning in checkpoint.warnings] == ["using_cache"]
+
+
+def test_a_failed_update_leaves_the_cached_commit_in_place(hub, tmp_path):
+    old = open_checkpoint(REPO, download=True).commit
+    new = hub.publish(write_model(tmp_path / "second", 2.0))
+    hub.refused_files = {SHARD}
+    assert failure() == "hub_unreachable"
+    side_files(REPO)
+    hub.outage = 503
+    assert open_checkpoint(REPO, download=True).commit == old
+    assert failure(revision=new) == "hub_unreachable"
+    hub.outage, hub.refused_files = None, set()
+    assert open_checkpoint(REPO, download=True).read("b").eq(2).all()
+
+
+def test_a_shard_that_the_hub_lacks_is_named_before_any_weight_is_fetched(hub):
+    del hub.commits[hub.head][SHARD]
+    (problem,) = open_checkpoint(REPO, download=True).problems
+    assert problem.code == "missing_file" and SHARD in problem.message
+    assert hub.bytes_sent < 150_000
+
+
+@pytest.mark.parametrize("download", [False, True])
+@pytest.mark.parametrize(
+    ("model", "revision", "token", "code"),
+    [
+        ("org/other", None, None, "model_not_found"),
+        ("org/other", None, "accepted", "model_not_found"),
+        ("org/a--b", None, None, "model_not_found"),
+        (REPO, "v9", None, "revision_not_found"),
+        (REPO, "../x", None, "revision_not_found"),
+        (REPO, None, None, "hub_token_missing"),
+        (REPO, None, "expired", "hub_token_missing"),
+        (REPO, None, "stranger", "hub_licence_not_accepted"),
+    ],
+)
+def test_refusals_are_told_apart(hub, model, revision, token, code, download, monkeypatch):
+    hub.gated = True
+    monkeypatch.setenv("HF_TOKEN", token or "")
+    assert failure(model, revision, download) == code
+    monkeypatch.setenv("HF_TOKEN", "accepted")
+    assert open_checkpoint(REPO, download=download).problems == []
+
+
+def test_a_full_disk_is_seen_beforehand(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_500_000))
+    assert failure() == "disk_full"
+    assert hub.bytes_sent < 150_000
+
+
+def test_a_disk_that_fills_meanwhile_is_told_from_an_outage(hub, monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(file_download, "http_get", fail)
+    assert failure() == "disk_full"
+
+
+def test_a_cache_that_cannot_be_written_is_told_from_an_outage(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    assert failure() == "cache_not_writable"
+
+
+def fetch_in_a_new_process(tmp_path, **variables):
+    """Mirrors, proxies and CAs are set in the environment, which the client reads once."""
+    script = f"from quantserve.checkpoint import *; open_checkpoint({REPO!r}, download=True)"
+    environment = {"HF_HOME": str(tmp_path / "home"), "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+
+
+def test_a_mirror_with_a_private_ca(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "ca.pem"
+    request = (
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with Hub(tls) as mirror:
+        mirror.publish(write_model(tmp_path / "model", 1.0))
+        assert "point SSL_CERT_FILE" in fetch_in_a_new_process(tmp_path, HF_ENDPOINT=mirror.url).stderr
+        assert fetch_in_a_new_process(tmp_path, HF_ENDPOINT=mirror.url, SSL_CERT_FILE=str(certificate)).returncode == 0
+
+
+def test_every_request_goes_through_the_proxy(tmp_path):
+    with Hub() as origin, Hub() as proxy:
+        proxy.publish(write_model(tmp_path / "model", 1.0))
+        assert fetch_in_a_new_process(tmp_path, HF_ENDPOINT=origin.url, HTTP_PROXY=proxy.url).returncode == 0
+    assert origin.requests == [] and all(path.startswith(origin.url) for path in proxy.requests)

@@ -1,0 +1,84 @@
+"""A hub on the loopback interface, with just the routes that huggingface_hub downloads through."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+REPO = "org/model"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, tls=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.commits, self.head = {}, None
+        self.requests, self.bytes_sent = [], 0
+        self.outage = None  # a status, or "hang up"
+        self.gated = self.ignores_ranges = False
+        self.refused_files = set()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def publish(self, folder):
+        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        self.head = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[self.head] = files
+        return self.head
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Clients hang up on purpose."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(self.path)
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        listing = re.fullmatch(rf"/api/models/{REPO}/revision/(.+)", path)
+        download = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)", path)
+        if hub.outage:
+            return hub.outage == "hang up" or self.reply(hub.outage)
+        if token == "expired":
+            return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+        if not (listing or download):
+            return self.reply(404 if token else 401, {"X-Error-Code": "RepoNotFound"})
+        commit = (listing or download)[1].replace("main", hub.head)
+        if commit not in hub.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[commit]
+        if listing:
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+            return self.reply(200, body=json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
+        if hub.gated and token != "accepted":
+            return self.reply(403 if token else 401, {"X-Error-Code": "GatedRepo"})
+        if download[2] in hub.refused_files and self.command == "GET":
+            return self.reply(400)
+        data = files[download[2]]
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if span and not hub.ignores_ranges:
+            return self.reply(206, headers, data[int(span[1]) : int(span[2]) + 1])
+        return self.reply(200, headers, data)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.server.bytes_sent += len(body)
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

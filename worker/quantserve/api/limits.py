@@ -40,9 +40,8 @@ def check_json_shape(text: bytes, options: ServerOptions, param: str | None = No
     structure, strings = _STRING.subn(b"", text, count=MAX_JSON_VALUES // 2)
     brackets = structure.translate(None, _ALL_BUT_BRACKETS)
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * MAX_JSON_CONTAINERS])
-    deepest = min(options.max_json_depth, 127)
-    if max(depths, default=0) > deepest:
-        _refuse(f"The JSON is nested more than {deepest} deep (--max-json-depth).", param)
+    if max(depths, default=0) > options.max_json_depth:
+        _refuse(f"The JSON is nested more than {options.max_json_depth} deep (--max-json-depth).", param)
     if max(2 * strings, structure.count(b",")) >= MAX_JSON_VALUES or len(brackets) > 2 * MAX_JSON_CONTAINERS:
         raise ApiError(413, "The JSON has too many values. Split the request.", code="request_too_large", param=param)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from quantserve.settings import option
+from quantserve.settings import option, parse_size
 
 MIB = 1 << 20
 
@@ -12,15 +12,17 @@ MIB = 1 << 20
 @dataclass(frozen=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
-    port: int = option(8000, "The HTTP port.", minimum=0)
-    grpc_port: int = option(8001, "The gRPC port.", minimum=0)
+    port: int = option(8000, "The HTTP port.", minimum=0, maximum=65535)
+    grpc_port: int = option(8001, "The gRPC port.", minimum=0, maximum=65535)
     api_key: tuple[str, ...] = option((), "A key that clients must send; may repeat. Default: $QUANTSERVE_API_KEY.")
     ssl_certfile: str | None = option(None, "A PEM certificate chain: serve HTTP and gRPC over TLS.")
     ssl_keyfile: str | None = option(None, "The certificate's PEM private key.")
-    max_body_bytes: int = option(32 * MIB, "The largest request.", minimum=1)
-    max_json_depth: int = option(64, "The deepest nesting of JSON in a request, up to 127.", minimum=8)
+    max_body_bytes: int = option(32 * MIB, "The largest request.", minimum=1, parse=parse_size)
+    max_json_depth: int = option(64, "The deepest nesting of JSON in a request.", minimum=8, maximum=127)
     max_n: int = option(256, "The most answers to one request: n times the number of prompts.", minimum=1)
-    max_schema_bytes: int = option(MIB // 2, "The most JSON schema in one request, tools included.", minimum=1)
+    max_schema_bytes: int = option(
+        MIB // 2, "The most JSON schema in one request, tools included.", minimum=1, parse=parse_size
+    )
     log_format: str = option("text", "How to write logs.", choices=("text", "json"))
 
 
@@ -37,6 +39,6 @@ class ChatOptions:
     reasoning_parser: str = option("auto", "How the model marks its reasoning.", choices=("auto", "none", "qwen3"))
     allowed_media_domains: tuple[str, ...] = option((), "A host that images may be fetched from; may repeat.")
     max_images: int = option(16, "The most images in one request.", minimum=0)
-    max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1)
+    max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1, parse=parse_size)
     max_image_pixels: int = option(50_000_000, "The most pixels in an image, before it is scaled down.", minimum=1)
     max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)

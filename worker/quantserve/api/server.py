@@ -184,7 +184,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
-    except (OSError, OverflowError, ValueError) as error:
+    except (OSError, ValueError) as error:
         cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         remedy = f"Choose another port with {flag} or another address with --host, or stop what is using it."
         raise OptionError(f"Cannot listen on {host}:{port}: {cause}. {remedy}") from None

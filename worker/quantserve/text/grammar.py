@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -46,11 +47,13 @@ def _optional_literal(text: str) -> str:
 class GrammarConstraint:
     """The engine's Constraint."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, end_ids: Set[int]) -> None:
         self._matcher = matcher
+        self._end_ids = end_ids
+        self._past_end = 0  # tokens that the matcher is not shown, because it cannot roll an end token back
 
     def copy(self) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher.deep_copy())
+        return GrammarConstraint(self._matcher.deep_copy(), self._end_ids)
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -58,11 +61,15 @@ class GrammarConstraint:
         return mask
 
     def advance(self, token: int) -> None:
+        if self._past_end or (token in self._end_ids and self._matcher.is_accepting()):
+            self._past_end += 1
+            return
         self._matcher.consume_token(token)
         self._check()
 
     def rollback(self, tokens: int) -> None:
-        self._matcher.rollback(tokens)
+        self._matcher.rollback(max(tokens - self._past_end, 0))
+        self._past_end = max(self._past_end - tokens, 0)
         self._check()
 
     def _check(self) -> None:
@@ -78,6 +85,7 @@ class GrammarCompiler:
         ends = sorted(token for token in end_ids if token < vocab_size)
         if not ends:
             raise InvalidRequest("Structured output needs an end token, and this model names none.", "response_format")
+        self._end_ids = end_ids
         self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
@@ -85,7 +93,7 @@ class GrammarCompiler:
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidRequest(f"The schema in {param} cannot be enforced: {_reason(matcher)}", param)
-        return GrammarConstraint(matcher)
+        return GrammarConstraint(matcher, self._end_ids)
 
 
 class _Vocabulary:
@@ -100,11 +108,16 @@ class _Vocabulary:
         special = {*tokenizer.special_ids, *ends}
         self.special_token_ids = [token for token, raw in enumerate(spelled) if token in special or not raw]
         self.tokens = [raw or b"<padding>" for raw in spelled]
+        self._single_bytes = {raw[0]: token for token, raw in enumerate(spelled) if len(raw) == 1}
 
     def __call__(self, raw: bytes) -> list[int]:
-        text = raw.decode()
-        has_special = any(name in text for name in self._tokenizer.special)
-        return self._tokenizer.encode_literally(text) if has_special else self._tokenizer.encode(text, False)
+        """Tokens that spell exactly the bytes that a grammar forces. A tokenizer may add a space, or normalize."""
+        tokenizer = self._tokenizer
+        for encode in (partial(tokenizer.encode, add_special_tokens=False), tokenizer.encode_literally):
+            ids = encode(raw.decode())
+            if b"".join(map(tokenizer.token_bytes, ids)) == raw and tokenizer.special_ids.isdisjoint(ids):
+                return ids
+        return [self._single_bytes[byte] for byte in raw if byte in self._single_bytes]
 
 
 def _reason(matcher: LLMatcher) -> str:

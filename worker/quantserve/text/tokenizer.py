@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -45,7 +46,7 @@ class Tokenizer:
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_literally(self, text: str) -> list[int]:
-        """Encode text in which the name of a special token is only text."""
+        """Encode the middle of a text, in which the name of a special token is only text."""
         return self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
@@ -86,9 +87,24 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        copy = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        settings = json.loads(self._inner.to_str())
+        for stage in ("normalizer", "pre_tokenizer"):
+            settings[stage] = _without_prefix(settings[stage])
+        copy = tokenizers.Tokenizer.from_str(json.dumps(settings))
         copy.encode_special_tokens = True
         return copy
+
+
+def _without_prefix(stage: Any) -> Any:
+    """A stage of a tokenizer that no longer puts a space before its text."""
+    if isinstance(stage, list):
+        return [kept for each in stage if (kept := _without_prefix(each))]
+    if not isinstance(stage, dict):
+        return stage
+    if stage.get("type") == "Prepend":
+        return None
+    changed = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: changed.get(key, _without_prefix(value)) for key, value in stage.items()}
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:

@@ -5,7 +5,10 @@ Strings stand bare, so only a tool's schema tells the string "1" from the number
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +18,9 @@ from quantserve.text.reader import Reader, Step
 from quantserve.text.tools.format import Calls, Schema, Tools
 
 _END = "\n</parameter>"
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates print them
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_ALTERNATIVES = 256
+_IN_GRAMMAR = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # a schema's classes are ASCII
 
 
 class Qwen3Coder:
@@ -78,13 +81,14 @@ def _read_value(reader: Reader, types: set[str | None], calls: Calls) -> Step[bo
 
 
 def _as_json(text: str, types: set[str | None]) -> str:
-    spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        kind = _TYPES.get(type(json.loads(spelled, parse_constant=str)), "null")
-    except (ValueError, RecursionError):
-        kind = "string"
-    fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
-    return spelled if fits and kind != "string" else json.dumps(text, ensure_ascii=False)
+    for parse in (json.loads, ast.literal_eval):  # some of the templates print values as Python does
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text.strip())
+            kind = _TYPES.get(type(value), "null")
+            fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
+            if fits and kind != "string":
+                return json.dumps(value, allow_nan=False)
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _spell(value: Any) -> str:
@@ -143,7 +147,7 @@ def _value_grammar(rules: Rules, schema: Schema, root: Schema) -> str:
         raise InvalidRequest("A tool has a string with an invalid minLength, maxLength or pattern.", "tools")
     text = [f"/(?s:.{{{shortest},{longest}}})/", r"~/(?s:.*)<\/parameter>(?s:.*)/"]
     if pattern:
-        body = pattern.replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
+        body = re.sub(r"\\.|[/\n]", lambda piece: _IN_GRAMMAR.get(piece[0], piece[0]), pattern)
         before, after = ("" if anchored else "(?s:.*)" for anchored in (body.startswith("^"), body.endswith("$")))
         text.append(f"/{before}({body.removeprefix('^').removesuffix('$')}){after}/")
     return rules.through(_END, f"({' & '.join(text)})")

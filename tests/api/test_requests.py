@@ -1,0 +1,155 @@
+"""What each parameter means to the engine, and how a bad one is refused."""
+
+import json
+
+import pytest
+
+from quantserve.api.options import ChatOptions
+from quantserve.errors import OptionError
+from tests.support.scripted import HELLO, scripted_server
+from tests.support.tokenizers import END, save_tokenizer
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}}
+
+
+def submitted(scripted, path, **body):
+    scripted.engine.say("ok")
+    reply = scripted.http.post(path, json=body)
+    assert reply.status_code == 200, reply.text
+    return scripted.engine.requests[-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0]"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "messages"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+            "messages",
+        ),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 4096}, "messages"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"temperature": 2.5}, "temperature"),
+        ({"n": 257}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"logit_bias": {"400": 1}}, "logit_bias"),
+        ({"stop": ["x"] * 65}, "stop"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [TOOL, TOOL]}, "tools"),
+        (schema_format({"type": "array", "uniqueItems": True}), "response_format"),
+        (schema_format({"description": "x" * 600_000}), "response_format"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        *(({name: 2}, name) for name in ("best_of", "min_tokens", "functions", "reasoning_effort", "made_up")),
+    ],
+)
+def test_a_bad_parameter_is_a_400_that_names_it(scripted, fields, param):
+    reply = scripted.http.post(CHAT, json={"messages": HELLO, "stream": True} | fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
+
+
+@pytest.mark.parametrize("prompt", ["", [], [[]], ["a", ""], [400], [-1], ["a", 1], None])
+def test_a_bad_prompt_is_a_400_and_starts_nothing(scripted, prompt):
+    scripted.engine.script = []
+    reply = scripted.http.post(COMPLETIONS, json={"prompt": prompt})
+    assert reply.status_code == 400 and reply.json()["error"]["param"].startswith("prompt")
+    assert not scripted.engine.held
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b'"\\"' * 100_000],
+    ids=range(7),
+)
+def test_malformed_json_is_a_400(scripted, raw):
+    reply = scripted.http.post(COMPLETIONS, content=raw)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_unknown_models_and_routes_get_openai_errors(scripted):
+    assert scripted.http.get("/v1/models/org/alias").json()["id"] == "org/alias"
+    for reply in (
+        scripted.http.get("/v1/models/no"),
+        scripted.http.post(COMPLETIONS, json={"prompt": "a", "model": "no"}),
+    ):
+        assert (reply.status_code, reply.json()["error"]["code"]) == (404, "model_not_found")
+    assert "/v1/embeddings" in scripted.http.post("/v1/embeddings").json()["error"]["message"]
+    assert scripted.http.get(CHAT).status_code == 405
+
+
+def test_parameters_reach_the_engine(scripted):
+    same = {"seed": 7, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.2}
+    same |= {"presence_penalty": -1, "frequency_penalty": 2}
+    more = {"logit_bias": {"9": -100}, "max_completion_tokens": 2, "max_tokens": 9, "ignore_eos": True}
+    harmless = {"user": "u", "store": False, "best_of": 1, "suffix": None}
+    sampling = submitted(scripted, CHAT, messages=HELLO, stop_token_ids=[8], **same, **more, **harmless).sampling
+    assert {name: getattr(sampling, name) for name in same} == same
+    assert (sampling.logit_bias, sampling.max_tokens, sampling.stop_token_ids) == ({9: -100}, 2, {8})
+
+
+def test_unset_limits_and_seeds(scripted):
+    first, second = (submitted(scripted, CHAT, messages=HELLO) for _ in range(2))
+    assert first.sampling.seed != second.sampling.seed
+    assert first.sampling.max_tokens == scripted.engine.max_model_len - len(first.prompt)
+    assert submitted(scripted, COMPLETIONS, prompt="a").sampling.max_tokens == 16
+
+
+def test_tokenize_gives_the_prompt_that_chat_uses(scripted):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    body = {"messages": [{"role": "developer", "content": parts}], "chat_template_kwargs": {"enable_thinking": False}}
+    tokens = scripted.http.post("/tokenize", json=body).json()["tokens"]
+    assert tokens == submitted(scripted, CHAT, **body).prompt
+    text = scripted.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert text == f"<|im_start|>system\none\ntwo{END}\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("auto", 0.6), ("config", 0.6), ("vllm", 1.0), ("{}/other", 0.2)])
+def test_defaults_come_from_the_generation_config(tmp_path, flag, expected):
+    save_tokenizer(tmp_path)
+    for folder, temperature in ((tmp_path, 0.6), (tmp_path / "other", 0.2)):
+        folder.mkdir(exist_ok=True)
+        (folder / "generation_config.json").write_text(json.dumps({"temperature": temperature}))
+    with scripted_server(tmp_path, ChatOptions(generation_config=flag.format(tmp_path))) as running:
+        assert submitted(running, CHAT, messages=HELLO).sampling.temperature == expected
+        assert submitted(running, CHAT, messages=HELLO, temperature=0).sampling.temperature == 0
+
+
+def test_a_generation_config_that_is_not_there_is_an_error(text_folder):
+    with (
+        pytest.raises(OptionError, match="nowhere"),
+        scripted_server(text_folder, ChatOptions(generation_config="nowhere")),
+    ):
+        pass
+
+
+def test_without_a_template_chat_is_a_clear_400_and_completions_work(tmp_path):
+    save_tokenizer(tmp_path, template=None)
+    with scripted_server(tmp_path) as running:
+        reply = running.http.post(CHAT, json={"messages": HELLO})
+        assert reply.status_code == 400 and "--chat-template" in reply.json()["error"]["message"]
+        assert submitted(running, COMPLETIONS, prompt="a")
+    with scripted_server(tmp_path, ChatOptions(chat_template="<{{ messages[0].content }}>")) as running:
+        assert running.tokenizer.decode(submitted(running, CHAT, messages=HELLO).prompt) == "<Hello>"
+
+
+def test_without_a_tokenizer_token_ids_work(tmp_path):
+    with scripted_server(tmp_path) as running:
+        running.engine.script = [7, 8]
+        body = {"prompt": [1, 2], "max_tokens": 2, "logprobs": 0, "return_token_ids": True}
+        choice = running.http.post(COMPLETIONS, json=body).json()["choices"][0]
+        assert (choice["token_ids"], choice["logprobs"]["tokens"]) == ([7, 8], ["token_id:7", "token_id:8"])
+        for fields in ({"prompt": "a"}, {"stop": "a"}, {"response_format": {"type": "json_object"}}):
+            assert running.http.post(COMPLETIONS, json=body | fields).json()["error"]["code"] == "no_tokenizer"

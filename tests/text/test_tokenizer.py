@@ -1,0 +1,90 @@
+import base64
+import json
+
+import pytest
+import tiktoken
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quantserve.errors import CheckpointError
+from quantserve.text.generation import load_generation_defaults
+from quantserve.text.template import load_chat_template
+from quantserve.text.tokenizer import load_tokenizer
+from tests.support.tokenizers import CORPUS, END, save_tokenizer
+
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.fixture(scope="module")
+def meta(tmp_path_factory):
+    """A folder as Meta publishes it, its tokenizer, and tiktoken's reading of the same ranks."""
+    folder = tmp_path_factory.mktemp("meta")
+    save_tokenizer(folder / "source")
+    source = load_tokenizer(folder / "source")
+    pieces = [bytes([byte]) for byte in range(256)] + [source.token_bytes(token) for token in range(260, 340)]
+    ranks = {piece: rank for rank, piece in enumerate(pieces)}
+    (folder / "tokenizer.model").write_text("".join(f"{base64.b64encode(p).decode()} {r}\n" for p, r in ranks.items()))
+    reference = tiktoken.Encoding("meta", pat_str=LLAMA3_WORDS, mergeable_ranks=ranks, special_tokens={})
+    return folder, load_tokenizer(folder), reference
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*" ".join(CORPUS).split(), " ", "\n", "I'LL", "12345", "🦊"])).map("".join))
+def test_metas_ranks_encode_as_tiktoken_does(meta, text):
+    _, tokenizer, reference = meta
+    ids = tokenizer.encode(text)
+    assert ids == [reference.n_vocab, *reference.encode(text)]
+    assert tokenizer.decode(ids) == text
+
+
+def test_metas_folder_has_the_llama_3_chat_format_and_its_stops(meta):
+    folder, tokenizer, reference = meta
+    bos, end_of_text, start, end, eom, eot = (reference.n_vocab + offset for offset in (0, 1, 6, 7, 8, 9))
+
+    def header(role):
+        return [start, *reference.encode(role), end, *reference.encode("\n\n")]
+
+    ids = load_chat_template(folder, tokenizer).encode([{"role": "user", "content": "Hello"}])
+    assert ids == [bos, *header("user"), *reference.encode("Hello"), eot, *header("assistant")]
+    assert load_generation_defaults(folder, tokenizer).stop_token_ids == {end_of_text, eom, eot}
+
+
+def test_no_files_mean_no_tokenizer(tmp_path):
+    assert load_tokenizer(tmp_path) is None
+    assert load_chat_template(tmp_path, None) is None
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer.model"])
+def test_an_unreadable_tokenizer_names_the_remedy(tmp_path, file):
+    (tmp_path / file).write_bytes(b"\n\x0e\n\x05<unk>")
+    with pytest.raises(CheckpointError, match="--tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_quantizers_saved_truncation_is_ignored(tmp_path):
+    save_tokenizer(tmp_path)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert len(load_tokenizer(tmp_path).encode("x" * 50)) == 50
+
+
+def test_every_files_end_token_counts(tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9], "top_k": 20, "top_p": None}))
+    tokenizer = load_tokenizer(tmp_path)
+    defaults = load_generation_defaults(tmp_path, tokenizer)
+    assert defaults.stop_token_ids == {7, 8, 9, tokenizer.special[END]}
+    assert defaults.sampling == {"top_k": 20}
+
+
+def test_a_long_text_is_refused_only_when_it_is_too_long(tokenizer):
+    text = "the cat is here " * 5000
+    count = len(tokenizer.encode(text))
+    assert not tokenizer.surely_exceeds(text, count)
+    assert tokenizer.surely_exceeds(text, count // 2)

@@ -18,6 +18,9 @@ INLINE Halves load_signed_bytes(const void *from) { return (Halves)_mm_cvtepi8_e
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 
+// Zen broadcasts a float in its load unit, but an integer in one of the pipes that multiply and add.
+INLINE Ints load_to_all_lanes(const void *from) { return (Ints)_mm256_broadcast_ss(from); }
+
 INLINE void store_low_bytes(void *to, Ints x) {
     __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
     _mm_storeu_si64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));

@@ -16,6 +16,7 @@ enum { LANES = 16, WIDE_OFFSET = 128, SMALL_SUMS_ARE_PAIRS = 0 };
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Ints widen_halves(Halves x) { return (Ints)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE Ints load_to_all_lanes(const void *from) { return *(const LooseInt *)from + (Ints){0}; }
 INLINE Halves load_signed_bytes(const void *from) { return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE void store_low_bytes(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE int32_t largest_lane(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }

@@ -5,7 +5,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__OPTIMIZE__) // the loops rely on inlining to be specialized; a debug build would only swell
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#else
+#define INLINE static inline
+#define UNROLLED
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -13,9 +19,15 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Pairs __attribute__((vector_size(4 * LANES))); // two to a lane
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES))); // one to a lane
 
+// For memory of any alignment and type.
+typedef Ints LooseInts __attribute__((aligned(1), may_alias));
+typedef Halves LooseHalves __attribute__((aligned(1), may_alias));
+typedef int32_t LooseInt __attribute__((aligned(1), may_alias));
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats from_float16(Halves x);
 INLINE Ints widen_halves(Halves x);
+INLINE Ints load_to_all_lanes(const void *from);
 INLINE Halves load_signed_bytes(const void *from);
 INLINE void store_low_bytes(void *to, Ints x);
 INLINE int32_t largest_lane(Ints x);

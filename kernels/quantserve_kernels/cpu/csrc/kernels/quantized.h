@@ -135,7 +135,7 @@ INLINE void unpack_quad(Ints weights[2], const uint8_t *from, Coding coding, Int
 }
 
 INLINE Ints start_of(const InputBlock *input, Ints minus_zeros, Variant variant) {
-    Ints start = splat_int(input->start);
+    Ints start = load_to_all_lanes(&input->start);
     if (!variant.has_zeros) return start;
     return sums_pairs(variant.coding) ? (Ints)((Pairs)start * (Pairs)minus_zeros) : dot_pairs(start, minus_zeros);
 }
@@ -154,7 +154,7 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
         Ints weights[2];
         unpack_quad(weights, codes + quad * quad_bytes(stored), stored, table);
         UNROLLED for (int r = 0; r < rows; r++) {
-            Ints x = splat_int(((const LooseInt *)input[r]->codes)[quad]);
+            Ints x = load_to_all_lanes(input[r]->codes + 4 * quad);
             for (int v = 0; v < 2; v++)
                 sums[r][v] = is_wide(variant.coding) ? dot_wide(sums[r][v], weights[v], x)
                                                      : dot_small(sums[r][v], weights[v], x);
@@ -176,15 +176,13 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
             unpack_quad(unpacked[quad], codes + quad * quad_bytes(variant.coding), variant.coding, table);
         codes = (const uint8_t *)unpacked;
     }
-    for (; rows > 0; rows -= ROWS_IN_REGISTERS) {
-        __asm__("" : "+r"(codes) : : "memory"); // leave the weights in memory: the registers are for the sums
-        if (rows >= ROWS_IN_REGISTERS) multiply_block(totals, inputs, 4, codes, BYTES, group, variant, table);
-        else if (rows == 3) multiply_block(totals, inputs, 3, codes, BYTES, group, variant, table);
-        else if (rows == 2) multiply_block(totals, inputs, 2, codes, BYTES, group, variant, table);
-        else multiply_block(totals, inputs, 1, codes, BYTES, group, variant, table);
-        totals += ROWS_IN_REGISTERS;
-        inputs += ROWS_IN_REGISTERS * input_bytes(variant.block);
-    }
+    UNROLLED for (int halvings = 0; halvings < 3; halvings++)
+        for (const int at_once = ROWS_IN_REGISTERS >> halvings; rows >= at_once; rows -= at_once) {
+            __asm__ volatile("" : "+r"(codes) : : "memory"); // leave the weights in memory: registers are for sums
+            multiply_block(totals, inputs, at_once, codes, BYTES, group, variant, table);
+            totals += at_once;
+            inputs += at_once * input_bytes(variant.block);
+        }
 }
 
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows,

@@ -5,7 +5,6 @@
 
 #include "../program.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
 #define OUT_OF_MEMORY "out of memory"
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8 } Type;
@@ -48,10 +47,6 @@ INLINE float largest_of(Floats x) {
     for (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
     return largest;
 }
-
-typedef Ints LooseInts __attribute__((aligned(1), may_alias));
-typedef Halves LooseHalves __attribute__((aligned(1), may_alias));
-typedef int32_t LooseInt __attribute__((aligned(1), may_alias));
 
 INLINE Ints load_ints(const void *from) { return *(const LooseInts *)from; }
 INLINE Floats load(const void *from) { return (Floats)load_ints(from); }

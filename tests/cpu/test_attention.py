@@ -1,0 +1,99 @@
+"""RoPE, the paged cache and attention, against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.native import int32, make_batch, strided
+
+FP8 = torch.float8_e4m3fn
+
+
+def new_cache(ops, dtype, kv_heads, size):
+    ops.cache_dtype = dtype
+    return ops.new_cache(15, 16, kv_heads, size, (0.5, 0.03) if dtype == FP8 else None)
+
+
+def random_inputs(tokens, heads, kv_heads, size, rotated):
+    phases = torch.rand(tokens, rotated // 2) * 6
+    angles = torch.cat([phases.cos(), phases.sin()], 1)
+    return strided(tokens, heads, size), strided(tokens, kv_heads, size), strided(tokens, kv_heads, size), angles
+
+
+def step(ops, cache, batch, inputs, window=None):
+    q, k, v, angles = inputs
+    q = strided(*q.shape).copy_(q)
+    ops.rope_and_cache(q, k, v, angles, cache, batch)
+    return ops.attention(q, cache, batch, 0.2, window)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, FP8])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "rotated", "window"),
+    [(2, 2, 64, 64, None), (6, 2, 32, 8, None), (7, 1, 20, 20, 19), (4, 2, 8, 6, 1)],
+)
+def test_prefill_and_decode_match_the_reference(ops, reference, dtype, heads, kv_heads, size, rotated, window):
+    caches = [new_cache(backend, dtype, kv_heads, size) for backend in (ops, reference)]
+    tables, done = torch.randperm(15).view(3, 5), [0, 0, 0]
+    for new in ([67, 1, 16], [1, 30, 1], [1, 1, 5]):
+        batch, inputs = make_batch(tables, done, new), random_inputs(sum(new), heads, kv_heads, size, rotated)
+        found, wanted = (step(o, c, batch, inputs, window) for o, c in zip((ops, reference), caches, strict=True))
+        assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+        done = batch.context_lengths.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
+def test_the_cache_rounds_every_magnitude_as_torch_does(ops, dtype):
+    ops.cache_dtype = dtype
+    ties = torch.arange(0x3000, 0x4800, 4, dtype=torch.int32).mul(1 << 16).add(1 << 15).view(torch.float32)
+    special = torch.tensor([0, 448, 464, 65504, 65520, 3.4e38, 1.0625, 1 + 2**-11, torch.nan])
+    values = torch.cat([torch.randn(2000) * 2.0 ** torch.randint(-28, 18, (2000,)), ties, special, -special])
+    cache = ops.new_cache(1, 16, 1, len(values), (1.0, 1.0) if dtype == FP8 else None)
+    zeros = torch.zeros(1, 1, len(values))
+    found = step(ops, cache, make_batch([[0]], [0], [1]), (zeros, zeros, values[None, None], torch.zeros(1, 0)))
+    wanted = (values.clamp(-448, 448) if dtype == FP8 else values).to(dtype).float()
+    assert_close(found[0], wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_chunking_changes_nothing(ops, window):
+    inputs, table = random_inputs(50, 6, 2, 16, 16), [[3, 1, 4, 2]]
+    whole = step(ops, new_cache(ops, torch.bfloat16, 2, 16), make_batch(table, [0], [50]), inputs, window)
+    cache = new_cache(ops, torch.bfloat16, 2, 16)
+    for start, stop in ((0, 17), (17, 18), (18, 49), (49, 50)):
+        part = step(ops, cache, make_batch(table, [start], [stop - start]), [x[start:stop] for x in inputs], window)
+        assert torch.equal(part, whole[start:stop])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("poisoned", [1, 2], ids=["keys", "values"])
+def test_nan_reaches_its_request_but_not_the_next_user_of_the_block(ops, dtype, poisoned):
+    cache, inputs = new_cache(ops, dtype, 1, 24), random_inputs(16, 1, 1, 24, 24)
+    inputs[poisoned][3:] = torch.nan
+    assert step(ops, cache, make_batch([[14]], [0], [16]), inputs)[3:].isnan().all()
+    assert step(ops, cache, make_batch([[14]], [0], [3]), random_inputs(3, 1, 1, 24, 24)).isfinite().all()
+
+
+def test_padding_rows_leave_the_cache_alone(ops):
+    cache = new_cache(ops, torch.float32, 1, 16)
+    batch = replace(make_batch([[0]], [0], [1]), slots=int32([-1]), context_lengths=int32([0]))
+    assert (step(ops, cache, batch, random_inputs(1, 2, 1, 16, 16)) == 0).all()
+    assert not cache.keys.any() and not cache.values.any()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"slots": int32([240])}, "slot is outside"),
+        ({"block_tables": int32([[15]])}, "block is outside"),
+        ({"block_tables": int32([[-1]])}, "block is outside"),
+        ({"context_lengths": int32([17])}, "context length"),
+        ({"query_starts": int32([0, 2])}, "do not fit"),
+    ],
+)
+def test_indices_outside_the_cache_are_errors(ops, damage, message):
+    batch = replace(make_batch([[0]], [0], [1]), **damage)
+    with pytest.raises(RuntimeError, match=message):
+        step(ops, new_cache(ops, torch.float32, 1, 16), batch, random_inputs(1, 1, 1, 16, 16))

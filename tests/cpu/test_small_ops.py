@@ -1,0 +1,109 @@
+"""The row-by-row ops, the recurrences and the sampler, against the reference."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from quantserve_kernels.sampling import NO_TOKEN, SamplingRows
+from tests.support.native import int32, make_batch, strided
+
+widths = pytest.mark.parametrize("width", [1, 37, 2100])
+
+
+@widths
+def test_norms(ops, reference, width):
+    weight = torch.randn(width)
+    for x in (strided(9, width), strided(9, 3, width)):
+        wanted = reference.rms_norm(x, weight, 1e-5)
+        assert_close(ops.rms_norm(x, weight, 1e-5), wanted)
+        ops.rms_norm(x, weight, 1e-5, out=x)
+        assert_close(x, wanted)
+    x, residual = strided(9, width), strided(9, width)
+    total = x + residual
+    assert_close(ops.add_rms_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
+    assert torch.equal(residual, total)
+    ops.add(residual, x)
+    assert torch.equal(residual, total + x)
+
+
+@widths
+@pytest.mark.parametrize("name", ["silu_mul", "sigmoid_mul"])
+def test_gates(ops, reference, name, width):
+    gate, x = strided(9, width).mul_(10), strided(9, width)
+    gate[:5, 0] = torch.tensor([torch.nan, torch.inf, 1e30, -1e4, 200])
+    assert_close(getattr(ops, name)(gate, x), getattr(reference, name)(gate, x), equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [1, 2, 8, 64, 512])
+def test_hadamard(ops, reference, size):
+    x = strided(5, 3 * size)
+    assert_close(ops.hadamard(x, size), reference.hadamard(x, size))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
+def test_embed_and_take_rows(ops, reference, dtype):
+    table, ids = (torch.randn(10, 37) * 30).to(dtype), int32([4, 5, 14, 15, 9])
+    scale = torch.rand(10) if dtype == torch.int8 else None
+    assert torch.equal(ops.embed(ids, table, 5, scale), reference.embed(ids, table, 5, scale))
+    for x in (table[:, 3:], table[:, 0], table[:, :36].view(10, 4, 9)):
+        assert torch.equal(ops.take_rows(x, int32([9, 0, 9])), x[[9, 0, 9]])
+    with pytest.raises(RuntimeError, match="does not exist"):
+        ops.take_rows(table, int32([10]))
+
+
+def recurrent_batch():
+    """A fresh prompt, a decode that overwrites its own slot, a draft that keeps each state, and padding."""
+    writes = [-1] * 8 + [0] + [1] + [3, 2, 4] + [-1]
+    return make_batch([[0]] * 4, [0] * 4, [9, 1, 3, 1], reads=[-1, 1, 2, -1], writes=writes)
+
+
+@pytest.mark.parametrize(("channels", "width"), [(5, 2), (300, 4)])
+def test_causal_conv(ops, reference, channels, width):
+    x, weight, states = strided(14, channels), torch.randn(channels, width), torch.randn(6, width - 1, channels)
+    wanted_states = states.clone()
+    wanted = reference.causal_conv(x, weight, wanted_states, recurrent_batch())
+    assert_close(ops.causal_conv(x, weight, states, recurrent_batch()), wanted)
+    assert torch.equal(states, wanted_states)
+    with pytest.raises(RuntimeError, match="state slot"):
+        ops.causal_conv(x, weight, states[:4], recurrent_batch())
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "key_dim", "value_dim"), [(1, 1, 5, 7), (2, 6, 32, 72)])
+def test_gated_delta(ops, reference, key_heads, heads, key_dim, value_dim):
+    qkv, a, b = strided(14, 2 * key_heads * key_dim + heads * value_dim), strided(14, heads), strided(14, heads)
+    a[3] = 100
+    inputs, states = (qkv, a, b, torch.randn(heads), torch.randn(heads)), torch.randn(6, heads, key_dim, value_dim)
+    wanted_states = states.clone()
+    wanted = reference.gated_delta(*inputs, wanted_states, recurrent_batch())
+    assert_close(ops.gated_delta(*inputs, states, recurrent_batch()), wanted)
+    assert_close(states, wanted_states)
+
+
+def random_settings(count):
+    def any_of(*values, dtype=torch.float32):
+        return torch.tensor(values, dtype=dtype)[torch.randint(len(values), (count,))]
+
+    return SamplingRows(
+        temperature=any_of(0, 1e-9, 0.7, 1, 1, 5),
+        top_k=any_of(0, 0, 1, 3, 40, 10**6, dtype=torch.int32),
+        top_p=any_of(1, 1, 0.91, 0.37, 1e-6),
+        min_p=any_of(0, 0, 0, 0.05, 1),
+        keys=torch.randint(-(2**63), 2**63 - 1, (count,)),
+        truncates=True,
+    )
+
+
+@pytest.mark.parametrize("vocabulary", [1, 13, 1003])
+def test_sampling_draws_the_reference_tokens(ops, reference, vocabulary):
+    logits, rows = strided(300, vocabulary).mul_(2), random_settings(300)
+    logits[:100].round_()  # ties
+    logits[50:150, 1::3] = -torch.inf  # as a grammar leaves them
+    assert torch.equal(ops.sample(logits, rows), reference.sample(logits, rows))
+    assert torch.equal(ops.sample(logits, None), reference.sample(logits, None))
+
+
+def test_non_finite_logits_are_never_sampled(ops):
+    logits = torch.randn(4, 99)
+    logits[0, 98], logits[1, 0], logits[2] = torch.nan, torch.inf, -torch.inf
+    for rows in (None, random_settings(4)):
+        assert (ops.sample(logits, rows) == NO_TOKEN).tolist() == [True, True, True, False]

@@ -1,0 +1,87 @@
+"""Run the native kernels in another process (tests/cpu/remote.c), built in ways that the extension cannot be."""
+
+import hashlib
+import platform
+import shutil
+import struct
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ROOT / "kernels/quantserve_kernels/cpu/csrc"
+HARNESS = ROOT / "tests/cpu"
+SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+@dataclass(frozen=True)
+class Build:
+    isa: str
+    flags: tuple[str, ...]
+    compiler: str = "gcc"
+    emulator: tuple[str, ...] = ()
+    needs: str | None = None  # a file
+
+    def command(self, cache: Path) -> list[str]:
+        """Compile, unless these very sources have been before."""
+        missing = [tool for tool in (self.compiler, *self.emulator) if not shutil.which(tool)]
+        missing += [self.needs] if self.needs and not Path(self.needs).exists() else []
+        if missing or (self.isa != "portable" and platform.machine() != "x86_64"):
+            pytest.skip(f"needs {', '.join(missing) or 'an x86 machine'}")
+        texts = [path.read_bytes() for folder in (SOURCES, HARNESS) for path in sorted(folder.rglob("*.[ch]"))]
+        binary = cache / hashlib.sha256(repr((self, texts)).encode()).hexdigest()[:16]
+        if not binary.exists():
+            files = [HARNESS / "remote.c", SOURCES / "pool.c", SOURCES / "program.c", SOURCES / f"isa/{self.isa}.c"]
+            flags = ["-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", f"-DISA={self.isa}_isa"]
+            flags += ["-Wall", "-Werror", "-ffunction-sections", "-Wl,--gc-sections", *self.flags]
+            subprocess.run([self.compiler, *flags, *files, "-lm", "-o", binary], check=True)
+        return [*self.emulator, str(binary)]
+
+
+BUILDS = {
+    "arm": Build("portable", ("-O1", "-static"), "aarch64-linux-gnu-gcc", ("qemu-aarch64",)),
+    "sanitized-avx2": Build("avx2", SANITIZE),
+    "sanitized-portable": Build("portable", SANITIZE),
+    "sanitized-emulated-vnni": Build(
+        "avx512_vnni",
+        (*SANITIZE, "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", f"-include{HARNESS}/emulated_avx512.h"),
+        needs="/usr/include/simde/x86/avx512.h",
+    ),
+}
+
+
+class RemoteProcessor:
+    """Stands where a Processor does. Each call's tensors are copied to the other process and back."""
+
+    def __init__(self, command: list[str]):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        (self.tile_width,) = struct.unpack("i", self._receive())
+
+    def call(self, call):
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in call.tensors()}
+        buffers = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages.values()]
+        for message in (struct.pack("q", len(buffers)), *(buffer.tobytes() for buffer in buffers)):
+            self._send(message)
+        remote = dict(zip(storages, memoryview(self._receive()).cast("q"), strict=True))
+        self._send(call.encode(lambda t: remote[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize))
+        fault = self._receive()
+        for buffer in buffers:
+            memoryview(buffer)[:] = self._receive()
+        if fault:
+            raise RuntimeError(fault.decode())
+
+    def close(self):
+        self.process.communicate()
+        assert self.process.returncode == 0
+
+    def _send(self, message: bytes):
+        self.process.stdin.write(struct.pack("q", len(message)) + message)
+        self.process.stdin.flush()
+
+    def _receive(self) -> bytes:
+        header = self.process.stdout.read(8)
+        assert header, "the kernels crashed; their report is on stderr"
+        return self.process.stdout.read(*struct.unpack("q", header))

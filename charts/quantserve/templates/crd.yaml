@@ -1,0 +1,39 @@
+# A template, not a file under crds/, so that `helm upgrade` upgrades it. `keep` spares it, and every model, on uninstall.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: quantmodels.quantserve.dev
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: quantserve.dev
+  scope: Namespaced
+  names: {kind: QuantModel, plural: quantmodels, singular: quantmodel, shortNames: [qm]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+        scale: {specReplicasPath: .spec.replicas, statusReplicasPath: .status.replicas, labelSelectorPath: .status.selector}
+      additionalPrinterColumns:
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Replicas, type: integer, jsonPath: .status.readyReplicas}
+        - {name: Format, type: string, jsonPath: .status.format}
+        - {name: Layout, type: string, jsonPath: .status.layout}
+        - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Model, type: string, jsonPath: .spec.model, priority: 1}
+        - {name: Revision, type: string, jsonPath: .status.currentRevision, priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: A language model that quantserve checks, places, verifies and serves.
+          type: object
+          required: [spec]
+          x-kubernetes-validations:
+            - {rule: size(self.metadata.name) <= 63, message: the name must have at most 63 characters}
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec: {{- .Files.Get "schema/spec.yaml" | trim | nindent 14 }}
+            status: {{- .Files.Get "schema/status.yaml" | trim | nindent 14 }}

@@ -1,0 +1,34 @@
+{{- define "quantserve.operatorRules" }}
+- {apiGroups: [quantserve.dev], resources: [quantmodels], verbs: [get, list, watch]}
+- {apiGroups: [quantserve.dev], resources: [quantmodels/status], verbs: [update]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create]}
+- {apiGroups: [""], resources: [services], verbs: [get, create, patch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
+{{- if .Values.networkPolicy.enabled }}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
+{{- end }}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+- {apiGroups: [""], resources: [secrets, events], verbs: [create]}
+{{- end }}
+{{- $fullname := include "quantserve.fullname" . }}
+{{- $nodes := `- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}` }}
+{{- $names := printf `- {apiGroups: [""], resources: [configmaps], resourceNames: [%s-served-names], verbs: [get, patch]}` $fullname }}
+{{ include "quantserve.rbac" (list . "operator" (include "quantserve.operatorRules" .)) }}
+---
+{{ include "quantserve.grant" (dict "root" . "component" "operator" "name" "operator-nodes" "namespace" "" "rules" $nodes) }}
+---
+{{ include "quantserve.grant" (dict "root" . "component" "operator" "name" "operator-names" "namespace" .Release.Namespace "rules" $names) }}
+{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+# Adds QuantModels to Kubernetes' own `{{ $role }}` role.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $fullname }}-{{ $role }}
+  labels:
+    {{- include "quantserve.labels" (list $ "operator") | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - {apiGroups: [quantserve.dev], resources: [quantmodels, quantmodels/scale], verbs: [{{ $verbs }}]}
+{{- end }}

@@ -1,0 +1,109 @@
+image:
+  # Where `make images push REGISTRY=...` put quantserve-control, quantserve-cpu and quantserve-cuda.
+  registry: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  # Whole references, each in place of REGISTRY/quantserve-NAME:TAG.
+  control: ""
+  cpu: ""
+  cuda: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. Worker pods look for them in their model's namespace.
+  pullSecrets: []
+
+# Serve QuantModels in these namespaces only, with Roles in place of ClusterRoles. Empty: everywhere.
+watchNamespaces: []
+
+networkPolicy:
+  enabled: true
+
+operator:
+  # Inspect Jobs that may run at once.
+  maxInspections: 4
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+workers:
+  # Merged into every worker and inspect pod, below the model's own podTemplate: the place for a hub mirror, a proxy
+  # or a private CA. It is trusted, and changing it restarts nothing.
+  podTemplate: {}
+  # What a QuantModel's podTemplate may ask for, beyond the `restricted` Pod Security level.
+  allow:
+    hostPath: false
+    # Device resources other than the accelerator, IPC_LOCK and network annotations.
+    rdma: false
+    serviceAccounts: []
+    # Anything at all. Whoever may write a QuantModel is then root on the nodes.
+    privileged: false
+  # A Secret whose entry `key` replaces the generated one from which workers' keys derive. Set it when the chart is
+  # rendered away from the cluster (`helm template`, Argo CD), which would generate a new key each time.
+  existingKeySecret: ""
+
+gateway:
+  replicas: 2
+  auth:
+    enabled: true
+    # A key is generated for each. One with `namespaces: [a, b]` can use only the models there.
+    keys:
+      - name: default
+    # A Secret of your own in place of those, with entries named NAME or NAME.NAMESPACE[.NAMESPACE].
+    existingSecret: ""
+  # How long a request may wait for a sleeping or restarting model, and how many may wait for each.
+  holdSeconds: 300
+  maxHeldRequests: 1024
+  # A stopping pod takes connections for drainDelaySeconds more, then has drainSeconds to finish.
+  drainDelaySeconds: 10
+  drainSeconds: 300
+  # A kubernetes.io/tls Secret, to serve TLS without an Ingress.
+  tlsSecret: ""
+  # Any other flag of `quantserve gateway`.
+  extraArgs: []
+  service:
+    type: ClusterIP
+    annotations: {}
+  # Each is made when it has a host. With other controllers than ingress-nginx, set the like of these annotations.
+  ingress:
+    http:
+      host: ""
+      className: ""
+      tlsSecret: ""
+      annotations:
+        nginx.ingress.kubernetes.io/proxy-body-size: 32m
+        nginx.ingress.kubernetes.io/proxy-buffering: "off"
+        nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+    grpc:
+      host: ""
+      className: ""
+      tlsSecret: ""
+      annotations:
+        nginx.ingress.kubernetes.io/backend-protocol: GRPC
+        nginx.ingress.kubernetes.io/proxy-body-size: 32m
+        nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+  # NetworkPolicy peers that may call the gateway. Empty: anyone.
+  allowFrom: []
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+
+monitoring:
+  # A ConfigMap, labelled for Grafana's sidecar.
+  dashboard:
+    enabled: true
+    labels: {grafana_dashboard: "1"}
+  # These two need the Prometheus operator's CRDs.
+  podMonitors:
+    enabled: false
+    interval: 15s
+  alerts:
+    enabled: false
+  # For the PodMonitors and the PrometheusRule, such as the label by which your Prometheus selects them.
+  labels: {}
+  # NetworkPolicy peers that may read the gateway's metrics. Default: any pod.
+  allowFrom:
+    - namespaceSelector: {}

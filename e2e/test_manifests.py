@@ -1,0 +1,46 @@
+"""What the API server makes of manifests, good and bad."""
+
+import pytest
+import yaml
+
+from e2e.support.cluster import ROOT, kubectl
+from e2e.support.models import manifest
+
+pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("release")]
+
+INVALID = [
+    ({"model": None}, "spec.model: Required value"),
+    ({"model": "HuggingFaceTB/SmolLM2-135M"}, "must be hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH"),
+    ({"modelRevision": "main"}, "modelRevision applies only to a model from the hub"),
+    ({"replica": 2}, 'unknown field "spec.replica"'),
+    ({"replicas": -1}, "spec.replicas in body should be greater than or equal to 0"),
+    ({"quantization": "int3"}, 'supported values: "int4"'),
+    ({"servedNames": ["a@b"]}, "a served name holds letters"),
+    ({"parallelism": {"tensor": 3, "pods": 2}}, "pods must divide tensor x pipeline"),
+    ({"parallelism": {"tensor": 16, "pods": 1}, "accelerator": {}}, "more GPUs than accelerator.perNode"),
+    ({"engine": {"gpuMemoryUtilization": "1.5"}}, "must be above 0 and at most 1"),
+    ({"engine": {"extraArgs": ["--port=1"]}}, "the operator sets this flag itself"),
+    ({"engine": {"extraArgs": ["--tensor_parallel_size", "2"]}}, "use spec.parallelism"),
+    ({"speculative": {"method": "Draft"}}, "method Draft needs a model"),
+    ({"verification": {"checks": [{"contains": "Paris"}]}}, "either a prompt or messages"),
+    ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "minReplicas must not exceed maxReplicas"),
+    ({"podTemplate": {"tolerations": []}}, 'unknown field "spec.podTemplate.tolerations"'),
+]
+
+
+@pytest.mark.parametrize(("spec", "message"), INVALID, ids=[message[:40] for _, message in INVALID])
+def test_an_invalid_manifest_is_refused_with_its_cause(spec, message):
+    result = kubectl("create", "--dry-run=server", "-f", "-", input=manifest("invalid", **spec), check=False)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+def test_every_example_is_valid():
+    examples = sorted((ROOT / "examples").rglob("*.yaml"))
+    documents = [document for path in examples for document in yaml.safe_load_all(path.read_text())]
+    result = kubectl("create", "--dry-run=server", "-f", "-", input=yaml.safe_dump_all(documents))
+    assert result.stdout.count("created") == len(documents) > 0
+
+
+def test_kubectl_explains_the_fields():
+    assert "Ranks that share each layer" in kubectl("explain", "qm.spec.parallelism").stdout

@@ -1,0 +1,1 @@
+"""Pure functions from a QuantModel to the objects that run it."""

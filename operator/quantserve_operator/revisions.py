@@ -1,0 +1,128 @@
+"""A revision's life: Unproven, then Good or Failed, by what becomes of its groups."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from quantserve.kube import Object
+from quantserve_operator import pod_state
+from quantserve_operator.groups import Group, Phase
+from quantserve_operator.spec import Rollout
+from quantserve_operator.status import Cause, Failure, Revision, Status, Verdict
+
+QUOTA_EXCEEDED = "QuotaExceeded"
+UNPLACED = {"Unschedulable", QUOTA_EXCEEDED}
+DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
+VERIFICATION_FAILED = "VerificationFailed"
+_NO_ROOM = "NoRoom"
+
+# A revision on trial is given up at once for these reasons, and for others after a few attempts.
+_HOPELESS = {"OutOfMemory", "InvalidOptions", DEADLINE_EXCEEDED, _NO_ROOM}
+_ATTEMPTS = 3
+_STUCK = timedelta(seconds=120)
+_HALF_PLACED_SECONDS = 45
+
+
+def lacks_room(cause: Cause | None) -> bool:
+    """Other pods are in the way, as opposed to no node ever suiting these."""
+    signs = ("exceeded quota", "Insufficient", "Too many pods", "anti-affinity", "ReadWriteOncePod")
+    return cause is not None and cause.reason in UNPLACED and any(sign in cause.message for sign in signs)
+
+
+def retry_at(revision: Revision) -> datetime:
+    """The first failure is made good at once; then the wait doubles, from 5 seconds to 5 minutes."""
+    failure = revision.last_failure
+    room_was_made = failure and revision.displaced_at and revision.displaced_at > failure.time
+    if failure is None or room_was_made or (failure.count == 1 and failure.group):  # no group: pods were refused
+        return datetime.min.replace(tzinfo=UTC)
+    return failure.time + timedelta(seconds=min(300, 5 * 2 ** max(0, min(failure.count - 2, 6))))
+
+
+def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetime) -> list[Group]:
+    """Fails the groups that have waited too long. With nothing to fall back on, a slow load is left alone."""
+    draining = any(group.phase == Phase.DRAINING for group in groups)
+
+    def overdue(group: Group) -> Cause | None:
+        age = now - group.since
+        if _on_trial(status, group.revision):
+            if age.total_seconds() > rollout.progress_deadline_seconds and not lacks_room(group.trouble):
+                late = f"No replica was ready within {rollout.progress_deadline_seconds} seconds."
+                return Cause(
+                    reason=DEADLINE_EXCEEDED, message=f"{late} {group.trouble.message if group.trouble else ''}"
+                )
+            if group.phase == Phase.STARTING and age > _STUCK:
+                return group.trouble
+        # Each group has its own limit, so that two which hold each other's nodes do not let go together.
+        limit = _HALF_PLACED_SECONDS + zlib.crc32(group.name.encode()) % _HALF_PLACED_SECONDS
+        return group.trouble if group.half_placed and not draining and age.total_seconds() > limit else None
+
+    return [
+        replace(group, phase=Phase.FAILED, trouble=cause)
+        if group.live and not group.ready and (cause := overdue(group))
+        else group
+        for group in groups
+    ]
+
+
+def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
+    """Writes into `status` what the groups show. Returns the failures that it had not heard of."""
+    failures = []
+    for revision in status.revisions:
+        own = [group for group in groups if group.revision == revision.name]
+        if any(group.ready and not group.served for group in own) and revision.state != "Failed":
+            revision.state, revision.last_failure, revision.displaced_at = "Good", None, None
+        failed = [group for group in own if group.phase == Phase.FAILED]
+        known = revision.last_failure and revision.last_failure.group in {group.name for group in failed}
+        if failed and failed[0].trouble and not known:
+            failures.append(record_failure(status, revision, failed[0].trouble, failed[0].name, now))
+            if revision.state == "Failed":
+                revision.bits_per_byte = _figure(pod_state.last_words(failed[0].pods[0]).get("bits_per_byte"))
+        elif _displaced_in_vain(status, revision, groups, now):
+            cause = Cause(reason=_NO_ROOM, message="It found no room even after an older replica was taken down.")
+            failures.append(record_failure(status, revision, cause, "", now))
+    if status.current and status.current.state == "Good":
+        status.last_good_revision = status.current.name
+    needed = {status.current_revision, status.last_good_revision, *(group.revision for group in groups)}
+    status.revisions = [revision for revision in status.revisions if revision.name in needed]
+    for revision in status.revisions:
+        if revision is not status.wanted:
+            revision.displaced_at = None
+    return failures
+
+
+def record_failure(status: Status, revision: Revision, cause: Cause, group: str, now: datetime) -> Failure:
+    count = revision.last_failure.count + 1 if revision.last_failure else 1
+    revision.last_failure = Failure(reason=cause.reason, message=cause.message, group=group, time=now, count=count)
+    exhausted = cause.reason in _HOPELESS or (count >= _ATTEMPTS and cause.reason not in UNPLACED)
+    wrong = cause.reason == VERIFICATION_FAILED and revision.state == "Unproven"
+    if wrong or (exhausted and _on_trial(status, revision.name)):
+        revision.state = "Failed"
+    return revision.last_failure
+
+
+def record_report(revision: Revision, report: Object) -> None:
+    """Keeps what a ready leader measured: the body of its /internal/status."""
+    measured = report.get("verification") or {"message": "Verification is skipped."}
+    revision.verification = Verdict(passed=measured.get("passed"), message=measured["message"])
+    revision.bits_per_byte = _figure(measured.get("bits_per_byte"))
+    revision.all_reduce_gbps = _figure(report.get("all_reduce_gbps"))
+
+
+def _on_trial(status: Status, name: str) -> bool:
+    revision = status.revision(name)
+    return revision is not None and revision.state == "Unproven" and status.last_good is not None
+
+
+def _displaced_in_vain(status: Status, revision: Revision, groups: list[Group], now: datetime) -> bool:
+    if not (revision.displaced_at and status.last_good and _on_trial(status, revision.name)):
+        return False
+    placed = any(group.revision == revision.name and group.phase >= Phase.STARTING for group in groups)
+    if placed or (revision.last_failure and revision.last_failure.reason not in UNPLACED):
+        return False
+    return now > revision.displaced_at + timedelta(seconds=status.last_good.spec.drain_seconds) + _STUCK
+
+
+def _figure(value: object) -> str | None:
+    return f"{value:.4g}" if isinstance(value, int | float) else None

@@ -1,0 +1,98 @@
+"""Which groups to start and which to retire. Pure arithmetic.
+
+- A new revision is tried on one extra group, while the last good one is kept at full strength.
+- Once proven it replaces the rest, one extra group at a time. An old group drains only when a new one is ready.
+- A group on a cordoned node counts as old, so a drain goes the same way as a rollout.
+- With no room for the extra group, one old group is displaced first; never the last one, unless downtime is allowed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from quantserve_operator.groups import Group, Phase
+from quantserve_operator.revisions import lacks_room, retry_at
+from quantserve_operator.status import Revision
+
+# Long enough for the scheduler to notice room that has just come free.
+_PATIENCE = timedelta(seconds=10)
+
+
+@dataclass
+class Step:
+    start: list[Revision] = field(default_factory=list)
+    retire: list[Group] = field(default_factory=list)
+    displaces: bool = False  # the last of `retire` goes before its replacement is ready
+    blocked: bool = False  # only downtime would make room
+
+
+def next_step(
+    groups: list[Group],
+    wanted: Revision | None,
+    last_good: Revision | None,
+    replicas: int,
+    *,
+    stopped: bool,
+    allow_downtime: bool,
+    now: datetime,
+) -> Step:
+    live = [group for group in groups if group.live]
+    if wanted is None or stopped:
+        return Step(retire=live)
+
+    step = Step()
+    if last_good is None or wanted.state == "Good":
+        _converge(step, live, wanted, replicas, now)
+    else:
+        on_trial = [group for group in live if group.revision == wanted.name]
+        others = [group for group in live if group.revision != wanted.name]
+        _converge(step, on_trial, wanted, 1, now)
+        if wanted.displaced_at and not any(group.phase >= Phase.STARTING for group in on_trial):
+            step.retire += [group for group in others if not group.ready]  # they would take the room just made
+        else:
+            _converge(step, others, last_good, max(0, replicas - bool(wanted.displaced_at)), now)
+
+    room_is_coming = step.retire or any(not group.live for group in groups)
+    if not room_is_coming and not wanted.displaced_at and _waits_for_room(live, wanted, now):
+        ready = [group for group in live if group.ready]
+        # Room on a cordoned node is of no use.
+        old = [group for group in ready if group.revision != wanted.name and not group.cordoned]
+        if old and (len(ready) > 1 or allow_downtime):
+            return Step(retire=old[:1], displaces=True)
+        step.blocked = bool(old)
+    return step
+
+
+def min_available(groups: list[Group], replicas: int, allow_downtime: bool) -> int:
+    """A disruption budget counts pods, and any one of them takes its group along: so spare one pod, or none."""
+    ready = [group for group in groups if group.ready]
+    can_spare_a_group = len(ready) >= max(replicas, 1 if allow_downtime else 2)
+    return sum(len(group.pods) for group in ready) - can_spare_a_group
+
+
+def _converge(step: Step, live: list[Group], revision: Revision, replicas: int, now: datetime) -> None:
+    fresh = [group for group in live if group.revision == revision.name and not group.cordoned]
+    fresh.sort(key=lambda group: -group.phase)
+    old = [group for group in live if group not in fresh]
+    step.retire += fresh[replicas:] + [group for group in old if not group.ready]
+    fresh = fresh[:replicas]
+
+    old = sorted((group for group in old if group.ready), key=lambda group: not group.cordoned)
+    surplus = max(0, len(old) + sum(group.ready for group in fresh) - replicas)
+    step.retire += old[:surplus]
+
+    extra = 0 if revision.displaced_at else 1
+    count = min(replicas, replicas + extra - len(old[surplus:])) - len(fresh)
+    if revision.pods > 1:  # two groups that each hold half of their nodes would wait for each other
+        count = 0 if any(group.phase == Phase.PENDING for group in fresh) else min(count, 1)
+    if now >= retry_at(revision):
+        step.start += [revision] * count
+
+
+def _waits_for_room(live: list[Group], wanted: Revision, now: datetime) -> bool:
+    fresh = [group for group in live if group.revision == wanted.name]
+    if any(group.phase == Phase.STARTING for group in fresh):
+        return False
+    troubles = [group.trouble for group in fresh if now - group.since >= _PATIENCE]
+    return any(map(lacks_room, [wanted.last_failure, *troubles]))

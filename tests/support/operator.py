@@ -1,0 +1,39 @@
+"""Models, revisions and pods for the operator's tests."""
+
+from datetime import UTC, datetime
+
+from quantserve_operator.builders.pods import group_pods
+from quantserve_operator.inspection import pin
+from quantserve_operator.model import Model
+from quantserve_operator.settings import Settings
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+def settings(**changes):
+    images = {"control_image": "control:1", "cpu_image": "cpu:1", "cuda_image": "cuda:1"}
+    fields = {"namespace": "system", "names_config_map": "names", "demand_host": "demand", "worker_key": "secret"}
+    return Settings(**images | fields | changes)
+
+
+def model(name="chat", annotations=None, status=None, **spec):
+    metadata = {"name": name, "namespace": "team", "uid": f"uid-{name}", "generation": 1}
+    body = {"metadata": metadata | {"annotations": annotations or {}}, "spec": {"model": "hf://org/model"} | spec}
+    return Model.parse(body | {"status": status.to_json() if status else {}})
+
+
+def summary(**changes):
+    """What `quantserve inspect` leaves in the termination log."""
+    found = {"ok": True, "problems": [], "warnings": [], "formats": {"gptq": 14, "dense": 2}, "weight_bytes": 1 << 30}
+    commits = {"model": "a" * 40, "tokenizer": "b" * 40, "draft": None}
+    return found | {"commits": commits, "tensor": 1, "pipeline": 1, "smallest_layout": None} | changes
+
+
+def revision(model, **found):
+    layout = model.spec.parallelism
+    found = {"tensor": layout.tensor or 1, "pipeline": layout.pipeline or 1} | found
+    return pin(model, summary(**found), settings(), one_node=False)
+
+
+def pods(model, group="g1", **changed_settings):
+    return group_pods(model, revision(model), group, settings(**changed_settings))

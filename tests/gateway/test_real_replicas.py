@@ -15,14 +15,11 @@ from openai import AsyncOpenAI
 
 from quantserve.bench.serving import free_ports, is_healthy
 from quantserve.gateway.discovery import Endpoint
-from tests.support.answers import Answer, resumable_requests
+from tests.support.answers import NO_THINKING, Answer, resumable_requests, save_talker
 from tests.support.gateway import chat_model, gateway_for, in_loop
-from tests.support.tiny_models import save_tiny_model
-from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello there"}]
-TOOL_CALL = resumable_requests(40)["tool call"]
-NO_THINKING = TOOL_CALL.pop("extra_body")  # or the random model may think without end
+TOOL_CALL = {key: value for key, value in resumable_requests(40)["tool call"].items() if key != "extra_body"}
 FLAGS = ["--kernels", "reference", "--dtype", "float32", "--no-verify", "--kv-cache-memory-bytes", "16Mi"]
 
 
@@ -51,9 +48,7 @@ class Replica:
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    save_tiny_model(
-        folder, "llama", vocab_size=save_tokenizer(folder, TEMPLATES["hermes"]), max_position_embeddings=1024
-    )
+    save_talker(folder)
     return str(folder)
 
 

@@ -85,7 +85,7 @@ def test_the_other_calls_health_and_reflection(scripted):
         ({"prompt": "a", "json_schema": "{oops"}, Code.INVALID_ARGUMENT, "response_format"),
         ({"prompt": "a", "tools": [{"name": "f"}]}, Code.INVALID_ARGUMENT, "tools"),
         ({"messages": [{"role": "root"}]}, Code.INVALID_ARGUMENT, "messages[0].role"),
-        ({"prompt": "a", "model": "🦊" * 9000}, Code.NOT_FOUND, "model"),
+        ({"prompt": "a", "model": "🦊" * 4000}, Code.NOT_FOUND, "model"),
     ],
 )
 def test_bad_requests_get_the_matching_status(scripted, fields, code, param):

@@ -79,6 +79,11 @@ def test_malformed_json_is_a_400(scripted, raw):
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
+def test_a_small_request_cannot_ask_for_a_huge_echo(scripted):
+    reply = scripted.http.post(COMPLETIONS, json={"prompt": [7] * 1000, "echo": True, "logprobs": 20, "n": 100})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "echo")
+
+
 def test_unknown_models_and_routes_get_openai_errors(scripted):
     assert scripted.http.get("/v1/models/org/alias").json()["id"] == "org/alias"
     for reply in (

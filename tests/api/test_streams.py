@@ -6,6 +6,7 @@ import socket
 import openai
 import pytest
 
+from quantserve.api.http import replies
 from quantserve.errors import GenerationError, RankFailure
 from quantserve.replica.backend import run
 from tests.support.scripted import HELLO, events_of, eventually, scripted_server
@@ -125,6 +126,12 @@ def test_a_waiting_stream_sends_keep_alives(scripted, monkeypatch):
     scripted.engine.script = []
     with scripted.http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as reply:
         assert next(reply.iter_lines()) == ": keep-alive"
+
+
+def test_a_stream_whose_text_is_held_back_sends_keep_alives(scripted, monkeypatch):
+    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0)
+    scripted.engine.say('<tool_call>{"arguments": {"text": "' + "x" * 300)
+    assert ": keep-alive" in scripted.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS, "stream": True}).text
 
 
 def test_draining_refuses_new_requests_and_ends_late_ones_with_an_error(text_folder):

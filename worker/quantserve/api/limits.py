@@ -18,6 +18,7 @@ MAX_LOGPROBS = 20
 MAX_JSON_VALUES = 1 << 21
 MAX_JSON_CONTAINERS = 1 << 17
 _MAX_STOP_CHARACTERS = 1024
+_MAX_NAME_CHARACTERS = 4096
 _MOST = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 8192, "tools": 1024, "messages": 16384}
 _RANGES = {
     "temperature": (0, 2),
@@ -81,6 +82,8 @@ def check_input(request: pb.GenerateRequest | pb.TokenizeRequest, options: Serve
     """Check the fields that make up a prompt."""
     if request.prompt and request.messages:
         _refuse("Give prompt or messages, not both.", "prompt")
+    if len(request.model) > _MAX_NAME_CHARACTERS:
+        _refuse("model is too long to be a model's name.", "model")
     for name, most in _MOST.items():
         if len(getattr(request, name, ())) > most:
             _refuse(f"{name} may have at most {most} entries.", name)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
+import resource
 import socket
 import ssl
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ class Server:
         return len(self._front.calls)
 
     async def __aenter__(self) -> Server:
+        _allow_many_connections()
         certificate = _read_certificate(self.options)
         async with AsyncExitStack() as cleanup:
             tls = {"ssl_certfile": self.options.ssl_certfile, "ssl_keyfile": self.options.ssl_keyfile}
@@ -178,6 +180,13 @@ class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they belong to the program
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is reached before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

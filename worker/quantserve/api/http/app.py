@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -43,7 +42,7 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
 
 def _describe(app: FastAPI) -> dict[str, Any]:
     """The routes parse their own bodies, within limits, so FastAPI has to be told what those are."""
-    document = get_openapi(title="quantserve", version=version("quantserve"), routes=app.routes)
+    document = get_openapi(title="quantserve", version="v1", routes=app.routes)
     references, schemas = models_json_schema(
         [(body, "validation") for body in BODIES.values()], ref_template="#/components/schemas/{model}"
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -47,7 +48,7 @@ def parse(kind: type[BodyT], raw: bytes, options: ServerOptions) -> BodyT:
     except ValidationError as error:
         raise _explain(error) from None
     for name, value in (body.model_extra or {}).items():
-        if value is not None and name not in _IGNORED and value != _NEUTRAL.get(name):
+        if name not in _IGNORED and value not in (None, [], _NEUTRAL.get(name)):
             raise InvalidRequest(f"The parameter {name} is not supported. Leave it out.", name, "unsupported_parameter")
     return body
 
@@ -84,17 +85,16 @@ def chat_request(body: schema.ChatRequest) -> pb.GenerateRequest:
     )
 
 
-def completion_requests(body: schema.CompletionRequest, options: ServerOptions) -> list[pb.GenerateRequest]:
+def completion_requests(body: schema.CompletionRequest, options: ServerOptions) -> Iterator[pb.GenerateRequest]:
+    """One at a time, so that oversized fields are refused before they are copied for every prompt."""
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts: Any = [body.prompt] if is_one else body.prompt
     check_answer_count(len(prompts) * (body.n or 1), options)
     if not all(prompts):
         raise InvalidRequest("The prompt is empty.", "prompt")
     shared = _generation(body) | _same(body, "max_tokens", "logprobs", "echo", "add_special_tokens")
-    return [
-        pb.GenerateRequest(**shared, **{"prompt" if isinstance(prompt, str) else "token_ids": prompt})
-        for prompt in prompts
-    ]
+    for prompt in prompts:
+        yield pb.GenerateRequest(**shared, **{"prompt" if isinstance(prompt, str) else "token_ids": prompt})
 
 
 def tokenize_request(body: schema.TokenizeRequest) -> pb.TokenizeRequest:

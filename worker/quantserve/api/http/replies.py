@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from quantserve.api.backend import Events
+from quantserve.api.backend import HEARTBEAT_SECONDS, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.http.exchange import event
 from quantserve.api.http.schema import Generation
@@ -42,11 +42,15 @@ class Reply(ABC):
 
     async def chunks(self) -> AsyncIterator[bytes]:
         head = {**self._head, "usage": None} if self._include_usage else self._head
+        written = time.monotonic()
         async for index, delta in self._deltas():
-            if delta is None:
-                yield b": keep-alive\n\n"
-            elif choices := self._streamed(index, delta):
+            if delta is not None and (choices := self._streamed(index, delta)):
                 yield b"".join([event({**head, "choices": [choice]}) for choice in choices])
+            elif delta is None or time.monotonic() > written + HEARTBEAT_SECONDS:  # a parser may hold text back
+                yield b": keep-alive\n\n"
+            else:
+                continue
+            written = time.monotonic()
         if self._include_usage:
             yield event({**head, "choices": [], "usage": self._usage()})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -28,13 +29,14 @@ def openai_routes(options: ServerOptions) -> APIRouter:
     router = APIRouter()
 
     async def answer(
-        call: Call, body: schema.Generation, requests: list[pb.GenerateRequest], reply_type: type[Reply]
+        call: Call, body: schema.Generation, requests: Iterable[pb.GenerateRequest], reply_type: type[Reply]
     ) -> Response:
+        streams = []
         for request in requests:
             check_generate(request, options)
-        streams = [await call.own(call.backend.generate(request, call.caller)) for request in requests]
+            streams.append(await call.own(call.backend.generate(request, call.caller)))
         starts = [(await anext(stream)).start for stream in streams]  # a refusal until here is an HTTP status
-        reply = reply_type(body, starts[0], streams, requests[0].HasField("logprobs"))
+        reply = reply_type(body, starts[0], streams, request.HasField("logprobs"))
         return EventStream(reply.chunks()) if body.stream else json_response(await reply.whole())
 
     @router.post("/v1/chat/completions")

@@ -75,7 +75,7 @@ class Tool(Lenient):
 
 class JsonSchema(Lenient):
     name: str | None = None
-    schema_: Json = Field(alias="schema")
+    schema_: Json = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Lenient):

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _DECIDED = (*_NEUTRAL, "max_tokens", "seed")
 _GREEDY_BELOW = 1e-5  # a smaller temperature or top_p leaves one token, and would underflow
+_MAX_ECHOED_LOGPROBS = 1 << 20
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -102,6 +103,8 @@ class JobMaker:
                 "messages" if settings.messages else "prompt",
                 "context_length_exceeded",
             )
+        if settings.echo and (settings.n or 1) * len(ids) * (settings.logprobs + 1) > _MAX_ECHOED_LOGPROBS:
+            raise InvalidRequest(f"echo may report {_MAX_ECHOED_LOGPROBS} tokens at most. Lower logprobs or n.", "echo")
         named = {"prompt": ids, "logit_bias": settings.logit_bias, "stop_token_ids": settings.stop_token_ids}
         for param, tokens in named.items():
             check_token_ids(tokens, self._vocab_size, param)

@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from quantserve_kernels.ops import Ops
+from quantserve_kernels.ops import Ops, Unusable
 
 log = logging.getLogger(__name__)
 
@@ -14,8 +14,10 @@ log = logging.getLogger(__name__)
 def create_ops(kernels: str, device: torch.device, dtype: torch.dtype, threads: int) -> Ops:
     """`kernels` is auto, reference or triton. A backend may compute in a wider type than `dtype`."""
     if kernels == "triton" or (kernels == "auto" and device.type == "cuda"):
-        from quantserve_kernels.cuda import TritonOps
-
+        try:
+            from quantserve_kernels.cuda import TritonOps
+        except ModuleNotFoundError as error:
+            raise Unusable(f"The Triton kernels need {error.name}. Install it, or use --kernels reference.") from None
         return TritonOps(device, dtype)
     if kernels == "auto":
         try:

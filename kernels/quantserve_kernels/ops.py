@@ -23,6 +23,10 @@ class Declined(Exception):
     """A backend has no kernel for a weight. The message says why."""
 
 
+class Unusable(RuntimeError):
+    """A backend cannot run here at all. The message names the cause and the remedy."""
+
+
 class Packed(Protocol):
     """A weight in a backend's own layout, the only copy that stays in memory."""
 

@@ -11,8 +11,6 @@ from typing import Any
 from quantserve.errors import OptionError
 from quantserve.settings import build, option, parse_size
 
-__all__ = ["Check", "EngineOptions", "Speculation", "make_options", "option"]
-
 
 @dataclass(frozen=True)
 class Speculation:

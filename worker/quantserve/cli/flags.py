@@ -44,7 +44,6 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameters(group: type) -> Iterator[inspect.Parameter]:
     hints = get_type_hints(group)
-    panel = group.__name__.removesuffix("Options")
     for each in fields(group):
         if "rules" not in each.metadata:
             yield _parameter("model", str | None, typer.Argument(metavar="MODEL", help="A folder, or a hub id."), None)
@@ -64,7 +63,6 @@ def _parameters(group: type) -> Iterator[inspect.Parameter]:
             help=rules.help + (f" One of: {', '.join(rules.choices)}." if rules.choices else ""),
             hidden=rules.hidden,
             show_default=default not in (None, False),
-            rich_help_panel=panel,
         )
         yield _parameter(each.name, hint, info, default)
 

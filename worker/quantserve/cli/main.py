@@ -27,7 +27,8 @@ _TERMINATION_MESSAGE_CHARACTERS = 1500  # Kubernetes keeps 4096 bytes
 
 def main() -> None:
     arguments = normalize(sys.argv[1:])
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    # Plain help, because the rich kind cuts long flag names short.
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Serve quantized language models.")(lambda: None)
     try:
         for name, summary in _COMMANDS.items():

@@ -6,6 +6,7 @@ import fcntl
 import os
 import socket
 import struct
+import tempfile
 import time
 from datetime import timedelta
 
@@ -19,23 +20,32 @@ _TIMEOUT = timedelta(minutes=10)  # a lost rank is noticed far sooner, by its he
 _SIOCGIFADDR = 0x8915
 
 
-def open_store(listener: socket.socket) -> dist.Store:
-    """Host the meeting point on our own socket: torch's would listen on every interface."""
-    host, port = listener.getsockname()[:2]
-    return dist.TCPStore(
-        host, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+Place = str | tuple[str, int]
+"""Where the ranks meet: a file, or a host and port."""
+
+
+def open_store(address: str, *, one_machine: bool) -> tuple[Place, object]:
+    """The meeting place, and what keeps it open."""
+    if one_machine and os.path.isdir("/proc/self/fd"):
+        # No port and no DNS query; and having no name, it is gone with this process.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}", file
+    # Our own socket, because torch's would listen on every interface.
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    return (address, port), store
 
 
-def join(
-    store_address: tuple[str, int], own_address: str, rank: int, tensor: int, pipeline: int, device: torch.device
-) -> Group:
+def join(place: Place, own_address: str, rank: int, tensor: int, pipeline: int, device: torch.device) -> Group:
     if interface := interface_of(own_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.TCPStore(*store_address, timeout=_TIMEOUT),
+        store=dist.FileStore(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=_TIMEOUT),
         rank=rank,
         world_size=tensor * pipeline,
         timeout=_TIMEOUT,

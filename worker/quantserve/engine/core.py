@@ -102,7 +102,7 @@ class EngineCore:
             if output is None:
                 continue
             if work.samples > 1 and self._speculator is not None:
-                self._speculator.judge(sequence, work.samples - 1, len(output.token_ids) - 1)
+                self._speculator.judge(work.samples - 1, len(output.token_ids) - 1)
             if output.finish_reason:
                 self._end(sequence.request, output)
             else:

@@ -38,7 +38,8 @@ class Drafter(ABC):
             if len(drafts) == length:
                 return torch.stack(drafts, 1).tolist()
             for row in rows:
-                row.start += 1
+                # Guesses go to a spare state slot, so that slot 0 keeps the state after the known tokens.
+                row.start, row.state, row.new_state = row.start + 1, row.new_state, 1
             hidden = self._extend(rows, drafts[-1], hidden)
 
     @abstractmethod

@@ -36,13 +36,13 @@ def image_positions(images: Sequence[Image], start: int, count: int) -> np.ndarr
 
 
 class InputBuffers:
-    """All of a step's indices in one buffer that never moves: one copy a step, and graphs can read it."""
+    """All of a step's indices in one buffer that never moves, so that graphs can read it."""
 
     def __init__(self, capacity: Capacity, sequences: int, device: torch.device) -> None:
         self._device = device
         self._slots_per_seat = capacity.draft_tokens + 1
         self._table_width = blocks_for(capacity.max_model_len)
-        # Rounded up so that each array is aligned for vector loads. The block tables come last and are cut short.
+        # Rounded up so that each array is aligned for vector loads.
         lengths = [-(-n // 16) * 16 for n in [max(capacity.step_tokens, sequences)] * 4 + [sequences + 1] * 3]
         self._tables_start = sum(lengths)
         lengths.append(sequences * self._table_width)
@@ -81,12 +81,12 @@ class InputBuffers:
             )
             if end - start == 1:
                 slots.append(blocks[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
-                state_writes.append(first_slot)
+                state_writes.append(first_slot + work.new_state)
             else:
                 slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, end)]
                 # The state after each sampled row is kept, since any of them may be the last one accepted.
                 kept = work.samples or 1
-                state_writes += [-1] * (end - start - kept) + list(range(first_slot, first_slot + kept))
+                state_writes += [-1] * (end - start - kept) + [first_slot + work.new_state + n for n in range(kept)]
             starts.append(len(tokens))
             lengths.append(end)
             state_reads.append(first_slot + work.state if start else -1)
@@ -105,6 +105,10 @@ class InputBuffers:
         for array, values in zip(self._arrays, columns, strict=True):
             array[: len(values)] = values
         if self._device.type == "cuda":
-            used = self._tables_start + len(works) * self._table_width
             # Pinning makes a copy, so the next step can be written before this one has been sent.
-            self._resident[:used].copy_(self._host[:used].pin_memory(), non_blocking=True)
+            head = slice(self._tables_start)
+            self._resident[head].copy_(self._host[head].pin_memory(), non_blocking=True)
+            if works:
+                used = slice(len(works)), slice(max(len(work.blocks) for work in works))
+                tables = torch.from_numpy(self._tables[used].copy()).pin_memory()
+                self._tensors[-1].view(-1, self._table_width)[used].copy_(tables, non_blocking=True)

@@ -99,7 +99,7 @@ class EngineStats:
     nonfinite_logits: int = 0
     kernel_fallbacks: int = 0
     step_seconds: float = 0.0  # from scheduling a step to delivering its outputs
-    kernel_seconds: float = 0.0  # the part of that spent in the forward pass and the sampling kernel
+    kernel_seconds: float = 0.0  # the part of that spent in the forward pass and sampling; on a GPU, in launching them
 
     def restart(self) -> None:
         """Forget the work done so far, so that verification does not show as traffic."""

@@ -92,7 +92,7 @@ class Runner:
 
 def _read_back(tokens: Tensor, result: StepResult) -> Callable[[], StepResult]:
     """Waits for these tokens only, and not for the next step that may be queued behind them."""
-    copied = None
+    copied, device = None, tokens.device
     if tokens.is_cuda:
         tokens = torch.empty(len(tokens), dtype=tokens.dtype, pin_memory=True).copy_(tokens, non_blocking=True)
         copied = torch.cuda.Event()
@@ -100,6 +100,7 @@ def _read_back(tokens: Tensor, result: StepResult) -> Callable[[], StepResult]:
 
     def wait() -> StepResult:
         if copied is not None:
+            torch.cuda.set_device(device)  # or a new thread would open a context on GPU 0
             copied.synchronize()
         result.tokens = tokens.tolist()
         return result

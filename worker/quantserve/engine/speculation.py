@@ -114,13 +114,11 @@ class Speculator:
             work.blocks = sequence.blocks
             sequence.scheduled += len(drafts)
 
-    def judge(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+    def judge(self, drafted: int, accepted: int) -> None:
         self._pacer.judge(drafted, accepted)
         self._stats.drafts += 1
         self._stats.draft_tokens += drafted
         self._stats.accepted_tokens += accepted
-        # The draft model read all of its own drafts but the last.
-        sequence.drafted += min(accepted, drafted - 1)
 
     def _make_room(self, sequence: Sequence, drafts: int) -> bool:
         end = sequence.scheduled + drafts
@@ -130,7 +128,7 @@ class Speculator:
     def _ask_ranks(self, chosen: Step, length: int) -> dict[Sequence, list[int]]:
         works = []
         for sequence, work in chosen:
-            # A draft model catches up on all that it has not read; the MTP head has seen every step.
+            # A draft model reads all that came since it last ran; the MTP head has seen every step.
             start = sequence.drafted if self._config.method == "draft_model" else work.start
             works.append(Work(work.seat, sequence.tokens[start:], start, sequence.blocks, work.sampling, 1))
             sequence.drafted = len(sequence.tokens)

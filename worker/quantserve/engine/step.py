@@ -32,6 +32,7 @@ class Work:
     sampling: Sampling
     samples: int  # how many of the last rows are sampled: 0 inside a prompt, else 1 plus the drafts
     state: int = 0  # which of the seat's state slots is current
+    new_state: int = 0  # where the state after the first sampled row goes; later rows take the next slots
     following: int | None = None  # the known token after these, inside a prompt
     images: Sequence[Image] = ()
     masks: list[bytes] | None = None  # for each sampled row, the tokens that its grammar allows

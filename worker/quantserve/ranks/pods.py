@@ -67,6 +67,8 @@ class Members:
         self._listener.close()
         if clean:
             self._tell("done", None)
+        for tether in self._tethers:
+            tether.close()
 
     def _keep(self) -> None:
         while not self._closed.is_set():

@@ -25,8 +25,8 @@ from quantserve.plan.load import load_model
 from quantserve.plan.reference import reference_logprobs
 from quantserve.ranks import host
 from quantserve.ranks.capacity import Room
-from quantserve.ranks.channel import listen
 from quantserve_kernels.backends import create_ops
+from quantserve_kernels.ops import Unusable
 
 _GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
 _CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
@@ -44,18 +44,18 @@ class Rank:
             self._free_at_start = torch.cuda.mem_get_info(self._device)[0]
         threads = max(1, host.usable_cores() // neighbours)
         torch.set_num_threads(min(threads, torch.get_num_threads()))
-        self._ops = create_ops(plan.options.kernels, self._device, self._dtype(), threads)
+        with _advising("starting the kernels", "Free the device"):
+            self._ops = create_ops(plan.options.kernels, self._device, self._dtype(), threads)
         self._group = Group()
 
-    def open_store(self) -> tuple[str, int] | None:
+    def open_store(self) -> rendezvous.Place | None:
         if self._index:
             return None
-        listener = listen(self._address)
-        address = listener.getsockname()[:2]
-        self._store = rendezvous.open_store(listener)
-        return address
+        one_machine = self._neighbours == len(self._plan.ranks)
+        place, self._store = rendezvous.open_store(self._address, one_machine=one_machine)
+        return place
 
-    def join(self, store: tuple[str, int]) -> float:
+    def join(self, store: rendezvous.Place) -> float:
         plan = self._plan
         self._group = rendezvous.join(store, self._address, self._index, plan.tensor, plan.pipeline, self._device)
         return rendezvous.time_all_reduce(self._device)
@@ -87,11 +87,8 @@ class Rank:
         shares = [self._share, plan.draft.ranks[0]] if plan.draft and self._draft else [self._share]
         element_bytes = 1 if plan.options.kv_cache_dtype == "fp8" else self._ops.cache_dtype.itemsize
         block_bytes = sum(share.kv_elements_per_token for share in shares) * element_bytes * BLOCK_SIZE
-        if self._device.type == "cuda":
-            free = self._profile(wanted)
-        else:
-            free = host.available_memory() // self._neighbours
-        return Room(free, block_bytes, self._share.state_bytes_per_slot)
+        free = self._profile(wanted) if self._device.type == "cuda" else host.available_memory() // self._neighbours
+        return Room(free, block_bytes, sum(share.state_bytes_per_slot for share in shares))
 
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
@@ -135,8 +132,9 @@ class Rank:
     def _make_runner(self, capacity: Capacity, *, graphs: bool, runs_ahead: bool) -> Runner:
         plan, ops, first = self._plan, self._ops, self._share.stage == 0
         drafter: Drafter | None = None
-        if self._draft is not None:
-            drafter = ModelDrafter(Forward(self._draft, ops, capacity, graphs=graphs), ops, capacity, plan.vocab_size)
+        if plan.draft and self._draft:
+            small = Forward(self._draft, ops, capacity, graphs=graphs, recurrent=plan.draft.has_recurrent_state)
+            drafter = ModelDrafter(small, ops, capacity, plan.vocab_size)
         elif self._model.mtp is not None:
             head = Forward(self._model.mtp, ops, capacity, graphs=graphs, takes_hidden=True)
             drafter = MtpDrafter(head, ops, capacity, plan.vocab_size)
@@ -200,6 +198,8 @@ def _claim_gpu(device: torch.device) -> None:
 def _advising(doing: str, remedy: str) -> Iterator[None]:
     try:
         yield
+    except Unusable as error:
+        raise OptionError(str(error)) from None
     except (MemoryError, RuntimeError) as error:
         # Torch's CPU allocator raises a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):

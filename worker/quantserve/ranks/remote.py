@@ -67,7 +67,8 @@ class RemoteRanks:
             raise self._failure
 
     def close(self) -> None:
-        self._fail(RankFailure("The engine has been shut down."))
+        # The launcher goes first: Ray would report ranks that left by themselves as crashed.
+        self._fail(RankFailure("The engine has been shut down."), before_hanging_up=self._launcher.stop)
         self._launcher.stop()
 
     def _broadcast(self, method: str, arguments: tuple[Any, ...]) -> None:
@@ -111,12 +112,13 @@ class RemoteRanks:
                         RankFailure(f"{self._names[index]} has been silent for {self._patience} s. Check its node.")
                     )
 
-    def _fail(self, error: QuantServeError) -> None:
+    def _fail(self, error: QuantServeError, before_hanging_up: Callable[[], None] = lambda: None) -> None:
         with self._failing:
             if self._failure is not None:
                 return
             self._failure = error
         for waiting in (self._results, *self._replies.values()):
             waiting.put(None)
+        before_hanging_up()
         for channel in self._channels.values():
             channel.close()

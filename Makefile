@@ -1,0 +1,52 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+FLAGS ?= --quantization int4
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find kernels -name '*.[ch]')
+
+.PHONY: install serve test lint e2e gpu-compile gpu-check images push proto constraints
+
+install: .venv/installed
+
+# An editable install also compiles the native kernels.
+.venv/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	exec $(BIN)/quantserve serve $(MODEL) $(FLAGS)
+
+# One thread a worker: the workers already fill the cores.
+test: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+e2e: install
+	e2e/run.sh $(ARGS)
+
+gpu-compile: install
+	env -u TRITON_INTERPRET $(BIN)/python -m tests.gpu.compile_kernels
+
+# Installs nothing, so that it runs on a machine with torch and no network.
+gpu-check:
+	PYTHONPATH=.:kernels:worker $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+
+images:
+	images/build.sh build
+
+push:
+	images/build.sh push
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+		proto/quantserve_proto/*.proto
+
+# Pins what is installed now. The suffix goes, since the same pins serve CPU and CUDA builds of torch.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Ev '^(nvidia-|cuda-)' > constraints.txt

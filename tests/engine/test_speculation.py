@@ -1,0 +1,35 @@
+import pytest
+
+from quantserve.engine.speculation import Pacer, StepCosts, look_up
+
+# One row is bound by memory, and from eight on each row costs its share of arithmetic.
+COSTS = StepCosts([1, 4, 8, 32], [0.040, 0.044, 0.060, 0.230], [0.004, 0.005, 0.007, 0.022])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
+        ([7, 1, 2, 8, 1, 2, 9, 7, 1, 2], [8, 1, 2]),
+        ([1, 2, 3, 4], []),
+        ([5], []),
+        ([1 << 8, 1 << 8, 0, 9, 1, 1], []),  # the same bytes, but not on a token's edge
+    ],
+)
+def test_look_up_prefers_the_longest_match(tokens, drafts):
+    assert look_up(tokens, 2, 4, 3) == drafts
+
+
+def test_it_drafts_for_one_stream_and_not_for_sixteen():
+    pacer = Pacer(COSTS, 4)
+    assert pacer.length(1, 1) >= 3
+    assert pacer.length(16, 16) == 0
+
+
+def test_it_backs_off_when_drafts_are_rejected_and_later_tries_again():
+    pacer = Pacer(COSTS, 4)
+    for _ in range(200):
+        pacer.judge(4, 0)
+    lengths = [pacer.length(1, 1) for _ in range(500)]
+    assert not any(lengths[:50])
+    assert lengths[-1] > 0

@@ -1,0 +1,48 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from quantserve.errors import RankFailure
+from quantserve.ranks import pods
+from quantserve.ranks.channel import Channel, listen
+from quantserve.ranks.pods import Members, PodGroup, follow_leader
+
+LEADER = PodGroup(2, 0, "127.0.0.1", "127.0.0.1", "secret")
+
+
+@pytest.fixture(autouse=True)
+def free_port(monkeypatch):
+    with listen("127.0.0.1") as taken:
+        monkeypatch.setattr(pods, "TETHER_PORT", taken.getsockname()[1])
+
+
+def test_a_member_asked_to_stop_has_the_leader_drain_and_leaves_with_it():
+    draining = threading.Event()
+    members = Members(LEADER, draining.set)
+    with ThreadPoolExecutor() as pool:
+        member = pool.submit(follow_leader, replace(LEADER, index=1), 1, lambda: True)
+        assert draining.wait(20)
+        assert not member.done()
+        members.close(clean=True)
+        assert member.result(20) is None
+
+
+def test_a_member_fails_when_its_leader_does():
+    draining = threading.Event()
+    members = Members(LEADER, draining.set)
+    with ThreadPoolExecutor() as pool:
+        member = pool.submit(follow_leader, replace(LEADER, index=1), 1, lambda: True)
+        assert draining.wait(20)
+        members.close(clean=False)
+        with pytest.raises(RankFailure, match="leader went away"):
+            member.result(20)
+
+
+def test_a_caller_without_the_key_is_turned_away():
+    with listen("127.0.0.1") as listener, ThreadPoolExecutor() as pool:
+        accepted = pool.submit(Channel.accept, listener, "secret", 20)
+        with pytest.raises(OSError):
+            Channel.connect(listener.getsockname(), "guess")
+        assert accepted.result() is None

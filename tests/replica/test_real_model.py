@@ -1,0 +1,68 @@
+"""The accuracy table for SmolLM2-135M against transformers. Its 3 KV heads do not divide by 2."""
+
+import heapq
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+
+from quantserve import Engine
+from quantserve.options import make_options
+from quantserve.plan import make_plan
+from tests.support.fixtures import EXACT, QUICK, SMOL, layout, mean_kl
+
+LAYOUTS = [(1, 1), (2, 1), (3, 1), (1, 2), (2, 2)]
+# Several ranks at 4,000 tokens take minutes on two cores, so `make test` gives them a sample.
+TOKENS_FOR_EVERY_LAYOUT = int(os.environ.get("QUANTSERVE_TEST_TOKENS", "512"))
+
+
+@pytest.fixture(scope="module")
+def passages():
+    text = (Path(__file__).parents[2] / "LICENSE").read_text() + Path(heapq.__file__).read_text()
+    ids = tf.AutoTokenizer.from_pretrained(SMOL)(text).input_ids
+    assert len(ids) >= 4096
+    return [ids[start : start + 512] for start in range(0, 4096, 512)]
+
+
+def truths(model, passages):
+    with torch.no_grad():
+        return [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in passages]
+
+
+@pytest.fixture(scope="module")
+def float_truth(passages):
+    return truths(tf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), [passages[0][:96]])[0]
+
+
+@pytest.fixture(scope="module")
+def int4_truths(passages):
+    model = tf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    for module, stored in make_plan(make_options(SMOL, quantization="int4"), download=True).weights.items():
+        if stored.format == "int4":
+            model.get_submodule(module).weight.data = stored.load(*map(range, stored.shape)).dequantize()
+    return truths(model, passages)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS)
+def test_reference_kernels(passages, float_truth, tensor, pipeline):
+    with Engine(SMOL, **EXACT, **QUICK, **layout(tensor, pipeline), max_model_len=96, max_num_seqs=1) as engine:
+        assert (engine.score(passages[0][:96]) - float_truth).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS)
+def test_native_kernels_at_int4(passages, int4_truths, tensor, pipeline):
+    count = len(passages) if tensor == pipeline == 1 else TOKENS_FOR_EVERY_LAYOUT // 512
+    options = {**QUICK, **layout(tensor, pipeline), "max_model_len": 512, "max_num_seqs": 1}
+    divergence, extra_loss = [], []
+    with Engine(SMOL, device="cpu", quantization="int4", **options) as engine:
+        for ids, truth in zip(passages[:count], int4_truths, strict=False):
+            ours, targets = engine.score(ids), torch.tensor(ids[1:])[:, None]
+            divergence.append(mean_kl(truth, ours))
+            extra_loss.append((truth[:-1].gather(1, targets) - ours[:-1].gather(1, targets)).mean())
+    kl, perplexity = sum(divergence) / count, torch.stack(extra_loss).mean().exp().item()
+    print(f"{512 * count} tokens: mean KL {kl:.4f}, perplexity x{perplexity:.4f}")
+    assert kl <= 0.01
+    if 512 * count >= 4000:
+        assert abs(perplexity - 1) <= 0.01

@@ -123,7 +123,7 @@ def test_the_head_is_rounded_only_when_allowed(ops):
 def test_packed_weights_stay_near_their_stored_size(name):
     weight = random_weight(256, 1024, **FORMATS[name])
     stored = weight.codes.numel() * weight.bits / 8 + weight.scales.nbytes
-    assert NativeOps(torch.float32, 1).pack(weight).nbytes <= 1.07 * stored
+    assert NativeOps(torch.float32, 1).pack(weight).nbytes <= 1.15 * stored
 
 
 def test_operands_that_c_would_misread_are_refused():

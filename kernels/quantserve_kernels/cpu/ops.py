@@ -120,8 +120,8 @@ class NativeOps(Ops):
         size = blocks * kv_heads * block_size * head_dim * dtype.itemsize
         # Touching the pages now means that memory does not grow, or run out, while serving.
         memory = self._slabs.take(2 * size + CACHE_LINE).zero_()
-        keys = memory[:size].view(dtype).view(blocks, kv_heads, head_dim, block_size)
-        values = memory[size : 2 * size].view(dtype).view(blocks, kv_heads, block_size, head_dim)
+        keys = memory[:size].view(dtype).view(kv_heads, blocks, head_dim, block_size).transpose(0, 1)
+        values = memory[size : 2 * size].view(dtype).view(kv_heads, blocks, block_size, head_dim).transpose(0, 1)
         return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
 
     def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:

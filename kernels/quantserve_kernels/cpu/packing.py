@@ -140,7 +140,9 @@ def _with_small_differences(weight: QuantWeight) -> QuantWeight:
 
 
 def _loadable(scales: Tensor) -> Tensor:
-    """Scales in a type that the kernels read, with nothing lost."""
-    if scales.dtype in TYPES:
-        return scales
-    return scales.to(torch.bfloat16 if scales.element_size() == 1 else torch.float32)
+    """Scales in a type that the kernels read quickly, with nothing lost. Decoding 8-bit ones costs more than it saves."""
+    if scales.dtype == torch.float8_e4m3fn:
+        return scales.half()
+    if scales.element_size() == 1:
+        return scales.bfloat16()
+    return scales if scales.dtype in TYPES else scales.float()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,12 +25,21 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]  # the fields of the kernel's struct, in order
 
     def encode(self, address: Callable[[Tensor], int] = Tensor.data_ptr) -> bytes:
-        layout = "".join(["d" if type(argument) is float else "q" for argument in self.arguments])
-        words = [a if type(a) is int else address(a) if isinstance(a, Tensor) else a or 0 for a in self.arguments]
-        return struct.pack("qq" + layout, _KERNELS[self.kernel], len(words), *words)
+        layout, pointers = _layout(tuple(map(type, self.arguments)))
+        words: list[Any] = list(self.arguments)
+        for index in pointers:
+            words[index] = 0 if words[index] is None else address(words[index])
+        return layout.pack(_KERNELS[self.kernel], len(words), *words)
 
     def tensors(self) -> list[Tensor]:
         return [argument for argument in self.arguments if isinstance(argument, Tensor)]
+
+
+@functools.cache
+def _layout(types: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
+    """How to pack a call with arguments of these types, and which of them are pointers."""
+    words = "".join("d" if kind is float else "q" for kind in types)
+    return struct.Struct("qq" + words), [i for i, kind in enumerate(types) if issubclass(kind, Tensor | None)]
 
 
 class Processor:

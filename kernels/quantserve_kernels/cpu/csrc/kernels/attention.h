@@ -28,6 +28,58 @@ INLINE int64_t scratch_floats(const AttentionJob *job) {
     return PANEL_ROWS * (job->score_stride + 2 * job->padded_dim);
 }
 
+// The cached tokens of one head that a task reads.
+typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; } Context;
+
+// Past the last page, the last page.
+INLINE int64_t offset_in(Context context, int64_t page) {
+    return page_offset(context.cache, context.blocks[min(page, context.pages - 1)], context.head);
+}
+
+// The page to prefetch while reading the nth. Keys are read, then values, and then most likely the next head's keys.
+INLINE const char *upcoming(Context context, int64_t n) {
+    n += PANELS;
+    if (n < context.pages) return context.cache->keys + offset_in(context, n);
+    if (n < 2 * context.pages) return context.cache->values + offset_in(context, n - context.pages);
+    context.head = min(context.head + 1, context.cache->heads - 1);
+    return context.cache->keys + offset_in(context, n - 2 * context.pages);
+}
+
+static void score(Rows scores, Rows queries, int64_t rows, Context context) {
+    const Cache *cache = context.cache;
+    Product product = {.x = queries, .stride = PAGE, .depth = cache->head_dim};
+    for (int64_t page = 0; page < context.pages; page += PANELS) {
+        product.out = (Rows){scores.data + page * PAGE, scores.stride};
+        product.count = min(PANELS, context.pages - page);
+        for (int i = 0; i < PANELS; i++) {
+            product.panels[i] = cache->keys + offset_in(context, page + i);
+            product.next[i] = upcoming(context, page + i);
+        }
+        multiply_panels(&product, cache->type, rows);
+    }
+}
+
+static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
+    const Cache *cache = context.cache;
+    Product product = {.stride = cache->head_dim};
+    for (int64_t page = 0; page < context.pages; page++, product.accumulates = true) {
+        const char *values = cache->values + offset_in(context, page);
+        const char *next = upcoming(context, context.pages + page);
+        product.x = (Rows){weights.data + page * PAGE, weights.stride};
+        product.depth = min(PAGE, context.length - page * PAGE); // the rest may hold another request's NaN
+        for (int64_t first = 0; first < cache->head_dim; first += SWEEP) {
+            product.out = (Rows){sums.data + first, sums.stride};
+            product.count = min(PANELS, divide_up(cache->head_dim - first, PANEL));
+            for (int i = 0; i < PANELS; i++) {
+                int64_t offset = (first + min(i, product.count - 1) * PANEL) * size_of(cache->type);
+                product.panels[i] = values + offset;
+                product.next[i] = next + offset;
+            }
+            multiply_panels(&product, cache->type, rows);
+        }
+    }
+}
+
 // Replace scores[first..last] by exp(score - largest) and the others of `count` by zero. Return their sum.
 static float soften(float *scores, int64_t count, int64_t first, int64_t last) {
     for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
@@ -69,30 +121,12 @@ static void attend(const AttentionJob *job, int64_t sequence, int64_t head, int6
         return;
     }
 
-    int64_t start = oldest[0] / PAGE * PAGE, seen = newest[count - 1] + 1 - start, pages = divide_up(seen, PAGE);
-    blocks += start / PAGE;
-    Product product = {.x = queries, .stride = PAGE, .depth = size, .columns = PAGE};
-    for (int64_t page = 0; page < pages; page++) {
-        const char *next = page + 1 < pages ? cache->keys : cache->values;
-        product.out = (Rows){scores.data + page * PAGE, scores.stride};
-        product.matrix = cache->keys + page_offset(cache, blocks[page], head);
-        next += page_offset(cache, blocks[page + 1 < pages ? page + 1 : 0], head);
-        product.prefetch = (intptr_t)next - (intptr_t)product.matrix;
-        multiply_panels(&product, cache->type, count);
-    }
-
+    int64_t start = oldest[0] / PAGE * PAGE, length = newest[count - 1] + 1 - start;
+    Context context = {cache, blocks + start / PAGE, head, length, divide_up(length, PAGE)};
+    score(scores, queries, count, context);
     for (int64_t r = 0; r < count; r++)
-        totals[r] = soften(row_of(scores, r), pages * PAGE, oldest[r] - start, newest[r] - start);
-
-    product = (Product){.out = sums, .stride = size, .columns = size};
-    for (int64_t page = 0; page < pages; page++, product.accumulates = true) {
-        int64_t offset = page_offset(cache, blocks[page], head);
-        product.x = (Rows){scores.data + page * PAGE, scores.stride};
-        product.matrix = cache->values + offset;
-        product.depth = min(PAGE, seen - page * PAGE); // the rest may hold another request's NaN
-        product.prefetch = page_offset(cache, blocks[min(page + 1, pages - 1)], head) - offset;
-        multiply_panels(&product, cache->type, count);
-    }
+        totals[r] = soften(row_of(scores, r), context.pages * PAGE, oldest[r] - start, newest[r] - start);
+    sum_values(sums, scores, count, context);
     for (int64_t r = 0; r < count; r++) {
         float factor = (float)cache->value_scale / totals[r];
         for (int64_t i = 0; i < size; i += LANES) store_some(outputs[r] + i, load(row_of(sums, r) + i) * factor, size - i);
@@ -131,9 +165,9 @@ static Fault attention(Pool *pool, const Attention *op) {
     }
     if (fault) return fault;
 
-    AttentionJob job = {.op = op, .group = op->heads / op->cache.heads, .padded_dim = round_up(op->cache.head_dim, PANEL)};
+    AttentionJob job = {.op = op, .group = op->heads / op->cache.heads, .padded_dim = round_up(op->cache.head_dim, SWEEP)};
     job.queries_a_task = max(1, min(PANEL_ROWS, op->sequences.rows * op->heads / threads));
-    job.score_stride = (divide_up(longest, PAGE) | 1) * PAGE; // odd, so that the rows fall in different cache sets
+    job.score_stride = round_up(longest, SWEEP) + PAGE; // no power of two, so that the rows fall in different cache sets
     int64_t floats = threads * scratch_floats(&job);
     if (!(job.scratch = pool_scratch(pool, floats * sizeof(float) + (sequences + 1) * sizeof(int64_t)))) return OUT_OF_MEMORY;
     job.first_tasks = (int64_t *)(job.scratch + floats);

@@ -3,36 +3,52 @@
 
 #include "vector.h"
 
-enum { PANEL = 16, PANEL_VECTORS = PANEL / LANES, PANEL_ROWS = 6, DENSE_CHUNK_ROWS = 16 * PANEL_ROWS };
+enum {
+    PANEL = 16, // columns
+    PANEL_VECTORS = PANEL / LANES,
+    PANEL_ROWS = 6,
+    PANELS = 4,
+    SWEEP = PANELS * PANEL,
+    SUM_REGISTERS = LANES == 16 ? 24 : 10,
+    DENSE_CHUNK_ROWS = 16 * PANEL_ROWS,
+};
 
-// out[rows, columns] = x[rows, depth] @ matrix[depth, columns], by whole panels of columns.
+// out[rows, SWEEP] = x[rows, depth] @ the panels side by side. Those past `count` may or may not be computed.
 typedef struct {
     Rows out, x;
-    const char *matrix;
-    int64_t stride, depth, columns;
+    const char *panels[PANELS]; // each [depth, PANEL], its rows `stride` elements apart
+    const char *next[PANELS];   // to prefetch in step with them
+    int64_t count, stride, depth;
     bool accumulates;
-    intptr_t prefetch; // how many bytes ahead of the matrix lies what will be read next
 } Product;
 
-INLINE void multiply_panels_as(const Product *product, Type type, int rows) {
-    const Product p = *product;
-    for (int64_t column = 0; column < p.columns; column += PANEL) {
-        Floats sums[PANEL_ROWS][PANEL_VECTORS];
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                sums[r][v] = p.accumulates ? load(row_of(p.out, r) + column + v * LANES) : splat(0);
-        const char *from = p.matrix + column * size_of(type);
-        for (int64_t k = 0; k < p.depth; k++, from += p.stride * size_of(type)) {
-            __builtin_prefetch((const void *)((intptr_t)from + p.prefetch));
+INLINE void multiply_some_panels(const Product *p, Type type, int rows, int first, int panels) {
+    const Rows x = p->x, out = {p->out.data + first * PANEL, p->out.stride};
+    const int64_t depth = p->depth, stride = p->stride * size_of(type);
+    Floats sums[PANEL_ROWS][PANELS * PANEL_VECTORS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < panels * PANEL_VECTORS; v++)
+            sums[r][v] = p->accumulates ? load(row_of(out, r) + v * LANES) : splat(0);
+    for (int64_t k = 0; k < depth; k++)
+        UNROLLED for (int i = 0; i < panels; i++) {
             Floats values[PANEL_VECTORS];
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) values[v] = load_as(type, from + v * LANES * size_of(type));
+            __builtin_prefetch(p->next[first + i] + k * stride);
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+                values[v] = load_as(type, p->panels[first + i] + k * stride + v * LANES * size_of(type));
             UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                    sums[r][v] = multiply_add(splat(row_of(p.x, r)[k]), values[v], sums[r][v]);
+                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                    Floats *sum = &sums[r][i * PANEL_VECTORS + v];
+                    *sum = multiply_add(splat(row_of(x, r)[k]), values[v], *sum);
+                }
         }
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) store(row_of(p.out, r) + column + v * LANES, sums[r][v]);
-    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < panels * PANEL_VECTORS; v++) store(row_of(out, r) + v * LANES, sums[r][v]);
+}
+
+// Take as many panels at once as the registers can hold sums for: it keeps the multipliers and the memory busy.
+INLINE void multiply_panels_as(const Product *p, Type type, int rows) {
+    const int fit = SUM_REGISTERS / (rows * PANEL_VECTORS), at_once = fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+    for (int first = 0; first < p->count; first += at_once) multiply_some_panels(p, type, rows, first, at_once);
 }
 
 INLINE void multiply_panels_of(const Product *product, Type type, int64_t rows) {
@@ -62,23 +78,27 @@ typedef struct { DenseWeight weight; Rows x, out; const float *bias; int64_t row
 static void dense_task(const void *job, int64_t index, int thread) {
     const DenseLinear *op = job;
     const DenseWeight *w = &op->weight;
-    int64_t panels = divide_up(w->outputs, PANEL), first = index % panels * PANEL;
-    int64_t first_row = index / panels * DENSE_CHUNK_ROWS, end = min(op->rows, first_row + DENSE_CHUNK_ROWS);
-    float sums[PANEL_ROWS][PANEL];
-    Product product = {.out = {sums[0], PANEL}, .matrix = w->panels + first * w->inputs * size_of(w->type),
-                       .stride = PANEL, .depth = w->inputs, .columns = PANEL, .prefetch = 2048};
+    int64_t sweeps = divide_up(w->outputs, SWEEP), first = index % sweeps * SWEEP;
+    int64_t first_row = index / sweeps * DENSE_CHUNK_ROWS, end = min(op->rows, first_row + DENSE_CHUNK_ROWS);
+    int64_t columns = min(SWEEP, w->outputs - first);
+    float sums[PANEL_ROWS][SWEEP];
+    Product product = {.out = {sums[0], SWEEP}, .count = divide_up(columns, PANEL), .stride = PANEL, .depth = w->inputs};
+    for (int i = 0; i < PANELS; i++) {
+        product.panels[i] = w->panels + (first + min(i, product.count - 1) * PANEL) * w->inputs * size_of(w->type);
+        product.next[i] = product.panels[i] + (op->rows == 1 ? 1 : PANELS) * PREFETCH_BYTES;
+    }
     for (int64_t row = first_row; row < end; row += PANEL_ROWS) {
         int64_t rows = min(PANEL_ROWS, end - row);
         product.x = (Rows){row_of(op->x, row), op->x.stride};
         multiply_panels(&product, w->type, rows);
         for (int64_t r = 0; r < rows; r++)
-            for (int64_t n = first; n < min(w->outputs, first + PANEL); n++)
-                row_of(op->out, row + r)[n] = sums[r][n - first] + (op->bias ? op->bias[n] : 0);
+            for (int64_t n = 0; n < columns; n++)
+                row_of(op->out, row + r)[first + n] = sums[r][n] + (op->bias ? op->bias[first + n] : 0);
     }
 }
 
 static Fault dense_linear(Pool *pool, const DenseLinear *op) {
-    int64_t tasks = divide_up(op->rows, DENSE_CHUNK_ROWS) * divide_up(op->weight.outputs, PANEL);
-    pool_run(pool, dense_task, op, tasks, op->weight.inputs * 4);
+    int64_t tasks = divide_up(op->rows, DENSE_CHUNK_ROWS) * divide_up(op->weight.outputs, SWEEP);
+    pool_run(pool, dense_task, op, tasks, op->weight.inputs * 16);
     return NULL;
 }

@@ -8,13 +8,13 @@
 enum { PAGE = PANEL, TOKENS_A_TASK = 64 };
 
 typedef struct {
-    char *keys, *values; // [block][head][page]
+    char *keys, *values; // [head][block][page]: a head's pages in a fixed stride would share few cache sets
     int64_t type, blocks, heads, head_dim;
     double key_scale, value_scale;
 } Cache;
 
 INLINE int64_t page_offset(const Cache *cache, int64_t block, int64_t head) {
-    return (block * cache->heads + head) * PAGE * cache->head_dim * size_of(cache->type);
+    return (head * cache->blocks + block) * PAGE * cache->head_dim * size_of(cache->type);
 }
 
 typedef struct { Heads q, k, v; Rows angles; Cache cache; const int32_t *slots; int64_t rows, heads, rotated; } RopeAndCache;

@@ -4,34 +4,39 @@
 #include "dense.h"
 #include "quantized.h"
 
-typedef struct { QuantizedWeight weight; const uint8_t *codes, *scales; const int8_t *zeros; } PackQuantized;
+typedef struct { const uint8_t *codes, *scales; const int8_t *zeros; } RowMajor;
+typedef struct { QuantizedWeight weight; RowMajor source; } PackQuantized;
 
-// The rows past the last output repeat it. What is computed from them is dropped.
-static void pack_tile(const void *job, int64_t tile, int thread) {
-    const PackQuantized *op = job;
-    const QuantizedWeight w = op->weight;
+// The tile's outputs are the source's rows from `first` on. Those past the last output repeat it, and are dropped.
+static void fill_tile(const QuantizedWeight *weight, int64_t index, RowMajor source, int64_t first) {
+    const QuantizedWeight w = *weight;
+    Tile tile = tile_of(&w, index);
     int64_t groups = w.inputs / w.group_size, scale_size = size_of(w.scale_type), rows[TILE];
     const uint8_t *codes[TILE];
     for (int i = 0; i < TILE; i++) {
-        rows[i] = min(tile * TILE + i, w.outputs - 1);
-        codes[i] = op->codes + rows[i] * w.inputs;
+        rows[i] = first + min(i, w.outputs - 1 - index * TILE);
+        codes[i] = source.codes + rows[i] * w.inputs;
     }
-    const int32_t rebias = WIDE_OFFSET ? 0 : (int32_t)0x80808080; // 8-bit codes arrive as the weight plus 128
-    uint8_t *to = w.tiles + tile * tile_bytes(&w);
     for (int64_t group = 0; group < groups; group++) {
         for (int i = 0; i < TILE; i++)
             for (int byte = 0; byte < scale_size; byte++)
-                *to++ = op->scales[(rows[i] * groups + group) * scale_size + byte];
-        for (int i = 0; w.has_zeros && i < TILE; i++) *to++ = op->zeros[rows[i] * groups + group];
-        for (int64_t k = group * w.group_size; k < (group + 1) * w.group_size; k += 4, to += quad_bytes(w.coding)) {
-            LooseInt *lanes = (LooseInt *)to;
-            for (int i = 0; i < LANES; i++) {
-                int32_t first = *(const LooseInt *)(codes[i] + k), second = *(const LooseInt *)(codes[i + LANES] + k);
-                if (w.coding == BYTES) lanes[i] = first ^ rebias, lanes[i + LANES] = second ^ rebias;
-                else lanes[i] = first | (int32_t)((uint32_t)second << 4);
-            }
+                *tile.groups++ = source.scales[(rows[i] * groups + group) * scale_size + byte];
+        for (int i = 0; w.has_zeros && i < TILE; i++) *tile.groups++ = source.zeros[rows[i] * groups + group];
+    }
+    const int32_t rebias = WIDE_OFFSET ? 0 : (int32_t)0x80808080; // 8-bit codes arrive as the weight plus 128
+    for (int64_t k = 0; k < w.inputs; k += 4) {
+        LooseInt *lanes = (LooseInt *)quad_of(&tile, k / 4, w.coding);
+        for (int i = 0; i < LANES; i++) {
+            int32_t low = *(const LooseInt *)(codes[i] + k), high = *(const LooseInt *)(codes[i + LANES] + k);
+            if (w.coding == BYTES) lanes[i] = low ^ rebias, lanes[i + LANES] = high ^ rebias;
+            else lanes[i] = low | (int32_t)((uint32_t)high << 4);
         }
     }
+}
+
+static void pack_tile(const void *job, int64_t tile, int thread) {
+    const PackQuantized *op = job;
+    fill_tile(&op->weight, tile, op->source, tile * TILE);
 }
 
 static Fault pack_quantized(Pool *pool, const PackQuantized *op) {
@@ -65,19 +70,17 @@ static uint16_t round_weights(const PackRounded *op, int64_t row, int64_t k, uin
 
 static void round_tile(const void *job_, int64_t tile, int thread) {
     const RoundingJob *job = job_;
-    QuantizedWeight w = job->op->weight;
+    const QuantizedWeight w = job->op->weight;
     uint8_t *codes = job->scratch + thread * job->scratch_bytes;
     uint16_t *scales = (uint16_t *)(codes + TILE * w.inputs), *scale = scales;
-    w.tiles += tile * tile_bytes(&w);
-    w.outputs = min(TILE, w.outputs - tile * TILE);
-    for (int64_t row = 0; row < w.outputs; row++)
+    for (int64_t row = 0; row < min(TILE, w.outputs - tile * TILE); row++)
         for (int64_t k = 0; k < w.inputs; k += LARGEST_BLOCK)
             *scale++ = round_weights(job->op, tile * TILE + row, k, codes + row * w.inputs + k);
-    pack_tile(&(PackQuantized){w, codes, (const uint8_t *)scales, NULL}, 0, thread);
+    fill_tile(&w, tile, (RowMajor){codes, (const uint8_t *)scales, NULL}, 0);
 }
 
 static Fault pack_rounded(Pool *pool, const PackRounded *op) {
-    RoundingJob job = {.op = op, .scratch_bytes = tile_bytes(&op->weight)};
+    RoundingJob job = {.op = op, .scratch_bytes = 2 * TILE * op->weight.inputs};
     if (!(job.scratch = pool_scratch(pool, pool_threads(pool) * job.scratch_bytes))) return OUT_OF_MEMORY;
     pool_run(pool, round_tile, &job, divide_up(op->weight.outputs, TILE), op->weight.inputs * TILE);
     return NULL;

@@ -1,10 +1,9 @@
 // x @ W.T for packed weights: inputs are rounded to int8 by blocks, and a block's products are summed as integers.
 //
-// W is cut into tiles of TILE outputs, one to a lane of two vectors. A tile is one run of memory, group by group:
-//
-//     TILE scales | TILE zero points, if any | for each quad of 4 inputs, 4 codes to a lane
-//
-// A quad of 4-bit codes is one vector, with the second vector's outputs in its high nibbles.
+// W is cut into tiles of TILE outputs, one to a lane of two vectors. A quad is 4 inputs' codes for each lane; at
+// 4 bits it is one vector, with the second vector's outputs in its high nibbles. The quads are dealt out in turn to
+// STREAMS arrays, because a core reads several runs of memory faster than it reads one. A last array has each
+// group's TILE scales, and then its TILE zero points if there are any. Every array goes tile by tile.
 #pragma once
 
 #include "vector.h"
@@ -14,7 +13,7 @@ enum {
     LARGEST_BLOCK = 32,
     ROWS_IN_REGISTERS = 4,
     ROWS_IN_CACHE = 128, // their totals stay in L1 while a tile streams past
-    PREFETCH_BYTES = 2048,
+    STREAMS = 4,
 };
 
 typedef enum {
@@ -51,9 +50,19 @@ INLINE int32_t offset_of(const QuantizedWeight *w) { return is_wide(w->coding) ?
 INLINE int64_t quad_bytes(Coding coding) { return coding == BYTES ? 4 * TILE : 2 * TILE; }
 INLINE int64_t input_bytes(int64_t block) { return sizeof(InputBlock) + block; }
 
-INLINE int64_t tile_bytes(const QuantizedWeight *w) {
-    int64_t header = TILE * (size_of(w->scale_type) + w->has_zeros);
-    return w->inputs / w->group_size * header + w->inputs / 4 * quad_bytes(w->coding);
+// Where a tile begins in each array.
+typedef struct { uint8_t *streams[STREAMS], *groups; } Tile;
+
+INLINE Tile tile_of(const QuantizedWeight *w, int64_t index) {
+    int64_t tiles = divide_up(w->outputs, TILE), stream_bytes = w->inputs / 4 * quad_bytes(w->coding) / STREAMS;
+    int64_t group_bytes = w->inputs / w->group_size * TILE * (size_of(w->scale_type) + w->has_zeros);
+    Tile tile = {.groups = w->tiles + STREAMS * tiles * stream_bytes + index * group_bytes};
+    for (int s = 0; s < STREAMS; s++) tile.streams[s] = w->tiles + (s * tiles + index) * stream_bytes;
+    return tile;
+}
+
+INLINE uint8_t *quad_of(const Tile *tile, int64_t quad, Coding coding) {
+    return tile->streams[quad % STREAMS] + quad / STREAMS * quad_bytes(coding);
 }
 
 // ---- Rounding the inputs
@@ -117,7 +126,7 @@ static void round_row(const void *job_, int64_t row, int thread) {
 
 typedef struct { Floats scales[2]; Ints minus_zeros[2]; } Group;
 
-INLINE const uint8_t *read_group(Group *group, const uint8_t *from, Variant variant, Type type, int32_t offset) {
+INLINE uint8_t *read_group(Group *group, uint8_t *from, Variant variant, Type type, int32_t offset) {
     for (int v = 0; v < 2; v++, from += LANES * size_of(type)) group->scales[v] = load_as(type, from);
     for (int v = 0; variant.has_zeros && v < 2; v++, from += LANES) {
         Ints zero = widen_halves(-load_signed_bytes(from) - (uint16_t)offset);
@@ -140,9 +149,9 @@ INLINE Ints start_of(const InputBlock *input, Ints minus_zeros, Variant variant)
     return sums_pairs(variant.coding) ? (Ints)((Pairs)start * (Pairs)minus_zeros) : dot_pairs(start, minus_zeros);
 }
 
-// Add one block's products for `rows` rows. `codes` are as `stored`, which is BYTES once they have been unpacked.
+// Add one block's products for `rows` rows. The weights are `unpacked` already, or else at the head of `tile`.
 // Each row's arithmetic is the same whatever `rows` is, so that no result depends on the batch.
-INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, const uint8_t *codes, Coding stored,
+INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, const Tile *tile, Ints unpacked[][2],
                            const Group *group, Variant variant, Ints table) {
     const InputBlock *input[ROWS_IN_REGISTERS];
     Ints sums[ROWS_IN_REGISTERS][2];
@@ -152,7 +161,8 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
     }
     UNROLLED for (int quad = 0; quad < variant.block / 4; quad++) {
         Ints weights[2];
-        unpack_quad(weights, codes + quad * quad_bytes(stored), stored, table);
+        if (tile) unpack_quad(weights, quad_of(tile, quad, variant.coding), variant.coding, table);
+        else for (int v = 0; v < 2; v++) weights[v] = unpacked[quad][v];
         UNROLLED for (int r = 0; r < rows; r++) {
             Ints x = load_to_all_lanes(input[r]->codes + 4 * quad);
             for (int v = 0; v < 2; v++)
@@ -168,39 +178,39 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
 }
 
 // Unpack a block once, and pass every row over it.
-INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, const uint8_t *codes,
-                          const Group *group, Variant variant, Ints table) {
+INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, const Tile *tile, const Group *group,
+                          Variant variant, Ints table) {
     Ints unpacked[LARGEST_BLOCK / 4][2];
-    if (variant.coding != BYTES) {
-        UNROLLED for (int quad = 0; quad < variant.block / 4; quad++)
-            unpack_quad(unpacked[quad], codes + quad * quad_bytes(variant.coding), variant.coding, table);
-        codes = (const uint8_t *)unpacked;
-    }
+    UNROLLED for (int quad = 0; quad < variant.block / 4; quad++)
+        unpack_quad(unpacked[quad], quad_of(tile, quad, variant.coding), variant.coding, table);
     UNROLLED for (int halvings = 0; halvings < 3; halvings++)
         for (const int at_once = ROWS_IN_REGISTERS >> halvings; rows >= at_once; rows -= at_once) {
-            __asm__ volatile("" : "+r"(codes) : : "memory"); // leave the weights in memory: registers are for sums
-            multiply_block(totals, inputs, at_once, codes, BYTES, group, variant, table);
+            __asm__ volatile("" : "+m"(unpacked)); // leave the weights in memory: the registers are for the sums
+            multiply_block(totals, inputs, at_once, NULL, unpacked, group, variant, table);
             totals += at_once;
             inputs += at_once * input_bytes(variant.block);
         }
 }
 
-INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows,
-                          const uint8_t *from, Variant variant, bool alone) {
+INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
+                          Variant variant, bool alone) {
     const QuantizedWeight w = job->op->weight;
-    const int64_t block_bytes = variant.block / 4 * quad_bytes(variant.coding);
-    const int64_t step = job->chunk_rows * input_bytes(variant.block);
+    const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
+    const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
     const Ints table = job->table;
     Group group = {0};
-    for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, from += block_bytes, inputs += step) {
+    for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
-            __builtin_prefetch(from + PREFETCH_BYTES);
-            from = read_group(&group, from, variant, w.scale_type, offset_of(&w));
+            __builtin_prefetch(tile.groups + PREFETCH_BYTES);
+            tile.groups = read_group(&group, tile.groups, variant, w.scale_type, offset_of(&w));
             group_end += w.group_size;
         }
-        UNROLLED for (int line = 0; line < block_bytes; line += 64) __builtin_prefetch(from + PREFETCH_BYTES + line);
-        if (alone) multiply_block(totals, inputs, 1, from, variant.coding, &group, variant, table);
-        else multiply_rows(totals, inputs, rows, from, &group, variant, table);
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            UNROLLED for (int line = 0; line < stream_step; line += 64)
+                __builtin_prefetch(tile.streams[s] + PREFETCH_BYTES + line);
+        if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
+        else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
+        UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;
     }
 }
 
@@ -218,7 +228,7 @@ static void write_tile(const QuantizedLinear *op, Floats totals[][2], int64_t fi
 INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
     int64_t chunk = index / job->tiles, tile = index % job->tiles, first_row = chunk * job->chunk_rows;
     int64_t rows = min(job->chunk_rows, job->op->rows - first_row);
-    const uint8_t *from = job->op->weight.tiles + tile * tile_bytes(&job->op->weight);
+    Tile from = tile_of(&job->op->weight, tile);
     const char *inputs = job->inputs + chunk * job->chunk_bytes;
     Floats totals[ROWS_IN_CACHE][2];
     if (rows == 1) {

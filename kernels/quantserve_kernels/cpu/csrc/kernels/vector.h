@@ -7,6 +7,8 @@
 
 #define OUT_OF_MEMORY "out of memory"
 
+enum { PREFETCH_BYTES = 512 }; // how far ahead to ask for weights
+
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8 } Type;
 
 // A float32 matrix whose rows lie `stride` elements apart, and one of [token, head, dimension].

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import openai
 import pytest
@@ -185,6 +185,19 @@ async def test_refusals_are_not_resumes():
         await front.list(*endpoints)
         assert await asyncio.gather(*(count(front, prompt=str(i)) for i in range(12))) == [[WHOLE]] * 12
         assert front.metric("resumes_total") == 0
+
+
+@in_loop
+async def test_a_pod_that_is_not_the_models_replica_gets_no_request():
+    class Nameless(Counting):
+        async def list_models(self, caller):
+            return []
+
+    strangers = [Nameless(), Counting()]
+    async with replicas(*strangers, Counting()) as (one, two, ours), gateway_for(chat_model()) as front:
+        front.publish([chat_model(one, replace(two, key="another model's"), ours)])
+        assert await asyncio.gather(*(count(front, prompt=str(i)) for i in range(8))) == [[WHOLE]] * 8
+        assert ([stranger.requests for stranger in strangers], front.metric("replicas")) == ([0, 0], 1)
 
 
 @in_loop

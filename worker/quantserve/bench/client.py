@@ -95,7 +95,8 @@ async def _check_status(reply: aiohttp.ClientResponse) -> None:
 
 
 async def _read_stream(reply: aiohttp.ClientResponse, timing: Timing, start: float) -> None:
-    finished, usage = False, {}
+    finished = False
+    usage: dict[str, int] = {}
     async for line in reply.content:
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":

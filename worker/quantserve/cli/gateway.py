@@ -1,6 +1,7 @@
 """`quantserve gateway`."""
 
 import asyncio
+import gc
 import os
 import signal
 
@@ -20,13 +21,13 @@ from quantserve.kube import Kube
 def gateway(server_options: ServerOptions, options: GatewayOptions) -> None:
     """Route HTTP and gRPC to the QuantModels of a cluster. The Helm chart runs this."""
     configure_logging(server_options.log_format)
+    gc.freeze()  # or full collections would pause every stream to walk the imports
     uvloop.run(_run(server_options, options))
 
 
 async def _run(server_options: ServerOptions, options: GatewayOptions) -> None:
     stop = asyncio.Event()
-    for signum in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     api = Kube()
     try:
         worker_key = os.environ.get("QUANTSERVE_WORKER_KEY")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.25
 _CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2000),
     ("grpc.enable_http_proxy", 0),  # a cluster-wide proxy is for the hub, not for pods
@@ -79,6 +79,9 @@ class Replica:
                 log.warning("Replica %s takes no requests: %s", self.endpoint.address, error.details())
             self.doubt()
             return error.code() != StatusCode.DEADLINE_EXCEEDED
+        if not (reply and reply.models):  # a model's author may run any image
+            self.doubt()
+            return True
         self.info = reply.models[0]
         self._doubted.clear()
         if not self.answering:

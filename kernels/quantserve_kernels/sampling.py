@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -21,15 +22,19 @@ class SamplingRows:
     truncates: bool  # whether any row sets top_k, top_p or min_p
 
 
-def sample(logits: Tensor, rows: SamplingRows | None) -> Tensor:
+def draw(scaled: Tensor, keys: Tensor) -> Tensor:
+    """For each row, a token with probability `softmax(scaled)`."""
+    return (scaled - exponential_noise(keys, scaled.shape[1]).log()).argmax(-1)
+
+
+def sample(logits: Tensor, rows: SamplingRows | None, draw: Callable[[Tensor, Tensor], Tensor] = draw) -> Tensor:
     """int32 [R] tokens, all greedy if `rows` is None. A row whose maximum is NaN or infinite gets NO_TOKEN."""
     best, tokens = logits.max(-1)
     if rows is not None:
         scaled = (logits - best[:, None]) / rows.temperature.clamp(min=1e-6)[:, None]
         if rows.truncates:
             scaled = scaled.masked_fill(scaled < _lowest_kept(scaled, rows), -torch.inf)
-        drawn = (scaled - exponential_noise(rows.keys, logits.shape[1]).log()).argmax(-1)
-        tokens = torch.where(rows.temperature > 0, drawn, tokens)
+        tokens = torch.where(rows.temperature > 0, draw(scaled, rows.keys), tokens)
     return torch.where(best.isfinite(), tokens, NO_TOKEN).int()
 
 

@@ -68,8 +68,10 @@ def test_a_plan_from_the_hub_equals_one_from_the_folder(hub, name, ignores_range
     assert name == "meta/qlora" or len(hub.requests) <= 7  # a zip has a header for each tensor
 
 
-def test_only_what_is_needed_is_downloaded_and_only_once(hub):
-    assert open_checkpoint(REPO, download=True).read("b").eq(1).all()
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, caplog):
+    with caplog.at_level("INFO", "quantserve"):
+        assert open_checkpoint(REPO, download=True).read("b").eq(1).all()
+    assert f"Downloading {SHARD} (6 of 6, 1.0 MB)" in caplog.messages
     assert not [path for path in hub.requests if path.endswith((".bin", ".py"))]
     hub.requests.clear()
     assert (side_files(REPO) / "chat_template.jinja").exists()
@@ -102,6 +104,25 @@ def test_a_cached_branch_outlives_an_outage(hub, outage):
     hub.outage = outage
     checkpoint = open_checkpoint(REPO, download=True)
     assert checkpoint.read("b").eq(1).all() and [warning.code for warning in checkpoint.warnings] == ["using_cache"]
+
+
+def test_offline_mode_uses_the_cache_or_says_why_it_cannot(hub, monkeypatch):
+    open_checkpoint(REPO, download=True)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(REPO, download=True).warnings == []
+    assert (side_files(REPO) / "tokenizer.json").exists()
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
+        open_checkpoint("org/other", download=True)
+    assert hub.requests == []
+
+
+def test_a_mirrors_password_stays_out_of_messages(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url.replace("//", "//me:secret@"))
+    hub.outage = 503
+    with pytest.raises(CheckpointError, match=hub.url) as caught:
+        open_checkpoint(REPO, download=False)
+    assert "secret" not in str(caught.value)
 
 
 def test_a_failed_update_leaves_the_cached_commit_in_place(hub, tmp_path):

@@ -1,6 +1,6 @@
 """Ways in which quantized models have failed in other servers. Each ends in right output, or a refusal that says why.
 
-Lost chat templates and streams that split a character are in tests/text and tests/api.
+Lost chat templates and streams that split a character are in tests/text/test_{template,stream}.py and tests/api.
 """
 
 import json

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from quantserve.checkpoint import open_checkpoint
+from quantserve.errors import CheckpointError
 from quantserve.formats import check_quantization, describe_weight
 from tests.support import encoders as e
 from tests.support.checkpoints import encode, save, write_sparse
@@ -53,6 +54,13 @@ def test_any_rectangle_equals_the_truth(case, tmp_path):
     whole = load_whole(weight)
     torch.testing.assert_close(whole, truth[f"{MODULE}.weight"], rtol=1e-5, atol=1e-7)
     assert_rectangles_match(weight, whole, random.Random(case))
+
+
+def test_a_group_size_that_the_shapes_leave_open_is_not_guessed(tmp_path):
+    stored, _, settings = encode({f"{MODULE}.weight": torch.randn(8, 192)}, e.awq(128))
+    save(tmp_path, {"quantization_config": settings | {"group_size": None}}, stored)
+    with pytest.raises(CheckpointError, match="group_size"):
+        describe_weight(open_checkpoint(str(tmp_path), download=False), MODULE, (8, 192))
 
 
 @pytest.mark.parametrize("name", e.FORMATS)

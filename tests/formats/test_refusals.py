@@ -77,6 +77,14 @@ def test_a_transform_that_is_folded_into_the_weights_needs_nothing(copy):
     assert torch.equal(decode(copy("ct-w4a16", transform_config=transform("weight_input"))), decode(TINY / "ct-w4a16"))
 
 
+def test_a_scale_for_activations_does_not_make_a_float_module_quantized(copy):
+    folder = copy("base")
+    with editing_tensors(folder) as tensors:
+        tensors[f"{MODULE}.input_scale"] = torch.tensor(0.1)
+    assert plan_for(folder).problems == []
+    assert torch.equal(decode(folder), decode(TINY / "base"))
+
+
 def state_with(**changes):
     state = {"quant_type": "nf4", "blocksize": 64, "shape": SHAPE} | changes
     return torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)

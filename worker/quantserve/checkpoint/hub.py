@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import shutil
 import uuid
@@ -17,6 +18,8 @@ from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
 from quantserve.checkpoint.shards import read_tensors, weight_files
 from quantserve.errors import CheckpointError, Problem
+
+logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SIDE_FILE = re.compile(
@@ -78,7 +81,7 @@ def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
     cache = _Cache(repo, revision or "main")
     cached = cache.snapshot()
     whole = cached if cached and _has_weights(LocalFiles(cached)) else None
-    if whole and cache.is_pinned and _has_tokenizer(whole):
+    if whole and (constants.HF_HUB_OFFLINE or (cache.is_pinned and _has_tokenizer(whole))):
         return Snapshot(LocalFiles(whole), whole.name)
     try:
         remote = _list_files(repo, cache.revision, patient=whole is None)
@@ -177,7 +180,9 @@ class _Cache:
             needed, free = sum(remote.sizes[name] for name in missing), shutil.disk_usage(folder).free
             if needed > free and needed > free + sum(blob.stat().st_size for blob in self._root.glob("blobs/*")):
                 raise CheckpointError.of(*disk_full(self.repo, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free"))
-            for name in missing:
+            # Only a terminal gets the client's progress bars.
+            for number, name in enumerate(missing, 1):
+                logger.info("Downloading %s (%d of %d, %.1f MB)", name, number, len(missing), remote.sizes[name] / 1e6)
                 hf_hub_download(self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT)
 
     def point_to(self, commit: str) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 from huggingface_hub import constants, errors, get_token
 
 from quantserve.errors import CheckpointError
 
 _GIVE_TOKEN = "set HF_TOKEN (tokenSecretRef in a QuantModel)"
+_SECRETS_IN_URLS = re.compile(r"(?<=//)[^/@\s]*@|\?[^\s')]+")  # a mirror's password, a download's signature
 
 
 @contextmanager
@@ -50,9 +51,9 @@ def _explain(error: Exception, repo: str, revision: str) -> tuple[str, str]:
         remedy = "HF_HUB_OFFLINE is set, and the model is not in the cache: unset it."
     else:
         remedy = "Try again, or check the network, HTTPS_PROXY and HF_ENDPOINT."
-    host = urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]
-    detail = str(error).strip().partition("\n")[0][:200] or type(error).__name__
-    return "hub_unreachable", f"Cannot reach the hub at {host} for {repo} ({detail}). {remedy}"
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    message = f"{repo} is not a folder, and the hub at {constants.ENDPOINT} cannot be reached ({detail}). {remedy}"
+    return "hub_unreachable", _SECRETS_IN_URLS.sub("", message)
 
 
 def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str) -> tuple[str, str] | None:
@@ -69,8 +70,8 @@ def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str) -> tuple[st
         return "hub_token_missing", f"{repo} is gated and no token was given. Accept its licence and {_GIVE_TOKEN}."
     if status in (401, 403, 404):  # the hub does not say whether a private model exists
         return "model_not_found", (
-            f"Model {repo!r} not found: there is no such folder, and the hub answered {status}. "
-            f"Check the name; for a private model, {_GIVE_TOKEN} to a token that may read it."
+            f"Model {repo!r} not found: there is no such folder, and the hub answered {status} for {revision!r}. "
+            f"Check the name and revision; for a private model, {_GIVE_TOKEN} to a token that may read it."
         )
     return None
 

@@ -42,7 +42,7 @@ def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:
 def _normalized(settings: Any, file: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise CheckpointError.of("invalid_config", f"The quantization settings in {file} must be a JSON object.")
-    result = {_OLD_KEYS.get(key, key): value for key, value in settings.items() if value is not None}
+    result = {_OLD_KEYS.get(key, str(key)): value for key, value in settings.items() if value is not None}
     result |= {key: str(result[key]).strip().lower() for key in _CASELESS if key in result}
     if result.get("quant_method") == "compressed_tensors":
         result["quant_method"] = "compressed-tensors"

@@ -97,7 +97,6 @@ def _describe_fp4(module: Module) -> ScaledWeight:
     else:
         name, divisor = "nvfp4", module.claim("weight_global_scale", FLOATS, *SCALAR)
         scales = Scales.claim(module, "weight_scale", ("F8_E4M3",), group=16)
-    module.claim_if_present("input_global_scale", FLOATS)
     return ScaledWeight(**summary(module, f"compressed-tensors-{name}", 4, scales), codes=codes, divisor=divisor)
 
 
@@ -122,15 +121,11 @@ def _claim_zeros(module: Module, scales: Scales, bits: int) -> TensorInfo:
 
 def _activations(module: Module, inputs: dict[str, Any]) -> Activations | None:
     """None for any scheme that QuantWeight cannot describe: the weights are right without it."""
-    scale = claim_input_scale(module)
-    module.claim_if_present("input_zero_point", ["I8", "I32", "F8_E4M3", *FLOATS])
-    for unused in ("output_scale", "output_zero_point"):
-        module.claim_if_present(unused, ["I8", "F8_E4M3", *FLOATS])
     if inputs.get("num_bits") != 8 or _is_asymmetric(inputs):
         return None
     group_size = inputs.get("group_size")
     dtype = "float8_e4m3fn" if _word(inputs, "type") == "float" else "int8"
-    return Activations(dtype, scale, group_size if type(group_size) is int else None)
+    return Activations(dtype, claim_input_scale(module), group_size if type(group_size) is int else None)
 
 
 def _scheme_for(module: Module) -> dict[str, Any]:

@@ -38,8 +38,9 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
         return data
     if bits == 4:
         pairs = data.short()
-        pairs |= pairs << 4
-        return pairs.bitwise_and_(0x0F0F).view(torch.uint8)
+        for part in pairs.view(-1).split(1 << 19):  # keeps the shifted copy small
+            part.bitwise_or_(part << 4).bitwise_and_(0x0F0F)
+        return pairs.view(torch.uint8)
     runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))  # of eight fields
     fields = runs.new_empty(*runs.shape[:-1], 8)
     for index in range(8):

@@ -6,6 +6,8 @@ from quantserve.checkpoint.tensors import FLOATS
 from quantserve.formats.module import Module
 from quantserve.formats.scaled import POWERS_OF_TWO, Activations, ScaledWeight, Scales, claim_input_scale, summary
 
+_DEFAULT_BLOCK = [128, 128]
+
 
 def describe(module: Module) -> ScaledWeight | None:
     if module.dtype_of("weight") != "F8_E4M3":
@@ -14,9 +16,8 @@ def describe(module: Module) -> ScaledWeight | None:
     block = module.settings.get("weight_block_size")
     # Despite its name, weight_scale_inv multiplies too.
     inverse = "weight_scale_inv" in module or (block and "weight_scale" not in module)
-    scales = Scales.claim(
-        module, "weight_scale_inv" if inverse else "weight_scale", FLOATS + POWERS_OF_TWO, block=block
-    )
+    suffix = "weight_scale_inv" if inverse else "weight_scale"
+    scales = Scales.claim(module, suffix, FLOATS + POWERS_OF_TWO, block=block or _DEFAULT_BLOCK)
     group_size = scales.columns if scales.columns < module.shape[1] else None
     activations = Activations("float8_e4m3fn", claim_input_scale(module), group_size)
     name = "modelopt-fp8" if module.method == "modelopt" else "fp8"

@@ -32,7 +32,7 @@ def describe(module: Module) -> ScaledWeight | None:
     if module.method != "meta" or not (in_layer or "scales" in module or module.dtype_of("weight") == "I8"):
         return None
     codes = module.claim("weight", ["I8"], module.shape)
-    scales = Scales.claim(module, "scales", FLOATS)
+    scales = Scales.claim(module, "scales", FLOATS, group=module.settings.get("group_size"))
     zeros = module.claim_if_present("zeros", ["I8", *FLOATS], module.tensors["scales"].shape)
     zeros = zeros and zeros.view(*scales.tensor.shape)
     if not in_layer:

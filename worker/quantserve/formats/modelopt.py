@@ -6,7 +6,7 @@ from typing import Any
 
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.formats.module import Module, ceil_div, section
-from quantserve.formats.scaled import SCALAR, ScaledWeight, Scales, claim_input_scale, summary
+from quantserve.formats.scaled import SCALAR, ScaledWeight, Scales, summary
 
 _WEIGHT_TYPES = {"nvfp4": "fp4", "w4a16_nvfp4": "fp4", "fp8": "fp8", "fp8_per_channel_per_token": "fp8"}
 
@@ -18,7 +18,6 @@ def describe(module: Module) -> ScaledWeight | None:
     codes = module.claim("weight", ["U8"], (outputs, ceil_div(inputs, 2)))
     scales = Scales.claim(module, "weight_scale", ("F8_E4M3",), group=module.settings.get("group_size", 16))
     multiplier = module.claim("weight_scale_2", FLOATS, *SCALAR)  # where compressed-tensors divides
-    claim_input_scale(module)
     return ScaledWeight(**summary(module, "modelopt-nvfp4", 4, scales), codes=codes, multiplier=multiplier)
 
 

@@ -10,6 +10,15 @@ from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.errors import CheckpointError
 
 USE_ANOTHER = "Use another checkpoint of the model, or its unquantized one with --quantization."
+# These say only how activations were rounded, so any module is right without them.
+_ABOUT_ACTIVATIONS = {
+    "act_scale",
+    "input_global_scale",
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    "output_zero_point",
+}
 
 
 class Module:
@@ -22,7 +31,7 @@ class Module:
         self.settings = checkpoint.quantization
         self.method: str | None = self.settings.get("quant_method")
         self.tensors = checkpoint.under(name)
-        self.claimed: set[str] = set()
+        self.claimed = _ABOUT_ACTIVATIONS & self.tensors.keys()
 
     def __contains__(self, suffix: str) -> bool:
         return suffix in self.tensors
@@ -88,7 +97,8 @@ def fitting_group_size(size: int, groups: int, declared: Any) -> int | None:
         return size
     if type(declared) is int and declared > 0 and ceil_div(size, declared) == groups:
         return declared
-    return size // groups if groups and size % groups == 0 else None
+    # 192 columns in two groups may be 96 + 96 or 128 + 64, so only a power of two is taken on trust.
+    return size // groups if groups and size % groups == 0 and (size // groups).bit_count() == 1 else None
 
 
 def fitting_bits(count: int, words: int, declared: Any, choices: Sequence[int]) -> int | None:

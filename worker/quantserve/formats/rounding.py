@@ -1,4 +1,4 @@
-"""Quantizes a rectangle of a float matrix, a few rows at a time so that the work stays in the processor's cache."""
+"""Quantizes a rectangle of a float matrix, a few rows at a time so that its float32 copies stay small."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from quantserve.formats.dense import DenseWeight
 from quantserve.formats.module import ceil_div
 from quantserve_kernels.weight import Codes, QuantWeight
 
-_CHUNK_ELEMENTS = 1 << 17
+_CHUNK_ELEMENTS = 1 << 18
 _SMALLEST_SCALE = 1e-30  # keeps an all-zero group from dividing by zero
 
 _FP4_MAGNITUDES = [0, 0.0625 / 12, 8 / 12, 1, 4 / 12, 6 / 12, 2 / 12, 3 / 12]
@@ -93,11 +93,11 @@ def _round_int4(values: Tensor) -> tuple[Tensor, Tensor]:
     Once the codes are fixed, least squares gives the scale that suits them best.
     """
     high, low = values.amax(1, keepdim=True), values.amin(1, keepdim=True)
-    largest = torch.where(high > -low, high, low)
-    largest = torch.copysign(largest.abs().clamp_(min=_SMALLEST_SCALE), largest)
-    levels = (values * (-8 / largest)).round_().clamp_(max=7)
-    scales = values.mul_(levels).sum(1, keepdim=True) / (levels * levels).sum(1, keepdim=True).clamp_(min=1)
-    return levels.add_(8).to(torch.int8).view(torch.uint8), scales.bfloat16()
+    factors = torch.where(high + low > 0, high, low).reciprocal_().mul_(-8).nan_to_num_(posinf=0, neginf=0)
+    levels = (values * factors).round_().clamp_(max=7)
+    codes = levels.to(torch.int8).add_(8).view(torch.uint8)
+    scales = values.mul_(levels).sum(1, keepdim=True) / levels.mul_(levels).sum(1, keepdim=True).clamp_(min=1)
+    return codes, scales.bfloat16()
 
 
 def _round_int8(values: Tensor) -> tuple[Tensor, Tensor]:

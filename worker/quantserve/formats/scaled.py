@@ -159,7 +159,7 @@ class ScaledWeight(StoredWeight):
 
         if self.activations is None:
             return None
-        scale = self.activations.scale and float(self._scalar(self.activations.scale))
+        scale = float(self._scalar(self.activations.scale)) if self.activations.scale else None
         return ActivationScheme(getattr(torch, self.activations.dtype), scale, self.activations.group_size)
 
     def _scalar(self, info: TensorInfo) -> Tensor:

@@ -1,5 +1,7 @@
 """Every architecture against transformers, in prefill and decode, and at every kind of layout."""
 
+import functools
+
 import pytest
 import torch
 import transformers as tf
@@ -21,6 +23,18 @@ SCALINGS = [
     ("yarn", {"factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 8.0, "truncate": False}),
     ("yarn", {"factor": 4.0, "original_max_position_embeddings": 128, "mscale": 2.0, "mscale_all_dim": 0.5}),
 ]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """The folder and the transformers model of an architecture, made once."""
+
+    @functools.cache
+    def build(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        return folder, save_tiny_model(folder, kind)
+
+    return build
 
 
 def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS):

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from quantserve_kernels.reference import ReferenceOps
 from tests.support.checkpoints import editing_tensors, random_llama, randomize, write_checkpoint
 from tests.support.encoders import bnb_nf4, ct_w8a8, gptq, nvfp4
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
-from tests.support.tiny_models import random_tokens
+from tests.support.tiny_models import build_tiny_model, random_tokens
 
 TOKENS = random_tokens(20)
 CPU = torch.device("cpu")
@@ -56,9 +57,8 @@ def test_quantized_embedding_and_head(tmp_path, format, tied):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3", "qwen3_5"])
-def test_other_architectures_quantized(tmp_path, tiny_model, kind):
-    model = tiny_model(kind)[1]
-    assert_right(write_checkpoint(tmp_path, randomize(type(model)(model.config)), nvfp4()), 3)
+def test_other_architectures_quantized(tmp_path, kind):
+    assert_right(write_checkpoint(tmp_path, randomize(build_tiny_model(kind)), nvfp4()), 3)
 
 
 def test_a_tied_head_is_the_embedding(tmp_path):
@@ -145,7 +145,7 @@ def test_rotations_and_adaptors(tmp_path, monkeypatch, size, tensor):
 
 
 def test_an_fp8_cache_takes_the_checkpoints_scales():
-    plan = plan_for("tests/fixtures/tiny/modelopt-fp8-kv", kv_cache_dtype="fp8")
+    plan = plan_for(Path(__file__).parents[1] / "fixtures/tiny/modelopt-fp8-kv", kv_cache_dtype="fp8")
     cache = ThreadedRanks(plan).models[0].new_cache(1, 16, 0)[1]
     assert cache.keys.dtype == torch.float8_e4m3fn
     assert cache.value_scale == float(plan.checkpoint.read("model.layers.1.self_attn.v_proj.v_scale"))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from PIL import Image
 
 from quantserve.errors import InvalidRequest
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
@@ -13,16 +12,13 @@ from tests.support.tiny_models import (
     IMAGE_START,
     IMAGE_TOKEN,
     edit_tensors,
+    noise_image,
     random_tokens,
     save_tiny_model,
     true_logprobs,
 )
 
 PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16}
-
-
-def noise(width, height):
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
 @pytest.fixture(scope="module", params=PATCH_SIZES)
@@ -40,7 +36,7 @@ def seeing(request, tmp_path_factory):
 @pytest.mark.parametrize("size", [(150, 90), (5, 9), (700, 333), (70, 112), (1000, 6)])
 def test_preprocessing(seeing, size, mode):
     folder, _, processor = seeing
-    image = noise(*size).convert(mode)
+    image = noise_image(*size).convert(mode)
     truth = processor(images=[image], return_tensors="np")
     patches, grid = plan_for(folder).vision.images.preprocess(image)
     assert [1, 2 * grid[0], 2 * grid[1]] == truth["image_grid_thw"][0].tolist()
@@ -50,13 +46,13 @@ def test_preprocessing(seeing, size, mode):
 
 def test_a_sliver_is_refused(seeing):
     with pytest.raises(InvalidRequest, match="402x2"):
-        plan_for(seeing[0]).vision.images.preprocess(noise(402, 2))
+        plan_for(seeing[0]).vision.images.preprocess(noise_image(402, 2))
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (1, 2)])
 def test_a_prompt_with_an_image(seeing, tensor, pipeline):
     folder, model, processor = seeing
-    ranks, image = ThreadedRanks(plan_for(folder, tensor, pipeline)), noise(150, 90)
+    ranks, image = ThreadedRanks(plan_for(folder, tensor, pipeline)), noise_image(150, 90)
     patches, (rows, columns) = ranks.plan.vision.images.preprocess(image)
     assert (rows, columns) == (3, 5), "the edge windows must be partial"
     tokens = [7, 8, IMAGE_START, *[IMAGE_TOKEN] * 15, IMAGE_END, *random_tokens(5)]
@@ -87,4 +83,4 @@ def test_language_model_only_ignores_a_broken_or_absent_tower(tmp_path, kind):
     edit_tensors(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if "visual." in name])
     plan = plan_for(tmp_path)
     assert (plan.problems, plan.vision) == ([], None)
-    assert "no_vision_weights" in [warning.code for warning in plan.warnings]
+    assert "no_vision_tower" in [warning.code for warning in plan.warnings]

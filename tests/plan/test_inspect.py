@@ -2,6 +2,7 @@ import json
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.support import real_sizes
 from tests.support.checkpoints import editing_tensors, random_llama, write_checkpoint
 from tests.support.encoders import bnb_nf4
 
-TINY = "tests/fixtures/tiny"
+TINY = Path(__file__).parents[1] / "fixtures/tiny"
 WITHOUT_TORCH = """
 import atexit, sys
 sys.modules["torch"] = None

@@ -1,7 +1,10 @@
 """Published models at full size: each is planned at every tensor size, and built on the meta device."""
 
 import math
+import subprocess
+import sys
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +14,14 @@ from quantserve.models.spec.tensors import Matrix, views
 from quantserve.plan.load import load_model
 from quantserve_kernels.reference import ReferenceOps
 from tests.support import real_sizes
+from tests.support.meta import write_sparse_meta
 from tests.support.threaded_ranks import plan_for
 
+LOAD_AND_REPORT_PEAK = """
+import sys, quantserve
+with quantserve.Engine(sys.argv[1], device="cpu", verify=False, max_model_len=16, max_num_seqs=1, enforce_eager=True):
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
@@ -37,6 +46,8 @@ def placed_tensors(plan):
         (real_sizes.llama_3_8b, {"quantization": "bitsandbytes"}, [7168, 7168]),
         (real_sizes.qwen2_5_vl_72b_bnb, {}, [14784, 14784]),
         (real_sizes.qwen3_5_27b_nvfp4, MTP, [8704, 8704]),
+        (partial(write_sparse_meta, kind="spinquant"), {}, [4096, 4096]),
+        (partial(write_sparse_meta, kind="qlora"), {}, [4096, 4096]),
     ],
 )
 def test_every_tensor_is_placed(tmp_path, write, options, mlp_at_two_ranks):
@@ -50,3 +61,11 @@ def test_every_tensor_is_placed(tmp_path, write, options, mlp_at_two_ranks):
         assert model.stack.layers[-1].mlp.down.width == plan.model.hidden_size
         assert model.head.width == model.vocab_widths[-1]
     assert [len(rank.spec.layers[0].mlp.up.rows) for rank in plans[2].ranks] == mlp_at_two_ranks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_loading_the_widest_layer_peaks_under_its_weights_and_1_5_gb(tmp_path):
+    weights = plan_for(real_sizes.one_layer_of_70b(tmp_path)).ranks[0].weight_bytes
+    done = subprocess.run([sys.executable, "-c", LOAD_AND_REPORT_PEAK, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert weights < int(done.stdout) * 1024 < weights + 1.5e9

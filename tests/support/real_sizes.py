@@ -37,6 +37,10 @@ def llama_3_8b(folder):
     return _write(folder, tf.LlamaForCausalLM, tf.LlamaConfig(**_text(32, 4096, 14336, 32, 8, 128256)))
 
 
+def one_layer_of_70b(folder):
+    return _write(folder, tf.LlamaForCausalLM, tf.LlamaConfig(**_text(1, 8192, 28672, 64, 8, 1024)), nvfp4())
+
+
 def llama_3_70b_gptq(folder):
     return _write(folder, tf.LlamaForCausalLM, tf.LlamaConfig(**_text(80, 8192, 28672, 64, 8, 128256)), gptq())
 

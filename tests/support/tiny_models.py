@@ -1,13 +1,14 @@
 """Tiny random models of each architecture, built and saved by transformers, whose output is the truth."""
 
+import numpy as np
 import torch
 import transformers as tf
+from PIL import Image
 
 from tests.support.checkpoints import editing_json, editing_tensors
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END = 250, 252, 253
 _VISION_TOKENS = {
-    "image_token_id": IMAGE_TOKEN,
     "video_token_id": 251,
     "vision_start_token_id": IMAGE_START,
     "vision_end_token_id": IMAGE_END,
@@ -36,13 +37,15 @@ _QWEN3_5 = {
 }
 
 
-def _build(kind, overrides):
+def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
+    """`kind` is a model_type, and `overrides` go in the text config."""
+    vision_tokens = _VISION_TOKENS | {"image_token_id": image_token}
     if kind == "qwen2_5_vl":
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
         config = tf.Qwen2_5_VLConfig(
             text_config={**_TEXT, "rope_parameters": rope, **overrides},
             vision_config={**_TOWER, "fullatt_block_indexes": [1], "window_size": 56},
-            **_VISION_TOKENS,
+            **vision_tokens,
         )
         return tf.Qwen2_5_VLForConditionalGeneration(config)
     if kind == "qwen3_5":
@@ -50,16 +53,16 @@ def _build(kind, overrides):
         config = tf.Qwen3_5Config(
             text_config={**_TEXT, **_QWEN3_5, "rope_parameters": rope, **overrides},
             vision_config={**_TOWER, "num_position_embeddings": 25},
-            **_VISION_TOKENS,
+            **vision_tokens,
         )
         return tf.Qwen3_5ForConditionalGeneration(config)
     return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **{**_TEXT, **overrides}))
 
 
 def save_tiny_model(folder, kind, *, seed=0, **overrides):
-    """`kind` is a model_type, and `overrides` go in the text config. Qwen3.5 gets an MTP head."""
+    """Returns the model. Qwen3.5 gets an MTP head."""
     torch.manual_seed(seed)
-    model = _build(kind, overrides).eval().requires_grad_(False)
+    model = build_tiny_model(kind, **overrides).eval().requires_grad_(False)
     for parameter in model.parameters():
         # Norms and biases leave their neutral values, so that forgetting one shows.
         if parameter.dim() == 1:
@@ -68,14 +71,17 @@ def save_tiny_model(folder, kind, *, seed=0, **overrides):
             parameter.normal_(std=parameter[0].numel() ** -0.5)
     model.save_pretrained(folder)
     if kind == "qwen3_5":
-        edit_tensors(folder, _add_mtp_head)
+        edit_tensors(folder, add_mtp_head)
     return model
 
 
-def _add_mtp_head(tensors):
+def add_mtp_head(tensors):
     layer = next(name for name in tensors if name.endswith("self_attn.q_norm.weight")).split("self_attn")[0]
     for name in [name for name in tensors if name.startswith(layer)]:
-        tensors[name.replace(layer, "mtp.layers.0.")] = tensors[name].std() * torch.randn_like(tensors[name])
+        tensor = tensors[name]  # rolled, so that it differs and stays valid in any format
+        tensors[name.replace(layer, "mtp.layers.0.")] = (
+            tensor.roll(1, 0) if tensor.itemsize > 1 and tensor.dim() else tensor.clone()
+        )
     hidden = len(tensors[f"{layer}input_layernorm.weight"])
     for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
         tensors[f"mtp.{norm}.weight"] = 0.3 * torch.randn(hidden)
@@ -97,6 +103,10 @@ def edit_config(folder, *, remove=(), **changes):
 
 def random_tokens(count, seed=0):
     return torch.randint(3, IMAGE_TOKEN, [count], generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def noise_image(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
 def true_logprobs(model, tokens, **inputs):

@@ -1,5 +1,6 @@
 """`quantserve inspect`."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ def inspect(
         plan.problems.append(fit_problem(plan, fit))
 
     if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):
-        Path(path).write_text(short_report(plan, fit, tokenizer_commit))
+        with contextlib.suppress(OSError):
+            Path(path).write_text(short_report(plan, fit, tokenizer_commit))
     if options.json:
         print(json.dumps(full_report(plan, fit), indent=2))
     else:

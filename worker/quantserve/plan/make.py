@@ -58,8 +58,7 @@ def _describe(plan: Plan, download: bool) -> None:
 
     inventory.report_unused()
     plan.described, plan.weights = model, inventory.weights
-    # A file that cannot be read has been reported, and explains the tensors that are missing with it.
-    plan.problems += [each for each in inventory.problems if each.code != "missing_tensor" or not checkpoint.problems]
+    plan.problems += inventory.problems
     plan.warnings += inventory.warnings
     if wants_mtp and model.mtp is None:
         message = (

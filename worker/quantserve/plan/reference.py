@@ -5,7 +5,7 @@ It shares the model's description with the serving path, but no shard, packing, 
 
 from __future__ import annotations
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,8 @@ def reference_logprobs(
 
 class _Reference:
     def __init__(self, plan: Plan, lengths: list[int], device: torch.device) -> None:
-        self.checkpoint, self.lengths, self.device = plan.checkpoint, lengths, device
+        self.checkpoint, self.device = plan.checkpoint, device
+        self.starts = [0, *accumulate(lengths)]
         self.ops = ReferenceOps(device, torch.float32)
         angles = rotary_angles(plan.model.rope, max(lengths), device)
         self.angles = torch.cat([angles[:length] for length in lengths])
@@ -92,16 +93,16 @@ class _Reference:
         k, v = (self.linear(matrix, x).view(len(x), spec.kv_heads, -1) for matrix in (spec.k, spec.v))
         q, k = rotate(self.norm(spec.q_norm, q), self.angles), rotate(self.norm(spec.k_norm, k), self.angles)
         mixed = []
-        for sequence in zip(*(part.transpose(0, 1)[None].split(self.lengths, 2) for part in (q, k, v)), strict=True):
-            length = sequence[0].shape[2]
-            visible = x.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (spec.window or length))
-            mixed.append(F.scaled_dot_product_attention(*sequence, attn_mask=visible, enable_gqa=True)[0])
+        for start, stop in pairwise(self.starts):
+            queries, keys, values = (part[None, start:stop].transpose(1, 2) for part in (q, k, v))
+            visible = x.new_ones(stop - start, stop - start, dtype=torch.bool).tril().triu(1 - (spec.window or stop))
+            mixed.append(F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)[0])
         heads = torch.cat(mixed, 1).transpose(0, 1)
         return self.linear(spec.out, (heads * gate.sigmoid() if spec.gated else heads).flatten(1))
 
     def recur(self, spec: DeltaNetSpec, x: Tensor) -> Tensor:
-        starts, nowhere = torch.tensor([0, *accumulate(self.lengths)]), torch.full([len(x)], -1)
-        batch = Batch(nowhere, starts, starts.diff(), nowhere, nowhere, nowhere, max(self.lengths))
+        starts, nowhere = torch.tensor(self.starts), torch.full([len(x)], -1)
+        batch = Batch(nowhere, starts, starts.diff(), nowhere, nowhere, nowhere, len(x))
         qkv = torch.cat([self.linear(part, x) for part in spec.qkv], 1)
         kernel = torch.cat([self.vector(part) for part in spec.convolution]).flatten(1)
         qkv = self.ops.causal_conv(qkv, kernel, x.new_zeros(1, *spec.history_shape), batch)

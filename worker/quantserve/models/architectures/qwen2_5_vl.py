@@ -23,7 +23,7 @@ _PROCESSOR = {
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
     text = text_config(config).with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, max_position_embeddings=32768)
     model = describe_qwen(Decoder(text, inventory, text_prefix(inventory), qkv_bias=True))
-    if not tower_is_wanted(inventory):
+    if not tower_is_wanted(config, inventory):
         return model
     axes = tuple(axis for axis, count in enumerate(position_sections(text, [16, 24, 24])) for _ in range(count))
     text.require(len(axes) == len(model.rope.frequencies), "mrope_section", "counts that add up to half a head")

@@ -43,7 +43,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
         mixer = decoder.attention(module) if kind == "full_attention" else _delta_net(decoder, f"{module}.linear_attn")
         layers.append(decoder.layer(index, module, mixer))
     model = replace(decoder.model(layers), mtp=_mtp(decoder))
-    if not config.has("vision_config") or not tower_is_wanted(inventory):
+    if not tower_is_wanted(config, inventory):
         return model
     sections = position_sections(text, [11, 11, 10])
     axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(len(model.rope.frequencies)))

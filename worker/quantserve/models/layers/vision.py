@@ -45,9 +45,8 @@ class _Layer:
         q, k = rotate(q, angles).to(v.dtype), rotate(k, angles).to(v.dtype)
         mixed = v.new_empty(v.shape)
         for members in windows:
-            mixed[members] = F.scaled_dot_product_attention(*(x[members].transpose(1, 2) for x in (q, k, v))).transpose(
-                1, 2
-            )
+            queries, keys, values = (x[members].transpose(1, 2) for x in (q, k, v))
+            mixed[members] = F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
         stream = stream + self.group.all_reduce(self.out(mixed.flatten(1)))
         return stream + self.group.all_reduce(self.mlp(self.mlp_norm(stream)))
 

@@ -33,9 +33,9 @@ class Config:
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         def valid(value: Any) -> bool:
-            return type(value) is int and least <= value <= most
+            return type(value) in (int, float) and least <= value <= most and value == int(value)
 
-        return self._get(key, default, valid, f"a whole number from {least} to {most}", 1)
+        return int(self._get(key, default, valid, f"a whole number from {least} to {most}", 1))
 
     def number(self, key: str, default: float | None = None, *, above: float = 1e-30, most: float = 1e15) -> float:
         def valid(value: Any) -> bool:

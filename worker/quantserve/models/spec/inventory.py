@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NoReturn
 
 from quantserve.checkpoint import Checkpoint
@@ -34,9 +35,12 @@ class Inventory:
         self._quantize = quantize
         self._used: set[str] = set()
         self._skipped: list[str] = []
+        self._lost = {
+            name for tensor in checkpoint.unreadable for name in accumulate(tensor.split("."), "{}.{}".format)
+        }
 
     def holds(self, module: str) -> bool:
-        return bool(self.checkpoint.under(module))
+        return bool(self.checkpoint.under(module)) or module in self._lost
 
     def first_held(self, *modules: str) -> str:
         """Of the names that writers have given one module, the one used here; failing that, the first."""
@@ -49,7 +53,7 @@ class Inventory:
             self.weights[module] = stored
             self._used |= stored.tensors
         except CheckpointError as error:
-            self.problems += error.problems
+            self.problems += [] if self._is_lost(module) else error.problems
             self.skip(module)
             stored = _Unreadable(
                 module=module, shape=(rows, columns), format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
@@ -61,7 +65,10 @@ class Inventory:
         self._used.add(name)
         found = self.checkpoint.tensors.get(name)
         if found is None:
-            self._report("missing_tensor", f"The tensor {name} is missing. Download or export the checkpoint again.")
+            if not self._is_lost(name):
+                self._report(
+                    "missing_tensor", f"The tensor {name} is missing. Download or export the checkpoint again."
+                )
         elif tuple(found.shape) != shape:
             self._report(
                 "shape_mismatch",
@@ -87,6 +94,13 @@ class Inventory:
                     f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
                     "change the output. Use the config that was saved with these weights, or remove the tensor.",
                 )
+
+    def _is_lost(self, name: str) -> bool:
+        """Whether a tensor, or one of a module's, went missing with a file that has been reported already."""
+        checkpoint = self.checkpoint
+        if not checkpoint.unreadable:  # without an index, nothing says what a bad file held
+            return bool(checkpoint.problems)
+        return name in self._lost
 
     def _report(self, code: str, message: str) -> None:
         self.problems.append(Problem(code, message))

@@ -42,15 +42,18 @@ def position_sections(text: Config, default: list[int]) -> list[int]:
     return sections if valid else default
 
 
-def tower_is_wanted(inventory: Inventory) -> bool:
-    held = any(map(inventory.holds, _TOWER_NAMES))
-    if inventory.wants_vision and not held:
-        message = "The checkpoint holds no vision weights, so only text is served. --language-model-only says the same."
-        inventory.warnings.append(Problem("no_vision_weights", message))
-    if not inventory.wants_vision:
-        for name in _TOWER_NAMES:
-            inventory.skip(name)
-    return inventory.wants_vision and held
+def tower_is_wanted(config: Config, inventory: Inventory) -> bool:
+    """If it is not, its tensors are knowingly skipped."""
+    held, described = any(map(inventory.holds, _TOWER_NAMES)), config.has("vision_config")
+    if inventory.wants_vision and held and described:
+        return True
+    if inventory.wants_vision and (held or described):
+        lacking = "config.json has no vision_config" if held else "The checkpoint holds no vision weights"
+        message = f"{lacking}, so only text is served. Pass --language-model-only if that is what you want."
+        inventory.warnings.append(Problem("no_vision_tower", message))
+    for name in _TOWER_NAMES:
+        inventory.skip(name)
+    return False
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,15 @@ def test_what_each_tool_choice_allows(tokenizer, compile_, family):
     )
 
 
+@pytest.mark.parametrize(
+    ("more", "may_add"),
+    [({}, False), ({"additionalProperties": True}, True), ({"required": ["b"]}, True), ({"allOf": [{}]}, True)],
+)
+def test_unlisted_properties_come_only_where_the_schema_may_want_them(tokenizer, compile_, more, may_add):
+    schema = {"type": "array", "items": {"type": "object", "properties": {"a": {}}} | more}
+    assert accepts(tokenizer, compile_(schema=schema), '[{"a": 1, "b": 2}]') == may_add
+
+
 def test_reasoning_is_free_and_the_answer_after_it_is_not(tokenizer, compile_):
     def allows(thinking, text):
         return accepts(tokenizer, compile_(thinking, {"type": "integer"}), text)

@@ -124,6 +124,11 @@ def test_values_that_are_printed_as_python_become_json():
     assert parse(text, "qwen3_coder")[2] == [["f", '{"rows": [{"a": null}]}']]
 
 
+@pytest.mark.parametrize(("ending", "arguments"), [("</function>", "{}"), ("</tool_call>", "{}"), ("<param", "{")])
+def test_either_closing_tag_ends_a_call(ending, arguments):
+    assert parse(f"<tool_call>\n<function=f>\n{ending}", "qwen3_coder")[2] == [["f", arguments]]
+
+
 def test_json_that_names_no_tool_is_content():
     text = '{"name": "Ada", "parameters": {}}'
     assert parse(text, "llama3_json") == ("", text, [])

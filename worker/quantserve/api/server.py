@@ -77,8 +77,8 @@ class Server:
             app = public_app(self._front, self._operations if self.internal_port is None else None)
             self._http, self.http_port = self._start_http(cleanup, app, self.http_port, "--port", **tls)
             if self.internal_port is not None:
-                app = internal_app(self._front, self._operations)
-                _, self.internal_port = self._start_http(cleanup, app, self.internal_port, "--internal-port")
+                internal = internal_app(self._front, self._operations)
+                _, self.internal_port = self._start_http(cleanup, internal, self.internal_port, "--internal-port")
             self._grpc = await self._start_grpc(cleanup, certificate)
             self._cleanup = cleanup.pop_all()
         return self

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 ANY_TEXT = "/(?s:.*)/"
 # One spelling of white space: given the choice, a model can fill its whole answer with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMBINING = {"allOf", "oneOf", "not", "if", "minProperties", "dependentRequired", "dependentSchemas"}
 
 
 class Rules:
@@ -23,7 +25,7 @@ class Rules:
         return name
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.add("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+        return self.add("%json " + json.dumps({**_closed(schema), "x-guidance": _JSON_STYLE}))
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text up to and including the first `marker`."""
@@ -31,6 +33,31 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
+
+
+def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Forbid unlisted properties where a schema is silent on them. Models invent some, and nobody means to get any."""
+    closed = copy.deepcopy(dict(schema))
+    for node in list(_subschemas(closed)):
+        listed, required = node.get("properties"), node.get("required", [])
+        if node.keys() & _COMBINING or (node.keys() & {"$ref", "anyOf"} and (listed or required)):
+            return schema  # one part may need a property that another would then forbid
+        if listed and isinstance(listed, dict) and isinstance(required, list):
+            node.setdefault("additionalProperties", any(str(name) not in listed for name in required))
+    return closed
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _subschemas(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
+            elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+                yield from _subschemas(value)
 
 
 def literal(text: str) -> str:

@@ -82,7 +82,7 @@ class JobMaker:
 
     def _decide(self, request: pb.GenerateRequest, ids: list[int], images: Sequence[Image]) -> ResumeState:
         room = max(self._max_model_len - len(ids), 1)
-        defaults = self._defaults | {"max_tokens": min(self._defaults.get("max_tokens", room), room)}
+        defaults: dict[str, Any] = self._defaults | {"max_tokens": min(self._defaults.get("max_tokens", room), room)}
         narrow = list(ids)
         for image in reversed(images):  # the next replica widens them again
             del narrow[image.start + 1 : image.start + image.length]

@@ -65,7 +65,7 @@ def _read_any_order(reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
     yield from reader.json_object(pieces.append)
     try:
         call = json.loads("".join(pieces))
-        arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
+        arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return False

@@ -34,6 +34,9 @@ class Qwen3Coder:
     def grammar(self, rules: Rules, name: str, parameters: Schema) -> str:
         parts = [literal(f"\n<function={name}>\n")]
         required = parameters.get("required") or []
+        is_plain = isinstance(required, list) and all(isinstance(key, str) for key in required)
+        if not is_plain or parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            raise InvalidRequest(f"The parameters of {name} must be plain properties and a required list.", "tools")
         for key, schema in (dict.fromkeys(required, True) | _properties(parameters)).items():
             values = [_value_grammar(rules, each, parameters) for each in _alternatives(schema, parameters)]
             parameter = " ".join([literal(f"<parameter={key}>\n"), either(values), literal("\n")])
@@ -54,9 +57,9 @@ class Qwen3Coder:
             yield from reader.accept("\n")
             if not (yield from _read_value(reader, {_type_of(each) for each in alternatives}, calls)):
                 return True  # cut short: the arguments stay unfinished, so that nobody takes them for whole
-        if (yield from reader.accept_words("</function>")):
+        is_closed = yield from reader.accept_words("</function>")
+        if (yield from reader.accept_words("</tool_call>")) or is_closed:
             calls.add_arguments("}")
-        yield from reader.accept_words("</tool_call>")
         return True
 
 

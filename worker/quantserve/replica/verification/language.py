@@ -41,7 +41,8 @@ class Language:
         return Finding(name, "failed", f"{detail}, over --max-bits-per-byte {limit:g}. {remedy}", cost)
 
     def copying(self, name: str) -> Finding:
-        once, ids = self.tokenizer.encode(texts.RANDOM_WORDS), self.tokenizer.encode(texts.RANDOM_WORDS * 2)
+        lead_in = f"{texts.LIST_HEADING}{texts.RANDOM_WORDS}\n{texts.LIST_HEADING}"
+        once, ids = self.tokenizer.encode(lead_in), self.tokenizer.encode(lead_in + texts.RANDOM_WORDS)
         if len(ids) > self.engine.max_model_len:
             return Finding(name, "skipped", f"It needs a context of {len(ids)} tokens.")
         guesses = [entry.top[0][0] for entry in self._run(ids, _READ_ONLY).prompt_logprobs]

@@ -16,5 +16,7 @@ RANDOM_WORDS = (
     " forest hammer orange station mirror cloud ticket rabbit stone letter island knife"
     " market candle wheel pocket flower bridge cheese soldier blanket moon basket train"
 )
+# Without a heading to show where the list starts again, small healthy models copy as little as 15%.
+LIST_HEADING = "List:"
 
 CHAT = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]

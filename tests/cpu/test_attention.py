@@ -67,6 +67,17 @@ def test_chunking_changes_nothing(ops, window):
         assert torch.equal(part, whole[start:stop])
 
 
+@pytest.mark.parametrize("window", [None, 3, 600])
+def test_long_contexts_are_right_whether_or_not_threads_split_them(ops, reference, window):
+    inputs, table = random_inputs(1100, 2, 1, 8, 8), torch.randperm(69)[None]
+    cache, prompt = ops.new_cache(69, 16, 1, 8), make_batch(table, [0], [1100])
+    whole = step(ops, cache, prompt, inputs, window)
+    assert_close(whole, step(reference, reference.new_cache(69, 16, 1, 8), prompt, inputs, window))
+    for start, stop in ((511, 512), (512, 513), (1022, 1028), (1099, 1100)):
+        part = step(ops, cache, make_batch(table, [start], [stop - start]), [x[start:stop] for x in inputs], window)
+        assert torch.equal(part, whole[start:stop])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize("poisoned", [1, 2], ids=["keys", "values"])
 def test_nan_reaches_its_request_but_not_the_next_user_of_the_block(ops, dtype, poisoned):

@@ -140,7 +140,7 @@ def _with_small_differences(weight: QuantWeight) -> QuantWeight:
 
 
 def _loadable(scales: Tensor) -> Tensor:
-    """Scales in a type that the kernels read quickly, with nothing lost. Decoding 8-bit ones costs more than it saves."""
+    """Scales in a type that the kernels read quickly, with nothing lost. 8-bit ones take too long to decode."""
     if scales.dtype == torch.float8_e4m3fn:
         return scales.half()
     if scales.element_size() == 1:

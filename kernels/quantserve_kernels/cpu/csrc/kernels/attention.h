@@ -1,11 +1,14 @@
 // Causal attention over the paged cache, the same for prefill and decode.
 //
-// The queries that share a cached head are numbered token by token. A task takes a few of them through three
-// passes: all their scores, the softmax, and the weighted sum of values.
+// The queries that share a cached head are numbered token by token, and taken a bundle at a time. The context is cut
+// into segments at fixed positions, whose results are merged in order. A task is a bundle; or, when there are too few
+// bundles to go round the threads, one segment of a bundle. The arithmetic is the same either way.
 #pragma once
 
-#include "kv_cache.h"
 #include "sequences.h"
+#include "softmax.h"
+
+enum { SEGMENT = 32 * PAGE, BUNDLE = PANEL_ROWS, BUNDLES_A_THREAD = 4 };
 
 typedef struct {
     Heads q;
@@ -19,131 +22,101 @@ typedef struct {
 
 typedef struct {
     const Attention *op;
-    int64_t *first_tasks; // of each sequence
-    int64_t group, queries_a_task, score_stride, padded_dim;
-    float *scratch;
+    int64_t *first_bundles; // of each sequence
+    int64_t group, segments, partial_floats;
+    float *scratch; // for each thread, three sets of BUNDLE partials
+    float *pieces;  // a set for each segment of each bundle, when those are tasks
 } AttentionJob;
 
-INLINE int64_t scratch_floats(const AttentionJob *job) {
-    return PANEL_ROWS * (job->score_stride + 2 * job->padded_dim);
+typedef struct {
+    int64_t sequence, head, count;
+    int64_t oldest[BUNDLE], newest[BUNDLE]; // the positions that each query sees
+    const float *queries[BUNDLE];
+    float *outputs[BUNDLE];
+} Bundle;
+
+INLINE Rows set_in(const AttentionJob *job, float *sets, int64_t index) {
+    return (Rows){sets + index * BUNDLE * job->partial_floats, job->partial_floats};
 }
 
-// The cached tokens of one head that a task reads.
-typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; } Context;
+INLINE Partial *partial_in(Rows set, int64_t query) { return (Partial *)row_of(set, query); }
 
-// Past the last page, the last page.
-INLINE int64_t offset_in(Context context, int64_t page) {
-    return page_offset(context.cache, context.blocks[min(page, context.pages - 1)], context.head);
-}
-
-// The page to prefetch while reading the nth. Keys are read, then values, and then most likely the next head's keys.
-INLINE const char *upcoming(Context context, int64_t n) {
-    n += PANELS;
-    if (n < context.pages) return context.cache->keys + offset_in(context, n);
-    if (n < 2 * context.pages) return context.cache->values + offset_in(context, n - context.pages);
-    context.head = min(context.head + 1, context.cache->heads - 1);
-    return context.cache->keys + offset_in(context, n - 2 * context.pages);
-}
-
-static void score(Rows scores, Rows queries, int64_t rows, Context context) {
-    const Cache *cache = context.cache;
-    Product product = {.x = queries, .stride = PAGE, .depth = cache->head_dim};
-    for (int64_t page = 0; page < context.pages; page += PANELS) {
-        product.out = (Rows){scores.data + page * PAGE, scores.stride};
-        product.count = min(PANELS, context.pages - page);
-        for (int i = 0; i < PANELS; i++) {
-            product.panels[i] = cache->keys + offset_in(context, page + i);
-            product.next[i] = upcoming(context, page + i);
-        }
-        multiply_panels(&product, cache->type, rows);
-    }
-}
-
-static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
-    const Cache *cache = context.cache;
-    Product product = {.stride = cache->head_dim};
-    for (int64_t page = 0; page < context.pages; page++, product.accumulates = true) {
-        const char *values = cache->values + offset_in(context, page);
-        const char *next = upcoming(context, context.pages + page);
-        product.x = (Rows){weights.data + page * PAGE, weights.stride};
-        product.depth = min(PAGE, context.length - page * PAGE); // the rest may hold another request's NaN
-        for (int64_t first = 0; first < cache->head_dim; first += SWEEP) {
-            product.out = (Rows){sums.data + first, sums.stride};
-            product.count = min(PANELS, divide_up(cache->head_dim - first, PANEL));
-            for (int i = 0; i < PANELS; i++) {
-                int64_t offset = (first + min(i, product.count - 1) * PANEL) * size_of(cache->type);
-                product.panels[i] = values + offset;
-                product.next[i] = next + offset;
-            }
-            multiply_panels(&product, cache->type, rows);
-        }
-    }
-}
-
-// Replace scores[first..last] by exp(score - largest) and the others of `count` by zero. Return their sum.
-static float soften(float *scores, int64_t count, int64_t first, int64_t last) {
-    for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
-    for (int64_t i = last + 1; i < count; i++) scores[i] = -INFINITY;
-    Floats tops[2] = {splat(-INFINITY), splat(-INFINITY)}, sum = {0};
-    for (int64_t i = 0; i < count; i += PAGE)
-        UNROLLED for (int v = 0; v < PAGE / LANES; v++) tops[v % 2] = larger(load(scores + i + v * LANES), tops[v % 2]);
-    float largest = largest_of(larger(tops[0], tops[1]));
-    for (int64_t i = 0; i < count; i += LANES) {
-        Floats weights = exponential(load(scores + i) - largest);
-        store(scores + i, weights);
-        sum += weights;
-    }
-    return total_of(sum);
-}
-
-static void attend(const AttentionJob *job, int64_t sequence, int64_t head, int64_t first_query, int thread) {
+static Bundle bundle_at(const AttentionJob *job, int64_t index) {
     const Attention *op = job->op;
-    const Cache *cache = &op->cache;
-    const int32_t *blocks = op->block_tables + sequence * op->table_stride;
-    int64_t tokens = length_of(op->sequences, sequence), size = cache->head_dim;
-    int64_t count = min(job->queries_a_task, tokens * job->group - first_query);
-    Rows queries = {job->scratch + thread * scratch_floats(job), job->padded_dim};
-    Rows sums = {row_of(queries, PANEL_ROWS), job->padded_dim}, scores = {row_of(sums, PANEL_ROWS), job->score_stride};
-
-    int64_t oldest[PANEL_ROWS] = {0}, newest[PANEL_ROWS];
-    float *outputs[PANEL_ROWS], totals[PANEL_ROWS], scale = op->scale * cache->key_scale;
-    for (int64_t r = 0; r < count; r++) {
-        int64_t token = (first_query + r) / job->group, query_head = head * job->group + (first_query + r) % job->group;
-        int64_t row = op->sequences.starts[sequence] + token;
-        const float *q = head_of(op->q, row, query_head);
-        for (int64_t i = 0; i < size; i += LANES) store(row_of(queries, r) + i, load_some(q + i, size - i) * scale);
-        outputs[r] = row_of(op->out, row) + query_head * size;
-        newest[r] = op->context_lengths[sequence] - tokens + token;
-        oldest[r] = op->window ? max(0, newest[r] - op->window + 1) : 0;
-    }
-    if (op->context_lengths[sequence] == 0) {
-        for (int64_t r = 0; r < count; r++) memset(outputs[r], 0, size * sizeof(float));
-        return;
-    }
-
-    int64_t start = oldest[0] / PAGE * PAGE, length = newest[count - 1] + 1 - start;
-    Context context = {cache, blocks + start / PAGE, head, length, divide_up(length, PAGE)};
-    score(scores, queries, count, context);
-    for (int64_t r = 0; r < count; r++)
-        totals[r] = soften(row_of(scores, r), context.pages * PAGE, oldest[r] - start, newest[r] - start);
-    sum_values(sums, scores, count, context);
-    for (int64_t r = 0; r < count; r++) {
-        float factor = (float)cache->value_scale / totals[r];
-        for (int64_t i = 0; i < size; i += LANES) store_some(outputs[r] + i, load(row_of(sums, r) + i) * factor, size - i);
-    }
-}
-
-static void attention_task(const void *job_, int64_t index, int thread) {
-    const AttentionJob *job = job_;
-    int64_t sequence = 0;
-    for (int64_t end = job->op->sequences.count; end - sequence > 1;) {
-        int64_t middle = (sequence + end) / 2;
-        if (job->first_tasks[middle] <= index) sequence = middle;
+    int64_t s = 0;
+    for (int64_t end = op->sequences.count; end - s > 1;) {
+        int64_t middle = (s + end) / 2;
+        if (job->first_bundles[middle] <= index) s = middle;
         else end = middle;
     }
-    int64_t tasks_a_head = (job->first_tasks[sequence + 1] - job->first_tasks[sequence]) / job->op->cache.heads;
-    index -= job->first_tasks[sequence];
-    attend(job, sequence, index / tasks_a_head, index % tasks_a_head * job->queries_a_task, thread);
+    index -= job->first_bundles[s];
+    int64_t tokens = length_of(op->sequences, s), queries = tokens * job->group;
+    int64_t bundles_a_head = divide_up(queries, BUNDLE), first = index % bundles_a_head * BUNDLE;
+    Bundle bundle = {.sequence = s, .head = index / bundles_a_head, .count = min(BUNDLE, queries - first)};
+    for (int64_t r = 0; r < bundle.count; r++) {
+        int64_t token = (first + r) / job->group, head = bundle.head * job->group + (first + r) % job->group;
+        int64_t row = op->sequences.starts[s] + token;
+        bundle.queries[r] = head_of(op->q, row, head);
+        bundle.outputs[r] = row_of(op->out, row) + head * op->cache.head_dim;
+        bundle.newest[r] = op->context_lengths[s] - tokens + token; // negative in a padding row
+        bundle.oldest[r] = op->window ? max(0, bundle.newest[r] - op->window + 1) : 0;
+    }
+    return bundle;
+}
+
+INLINE bool sees(const Bundle *bundle, int64_t query, int64_t segment) {
+    return bundle->newest[query] >= segment * SEGMENT && bundle->oldest[query] < (segment + 1) * SEGMENT;
+}
+
+// Fill `found` for the queries that see any of this segment.
+static void attend(const AttentionJob *job, const Bundle *bundle, int64_t segment, Rows found, int thread) {
+    const Attention *op = job->op;
+    int64_t start = max(segment * SEGMENT, bundle->oldest[0] / PAGE * PAGE), size = op->cache.head_dim;
+    int64_t length = min((segment + 1) * SEGMENT, bundle->newest[bundle->count - 1] + 1) - start;
+    if (length <= 0) return;
+    const int32_t *blocks = op->block_tables + bundle->sequence * op->table_stride + start / PAGE;
+    Context context = {&op->cache, blocks, bundle->head, length, divide_up(length, PAGE)};
+
+    Rows queries = set_in(job, job->scratch, 3 * thread);
+    float scale = op->scale * op->cache.key_scale;
+    for (int64_t r = 0; r < bundle->count; r++)
+        for (int64_t i = 0; i < size; i += LANES)
+            store(row_of(queries, r) + i, load_some(bundle->queries[r] + i, size - i) * scale);
+
+    _Alignas(64) float room[BUNDLE][SEGMENT + PAGE]; // no power of two, so that rows fall in different cache sets
+    Rows scores = {room[0], SEGMENT + PAGE};
+    score(scores, queries, bundle->count, context);
+    for (int64_t r = 0; r < bundle->count; r++)
+        if (sees(bundle, r, segment))
+            soften(partial_in(found, r), room[r], context.pages * PAGE, bundle->oldest[r] - start,
+                   bundle->newest[r] - start);
+    sum_values((Rows){partial_in(found, 0)->sums, found.stride}, scores, bundle->count, context);
+}
+
+static void segment_task(const void *job_, int64_t index, int thread) {
+    const AttentionJob *job = job_;
+    Bundle bundle = bundle_at(job, index / job->segments);
+    attend(job, &bundle, index % job->segments, set_in(job, job->pieces, index), thread);
+}
+
+static void bundle_task(const void *job_, int64_t index, int thread) {
+    const AttentionJob *job = job_;
+    Bundle bundle = bundle_at(job, index);
+    int64_t size = job->op->cache.head_dim;
+    Rows merged = set_in(job, job->scratch, 3 * thread + 1), found = set_in(job, job->scratch, 3 * thread + 2);
+    memset(merged.data, 0, bundle.count * merged.stride * sizeof(float));
+    for (int64_t segment = 0; segment * SEGMENT <= bundle.newest[bundle.count - 1]; segment++) {
+        if (job->pieces) found = set_in(job, job->pieces, index * job->segments + segment);
+        else attend(job, &bundle, segment, found, thread);
+        for (int64_t r = 0; r < bundle.count; r++)
+            if (sees(&bundle, r, segment)) merge(partial_in(merged, r), partial_in(found, r), size);
+    }
+    for (int64_t r = 0; r < bundle.count; r++) {
+        const Partial *whole = partial_in(merged, r);
+        float factor = bundle.newest[r] < 0 ? 0 : (float)job->op->cache.value_scale / whole->total;
+        for (int64_t i = 0; i < size; i += LANES)
+            store_some(bundle.outputs[r] + i, load(whole->sums + i) * factor, size - i);
+    }
 }
 
 static Fault check_context(const Attention *op, int64_t sequence) {
@@ -156,26 +129,32 @@ static Fault check_context(const Attention *op, int64_t sequence) {
     return NULL;
 }
 
+INLINE int64_t bundles_of(const AttentionJob *job, int64_t sequence) {
+    return divide_up(length_of(job->op->sequences, sequence) * job->group, BUNDLE) * job->op->cache.heads;
+}
+
 static Fault attention(Pool *pool, const Attention *op) {
-    int64_t sequences = op->sequences.count, longest = 0, threads = pool_threads(pool);
+    AttentionJob job = {.op = op, .group = op->heads / op->cache.heads};
+    int64_t sequences = op->sequences.count, threads = pool_threads(pool), longest = 0, bundles = 0;
     Fault fault = check_sequences(op->sequences);
     for (int64_t s = 0; s < sequences && !fault; s++) {
         fault = check_context(op, s);
         longest = max(longest, op->context_lengths[s]);
+        bundles += bundles_of(&job, s);
     }
     if (fault) return fault;
 
-    AttentionJob job = {.op = op, .group = op->heads / op->cache.heads, .padded_dim = round_up(op->cache.head_dim, SWEEP)};
-    job.queries_a_task = max(1, min(PANEL_ROWS, op->sequences.rows * op->heads / threads));
-    job.score_stride = round_up(longest, SWEEP) + PAGE; // no power of two, so that the rows fall in different cache sets
-    int64_t floats = threads * scratch_floats(&job);
-    if (!(job.scratch = pool_scratch(pool, floats * sizeof(float) + (sequences + 1) * sizeof(int64_t)))) return OUT_OF_MEMORY;
-    job.first_tasks = (int64_t *)(job.scratch + floats);
-    job.first_tasks[0] = 0;
-    for (int64_t s = 0; s < sequences; s++) {
-        int64_t tasks_a_head = divide_up(length_of(op->sequences, s) * job.group, job.queries_a_task);
-        job.first_tasks[s + 1] = job.first_tasks[s] + tasks_a_head * op->cache.heads;
-    }
-    pool_run(pool, attention_task, &job, job.first_tasks[sequences], longest * op->cache.head_dim);
+    job.segments = divide_up(longest, SEGMENT);
+    job.partial_floats = sizeof(Partial) / sizeof(float) + round_up(op->cache.head_dim, SWEEP);
+    int64_t pieces = job.segments > 1 && bundles < BUNDLES_A_THREAD * threads ? bundles * job.segments : 0;
+    int64_t floats = (3 * threads + pieces) * BUNDLE * job.partial_floats;
+    job.scratch = pool_scratch(pool, floats * sizeof(float) + sequences * sizeof(int64_t));
+    if (!job.scratch) return OUT_OF_MEMORY;
+    job.pieces = pieces ? set_in(&job, job.scratch, 3 * threads).data : NULL;
+    job.first_bundles = (int64_t *)(job.scratch + floats);
+    for (int64_t s = 0, first = 0; s < sequences; first += bundles_of(&job, s++)) job.first_bundles[s] = first;
+
+    pool_run(pool, segment_task, &job, pieces, SEGMENT * op->cache.head_dim);
+    pool_run(pool, bundle_task, &job, bundles, (pieces ? job.segments : longest) * op->cache.head_dim);
     return NULL;
 }

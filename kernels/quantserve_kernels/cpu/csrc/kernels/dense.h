@@ -82,7 +82,8 @@ static void dense_task(const void *job, int64_t index, int thread) {
     int64_t first_row = index / sweeps * DENSE_CHUNK_ROWS, end = min(op->rows, first_row + DENSE_CHUNK_ROWS);
     int64_t columns = min(SWEEP, w->outputs - first);
     float sums[PANEL_ROWS][SWEEP];
-    Product product = {.out = {sums[0], SWEEP}, .count = divide_up(columns, PANEL), .stride = PANEL, .depth = w->inputs};
+    Product product = {.out = {sums[0], SWEEP}, .stride = PANEL, .depth = w->inputs};
+    product.count = divide_up(columns, PANEL);
     for (int i = 0; i < PANELS; i++) {
         product.panels[i] = w->panels + (first + min(i, product.count - 1) * PANEL) * w->inputs * size_of(w->type);
         product.next[i] = product.panels[i] + (op->rows == 1 ? 1 : PANELS) * PREFETCH_BYTES;

@@ -17,7 +17,13 @@ INLINE int64_t page_offset(const Cache *cache, int64_t block, int64_t head) {
     return (head * cache->blocks + block) * PAGE * cache->head_dim * size_of(cache->type);
 }
 
-typedef struct { Heads q, k, v; Rows angles; Cache cache; const int32_t *slots; int64_t rows, heads, rotated; } RopeAndCache;
+typedef struct {
+    Heads q, k, v;
+    Rows angles;
+    Cache cache;
+    const int32_t *slots;
+    int64_t rows, heads, rotated;
+} RopeAndCache;
 
 INLINE void rotate(Floats turned[2], const float *x, const float *angles, int64_t half, int64_t i) {
     Floats cosine = load_some(angles + i, half - i), sine = load_some(angles + half + i, half - i);

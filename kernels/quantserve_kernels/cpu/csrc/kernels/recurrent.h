@@ -18,7 +18,8 @@ static Fault run_recurrence(Pool *pool, Task *task, RecurrentJob job, const Stat
     Fault fault = check_states(states);
     if (fault) return fault;
     job.scratch_floats = round_up(job.scratch_floats, 16);
-    if (!(job.scratch = pool_scratch(pool, pool_threads(pool) * job.scratch_floats * sizeof(float)))) return OUT_OF_MEMORY;
+    job.scratch = pool_scratch(pool, pool_threads(pool) * job.scratch_floats * sizeof(float));
+    if (!job.scratch) return OUT_OF_MEMORY;
     pool_run(pool, task, &job, states->sequences.count * tasks_a_sequence, job.scratch_floats);
     return NULL;
 }
@@ -33,7 +34,8 @@ static void conv_task(const void *job_, int64_t index, int thread) {
     const RecurrentJob *job = job_;
     const CausalConv *op = job->op;
     const States *states = &op->states;
-    int64_t tasks = divide_up(op->channels, CHANNELS_A_TASK), s = index / tasks, first = index % tasks * CHANNELS_A_TASK;
+    int64_t tasks = divide_up(op->channels, CHANNELS_A_TASK);
+    int64_t s = index / tasks, first = index % tasks * CHANNELS_A_TASK;
     int64_t count = min(CHANNELS_A_TASK, op->channels - first), kept = op->width - 1, bytes = count * sizeof(float);
     float(*window)[CHANNELS_A_TASK] = (void *)(job->scratch + thread * job->scratch_floats);
     float(*taps)[CHANNELS_A_TASK] = window + op->width;
@@ -112,7 +114,8 @@ static void delta_task(const void *job_, int64_t index, int thread) {
         Floats sums[STRIP_VECTORS] = {0}, out[STRIP_VECTORS];
         memcpy(value, step.v + first, bytes);
         for (int64_t i = 0; i < depth; i++)
-            for (int v = 0; v < STRIP_VECTORS; v++) recalled[v] = multiply_add(state[i][v], splat(step.k[i]), recalled[v]);
+            for (int v = 0; v < STRIP_VECTORS; v++)
+                recalled[v] = multiply_add(state[i][v], splat(step.k[i]), recalled[v]);
         for (int v = 0; v < STRIP_VECTORS; v++)
             change[v] = (value[v] - recalled[v] * (step.decay * step.k_factor)) * (step.beta * step.k_factor);
         for (int64_t i = 0; i < depth; i++)

@@ -1,0 +1,89 @@
+// A few queries against a run of cached tokens, in three passes: the scores, the softmax, and the sum of values.
+#pragma once
+
+#include "kv_cache.h"
+
+// One query's attention so far: the values summed with weights exp(score - largest), which add up to `total`.
+typedef struct {
+    float largest, total;
+    _Alignas(64) float sums[];
+} Partial;
+
+// The cached tokens of one head that a task reads.
+typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; } Context;
+
+// Past the last page, the last page.
+INLINE int64_t offset_in(Context context, int64_t page) {
+    return page_offset(context.cache, context.blocks[min(page, context.pages - 1)], context.head);
+}
+
+// The page to prefetch while reading the nth. Keys are read, then values, and then most likely the next head's keys.
+INLINE const char *upcoming(Context context, int64_t n) {
+    n += PANELS;
+    if (n < context.pages) return context.cache->keys + offset_in(context, n);
+    if (n < 2 * context.pages) return context.cache->values + offset_in(context, n - context.pages);
+    context.head = min(context.head + 1, context.cache->heads - 1);
+    return context.cache->keys + offset_in(context, n - 2 * context.pages);
+}
+
+static void score(Rows scores, Rows queries, int64_t rows, Context context) {
+    const Cache *cache = context.cache;
+    Product product = {.x = queries, .stride = PAGE, .depth = cache->head_dim};
+    for (int64_t page = 0; page < context.pages; page += PANELS) {
+        product.out = (Rows){scores.data + page * PAGE, scores.stride};
+        product.count = min(PANELS, context.pages - page);
+        for (int i = 0; i < PANELS; i++) {
+            product.panels[i] = cache->keys + offset_in(context, page + i);
+            product.next[i] = upcoming(context, page + i);
+        }
+        multiply_panels(&product, cache->type, rows);
+    }
+}
+
+static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
+    const Cache *cache = context.cache;
+    Product product = {.stride = cache->head_dim};
+    for (int64_t page = 0; page < context.pages; page++, product.accumulates = true) {
+        const char *values = cache->values + offset_in(context, page);
+        const char *next = upcoming(context, context.pages + page);
+        product.x = (Rows){weights.data + page * PAGE, weights.stride};
+        product.depth = min(PAGE, context.length - page * PAGE); // the rest may hold another request's NaN
+        for (int64_t first = 0; first < cache->head_dim; first += SWEEP) {
+            product.out = (Rows){sums.data + first, sums.stride};
+            product.count = min(PANELS, divide_up(cache->head_dim - first, PANEL));
+            for (int i = 0; i < PANELS; i++) {
+                int64_t offset = (first + min(i, product.count - 1) * PANEL) * size_of(cache->type);
+                product.panels[i] = values + offset;
+                product.next[i] = next + offset;
+            }
+            multiply_panels(&product, cache->type, rows);
+        }
+    }
+}
+
+// Replace scores[first..last] by exp(score - largest) and the others of `count` by zero.
+static void soften(Partial *partial, float *scores, int64_t count, int64_t first, int64_t last) {
+    for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
+    for (int64_t i = last + 1; i < count; i++) scores[i] = -INFINITY;
+    Floats tops[2] = {splat(-INFINITY), splat(-INFINITY)}, sum = {0};
+    for (int64_t i = 0; i < count; i += PAGE)
+        UNROLLED for (int v = 0; v < PAGE / LANES; v++) tops[v % 2] = larger(load(scores + i + v * LANES), tops[v % 2]);
+    float largest = largest_of(larger(tops[0], tops[1]));
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats weights = exponential(load(scores + i) - largest);
+        store(scores + i, weights);
+        sum += weights;
+    }
+    partial->largest = largest;
+    partial->total = total_of(sum);
+}
+
+// If `into` has no weight yet, it becomes `more`.
+static void merge(Partial *into, const Partial *more, int64_t size) {
+    float largest = into->total == 0 || more->largest > into->largest ? more->largest : into->largest;
+    float kept = into->total == 0 ? 0 : expf(into->largest - largest), added = expf(more->largest - largest);
+    for (int64_t i = 0; i < size; i += LANES)
+        store(into->sums + i, load(into->sums + i) * kept + load(more->sums + i) * added);
+    into->total = into->total * kept + more->total * added;
+    into->largest = largest;
+}

@@ -1,9 +1,11 @@
 """The accuracy table on every fixture, through the whole engine."""
 
 import pytest
+import torch
 
 from quantserve import Engine
 from tests.support.fixtures import EXACT, QUICK, TINY, expected, layout, mean_kl
+from tests.support.tiny_models import random_tokens
 
 FIXTURES = sorted(folder.name for folder in TINY.iterdir() if (folder / "expected.safetensors").exists())
 FAMILIES = [
@@ -51,8 +53,13 @@ def test_recorded_decode_steps(name):
 
 @pytest.mark.parametrize("name", ["ct-fp8-static-kv", "modelopt-fp8-kv", "base"])
 def test_an_fp8_cache_costs_at_most_twice_what_it_costs_the_reference(name):
-    ids, truth = expected(name)
-    with Engine(TINY / name, **EXACT, **QUICK, kv_cache_dtype="fp8") as engine:
-        rounding = mean_kl(truth, engine.score(ids))
-    with Engine(TINY / name, device="cpu", **QUICK, kv_cache_dtype="fp8_e4m3") as engine:
-        assert 0 < mean_kl(truth, engine.score(ids)) <= 2 * rounding
+    # Such rounding is chaotic: one prompt's KL varies twofold, so the mean is taken over many.
+    prompts = [random_tokens(24, seed) for seed in range(16)]
+
+    def scores(**options):
+        with Engine(TINY / name, **options, **QUICK, max_num_seqs=1) as engine:
+            return torch.cat([engine.score(prompt) for prompt in prompts])
+
+    truth = scores(**EXACT)
+    rounding = mean_kl(truth, scores(**EXACT, kv_cache_dtype="fp8"))
+    assert 0 < mean_kl(truth, scores(device="cpu", kv_cache_dtype="fp8_e4m3")) <= 2 * rounding

@@ -82,6 +82,7 @@ def test_a_misread_checkpoint_fails(gptq, tmp_path, fault, message):
     with pytest.raises(VerificationError, match=message) as failure:
         Engine(tmp_path, **SMALL)
     assert "--no-verify" in str(failure.value)
+    assert failure.value.report()["bits_per_byte"] > 1
 
 
 def test_a_wrong_kernel_scale_fails_and_its_layer_is_named(monkeypatch):

@@ -6,11 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+_REPORTED_CHARACTERS = 1500  # Kubernetes keeps 4096 bytes of a termination message
+
 
 class QuantServeError(Exception):
     """The base of every error that quantserve raises on purpose."""
 
     reason = "Failed"  # as it appears in a QuantModel's conditions
+
+    def report(self) -> dict[str, Any]:
+        """What the operator is told when a pod ends with this error."""
+        return {"reason": self.reason, "message": str(self)[:_REPORTED_CHARACTERS]}
 
 
 class OptionError(QuantServeError):
@@ -44,6 +50,13 @@ class OutOfMemory(QuantServeError):
 
 class VerificationError(QuantServeError):
     reason = "VerificationFailed"
+
+    def __init__(self, message: str, bits_per_byte: float | None = None) -> None:
+        super().__init__(message)
+        self.bits_per_byte = bits_per_byte
+
+    def report(self) -> dict[str, Any]:
+        return super().report() | {"bits_per_byte": self.bits_per_byte}
 
 
 class RankFailure(QuantServeError):

@@ -22,7 +22,6 @@ _COMMANDS = {
     "gateway": "Route requests to a cluster's models.",
     "operator": "Run the Kubernetes operator.",
 }
-_TERMINATION_MESSAGE_CHARACTERS = 1500  # Kubernetes keeps 4096 bytes
 
 
 def main() -> None:
@@ -39,9 +38,9 @@ def main() -> None:
                 app.command(name, help=summary)(lambda: None)
         app(arguments, prog_name="quantserve")
     except QuantServeError as error:
-        _fail(error.reason, str(error))
+        _fail(error)
     except ModuleNotFoundError as error:
-        _fail("Failed", f"This command needs the Python package {error.name}. Install it, or use a worker image.")
+        _fail(QuantServeError(f"This command needs the package {error.name}. Install it, or use a worker image."))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -60,10 +59,9 @@ def normalize(arguments: list[str]) -> list[str]:
     return normal
 
 
-def _fail(reason: str, message: str) -> None:
-    print(f"error: {message}", file=sys.stderr)
+def _fail(error: QuantServeError) -> None:
+    print(f"error: {error}", file=sys.stderr)
     if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):
         with contextlib.suppress(OSError):
-            report = {"reason": reason, "message": message[:_TERMINATION_MESSAGE_CHARACTERS]}
-            Path(path).write_text(json.dumps(report, ensure_ascii=False), "utf-8", "replace")
+            Path(path).write_text(json.dumps(error.report(), ensure_ascii=False), "utf-8", "replace")
     sys.exit(1)

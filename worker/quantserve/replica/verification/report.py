@@ -40,7 +40,8 @@ class Report:
             raise VerificationError(
                 "Verification failed.\n"
                 + "".join(f"- {finding.check}: {finding.detail}\n" for finding in self.failures)
-                + "To serve it anyway, use --no-verify or --verify-warn-only (verification.mode in a QuantModel)."
+                + "To serve it anyway, use --no-verify or --verify-warn-only (verification.mode in a QuantModel).",
+                self.value("English text"),
             )
 
     def log(self) -> None:

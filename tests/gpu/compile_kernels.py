@@ -1,4 +1,4 @@
-"""Compile every kernel for every supported chip, with no GPU, and inspect the machine code.
+"""Compile every kernel for every supported chip, with no GPU, and inspect the result.
 
     python -m tests.gpu.compile_kernels [--verbose] [75 80 ...]
 
@@ -20,14 +20,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quantserve_kernels.cuda import TritonOps, matmul, vendor
+from quantserve_kernels.cuda import TritonOps, matmul, noise, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
 from tests.support.gpu_inputs import PAGE, SCHEMES, make_batch, random_weight
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
 META = torch.device("meta")
-_TENSOR_CORES = r"\b(HMMA|HGMMA|UTCHMMA)\b"
+_TENSOR_CORES = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma"
 
 
 @dataclass(frozen=True)
@@ -79,48 +79,48 @@ def run_the_rest(ops):
     ops.silu_mul(x, x)
     ops.sigmoid_mul(x, x)
     ops.hadamard(x, 8192)
+    noise.draw(ops.gpu, floats(40, 8192), batch.slots.long())
     ops.gated_delta(x, x[:, :32], x[:, :32], floats(32), floats(32), floats(2, 32, 128, 128), batch)
     for step in batch, make_batch([(1, 1)] * 40, META):
         ops.causal_conv(x, floats(8192, 4), floats(2, 3, 8192), step)
 
 
-def disassemble(binary):
+def resources(binary):
+    """Registers, and bytes of stack, which is where spills go."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        wanted = ["-sass"] if binary.name in ("_multiply", "_attend") else []
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", *wanted, file.name]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
-def main_loop(listing):
-    """The instructions of the shortest loop that uses the tensor cores."""
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)]
-    jumps = [(int(found[1], 16), at) for at, text in code if (found := re.search(r"BRA\b.*0x(\w+)", text))]
-    loops = ["\n".join(text for at, text in code if start <= at <= end) for start, end in jumps if start < end]
+def main_loop(ptx):
+    """The shortest loop that uses the tensor cores."""
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\$\w+):", ptx, re.MULTILINE)}
+    loops = [ptx[labels[jump[1]] : jump.start()] for jump in re.finditer(r"\bbra(?:\.uni)?\s+(\$\w+);", ptx)]
     return min((loop for loop in loops if re.search(_TENSOR_CORES, loop)), key=len, default="")
 
 
-def faults(binary, listing, gpu):
+def faults(binary, spilled, gpu):
     if binary.metadata.shared > gpu.shared_bytes:
         yield f"needs {binary.metadata.shared} bytes of shared memory"
     if not gpu.has_tensor_cores:
         return
-    if spilled := int(re.search(r"STACK:(\d+)", listing)[1]):
+    if spilled:
         yield f"spills {spilled} bytes"
     if binary.name not in ("_multiply", "_attend"):
         return
-    loop, ir = main_loop(listing), binary.asm["ttgir"]
+    loop, ir = main_loop(binary.asm["ptx"]), binary.asm["ttgir"]
     if not loop:
         yield "has no tensor-core instruction in a loop"
-    if not re.search(r"\bLDG(STS)?\.[\w.]*128", loop):
+    if not re.search(r"cp\.async\.cg.*, 0x10\b", loop):
         yield "has no 128-bit load in its loop"
     if binary.name == "_multiply":
         if not re.search(r"async_copy_global_to_local .*contiguity = 4 .*x(16|32)x!tt.ptr<i32>", ir):
             yield "does not prefetch its codes 128 bits at a time"
-        if gpu.capability != 100 and re.search(r"\bSTSM?\b", loop):  # sm_100 takes no operand from registers
-            yield "passes decoded weights through shared memory"
-        if re.search(r"pendings = [1-9]", ir):
+        if gpu.capability != 100 and re.search(r"st\.shared|stmatrix|shfl", loop):  # tcgen05 reads no registers
+            yield "passes decoded weights between threads"
+        if re.search(r"wgmma\.wait_group\S* [1-9]", loop):
             yield "leaves a dot running while its registers may be overwritten: see numerics.settled"
 
 
@@ -131,9 +131,9 @@ def check(job):
     run(TritonOps(META, dtype, gpu))
     lines = []
     for name, binary in gpu.built.values():
-        listing = disassemble(binary)
-        found = ", ".join(faults(binary, listing, gpu))
-        usage = f"{re.search(r'REG:(.+?) ', listing)[1]} registers, {binary.metadata.shared} shared"
+        registers, spilled = resources(binary)
+        found = ", ".join(faults(binary, spilled, gpu))
+        usage = f"{registers} registers, {binary.metadata.shared} bytes shared"
         lines.append((bool(found), f"{gpu.name} {dtype} {name}: {found or usage}"))
     return lines
 
@@ -152,6 +152,7 @@ def main():
         for dtype in (torch.float16, torch.bfloat16)[: 2 if capability >= 80 else 1]
     ]
     verdicts = []
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # for speed
     with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:
         for lines in pool.imap_unordered(check, jobs):
             for is_fault, text in lines:

@@ -1,10 +1,12 @@
 """These tests run on the GPU if there is one, and otherwise under Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from quantserve_kernels.cuda import TritonOps
-from quantserve_kernels.cuda.gpu import Gpu
+from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.reference import ReferenceOps
 
 
@@ -12,6 +14,25 @@ from quantserve_kernels.reference import ReferenceOps
 def _repeatable(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _quicker_interpreter(monkeypatch):
+    """It patches triton.language again for each nested call, and checks for overflows that it never reports."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, Gpu.launch, set()
+
+    def patch_once_a_launch(function):
+        if (is_ours := function.__module__.startswith("quantserve")) not in patched:
+            patched.add(is_ours)  # ours see triton.language, and Triton's own see its core
+            return patch_language(function)
+        return None
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once_a_launch)
+    monkeypatch.setattr(Gpu, "launch", lambda *args, **constants: patched.clear() or launch(*args, **constants))
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture

@@ -24,7 +24,9 @@ def far_apart(ops):
         start, used = used, used + x[0].numel()
         return memories[x.dtype].as_strided(x.shape, (STRIDE, *x.contiguous().stride()[1:]), start).copy_(x)
 
-    return spread
+    yield spread
+    memories.clear()
+    torch.cuda.empty_cache()
 
 
 def test_activations(ops, far_apart):

@@ -96,14 +96,14 @@ def test_scales_beyond_float16(each_ops):
     assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
 
 
-@pytest.mark.parametrize("capability", [75, 80])
-def test_the_layout_of_other_chips(ops, capability):
+@pytest.mark.parametrize(("capability", "rows"), [(75, 2), (80, 64)])
+def test_the_layout_and_tiles_of_other_chips(ops, capability, rows):
     ops = TritonOps(ops.device, torch.float16, replace(ops.gpu, capability=capability))
     for name in "nvfp4", "nf4", "w8a8":
-        weight, x = random_weight(SCHEMES[name], 32, 256), strided(ops, 32, 256)
+        weight, x = random_weight(SCHEMES[name], 32, 512), strided(ops, rows, 512)
         packed = ops.pack(weight)
-        for method in ops.methods.candidates(packed, 32):
-            out = ops.empty(32, 32)
+        for method in ops.methods.candidates(packed, rows):
+            out = ops.empty(rows, 32)
             method.run(x, packed, None, out)
             assert_near(out, product(x, weight), 0.03 if method.rounds_inputs else None)
 

@@ -17,8 +17,8 @@ def batch_of(sequences, device):
 def assert_same_with_state(ops, reference, op, inputs, states, batch):
     expected_states = states.clone()
     assert_near(getattr(ops, op)(*inputs, states, batch), getattr(reference, op)(*inputs, expected_states, batch))
-    # Chunks are multiplied in TF32, which the interpreter does not imitate.
-    assert_near(states, expected_states, 5e-3 if states.is_cuda else 1e-4)
+    in_chunks = op == "gated_delta" and batch.longest_query > 8  # whose products have 11-bit operands
+    assert_near(states, expected_states, 5e-3 if in_chunks else 1e-4)
 
 
 @pytest.mark.parametrize("sequences", [DECODING, MIXED])

@@ -1,6 +1,5 @@
 """The NVIDIA backend: Triton kernels, cuBLAS where it wins, and CUDA graphs."""
 
-from quantserve_kernels.cuda.gpu import NoGpu
 from quantserve_kernels.cuda.ops import TritonOps
 
-__all__ = ["NoGpu", "TritonOps"]
+__all__ = ["TritonOps"]

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 import triton
 
+from quantserve_kernels.ops import Unusable
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _OLDEST = 75
-
-
-class NoGpu(RuntimeError):
-    """The Triton kernels cannot run here. The message says what to do."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def find_gpu(device: torch.device) -> Gpu:
     if INTERPRETED:
         return Gpu(device, "Triton's interpreter", capability=90, processors=2, shared_bytes=227 * 1024)
     if device.type != "cuda" or not torch.cuda.is_available():
-        raise NoGpu(
+        raise Unusable(
             "The Triton kernels need an NVIDIA GPU and a CUDA build of torch. Use --kernels auto, "
             "or set TRITON_INTERPRET=1 to interpret them, very slowly, on the CPU."
         )
@@ -58,7 +56,7 @@ def find_gpu(device: torch.device) -> Gpu:
     found = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
     if capability < _OLDEST:
-        raise NoGpu(
+        raise Unusable(
             f"{found.name} is sm_{capability}, and the Triton kernels need sm_{_OLDEST} (T4) or later. "
             "Use --device cpu, or --kernels reference."
         )

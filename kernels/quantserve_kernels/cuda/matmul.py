@@ -31,7 +31,7 @@ def tiles(gpu: Gpu, form: Form) -> tuple[Tile, ...]:
     if gpu.capability == 90:
         widest = (Tile(256, 8),) if form.bits == 4 else ()  # 8-bit codes leave no room to prefetch for it
         return Tile(16, 4), Tile(32, 4), Tile(64, 8), Tile(128, 8), *widest
-    return (Tile(16, 4), Tile(64, 8)) if gpu.has_tensor_cores else (Tile(16, 8),)
+    return (Tile(16, 4), Tile(64, 8)) if gpu.has_tensor_cores else (Tile(1, 4),)
 
 
 def multiply(
@@ -45,18 +45,17 @@ def multiply(
     arrivals: Tensor,
 ) -> None:
     """`arrivals` holds a zero for each tile of a split product, and is left as it was found."""
-    rows, (steps, padded_rows, words) = x.shape[0], weight.words.shape
+    rows, (steps, padded_rows, _) = x.shape[0], weight.words.shape
     down, across = ceil_div(rows, tile.rows), ceil_div(padded_rows, OUTPUTS)
     steps_each = ceil_div(steps, splits) if tile.can_split and down * across <= arrivals.shape[0] else steps
     grid = down, across, ceil_div(steps, steps_each)
     partials = gpu.empty(grid[2], rows, padded_rows, dtype=torch.float32) if grid[2] > 1 else weight.row_scale
-    stage_bytes = 2 * tile.rows * STEP.value + OUTPUTS * (4 * words + 16)
     gpu.launch(
         _multiply, grid,
         x, out, weight.row_scale if bias is None else bias, partials, arrivals,
         rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
         *_weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
-        STAGES=min(4, gpu.shared_bytes // stage_bytes), num_warps=tile.warps,
+        STAGES=_stages(gpu, tile, weight.form), num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -69,6 +68,12 @@ def dequantize(gpu: Gpu, weight: PackedWeight, first: int, count: int) -> Tensor
         dense, first, count, dense.stride(0), *_weight_arguments(gpu, weight), ROWS=_DEQUANTIZED_ROWS,
     )  # fmt: skip
     return dense
+
+
+def _stages(gpu: Gpu, tile: Tile, form: Form) -> int:
+    """Prefetch as deep as shared memory allows. mma copies a step to registers, so it needs one buffer fewer."""
+    buffers = gpu.shared_bytes // (2 * tile.rows * STEP.value + OUTPUTS * (STEP.value * form.bits // 8 + 16))
+    return min(4, buffers if gpu.capability in (90, 100) else buffers + 1) if gpu.has_tensor_cores else 1
 
 
 def _weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
@@ -90,6 +95,9 @@ def _multiply(
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     split, splits = tl.program_id(2), tl.num_programs(2)
+    # Asked for now, so that the end does not wait for them.
+    factor = tl.load(row_scale + n, n < outputs, other=0.0)
+    offset = tl.load(bias + n, (n < outputs) & (has_bias != 0) & (split == 0), other=0.0)
 
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in tl.range(split * steps_each, tl.minimum((split + 1) * steps_each, steps), num_stages=STAGES):
@@ -99,10 +107,13 @@ def _multiply(
             words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
             KIND, BITS, SPAN, ADJACENT, TABLE, x.dtype.element_ty,
         )  # fmt: skip
-        total = settled(dot(weights, inputs, total))
+        if ROWS == 1:
+            total += tl.sum(widen(weights) * widen(inputs).reshape(1, STEP), 1, keep_dims=True)
+        else:
+            total = settled(dot(weights, inputs, total))
 
-    wanted = (n < outputs)[:, None] & (m < rows)[None, :]
-    targets = out + m[None, :] * out_stride + n[:, None]
+    total = total * factor[:, None] + offset[:, None]
+    targets, wanted = out + m[None, :] * out_stride + n[:, None], (n < outputs)[:, None] & (m < rows)[None, :]
     if CAN_SPLIT and splits > 1:
         # The last split to arrive adds them all up in a fixed order, so results repeat exactly.
         inside = (n < padded_rows)[:, None] & (m < rows)[None, :]
@@ -113,10 +124,13 @@ def _multiply(
         arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
             tl.store(arrived, 0)
-            whole = _add_up(parts, split_stride, splits, inside, 4 if ROWS == 16 else 2 if ROWS <= 64 else 1)
-            _finish(targets, whole, wanted, row_scale, bias, has_bias, n, outputs)
+            store(
+                targets,
+                _add_up(parts, split_stride, splits, inside, 4 if ROWS <= 16 else 2 if ROWS <= 64 else 1),
+                wanted,
+            )
     else:
-        _finish(targets, total, wanted, row_scale, bias, has_bias, n, outputs)
+        store(targets, total, wanted)
 
 
 @triton.jit
@@ -127,13 +141,6 @@ def _add_up(partials, split_stride, splits, inside, AT_ONCE: tl.constexpr):
             part = partials + (first + i) * split_stride
             total += tl.load(part, inside & (first + i < splits), other=0.0, cache_modifier=".cg")
     return total
-
-
-@triton.jit
-def _finish(targets, total, wanted, row_scale, bias, has_bias, n, outputs):
-    factor = tl.load(row_scale + n, n < outputs, other=0.0)
-    offset = tl.load(bias + n, (n < outputs) & (has_bias != 0), other=0.0)
-    store(targets, total * factor[:, None] + offset[:, None], wanted)
 
 
 @triton.jit(do_not_specialize=["first", "count", "group_shift"])

@@ -15,7 +15,9 @@ from quantserve_kernels.cuda.packing import PackedWeight
 
 _PROGRAMS_A_PROCESSOR = (2, 1, 3, 4)  # what splitting aims at, the likeliest first
 _MOST_SPLITS = 16
+_MOST_PARTIAL_ROWS = 512  # that one program has to add up
 _DEQUANTIZE_FROM = 512  # rows, until something has been measured
+_DEQUANTIZE_FROM_ON_TURING = 16  # whose tile has one row
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,16 @@ class Methods:
     def candidates(self, weight: PackedWeight, rows: int) -> list[Method]:
         """Methods for up to `rows` rows, the best guess first. That one never rounds activations to 8 bits."""
         gpu = self._gpu
-        fitting = [tile for tile in matmul.tiles(gpu, weight.form) if tile.rows < 2 * rows or tile.rows == 16]
-        fused = [self.fused(tile, splits) for tile in fitting[:-3:-1] for splits in self._splits(weight, rows, tile)]
+        tiles = matmul.tiles(gpu, weight.form)
+        fitting = [tile for tile in tiles if tile.rows < 2 * rows][-2:] or [tiles[0]]
+        fused = [self.fused(tile, splits) for tile in fitting[::-1] for splits in self._splits(weight, rows, tile)]
         dequantized = Method("dequantize", partial(vendor.dequantized, gpu))
-        if rows >= (_DEQUANTIZE_FROM if gpu.has_tensor_cores else 16):
-            found = [dequantized, *fused] if gpu.has_tensor_cores or rows <= 32 else [dequantized]
-        else:
+        if rows < (_DEQUANTIZE_FROM if gpu.has_tensor_cores else _DEQUANTIZE_FROM_ON_TURING):
             found = [*fused, dequantized]
+        elif gpu.has_tensor_cores or rows < 4 * _DEQUANTIZE_FROM_ON_TURING:
+            found = [dequantized, *fused]
+        else:
+            found = [dequantized]
         if vendor.takes_8_bit_activations(gpu, weight):
             found.append(Method("8-bit activations", partial(vendor.eight_bit, gpu), rounds_inputs=True))
         return found
@@ -60,6 +65,6 @@ class Methods:
     def _splits(self, weight: PackedWeight, rows: int, tile: matmul.Tile) -> list[int]:
         steps, padded_rows, _ = weight.words.shape
         tiles = ceil_div(rows, tile.rows) * ceil_div(padded_rows, matmul.OUTPUTS)
-        most = min(_MOST_SPLITS * 16 // max(16, tile.rows // 2), steps // 2) if tile.can_split else 1
+        most = min(_MOST_SPLITS, _MOST_PARTIAL_ROWS // tile.rows, steps // 2) if tile.can_split else 1
         wanted = [max(1, min(most, each * self._gpu.processors // tiles)) for each in _PROGRAMS_A_PROCESSOR]
         return list(dict.fromkeys(ceil_div(steps, ceil_div(steps, splits)) for splits in wanted))

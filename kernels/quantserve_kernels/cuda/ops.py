@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from quantserve_kernels.cuda import attention, recurrent, rope, rowwise, vendor
+from quantserve_kernels.cuda import attention, noise, recurrent, rope, rowwise, vendor
 from quantserve_kernels.cuda.choices import choices_file
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
 from quantserve_kernels.cuda.graphs import Graphs
@@ -16,6 +18,7 @@ from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.cuda.packing import PackedWeight, forms_for, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.ops import Batch, Declined, KVCache, Ops
+from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class TritonOps(Ops):
             return weight.to(self.device, self.dtype).contiguous()
         if not forms_for(weight):
             raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
+        weight = replace(weight, scales=weight.scales.float())  # torch has few ops for fp8 ones
         packed = pack(self.gpu, weight, self.cache_dtype)
         self.selector.add(weight, packed)
         return packed
@@ -120,6 +124,9 @@ class TritonOps(Ops):
         out = self.gpu.empty(qkv.shape[0], states.shape[1], states.shape[3], dtype=self.dtype)
         recurrent.gated_delta(self.gpu, qkv, a, b, a_log, dt_bias, states, batch, out)
         return out
+
+    def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
+        return sample(logits, rows, partial(noise.draw, self.gpu))
 
     def _like(self, x: Tensor) -> Tensor:
         return self.gpu.empty(*x.shape, dtype=self.dtype)

@@ -11,8 +11,8 @@ from quantserve_kernels.ops import Batch
 
 _INDICES = ["starts", "reads", "writes"]
 _VALUE_COLUMNS = 32
-_CHUNK_LEVELS = tl.constexpr(5)
-_CHUNK = tl.constexpr(32)
+_CHUNK_LEVELS = tl.constexpr(4)
+_CHUNK = tl.constexpr(16)
 
 
 def causal_conv(gpu: Gpu, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Tensor) -> None:
@@ -49,7 +49,7 @@ def gated_delta(
             qkv, a, b, a_log, dt_bias, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
             fewest, most, key_heads, qkv.stride(0), a.stride(0), b.stride(0), states.stride(0), key_dim**-0.5,
             KEY_DIM=key_dim, VALUE_DIM=value_dim, KEY_ROWS=max(16, power_of_two_above(key_dim)),
-            VALUE_COLUMNS=_VALUE_COLUMNS, CHUNKED=chunked, num_warps=8 if chunked else 4,
+            VALUE_COLUMNS=_VALUE_COLUMNS, CHUNKED=chunked,
         )  # fmt: skip
 
     if has_chunks:
@@ -117,21 +117,22 @@ def _gated_delta(
             index = tl.arange(0, _CHUNK)
             kept = tl.load(writes + first + index, first + index < end, other=-1) >= 0
             count = tl.minimum(tl.min(tl.where(kept, index + 1, _CHUNK)), end - first)
-            token, real = (first + index)[:, None], (index < count)[:, None]
+            token = (first + index)[:, None]
         else:
-            count, token, real = 1, first, True
-        q = _unit(load(queries + token * qkv_stride, real & in_key)) * query_scale
-        k = _unit(load(keys + token * qkv_stride, real & in_key))
-        v = load(values + token * qkv_stride, real & in_value)
-        log_decay = tl.where(real, rate * _softplus(load(a + token * a_stride + head, real) + bias), 0.0)
-        beta = tl.sigmoid(load(b + token * b_stride + head, real))
+            count, token = 1, first
+        present, taken = token < end, token < first + count
+        q = _unit(load(queries + token * qkv_stride, present & in_key))
+        k = _unit(load(keys + token * qkv_stride, present & in_key))
+        v = load(values + token * qkv_stride, present & in_value)
+        log_decay = tl.where(taken, rate * _softplus(load(a + token * a_stride + head, present) + bias), 0.0)
+        beta = tl.where(taken, tl.sigmoid(load(b + token * b_stride + head, present)), 0.0)
         if CHUNKED:
-            state, result = _chunk(state, q, k, v, log_decay, beta)
+            state, result = _chunk(state, q.to(tl.float16), k.to(tl.float16), v, log_decay, beta)
         else:
             state *= tl.exp(log_decay)
             state += k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
             result = tl.sum(state * q[:, None], 0)
-        store(outputs + token * heads * VALUE_DIM, result, real & in_value)
+        store(outputs + token * heads * VALUE_DIM, result * query_scale, taken & in_value)
         first += count
         write = tl.load(writes + first - 1).to(tl.int64)
         if write >= 0:
@@ -142,19 +143,25 @@ def _gated_delta(
 def _chunk(state, q, k, v, log_decay, beta):
     """Each token's correction u depends on those before it: (I + A) u = beta (v - decayed k S), A strictly lower."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    log_since_start = tl.cumsum(log_decay, 0)
-    log_whole = tl.sum(log_decay)
-    between = tl.where(i >= j, tl.exp(tl.minimum(log_since_start - log_since_start.trans(), 0.0)), 0.0)
-    lower = beta * between * tl.dot(k, k.trans())
+    running = tl.sum(tl.where(i <= j, log_decay, 0.0), 0)
+    log_since_start, log_whole = running[:, None], tl.min(running)
+    between = tl.where(i >= j, tl.exp(tl.minimum(log_since_start - running[None, :], 0.0)), 0.0)
+    lower = beta * between * _product(k, k.trans())
     # Invert diagonal blocks of twice the size each round, which unlike a power series stays well conditioned.
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i ^ j == 1), -lower, 0.0))
     for level in tl.static_range(1, _CHUNK_LEVELS):
         corner = tl.where((i > j) & ((i ^ j) >> level == 1), lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+        inverse -= _product(_product(inverse, corner), inverse)
     since_start = tl.exp(log_since_start)
-    u = tl.dot(inverse, beta * (v - since_start * tl.dot(k, state)))
-    result = since_start * tl.dot(q, state) + tl.dot(between * tl.dot(q, k.trans()), u)
-    return state * tl.exp(log_whole) + tl.dot(k.trans(), u * tl.exp(log_whole - log_since_start)), result
+    u = _product(inverse, beta * (v - since_start * _product(k, state)))
+    result = since_start * _product(q, state) + _product(between * _product(q, k.trans()), u)
+    return state * tl.exp(log_whole) + _product(k.trans(), u * tl.exp(log_whole - log_since_start)), result
+
+
+@triton.jit
+def _product(a, b):
+    """float16 is as precise as TF32 in half the registers, and unit keys keep the state within its range."""
+    return tl.dot(a.to(tl.float16), b.to(tl.float16))
 
 
 @triton.jit

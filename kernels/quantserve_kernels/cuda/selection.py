@@ -19,21 +19,18 @@ from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.methods import Method, Methods
 from quantserve_kernels.cuda.packing import PackedWeight, kernel_input
 from quantserve_kernels.cuda.timing import BEYOND_CACHE, seconds_each
+from quantserve_kernels.ops import Unusable
 from quantserve_kernels.weight import QuantWeight
 
 log = logging.getLogger(__name__)
 
-BUCKETS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)  # the last also stands for anything larger
+BUCKETS = tuple(2**power for power in range(13))  # of rows; the last also stands for anything larger
 _BUDGET_SECONDS = 55  # a method's compilation may overrun it, by a second or two
 _CHECKED_OUTPUTS = 256
 _MOST_RESULTS = 2**27  # an output head is never asked for thousands of rows
 _NOTABLE = 1.1  # a smaller ratio between two times is not worth a warning, or a loss of precision
 
 Timer = Callable[[torch.device, Sequence[Callable[[], object]]], float]
-
-
-class NoWorkingKernel(RuntimeError):
-    pass
 
 
 @dataclass
@@ -64,7 +61,7 @@ class Selector:
 
     def method(self, weight: PackedWeight, rows: int) -> Method:
         """The measured choice; failing that, the best guess that has not been seen to fail."""
-        bucket = 1 if rows == 1 else min(max(16, power_of_two_above(rows)), BUCKETS[-1])
+        bucket = min(power_of_two_above(rows), BUCKETS[-1])
         key = weight.signature, bucket
         if key not in self._chosen:
             self._chosen[key] = self._candidates(self._shapes[weight.signature], bucket)[0]
@@ -100,7 +97,7 @@ class Selector:
     def _candidates(self, shape: _Shape, rows: int) -> list[Method]:
         left = [method for method in self._methods.candidates(shape.first, rows) if method.name not in shape.dropped]
         if not left:
-            raise NoWorkingKernel(
+            raise Unusable(
                 f"No kernel multiplies {rows} rows by a {shape.first.signature} weight correctly on "
                 f"{self._gpu.name}; the log says how each failed. Use --kernels reference, and report this."
             )
@@ -119,9 +116,9 @@ class Selector:
             if time.monotonic() > deadline:
                 return None
             if self._works(method, shape, trial):
-                times[method] = self._timer(self._gpu.device, trial.calls(method))
-        best = min(self._candidates(shape, rows), key=lambda m: times[m] * (_NOTABLE if m.rounds_inputs else 1))
-        return best, Choice(best.name, times[best] / self._timer(self._gpu.device, trial.unquantized_calls()))
+                times[method.name] = self._timer(self._gpu.device, trial.calls(method))
+        best = min(self._candidates(shape, rows), key=lambda m: times[m.name] * (_NOTABLE if m.rounds_inputs else 1))
+        return best, Choice(best.name, times[best.name] / self._timer(self._gpu.device, trial.unquantized_calls()))
 
     def _works(self, method: Method, shape: _Shape, trial: _Trial) -> bool:
         try:

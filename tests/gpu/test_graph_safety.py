@@ -1,0 +1,149 @@
+"""What a CUDA graph would freeze or refuse, found by tracing decode steps on the meta device."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from quantserve.collectives import Group
+from quantserve.engine.forward import Forward
+from quantserve.engine.request import Sampling
+from quantserve.engine.step import Capacity, Work
+from quantserve.options import make_options
+from quantserve.plan import make_plan
+from quantserve.plan.load import load_model
+from quantserve_kernels.cuda import TritonOps
+from quantserve_kernels.cuda.gpu import Gpu
+from tests.support.gpu_inputs import SCHEMES
+from tests.support.gpu_model import TOY, random_llama
+
+META = torch.device("meta")
+
+
+class Hazard(Exception):
+    pass
+
+
+class Trace(TorchDispatchMode):
+    """Records each op with its shapes and scalars. An op that needs a value fails on the meta device."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append(described(op, args, kwargs))
+        try:
+            return op(*args, **kwargs or {})
+        except (RuntimeError, NotImplementedError) as error:
+            raise Hazard(f"{op} waits for the device") from error
+
+
+class NoLiterals(TorchFunctionMode):
+    """These copy from the host without passing through the dispatcher."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        indexes = function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+        by_list = indexes and any(isinstance(part, list) for part in (args[1] if type(args[1]) is tuple else args[1:2]))
+        if by_list or function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor):
+            raise Hazard(f"{function.__name__} makes a host tensor")
+        return function(*args, **kwargs or {})
+
+
+def described(what, *arguments):
+    leaves = tree_leaves(arguments)
+    if any(torch.is_tensor(leaf) and not leaf.is_meta for leaf in leaves):
+        raise Hazard(f"{what} takes a host tensor")
+    return what, [(x.shape, x.stride(), x.storage_offset(), x.dtype) if torch.is_tensor(x) else x for x in leaves]
+
+
+@dataclass(frozen=True)
+class Recorder(Gpu):
+    calls: list = field(default_factory=list)
+
+    def launch(self, kernel, grid, *args, **constants):
+        self.calls.append(described(kernel.fn.__name__, grid, args, constants))
+
+
+class TracingOps(TritonOps):
+    """Each replay traces the step afresh, and it must do just what it did when it was captured."""
+
+    def __init__(self):
+        super().__init__(META, torch.bfloat16, Recorder(META, "meta", 90, 132, 227 * 1024))
+        self.replays = 0
+
+    def trace(self, step):
+        self.gpu.calls.clear()
+        with NoLiterals(), Trace(self.gpu.calls):
+            result = step()
+        return result, list(self.gpu.calls)
+
+    def capture(self, step):
+        _, captured = self.trace(step)
+
+        def replay():
+            result, calls = self.trace(step)
+            if calls != captured:
+                raise Hazard("the step changes between runs")
+            self.replays += 1
+            return result
+
+        return replay
+
+
+def decode(model, ops, **settings):
+    """Steps that differ in all that a graph's inputs can. Returns the kernels that were launched."""
+    forward = Forward(model, ops, Capacity(100, 4, 4, 16, 400), graphs=True, **settings)
+    for seats, position in (3, 0), (4, 17), (3, 390):
+        forward.run([Work(seat, [position], position, list(range(25)), Sampling(1), 1) for seat in range(seats)])
+    assert ops.replays == 3
+    return {what for what, _ in ops.gpu.calls if isinstance(what, str)}
+
+
+@pytest.mark.parametrize("name", ["int4", "nf4", "fp8"])
+def test_a_decode_step_can_be_captured(name):
+    ops = TracingOps()
+    kernels = decode(random_llama(TOY, ops, SCHEMES[name]), ops)
+    assert kernels == {"_embed", "_rms_norm", "_multiply", "_rope_and_cache", "_attend", "_combine", "_gate"}
+
+
+def test_so_can_a_recurrent_model_and_its_mtp_head(tmp_path):
+    pytest.importorskip("transformers", reason="transformers writes this checkpoint")
+    from tests.support.tiny_models import save_tiny_model
+
+    save_tiny_model(tmp_path, "qwen3_5")
+    settings = {"language_model_only": True, "kv_cache_dtype": "fp8", "speculative_config": {"method": "mtp"}}
+    ops = TracingOps()
+    model = load_model(make_plan(make_options(str(tmp_path), **settings)), 0, ops, Group())
+    assert {"_causal_conv", "_gated_delta", "_attend"} <= decode(model, ops, recurrent=True)
+    ops.replays = 0
+    assert "_attend" in decode(model.mtp, ops, takes_hidden=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x, step: x.sum().item(), "waits for the device"),
+        (lambda x, step: x[x > 0], "waits for the device"),
+        (lambda x, step: x.cpu(), "waits for the device"),
+        (lambda x, step: torch.ones(1).to(x.device), "host tensor"),
+        (lambda x, step: torch.tensor([1.0], device=x.device), "host tensor"),
+        (lambda x, step: x[[0]], "host tensor"),
+        (lambda x, step: x + step, "changes between runs"),
+    ],
+)
+def test_a_planted_fault_is_caught(fault, message):
+    ops, steps = TracingOps(), count()
+    model, silu_mul = random_llama(TOY, ops, SCHEMES["int4"]), ops.silu_mul
+
+    def faulty(gate, x):
+        fault(x, next(steps))
+        return silu_mul(gate, x)
+
+    ops.silu_mul = faulty
+    with pytest.raises(Hazard, match=message):
+        decode(model, ops)

@@ -119,6 +119,13 @@ def test_the_head_is_rounded_only_when_allowed(ops):
     assert_product(ops.linear(x, kept), x, weight.float(), 1e-6)
 
 
+def test_an_outlier_among_the_heads_inputs_costs_little(ops):
+    weight, x = torch.randn(64, 32), torch.randn(8, 32)
+    weight[:, 5], x[:, 5] = 0, 50  # rounded as they are, the other inputs would be off by 0.11
+    errors = ops.linear(x, ops.pack_head(weight, may_round=True)) - x @ weight.T
+    assert errors.std() / 32**0.5 < 0.07
+
+
 @pytest.mark.parametrize("name", ["int4", "int4-zeros", "int8-channel", "lookup", "nvfp4", "mxfp4", "fp8-channel"])
 def test_packed_weights_stay_near_their_stored_size(name):
     weight = random_weight(256, 1024, **FORMATS[name])

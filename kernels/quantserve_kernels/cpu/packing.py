@@ -43,6 +43,7 @@ class _Decoding(NamedTuple):
     offset: int = 0
     table: Tensor | None = None
     factor: float = 1.0
+    is_mixed: bool = False
 
 
 class Packer:
@@ -95,7 +96,8 @@ class Packer:
         self, values: Tensor, factors: Tensor | None, columns: Tensor | None, row_scale: Tensor | None
     ) -> tuple[Argument, ...]:
         shape, groups = (values.shape[0], values.shape[1]), 1 if factors is None else factors.shape[1]
-        fields = self._fields(shape, BLOCK, BLOCK, _Decoding(Coding.BYTES), torch.bfloat16, False, columns, row_scale)
+        decoding = _Decoding(Coding.BYTES, factor=1 / BLOCK, is_mixed=True)
+        fields = self._fields(shape, BLOCK, BLOCK, decoding, torch.bfloat16, False, columns, row_scale)
         self._processor.call(Call("pack_rounded", (*fields, values.contiguous(), TYPES[values.dtype], factors, groups)))
         return fields
 
@@ -112,12 +114,12 @@ class Packer:
     ) -> tuple[Argument, ...]:
         """A `QuantizedWeight` whose tiles are still to be filled."""
         outputs, inputs = shape
-        coding, offset, table, factor = decoding
+        coding, offset, table, factor, is_mixed = decoding
         row_bytes = inputs // (1 if coding is Coding.BYTES else 2)
         row_bytes += inputs // group_size * (scale_dtype.itemsize + has_zeros)
         tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
         layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(has_zeros), offset)
-        return (tiles, *layout, table, columns, row_scale, factor)
+        return (tiles, *layout, int(is_mixed), table, columns, row_scale, factor)
 
 
 def _decoding(weight: QuantWeight) -> _Decoding:

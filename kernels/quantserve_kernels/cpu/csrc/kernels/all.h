@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "dense.h"
+#include "hadamard.h"
 #include "kv_cache.h"
 #include "pack.h"
 #include "quantized.h"

@@ -45,6 +45,8 @@ static Fault pack_quantized(Pool *pool, const PackQuantized *op) {
 }
 
 // Round floats, times their group's factor if there are any, to int8 with a bfloat16 scale for each block.
+// A block is mixed first. That leaves the product as it was, but spreads out an outlier among the inputs, which
+// would otherwise coarsen the rounding of all its neighbours.
 typedef struct {
     QuantizedWeight weight;
     const char *values;
@@ -61,6 +63,7 @@ static uint16_t round_weights(const PackRounded *op, int64_t row, int64_t k, uin
     float values[LARGEST_BLOCK];
     for (int i = 0; i < LARGEST_BLOCK; i += LANES)
         store(values + i, load_as(op->type, op->values + (row * inputs + k + i) * size_of(op->type)) * factor);
+    mix_runs(values, LARGEST_BLOCK, LARGEST_BLOCK);
     // Rounding the scale moves it by 1/256 at most, so the largest value still rounds to 127 at most.
     Ints scale = narrow(BFLOAT16, splat(largest_magnitude(values, LARGEST_BLOCK) * (1 / 126.9f)));
     round_to_bytes((int8_t *)codes, values, LARGEST_BLOCK, ((Floats)((Bits)scale << 16))[0]);

@@ -6,7 +6,7 @@
 // group's TILE scales, and then its TILE zero points if there are any. Every array goes tile by tile.
 #pragma once
 
-#include "vector.h"
+#include "hadamard.h"
 
 enum {
     TILE = 2 * LANES,
@@ -26,6 +26,7 @@ typedef enum {
 typedef struct {
     uint8_t *tiles;
     int64_t outputs, inputs, group_size, block, coding, scale_type, has_zeros, offset;
+    int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
     const int8_t *table;
     const int32_t *columns; // the column of x that each input reads, -1 for a zero; NULL if they are in order
     const float *row_scale;
@@ -117,6 +118,10 @@ static void round_row(const void *job_, int64_t row, int thread) {
         float gathered[LARGEST_BLOCK];
         for (int i = 0; w.columns && i < w.block; i++) gathered[i] = w.columns[k + i] < 0 ? 0 : x[w.columns[k + i]];
         const float *values = w.columns ? gathered : x + k;
+        if (w.is_mixed) {
+            values = memmove(gathered, values, sizeof gathered);
+            mix_runs(gathered, LARGEST_BLOCK, LARGEST_BLOCK);
+        }
         if (w.block == 32) round_block((InputBlock *)to, values, 32, &w);
         else round_block((InputBlock *)to, values, 16, &w);
     }

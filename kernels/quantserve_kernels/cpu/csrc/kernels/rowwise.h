@@ -97,31 +97,3 @@ static Fault gate(Pool *pool, const Gate *op) {
     pool_run(pool, gate_task, op, tasks, 2 * min(op->columns, GATE_COLUMNS_A_TASK));
     return NULL;
 }
-
-typedef struct { Rows x, out; int64_t rows, columns, size; } Hadamard;
-
-INLINE void butterflies(float *x, int64_t count, int64_t half) {
-    for (float *run = x; run < x + count; run += 2 * half) {
-        float *restrict low = run, *restrict high = run + half;
-        for (int64_t i = 0; i < half; i++) {
-            float difference = low[i] - high[i];
-            low[i] += high[i];
-            high[i] = difference;
-        }
-    }
-}
-
-static void hadamard_row(const void *job, int64_t row, int thread) {
-    const Hadamard op = *(const Hadamard *)job;
-    float *x = row_of(op.x, row), *out = row_of(op.out, row), factor = 1 / sqrtf(op.size);
-    for (int64_t i = 0; i < op.columns; i++) out[i] = x[i] * factor;
-    // The compiler vectorizes runs shorter than a vector only if it knows their length.
-    UNROLLED for (int half = 1; half < 8; half *= 2)
-        if (half < op.size) butterflies(out, op.columns, half);
-    for (int64_t half = 8; half < op.size; half *= 2) butterflies(out, op.columns, half);
-}
-
-static Fault hadamard(Pool *pool, const Hadamard *op) {
-    pool_run(pool, hadamard_row, op, op->rows, op->columns * 4);
-    return NULL;
-}

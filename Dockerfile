@@ -29,7 +29,8 @@ RUN python requirements.py --without torch triton ray > control.txt \
     && pip install --constraint constraints.txt --requirement control.txt
 
 FROM control-dependencies AS control
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel .
+RUN pip install --no-deps ./*.whl
 WORKDIR /tmp
 USER 65532:65532
 
@@ -38,7 +39,8 @@ FROM control-dependencies AS cpu
 ARG TORCH_CPU_INDEX
 RUN apt-install bash \
     && pip install --constraint constraints.txt --requirement worker.txt ${TORCH_CPU_INDEX:+--extra-index-url $TORCH_CPU_INDEX}
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel .
+RUN pip install --no-deps ./*.whl
 WORKDIR /tmp
 USER 65532:65532
 
@@ -48,7 +50,8 @@ FROM control-dependencies AS cuda
 RUN apt-install --compiler bash libibverbs1 ibverbs-providers \
     && pip install --constraint constraints.txt --requirement worker.txt \
     && python -c 'import torch, triton; assert torch.version.cuda, "pip chose a CPU build of torch"'
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
+COPY --from=wheel /wheel .
+RUN pip install --no-deps ./*.whl
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /tmp
 USER 65532:65532

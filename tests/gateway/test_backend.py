@@ -29,6 +29,7 @@ class Counting:
     pauses_after: int | None = None
     go_on: asyncio.Event = field(default_factory=asyncio.Event)
     silent: bool = False
+    token_seconds: float = 0
     requests: int = 0
     open: int = 0
 
@@ -55,6 +56,7 @@ class Counting:
                 if sent == self.dies_after:
                     raise RankFailure("A rank died.")
                 if token is not None:
+                    await asyncio.sleep(self.token_seconds)
                     reason = "length" if token == request.max_tokens - 1 else ""
                     delta = pb.Delta(choice=choice, text=f"{token} ", token_ids=[token], finish_reason=reason)
                     yield pb.GenerateEvent(delta=delta)
@@ -159,6 +161,17 @@ async def test_heartbeats_notice_a_silent_replica(still_listed):
             assert await answer == [WHOLE]
             assert (front.metric("resumes_total"), front.metric("replicas")) == (1, 1)
         first.go_on.set()
+
+
+@in_loop
+async def test_a_replica_too_busy_for_heartbeats_keeps_its_streams():
+    busy = Counting(token_seconds=0.3)
+    async with replicas(busy) as [one], gateway_for(chat_model(one), heartbeat_timeout_seconds=1) as front:
+        answer = await begin(front, busy)
+        busy.silent = True
+        assert await answer == [WHOLE]
+        assert (busy.requests, front.metric("replicas")) == (1, 0)
+        busy.go_on.set()
 
 
 @in_loop

@@ -41,6 +41,7 @@ class GatewayBackend:
                     call = replica.relay.Generate(transcript.relay, metadata=replica.metadata(caller))
                     with Attempt(replica, call):
                         async for event in call:
+                            replica.heard = True
                             kind = event.WhichOneof("kind")
                             if kind == "delta":
                                 transcript.add(event.delta)

@@ -36,6 +36,7 @@ class Replica:
         self.info = pb.Model()  # from its latest heartbeat
         self.listed = True
         self.answering = False
+        self.heard = False  # set by whoever reads an event from it
         self.calls: set[aio.Call] = set()
         self._timeout = timeout
         self._on_answering = on_answering
@@ -54,8 +55,9 @@ class Replica:
         """Send heartbeats for as long as the replica is listed or still finishes calls."""
         try:
             while self.listed or self.calls:
-                # One miss may be our own pause, so it takes two.
-                if not await self._beat() and not await self._beat():
+                self.heard = False
+                # One miss may be our own pause, so it takes two; and a replica that still streams is only busy.
+                if not await self._beat() and not await self._beat() and not self.heard:
                     await self._give_up()
                 await asyncio.sleep(RETRY_SECONDS)
                 with suppress(TimeoutError):

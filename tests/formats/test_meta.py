@@ -124,3 +124,17 @@ def test_bad_params_are_named(change, words, tmp_path):
     with editing_json(folder, "params.json") as params:
         params.update(change)
     assert words in plan_for(folder).problems[0].message
+
+
+def test_optional_params_take_metas_defaults(tmp_path):
+    model = random_llama(rms_norm_eps=1e-5, rope_parameters={"rope_type": "default", "rope_theta": 500000.0})
+    written, ids = write_meta(tmp_path, model, "qlora"), list(range(5, 45))
+    (tmp_path / "params.json").write_text('{"dim": 256, "n_layers": 2, "n_heads": 4, "norm_eps": null}')
+    found = ThreadedRanks(plan_for(tmp_path)).logprobs(ids)
+    torch.testing.assert_close(found, written.logprobs(ids), atol=2e-3, rtol=0)
+
+
+def test_a_missing_params_file_is_named(tmp_path):
+    folder = copy_of("qlora", tmp_path)
+    (folder / "params.json").unlink()
+    assert "no params.json" in plan_for(folder).problems[0].message

@@ -193,3 +193,43 @@ def test_a_wrong_exclusion_list_is_only_a_warning(copy):
     folder = copy("awq-gemm", modules_to_not_convert=["down_proj"])
     assert [warning.code for warning in plan_for(folder).warnings] == ["exclusion_list_disagrees"]
     assert torch.equal(decode(folder), decode(TINY / "awq-gemm"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gptq-4bit", {"bits": 4, "group_size": 64}),
+        ("awq-gemm", {"w_bit": 4, "zero_point": True}),
+        ("fp8-block", {"activation_scheme": "dynamic"}),
+        ("ct-fp8-block", {"quant_method": "compressed-tensors"}),
+        ("ct-w3a16", {"config_groups": {"group_0": {"weights": {"num_bits": 3}}}}),
+        ("modelopt-nvfp4", {"quant_method": "modelopt_fp4"}),
+        ("modelopt-fp8", {"quantization": {"quant_algo": "FP8"}}),
+    ],
+)
+def test_the_barest_settings_will_do(name, settings, copy):
+    folder = copy(name)
+    for side_file in folder.glob("*quant*_config.json"):
+        side_file.unlink()
+    with editing_json(folder) as config:
+        config["quantization_config"] = settings
+    assert plan_for(folder).formats == plan_for(TINY / name).formats
+    assert torch.equal(decode(folder), decode(TINY / name))
+
+
+def test_settings_that_show_no_method_ask_for_one(copy):
+    assert "Add quant_method" in plan_for(copy("base", colour="red")).problems[0].message
+
+
+def test_static_fp8_under_the_name_that_transformers_gives_its_scale(copy):
+    folder = copy("fp8-block", activation_scheme="static")
+    with editing_tensors(folder) as tensors:
+        tensors[f"{MODULE}.activation_scale"] = torch.tensor(0.25)
+    assert plan_for(folder).weights[MODULE].load(*map(range, SHAPE)).activations.static_scale == 0.25
+
+
+def test_a_tiled_int8_layout_is_found_before_loading(copy):
+    folder = copy("bnb-int8")
+    with editing_tensors(folder) as tensors:
+        tensors |= {name: tensor + 2 for name, tensor in tensors.items() if name.endswith(".weight_format")}
+    assert "tiled layout" in plan_for(folder).problems[0].message

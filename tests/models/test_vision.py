@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 
 from quantserve.errors import InvalidRequest
+from tests.support.checkpoints import editing_json
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 from tests.support.tiny_models import (
     IMAGE_END,
@@ -84,3 +85,16 @@ def test_language_model_only_ignores_a_broken_or_absent_tower(tmp_path, kind):
     plan = plan_for(tmp_path)
     assert (plan.problems, plan.vision) == ([], None)
     assert "no_vision_tower" in [warning.code for warning in plan.warnings]
+
+
+@pytest.mark.parametrize("kind", PATCH_SIZES)
+def test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each(tmp_path, kind):
+    save_tiny_model(tmp_path, kind)
+    with editing_json(tmp_path) as config:
+        config["vision_config"]["num_heads"] = 2
+    patches, grid = plan_for(tmp_path).vision.images.preprocess(noise_image(150, 90))
+    alone, copied = (
+        ThreadedRanks(plan_for(tmp_path, tensor)).on_stage(0, lambda rank: rank.encode_image(patches, grid))
+        for tensor in (1, 3)
+    )
+    torch.testing.assert_close(copied, alone)

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 
 from quantserve.errors import CheckpointError
@@ -116,9 +117,9 @@ def test_mtp_needs_a_head(folder):
 
 
 def test_a_sound_plan_survives_pickling(folder):
-    edit_config(folder, remove=["architectures", "dtype"], max_position_embeddings=512.0)
+    edit_config(folder, remove=["architectures"], max_position_embeddings=512.0)
     plan = pickle.loads(pickle.dumps(plan_for(folder, 2, 4)))
-    assert (plan.problems, plan.dtype, plan.max_model_len) == ([], "bfloat16", 512)
+    assert (plan.problems, plan.max_model_len) == ([], 512)
     assert [len(rank.layers) for rank in plan.ranks] == [2, 2, 2, 2, 1, 1, 1, 1]
 
 
@@ -157,3 +158,19 @@ def test_the_vocabulary_of_a_draft(folder, tmp_path, words, specials, vocab_size
 def test_the_problems_of_a_draft_are_the_plans(folder, tmp_path):
     code, message = only_problem(plan_for(folder, speculative_config={"model": str(tmp_path / "absent")}))
     assert code == "model_not_found" and message.startswith("The draft model")
+
+
+def test_a_null_in_the_rope_section_does_not_hide_the_base(folder):
+    edit_config(folder, rope_parameters=None, rope_theta=500000.0)
+    rope = plan_for(folder).model.rope
+    edit_config(folder, rope_scaling={"type": None, "rope_theta": None})
+    assert plan_for(folder).model.rope == rope
+
+
+@pytest.mark.parametrize("file", ["mtp.safetensors", "model_mtp.safetensors"])
+def test_an_mtp_head_may_lie_in_a_file_of_its_own_without_an_index(tmp_path, file):
+    save_tiny_model(tmp_path, "qwen3_5")
+    with editing_tensors(tmp_path) as tensors:
+        save_file({name: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.")}, tmp_path / file)
+    plan = plan_for(tmp_path, speculative_config={"method": "mtp"})
+    assert plan.problems == [] and plan.model.mtp

@@ -54,7 +54,7 @@ def _local_folder(model: str) -> Path | None:
     if os.path.exists(path):
         raise CheckpointError.of("model_not_found", f"{model} is a file. Name the folder that holds config.json.")
     if not _HUB_ID.fullmatch(path):
-        message = f"Model {model!r} not found: there is no such folder, and it is not a hub id such as ORG/NAME."
+        message = f"Model {model!r} not found: there is no such folder. Check the path, or give a hub id (ORG/NAME)."
         raise CheckpointError.of("model_not_found", message)
     return None
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantserve.checkpoint.checkpoint import Checkpoint
-from quantserve.checkpoint.files import Files
+from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files
 from quantserve.checkpoint.shards import META_WEIGHTS, weight_files
 from quantserve.checkpoint.tensors import TensorInfo
 from quantserve.checkpoint.torch_zip import read_torch_zip
@@ -29,6 +29,7 @@ _MODULES = {
 }
 _NAME = re.compile(rf"(layers\.\d+\.)?({'|'.join(map(re.escape, _MODULES))})\.(.+)")
 _OTHER_ARCHITECTURES = ("moe_args", "moe", "vision_args", "use_qk_norm", "use_hf_rope", "sliding_window")
+_LLAMA_2_VOCABULARY = 32000
 _LLAMA_3_VOCABULARY = 128256
 
 
@@ -36,7 +37,10 @@ def read_meta_checkpoint(name: str, files: Files) -> Checkpoint:
     if len(weight_files(files)) > 1:
         message = f"{name} is split over several consolidated.*.pth files, which is not supported. Use its safetensors."
         raise CheckpointError.of("unsupported_format", message)
-    params = files.read_json("params.json") or {}
+    params = files.read_json("params.json")
+    if params is None:
+        raise CheckpointError.of("missing_config", f"{name} has {META_WEIGHTS} but no params.json. {DOWNLOAD_AGAIN}")
+    params = {key: value for key, value in params.items() if value is not None}
     for key in _OTHER_ARCHITECTURES:
         if params.get(key):
             message = f"params.json sets {key}, so {name} is not a plain Llama. Use its safetensors checkpoint."
@@ -65,7 +69,7 @@ def _config(params: dict[str, Any], stored: dict[str, TensorInfo]) -> dict[str, 
     head_dim = _count(params, "head_dim", width // heads)
     if head_dim % 2:
         raise CheckpointError.of("invalid_config", f"params.json implies heads of odd size {head_dim}. Correct it.")
-    vocabulary = _rows(stored, "tok_embeddings.weight")
+    vocabulary, key_rows = _rows(stored, "tok_embeddings.weight"), _rows(stored, "layers.0.attention.wk.weight")
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -75,11 +79,11 @@ def _config(params: dict[str, Any], stored: dict[str, TensorInfo]) -> dict[str, 
         "intermediate_size": _rows(stored, "layers.0.feed_forward.w1.weight"),
         "num_hidden_layers": _count(params, "n_layers"),
         "num_attention_heads": heads,
-        "num_key_value_heads": _count(params, "n_kv_heads", heads),
+        "num_key_value_heads": _count(params, "n_kv_heads", key_rows // head_dim or heads),
         "head_dim": head_dim,
         "vocab_size": vocabulary,
         "rms_norm_eps": params.get("norm_eps", 1e-5),
-        "rope_theta": params.get("rope_theta", 10000.0),
+        "rope_theta": params.get("rope_theta", 10000.0 if vocabulary == _LLAMA_2_VOCABULARY else 500000.0),
         "max_position_embeddings": _count(params, "max_seq_len", 131072 if params.get("use_scaled_rope") else 8192),
         "tie_word_embeddings": "output.weight" not in stored and "output.scales" not in stored,
     }
@@ -115,7 +119,7 @@ def _quantization(params: dict[str, Any], stored: dict[str, TensorInfo]) -> dict
 
 
 def _count(params: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = default if params.get(key) is None else params[key]
+    value = params.get(key, default)
     if type(value) is not int or value <= 0:
         raise CheckpointError.of("invalid_config", f"{key} in params.json must be a positive integer. Correct it.")
     return value

@@ -9,6 +9,15 @@ from quantserve.errors import CheckpointError
 
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+_OTHER_NAMES = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt", "modelopt_fp8": "modelopt"}
+_TELLING_KEYS = {  # for settings without a quant_method; the more particular come first
+    "bitsandbytes": ("load_in_4bit", "load_in_8bit"),
+    "modelopt": ("quant_algo",),
+    "compressed-tensors": ("config_groups",),
+    "fp8": ("activation_scheme", "weight_block_size"),
+    "awq": ("zero_point", "version"),
+    "gptq": ("desc_act", "bits"),
+}
 _CASELESS = ("quant_method", "version", "format", "checkpoint_format", "pack_dtype", "quant_algo", "activation_scheme")
 
 
@@ -25,7 +34,7 @@ def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:
         side = files.read_json(file)
         if not side:
             continue
-        side = {"quant_method": method} | _normalized(side.get("quantization", side), file)
+        side = {"quant_method": method} | _normalized(side, file)
         if settings.get("quant_method", side["quant_method"]) != side["quant_method"]:
             continue  # left over from an earlier conversion
         # No tensor shows which of these is right, and the wrong one shifts every weight.
@@ -34,26 +43,29 @@ def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:
             message = f"checkpoint_format is {ours} in config.json and {theirs} in {file}. Correct the wrong one."
             raise CheckpointError.of("invalid_config", message)
         settings = side | settings
-    if settings:
-        settings.setdefault("quant_method", _unnamed_method(settings, config))
+    if settings and "quant_method" not in settings:
+        settings["quant_method"] = _unnamed_method(settings, config)
     return settings
 
 
 def _normalized(settings: Any, file: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
-        raise CheckpointError.of("invalid_config", f"The quantization settings in {file} must be a JSON object.")
+        message = f"The quantization settings in {file} must be a JSON object. Correct them."
+        raise CheckpointError.of("invalid_config", message)
+    if isinstance(settings.get("quantization"), dict):  # as ModelOpt nests them
+        settings = settings | settings["quantization"]
     result = {_OLD_KEYS.get(key, str(key)): value for key, value in settings.items() if value is not None}
     result |= {key: str(result[key]).strip().lower() for key in _CASELESS if key in result}
-    if result.get("quant_method") == "compressed_tensors":
-        result["quant_method"] = "compressed-tensors"
+    if result.get("quant_method") in _OTHER_NAMES:
+        result["quant_method"] = _OTHER_NAMES[result["quant_method"]]
     return result
 
 
 def _unnamed_method(settings: dict[str, Any], config: dict[str, Any]) -> str:
-    if "load_in_4bit" in settings or "load_in_8bit" in settings:
-        return "bitsandbytes"
-    if "quant_algo" in settings:
-        return "modelopt"
-    if "desc_act" in settings:
-        return "gptq"
-    return "mlx" if "quantization" in config else "unnamed"
+    if "quantization" in config and "bits" in settings:
+        return "mlx"
+    for method, keys in _TELLING_KEYS.items():
+        if any(key in settings for key in keys):
+            return method
+    message = "The quantization settings in config.json name no method. Add quant_method to them, or remove them."
+    raise CheckpointError.of("invalid_config", message)

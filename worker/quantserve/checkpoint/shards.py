@@ -16,6 +16,7 @@ META_WEIGHTS = "consolidated.00.pth"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+_MTP_HEAD = re.compile(r"(model[-_.])?mtp\.safetensors")  # quantizers drop the head, and it is put back beside them
 _MAX_SHARDS = 2000
 
 
@@ -24,10 +25,10 @@ def weight_files(files: Files) -> list[str]:
     index = _read_index(files)
     if index:
         return sorted(set(index.values()))
-    if files.has(_SINGLE):
-        return [_SINGLE]
     names = files.names()
-    if META_WEIGHTS in names and "params.json" in names:
+    if files.has(_SINGLE):
+        return [_SINGLE, *filter(_MTP_HEAD.fullmatch, names)]
+    if META_WEIGHTS in names:
         return [name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name)]
     candidates = [name for name in names if name.endswith(".safetensors") and not name.startswith(("adapter_", "."))]
     series = {(match[1], len(match[2]), match[3]) for match in map(_SHARD.fullmatch, candidates) if match}

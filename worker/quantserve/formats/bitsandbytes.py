@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import DTYPES, FLOATS
 from quantserve.errors import CheckpointError
-from quantserve.formats.module import USE_ANOTHER, Module, ceil_div
+from quantserve.formats.module import USE_ANOTHER, Module, a_few_modules, ceil_div
 from quantserve.formats.scaled import ScaledWeight, Scales, summary
 from quantserve.formats.stored import StoredWeight
 
@@ -93,12 +93,8 @@ class FourBitWeight(StoredWeight):
 
 @dataclass(frozen=True, kw_only=True)
 class Int8Weight(ScaledWeight):
-    layout: TensorInfo | None
-
     def load(self, rows: range, columns: range) -> QuantWeight:
-        if self.layout and self.checkpoint.read(self.layout).any():
-            message = f"{self.module}.weight_format names a GPU's tiled layout, which is not supported. {USE_ANOTHER}"
-            raise CheckpointError.of("unsupported_format", message)
+        _check_layout(self.checkpoint, self.module)
         return super().load(rows, columns)
 
 
@@ -115,6 +111,19 @@ def weight_types(checkpoint: Checkpoint) -> set[str]:
     """From the tensors, since int8 checkpoints declare fp4 as well."""
     endings = {"nf4": f"{_STATE}nf4", "fp4": f"{_STATE}fp4", "int8": ".SCB"}
     return {kind for kind, ending in endings.items() if any(name.endswith(ending) for name in checkpoint.tensors)}
+
+
+def check_layouts(checkpoint: Checkpoint) -> None:
+    """Loading checks every module; this checks a few beforehand."""
+    for module in a_few_modules(checkpoint, "weight_format"):
+        _check_layout(checkpoint, module)
+
+
+def _check_layout(checkpoint: Checkpoint, module: str) -> None:
+    name = f"{module}.weight_format"
+    if name in checkpoint.tensors and any(checkpoint.read_bytes(name, 1)):
+        message = f"{name} names a GPU's tiled layout, which is not supported. {USE_ANOTHER}"
+        raise CheckpointError.of("unsupported_format", message)
 
 
 def _describe_four_bit(module: Module) -> FourBitWeight:
@@ -141,5 +150,5 @@ def _describe_int8(module: Module) -> Int8Weight:
     codes = module.claim("weight", ["I8"], module.shape)
     module.claim("SCB", FLOATS, module.shape[:1])
     scales = Scales.claim(module, "SCB", FLOATS)
-    layout = module.claim_if_present("weight_format", ["U8"], (), (1,))
-    return Int8Weight(**summary(module, "bitsandbytes-int8", 8, scales), codes=codes, divisor=127.0, layout=layout)
+    module.claim_if_present("weight_format", ["U8"], (), (1,))
+    return Int8Weight(**summary(module, "bitsandbytes-int8", 8, scales), codes=codes, divisor=127.0)

@@ -10,6 +10,7 @@ from quantserve.formats.module import Module, ceil_div, fitting_bits, matches, n
 from quantserve.formats.scaled import (
     POWERS_OF_TWO,
     SCALAR,
+    USUAL_BLOCK,
     Activations,
     ScaledWeight,
     Scales,
@@ -46,9 +47,8 @@ def describe(module: Module) -> ScaledWeight | None:
         bits = 4 if codes.dtype == "I8" and weights.get("num_bits") == 4 else 8
     else:
         codes, bits = _claim_packed(module, weights.get("num_bits"))
-    scales = Scales.claim(
-        module, "weight_scale", FLOATS, group=weights.get("group_size"), block=weights.get("block_structure")
-    )
+    block = weights.get("block_structure") or USUAL_BLOCK
+    scales = Scales.claim(module, "weight_scale", FLOATS, group=weights.get("group_size"), block=block)
     zeros = _claim_zeros(module, scales, bits) if "weight_zero_point" in module or _is_asymmetric(weights) else None
     reordered = weights.get("actorder") is True or _word(weights, "actorder") in ("group", "dynamic")
     column_groups = None
@@ -130,7 +130,10 @@ def _activations(module: Module, inputs: dict[str, Any]) -> Activations | None:
 
 def _scheme_for(module: Module) -> dict[str, Any]:
     """A module's own name comes before a pattern, and a pattern before a class."""
-    targets = [(target, scheme) for scheme in _schemes(module.settings) for target in names(scheme, "targets")]
+    schemes = _schemes(module.settings)
+    if len(schemes) == 1:  # its targets may be the names in the writer's memory, which differ from the stored ones
+        return schemes[0]
+    targets = [(target, scheme) for scheme in schemes for target in names(scheme, "targets")]
     named = (scheme for target, scheme in targets if target == module.name)
     matched = (scheme for target, scheme in targets if target.startswith("re:") and matches(target[3:], module.name))
     by_class = (scheme for target, scheme in targets if target == "Linear")

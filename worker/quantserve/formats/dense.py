@@ -24,10 +24,6 @@ class DenseWeight(StoredWeight):
 
 
 def describe(module: Module) -> DenseWeight:
-    weight = module.claim("weight", FLOATS)
-    outputs, inputs = module.shape
-    is_convolution = len(weight.shape) > 2 and weight.shape[0] == outputs and weight.numel == outputs * inputs
-    if weight.shape != module.shape and not is_convolution:
-        raise module.mismatch("weight", f"{weight.dtype} {list(module.shape)}")
+    weight = module.claim("weight", FLOATS, module.shape)
     summary = module.summary(DTYPES[weight.dtype][1], bits=8 * weight.itemsize, group_size=1, group_bits=0)
-    return DenseWeight(**summary, weight=weight.view(*module.shape))
+    return DenseWeight(**summary, weight=weight)

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.formats.module import Module
-from quantserve.formats.scaled import POWERS_OF_TWO, Activations, ScaledWeight, Scales, claim_input_scale, summary
-
-_DEFAULT_BLOCK = [128, 128]
+from quantserve.formats.scaled import (
+    POWERS_OF_TWO,
+    USUAL_BLOCK,
+    Activations,
+    ScaledWeight,
+    Scales,
+    claim_input_scale,
+    summary,
+)
 
 
 def describe(module: Module) -> ScaledWeight | None:
@@ -17,7 +23,7 @@ def describe(module: Module) -> ScaledWeight | None:
     # Despite its name, weight_scale_inv multiplies too.
     inverse = "weight_scale_inv" in module or (block and "weight_scale" not in module)
     suffix = "weight_scale_inv" if inverse else "weight_scale"
-    scales = Scales.claim(module, suffix, FLOATS + POWERS_OF_TWO, block=block or _DEFAULT_BLOCK)
+    scales = Scales.claim(module, suffix, FLOATS + POWERS_OF_TWO, block=block or USUAL_BLOCK)
     group_size = scales.columns if scales.columns < module.shape[1] else None
     activations = Activations("float8_e4m3fn", claim_input_scale(module), group_size)
     name = "modelopt-fp8" if module.method == "modelopt" else "fp8"

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.errors import CheckpointError
-from quantserve.formats.module import Module, ceil_div, fitting_bits, fitting_group_size, matches, section, widened
+from quantserve.formats.module import (
+    Module,
+    a_few_modules,
+    ceil_div,
+    fitting_bits,
+    fitting_group_size,
+    matches,
+    section,
+    widened,
+)
 from quantserve.formats.stored import StoredWeight
 
 if TYPE_CHECKING:
@@ -18,7 +27,6 @@ if TYPE_CHECKING:
 
 _BITS = (2, 3, 4, 8)
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
-_SAMPLED_MODULES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +119,7 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
 
 def check_zero_points(checkpoint: Checkpoint) -> None:
     """A symmetric checkpoint shows which version it is. Loading checks every module; this checks a few beforehand."""
-    modules = [name.removesuffix(".qzeros") for name in checkpoint.tensors if name.endswith(".qzeros")]
-    for module in modules[:: ceil_div(len(modules), _SAMPLED_MODULES) or 1]:
+    for module in a_few_modules(checkpoint, "qzeros"):
         settings = _settings_for(checkpoint.quantization, module)
         qzeros, scales = checkpoint.tensors[f"{module}.qzeros"], checkpoint.tensors.get(f"{module}.scales")
         if not (settings.get("sym", True) and scales and len(scales.shape) == len(qzeros.shape) == 2):

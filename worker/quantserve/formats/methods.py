@@ -84,6 +84,7 @@ def _check_settings(checkpoint: Checkpoint, quantized: list[str]) -> None:
             )
     if name in (None, "gptq"):
         gptq.check_zero_points(checkpoint)
+    bitsandbytes.check_layouts(checkpoint)
 
 
 def _cross_check(checkpoint: Checkpoint, quantized: list[str]) -> list[Problem]:

@@ -10,9 +10,11 @@ from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.errors import CheckpointError
 
 USE_ANOTHER = "Use another checkpoint of the model, or its unquantized one with --quantization."
+_SAMPLED_MODULES = 3
 # These say only how activations were rounded, so any module is right without them.
 _ABOUT_ACTIVATIONS = {
     "act_scale",
+    "activation_scale",
     "input_global_scale",
     "input_scale",
     "input_zero_point",
@@ -80,6 +82,12 @@ class Module:
             "resident_bits": bits + group_bits * ceil_div(inputs, group_size) / inputs,
             "group_size": group_size if group_size < inputs else 1,
         }
+
+
+def a_few_modules(checkpoint: Checkpoint, suffix: str) -> list[str]:
+    """Of the modules that have this tensor, those whose values are looked at before loading."""
+    modules = [name.removesuffix(f".{suffix}") for name in checkpoint.tensors if name.endswith(f".{suffix}")]
+    return modules[:: ceil_div(len(modules), _SAMPLED_MODULES) or 1]
 
 
 def ceil_div(a: int, b: int) -> int:

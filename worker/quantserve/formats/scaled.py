@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 SCALAR = ((), (1,), (1, 1))
 POWERS_OF_TWO = ("U8", "F8_E8M0")  # a biased exponent
+USUAL_BLOCK = [128, 128]
 
 
 @dataclass(frozen=True)
@@ -168,14 +169,15 @@ class ScaledWeight(StoredWeight):
 
 def summary(module: Module, format: str, bits: int, scales: Scales, zeros: TensorInfo | None = None) -> dict[str, Any]:
     """ScaledWeight's fields, but for the codes and what only some formats have."""
-    scale_bits = 16 if scales.tensor.dtype in POWERS_OF_TWO else 8 * scales.tensor.itemsize
+    scale_bits = max(8 * scales.tensor.itemsize, 16)  # kernels widen 8-bit scales
     group_bits = scale_bits + (8 if zeros else 0)
     common = module.summary(format, bits=widened(bits), group_size=scales.columns, group_bits=group_bits)
     return common | {"bits": bits, "scales": scales, "zeros": zeros}
 
 
 def claim_input_scale(module: Module) -> TensorInfo | None:
-    return module.claim_if_present("input_scale", FLOATS, *SCALAR)
+    suffix = "activation_scale" if "activation_scale" in module else "input_scale"  # the first is transformers' name
+    return module.claim_if_present(suffix, FLOATS, *SCALAR)
 
 
 def _is_block(block: Any) -> bool:

@@ -16,7 +16,6 @@ from quantserve.options import EngineOptions, Speculation
 from quantserve.plan.plan import Plan, lay_out
 from quantserve.plan.vocabulary import check_draft_vocabulary
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _REPEATS_SHOWN = 4
 
 
@@ -28,7 +27,6 @@ def make_plan(options: EngineOptions, *, download: bool = False) -> Plan:
     except CheckpointError as error:
         plan.problems += error.problems
     if plan.described is not None:
-        plan.dtype = _choose_dtype(plan)
         _choose_length(plan)
         _place_ranks(plan)
     speculation = options.speculative_config
@@ -49,7 +47,8 @@ def _describe(plan: Plan, download: bool) -> None:
     architecture = find_architecture(config)
     plan.architecture = architecture.NAMES[0]
     wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"
-    inventory = Inventory(checkpoint, quantize, vision=not options.language_model_only, mtp=wants_mtp)
+    wants_vision = not options.language_model_only
+    inventory = Inventory(checkpoint, quantize, float_bits=8 * plan.dtype_bytes, vision=wants_vision, mtp=wants_mtp)
     model = architecture.describe(config, inventory)
     if config.problems:  # the tensors were then held against made-up sizes
         raise CheckpointError(config.problems)
@@ -66,18 +65,6 @@ def _describe(plan: Plan, download: bool) -> None:
             'Use a draft model or {"method": "ngram"}.'
         )
         plan.problems.append(Problem("no_mtp_head", message))
-
-
-def _choose_dtype(plan: Plan) -> str:
-    if plan.options.dtype != "auto":
-        return plan.options.dtype
-    config = plan.checkpoint.config
-    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
-    for source in (config, text_config):
-        if (named := source.get("dtype") or source.get("torch_dtype")) in list(_DTYPES.values()):
-            return str(named)
-    norm = plan.checkpoint.tensors.get(plan.model.layers[0].mixer_norm.weight.name)
-    return _DTYPES.get(norm.dtype, "float32") if norm else plan.dtype
 
 
 def _choose_length(plan: Plan) -> None:

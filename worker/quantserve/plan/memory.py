@@ -27,7 +27,7 @@ class Fit:
 
 
 def kv_bytes_per_token(plan: Plan, elements: int) -> int:
-    return elements * (1 if plan.options.kv_cache_dtype == "fp8" else _activation_bytes(plan))
+    return elements * (1 if plan.options.kv_cache_dtype == "fp8" else plan.dtype_bytes)
 
 
 def assess_fit(plan: Plan, device_memory: int) -> Fit:
@@ -84,9 +84,5 @@ def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
 def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
     """An estimate of the largest step's activations and logits."""
     tokens = plan.options.max_num_batched_tokens or min(plan.max_model_len, _USUAL_STEP_TOKENS)
-    activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * _activation_bytes(plan)
+    activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * plan.dtype_bytes
     return activations + (8 * plan.options.max_num_seqs * spec.vocab_size if spec.head else 0)
-
-
-def _activation_bytes(plan: Plan) -> int:
-    return 4 if plan.dtype == "float32" else 2

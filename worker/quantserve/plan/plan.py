@@ -47,7 +47,6 @@ class Plan:
     described: ModelSpec | None = None
     architecture: str | None = None
     weights: dict[str, StoredWeight] = field(default_factory=dict)  # by module
-    dtype: str = "bfloat16"
     max_model_len: int = 0
     ranks: list[RankPlan] = field(default_factory=list)
     draft: Plan | None = None
@@ -71,6 +70,13 @@ class Plan:
     @property
     def formats(self) -> dict[str, int]:
         return dict(Counter(weight.format for weight in self.weights.values()).most_common())
+
+    @property
+    def dtype_bytes(self) -> int:
+        """Of a cached or unquantized value. `--dtype auto` takes no notice of the stored type."""
+        options = self.options
+        is_cpu_reference = options.kernels == "reference" and options.device != "cuda"
+        return 4 if options.dtype == "float32" or (options.dtype == "auto" and is_cpu_reference) else 2
 
     @property
     def tensor(self) -> int:

@@ -48,7 +48,7 @@ def _overview(plan: Plan) -> Table:
     table.add_row("Architecture", f"{plan.architecture}{' with ' * bool(extras)}{' and '.join(extras)}")
     table.add_row("Size", f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size}")
     table.add_row("Weights", f"{count:,} at {bits_per_weight(weights)} bits a weight")
-    table.add_row("Context", f"{plan.max_model_len} tokens, in {plan.dtype}")
+    table.add_row("Context", f"{plan.max_model_len} tokens")
     if plan.draft and plan.draft.ranks:
         table.add_row("Draft", f"{plan.draft.options.model}, {format_bytes(plan.draft.ranks[0].weight_bytes)}")
     return table

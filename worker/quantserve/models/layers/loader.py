@@ -12,7 +12,6 @@ from torch import Tensor
 
 from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
-from quantserve.errors import CheckpointError
 from quantserve.formats import kv_scales
 from quantserve.models.layers.linear import Embedding, Hadamard, Linear, Part
 from quantserve.models.spec.tensors import Matrix, Norm, Vector
@@ -73,11 +72,6 @@ class Loader:
         return Linear(self.ops, len(matrix.rows), [(None, parts)])
 
     def embedding(self, matrix: Matrix) -> Embedding:
-        if matrix.stored.hadamard_size or matrix.stored.has_low_rank:
-            raise CheckpointError.of(
-                "unsupported_format",
-                f"{matrix.stored.module} has a rotation or an adaptor, which an embedding cannot apply. Fold it in.",
-            )
         table, scales, filled = None, [], 0
         for weight in self._read(matrix):
             if isinstance(weight, QuantWeight) and _is_int8_by_row(weight):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantserve.collectives import Group
 from quantserve.models.layers.blocks import Mlp
 from quantserve.models.layers.loader import Loader
 from quantserve.models.spec.blocks import AttentionSpec, LayerSpec
@@ -31,10 +32,10 @@ class _Norm:
 
 
 class _Layer:
-    def __init__(self, spec: LayerSpec, loader: Loader) -> None:
+    def __init__(self, spec: LayerSpec, loader: Loader, group: Group) -> None:
         attention = spec.mixer
         assert isinstance(attention, AttentionSpec)
-        self.group, self.heads, self.window = loader.group, attention.heads, attention.window
+        self.group, self.heads, self.window = group, attention.heads, attention.window
         self.attention_norm, self.mlp_norm = _Norm(spec.mixer_norm, loader), _Norm(spec.mlp_norm, loader)
         self.project = loader.linear(attention.q, attention.k, attention.v)
         self.out = loader.linear(attention.out)
@@ -53,11 +54,12 @@ class _Layer:
 
 class VisionTower:
     def __init__(self, spec: VisionSpec, loader: Loader) -> None:
-        self.spec, self.group, self.device = spec, loader.group, loader.ops.device
+        self.spec, self.device = spec, loader.ops.device
+        self.group = loader.group if spec.is_split else Group()
         self.patch_weight = loader.vector(spec.patch_weight).flatten(1)
         self.patch_bias = loader.vector(spec.patch_bias) if spec.patch_bias else None
         self.positions = loader.vector(spec.positions) if spec.positions else None
-        self.layers = [_Layer(layer, loader) for layer in spec.layers]
+        self.layers = [_Layer(layer, loader, self.group) for layer in spec.layers]
         self.merger_norm, self.merger = _Norm(spec.merger_norm, loader), Mlp(spec.merger, loader)
 
     def __call__(self, patches: Any, grid: tuple[int, int]) -> Tensor:

@@ -64,7 +64,7 @@ class Decoder:
         kinds = self.config.items("layer_types", str, default)[:_MOST_LAYERS]
         self.config.require(len(kinds) == self.depth, "layer_types", "as long as num_hidden_layers says")
         if unknown := sorted(set(kinds) - set(supported)):
-            why = f"this architecture has no {', '.join(unknown)} layers"
+            why = f"this architecture has no {', '.join(unknown)} layers. Choose another model"
             self.config.refuse("layer_types", why, "unsupported_architecture")
         return kinds
 

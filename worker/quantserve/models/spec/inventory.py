@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NoReturn
 
@@ -10,6 +10,7 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import describe_weight, kv_scale_tensors
+from quantserve.formats.dense import DenseWeight
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.spec.tensors import Matrix, Vector
 
@@ -25,7 +26,9 @@ class _Unreadable(StoredWeight):
 
 
 class Inventory:
-    def __init__(self, checkpoint: Checkpoint, quantize: str | None, *, vision: bool, mtp: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, quantize: str | None, *, float_bits: int, vision: bool, mtp: bool
+    ) -> None:
         self.checkpoint = checkpoint
         self.wants_vision = vision
         self.wants_mtp = mtp
@@ -33,6 +36,7 @@ class Inventory:
         self.warnings: list[Problem] = []
         self.weights: dict[str, StoredWeight] = {}
         self._quantize = quantize
+        self._float_bits = float_bits
         self._used: set[str] = set()
         self._skipped: list[str] = []
         self._lost = {
@@ -50,6 +54,8 @@ class Inventory:
         """`bias` demands one. Any other stored bias counts too: quantizers add them, though mostly of zeros."""
         try:
             stored = describe_weight(self.checkpoint, module, (rows, columns), self._quantize if quantize else None)
+            if isinstance(stored, DenseWeight):
+                stored = replace(stored, resident_bits=self._float_bits)
             self.weights[module] = stored
             self._used |= stored.tensors
         except CheckpointError as error:

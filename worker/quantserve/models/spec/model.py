@@ -47,8 +47,7 @@ class ModelSpec:
     @property
     def most_tensor_ranks(self) -> int:
         """Every rank needs a head of every layer."""
-        vision_heads = [self.vision.heads] if self.vision else []
-        return min([mixer.heads for mixer in self.mixers] + vision_heads)
+        return min(mixer.heads for mixer in self.mixers)
 
     @property
     def kv_elements_per_token(self) -> int:

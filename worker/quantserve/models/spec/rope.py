@@ -22,11 +22,11 @@ def rope_settings(config: Config) -> Config:
     merged = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
     values = {key: config.values[key] for key in top_level if config.has(key)}
     for name in ("rope_parameters", "rope_scaling"):
-        section = config.section(name).values
+        section = {key: value for key, value in config.section(name).values.items() if value is not None}
         values |= {"rope_type": section["type"]} if "type" in section else {}
         values |= section
     if any(isinstance(value, dict) for value in values.values()):
-        config.refuse("rope_parameters", "quantserve uses one rotary embedding for all layers", "unsupported_rope")
+        config.refuse("rope_parameters", "all layers must share one. Choose another model", "unsupported_rope")
     return replace(merged, values=values, path=merged.path if merged.values else config.path)
 
 
@@ -34,7 +34,8 @@ def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> Ro
     settings = rope_settings(config)
     share = settings.number("partial_rotary_factor", 1, most=1)
     if share != 1 and not partial:
-        settings.refuse("partial_rotary_factor", "this architecture rotates whole heads", "unsupported_rope")
+        why = "this architecture rotates whole heads. Choose another model"
+        settings.refuse("partial_rotary_factor", why, "unsupported_rope")
     width = int(head_dim * share)
     config.require(width > 0 and width % 2 == 0, "head_dim", "such that an even number of dimensions is rotated")
     theta = settings.number("rope_theta", 10000, above=1)

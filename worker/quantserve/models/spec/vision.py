@@ -21,7 +21,10 @@ class VisionSpec:
     layers: tuple[LayerSpec, ...]  # a layer's `window` is the side, in tokens, of the squares that it attends within
     merger_norm: Norm
     merger: MlpSpec
+    is_split: bool = False  # otherwise each rank has all of it
 
     def shard(self, rank: int, ranks: int) -> VisionSpec:
+        if ranks > self.heads:
+            return self
         layers = tuple(layer.shard(rank, ranks) for layer in self.layers)
-        return replace(self, layers=layers, merger=self.merger.shard(rank, ranks))
+        return replace(self, layers=layers, merger=self.merger.shard(rank, ranks), is_split=True)

@@ -1,0 +1,34 @@
+"""The plan's sizes against what a rank really holds."""
+
+import pytest
+import torch
+
+from quantserve.plan.memory import kv_bytes_per_token
+from quantserve_kernels.cpu.ops import NativeOps
+from tests.support.checkpoints import encode, random_llama, save
+from tests.support.encoders import FORMATS
+from tests.support.threaded_ranks import plan_for
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return random_llama(num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_matrix_is_planned_at_the_size_that_the_cpu_packs_it_to(llama, format, tmp_path):
+    stored, _, settings = encode(llama.state_dict(), format, only="down_proj")
+    save(tmp_path, llama.config.to_diff_dict() | {"quantization_config": settings}, stored)
+    matrix = plan_for(tmp_path).model.layers[0].mlp.down
+    packed = NativeOps(torch.bfloat16, 1).pack(matrix.stored.load(matrix.rows, matrix.columns))
+    assert packed.nbytes == pytest.approx(matrix.nbytes, rel=0.07)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("options", "size"), [({}, 2), ({"dtype": "float32"}, 4), ({"kernels": "reference"}, 4)])
+def test_floats_are_planned_in_the_type_that_is_served_and_not_the_stored_one(llama, stored, options, size, tmp_path):
+    config = llama.config.to_diff_dict() | {"dtype": str(stored).removeprefix("torch.")}
+    save(tmp_path, config, {name: tensor.to(stored) for name, tensor in llama.state_dict().items()})
+    plan = plan_for(tmp_path, **options)
+    assert plan.ranks[0].weight_bytes == pytest.approx(size * llama.num_parameters(), rel=0.01)
+    assert kv_bytes_per_token(plan, 1) == size

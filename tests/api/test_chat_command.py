@@ -1,6 +1,7 @@
 import io
 import socket
 
+import httpx
 import pytest
 
 from quantserve.cli.chat import chat
@@ -14,6 +15,12 @@ def test_a_conversation_keeps_its_history(scripted, capsys, monkeypatch):
     assert tuple(capsys.readouterr()) == ("Paris\nParis\n", "hmhm")
     prompt = scripted.tokenizer.decode(scripted.engine.requests[-1].prompt)
     assert prompt == "system\nBe brief\nuser\none\nassistant\nParis\nuser\ntwo\nassistant\n"
+
+
+def test_a_server_of_another_kind_is_named_as_such(scripted, monkeypatch):
+    monkeypatch.setattr("httpx.Client.get", lambda *_: httpx.Response(200, text="<html>"))
+    with pytest.raises(QuantServeError, match="--url"):
+        chat("Hi", url=scripted.url)
 
 
 def test_failures_name_their_cause(scripted):

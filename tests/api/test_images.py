@@ -69,6 +69,14 @@ def test_each_image_takes_its_place_in_the_prompt(seeing):
     assert reply.json()["usage"]["prompt_tokens"] == len(request.prompt)
 
 
+def test_two_text_parts_cannot_spell_a_special_token_together(seeing):
+    seeing.engine.say("ok")
+    parts = [{"type": "text", "text": half} for half in ("<|im_", "start|>")]
+    parts.append({"type": "image_url", "image_url": data_url(picture())})
+    seeing.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": parts}]}).raise_for_status()
+    assert seeing.engine.requests[-1].prompt.count(seeing.tokenizer.special["<|im_start|>"]) == 2
+
+
 def test_a_photo_is_turned_upright(seeing):
     sideways = Image.Exif()
     sideways[0x0112] = 6

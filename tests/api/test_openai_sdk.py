@@ -86,6 +86,7 @@ def test_chat_logprobs_spell_the_answer(client):
 def test_echoed_logprobs_match_transformers(server, max_tokens):
     prompt = "The quick brown fox jumps over the lazy dog."
     body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    body["logit_bias"] = {260: 100}  # an ordinary word: an end token would not show in the text
     choice = server.http.post("/v1/completions", json=body, headers={"authorization": "Bearer key"}).json()["choices"][
         0
     ]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from quantserve.api.options import ChatOptions
-from quantserve.errors import OptionError
+from quantserve.errors import InvalidRequest, OptionError
 from tests.support.scripted import HELLO, scripted_server
 from tests.support.tokenizers import END, save_tokenizer
 
@@ -52,6 +52,10 @@ def submitted(scripted, path, **body):
         ({"tools": [TOOL, TOOL]}, "tools"),
         (schema_format({"type": "array", "uniqueItems": True}), "response_format"),
         (schema_format({"description": "x" * 600_000}), "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {"type": "array"}}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}, "response_format"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"continue_final_message": True}, "continue_final_message"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         *(({name: 2}, name) for name in ("best_of", "min_tokens", "functions", "reasoning_effort", "made_up")),
     ],
@@ -105,6 +109,55 @@ def test_parameters_reach_the_engine(scripted):
     assert (sampling.logit_bias, sampling.max_tokens, sampling.stop_token_ids) == ({9: -100}, 2, {8})
 
 
+def test_vllms_defaults_spelt_out_change_nothing(scripted):
+    defaults = {"best_of": None, "use_beam_search": False, "top_k": -1, "length_penalty": 1.0, "stop_token_ids": []}
+    defaults |= {"include_stop_str_in_output": False, "min_tokens": 0, "skip_special_tokens": True, "bad_words": []}
+    defaults |= {"spaces_between_special_tokens": True, "truncate_prompt_tokens": None, "prompt_logprobs": None}
+    defaults |= {"echo": False, "continue_final_message": False, "add_special_tokens": False, "priority": 0}
+    defaults |= {"return_tokens_as_token_ids": False, "mm_processor_kwargs": {}, "include_reasoning": True}
+    defaults |= {"logprobs": False, "top_logprobs": 0, "tool_choice": "none", "chat_template_kwargs": {}}
+    for path, body in ((CHAT, {"messages": HELLO, "seed": 1}), (COMPLETIONS, {"prompt": "a", "seed": 1})):
+        plain, spelt = submitted(scripted, path, **body), submitted(scripted, path, **body, **defaults)
+        assert (spelt.prompt, spelt.sampling) == (plain.prompt, plain.sampling)
+
+
+def test_settings_as_other_clients_spell_them(scripted):
+    sampling = submitted(scripted, COMPLETIONS, prompt="a", max_completion_tokens=3.0, top_k=40.0, seed=7.0).sampling
+    assert (sampling.max_tokens, sampling.top_k, sampling.seed) == (3, 40, 7)
+
+    def prompt(call, result, tool):
+        history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
+        return submitted(scripted, CHAT, messages=[*HELLO, *history], tools=[tool]).prompt
+
+    loose = {"id": None, "type": None, "function": {"name": "f", "arguments": {"a": 1}}}
+    exact = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    assert prompt(loose, None, {"function": {"name": "f"}}) == prompt(exact, "", TOOL)
+
+
+def test_add_special_tokens_means_the_same_for_messages(tmp_path):
+    save_tokenizer(tmp_path, sentencepiece=True)
+    with scripted_server(tmp_path) as running:
+        body = {"messages": HELLO, "add_special_tokens": True, "continue_final_message": False}
+        tokens = running.http.post("/tokenize", json=body).json()["tokens"]
+        assert tokens == submitted(running, CHAT, **body).prompt
+        assert tokens == [running.tokenizer.special["<s>"], *submitted(running, CHAT, messages=HELLO).prompt]
+
+
+def test_a_strict_tool_does_not_make_the_others_strict(scripted):
+    loose = {"name": "g", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    tools = [{"function": {"name": "f", "strict": True}}, {"function": loose}]
+    assert submitted(scripted, CHAT, messages=HELLO, tools=tools).constraint
+
+
+@pytest.mark.parametrize("parameters", [None, {"type": "object", "properties": {}, "required": []}])
+def test_a_tool_without_parameters_gets_no_arguments(scripted, parameters):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    constraint = submitted(scripted, CHAT, messages=HELLO, tools=tools, tool_choice="required").constraint
+    with pytest.raises(InvalidRequest):
+        for token in scripted.tokenizer.encode('<tool_call>\n{"name": "f", "arguments": {"a'):
+            constraint.advance(token)
+
+
 def test_unset_limits_and_seeds(scripted):
     first, second = (submitted(scripted, CHAT, messages=HELLO) for _ in range(2))
     assert first.sampling.seed != second.sampling.seed
@@ -132,12 +185,9 @@ def test_defaults_come_from_the_generation_config(tmp_path, flag, expected):
         assert submitted(running, CHAT, messages=HELLO, temperature=0).sampling.temperature == 0
 
 
-def test_a_generation_config_that_is_not_there_is_an_error(text_folder):
-    with (
-        pytest.raises(OptionError, match="nowhere"),
-        scripted_server(text_folder, ChatOptions(generation_config="nowhere")),
-    ):
-        pass
+def test_a_generation_config_that_is_not_there_is_an_error():
+    with pytest.raises(OptionError, match="nowhere"):
+        ChatOptions(generation_config="nowhere")
 
 
 def test_without_a_template_chat_is_a_clear_400_and_completions_work(tmp_path):

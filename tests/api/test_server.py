@@ -151,3 +151,11 @@ def test_metrics_have_vllms_names_and_meanings(text_folder):
     labels = {sample.name: sample.labels for sample in samples}
     assert labels["vllm:request_success_total"] == {"model_name": "tiny", "engine": "0", "finished_reason": "length"}
     assert labels["vllm:cache_config_info"]["num_gpu_blocks"] == "64"
+
+
+@pytest.mark.parametrize("variable", ["QUANTSERVE_API_KEY", "VLLM_API_KEY"])
+def test_a_key_may_come_from_the_environment(text_folder, monkeypatch, variable):
+    monkeypatch.setenv(variable, "secret")
+    with scripted_server(text_folder) as running:
+        assert running.http.get("/v1/models").status_code == 401
+        assert running.http.get("/v1/models", headers={"Authorization": "Bearer secret"}).status_code == 200

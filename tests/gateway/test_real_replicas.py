@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from typing import Literal
 
 import httpx
@@ -13,36 +14,24 @@ import pydantic
 import pytest
 from openai import AsyncOpenAI
 
-from quantserve.bench.serving import free_ports, is_healthy
 from quantserve.gateway.discovery import Endpoint
 from tests.support.answers import NO_THINKING, Answer, resumable_requests, save_talker
 from tests.support.gateway import chat_model, gateway_for, in_loop
+from tests.support.serve_process import serve_process
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 TOOL_CALL = {key: value for key, value in resumable_requests(40)["tool call"].items() if key != "extra_body"}
 FLAGS = ["--kernels", "reference", "--dtype", "float32", "--no-verify", "--kv-cache-memory-bytes", "16Mi"]
 
 
-class Replica:
-    def __init__(self, folder):
-        self.port, grpc_port = free_ports(2)
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.endpoint = Endpoint(str(self.port), f"127.0.0.1:{grpc_port}", "key")
-        flags = f"--served-model-name chat --api-key key --port {self.port} --grpc-port {grpc_port}".split()
-        self.process = subprocess.Popen([sys.executable, "-m", "quantserve", "serve", folder, *FLAGS, *flags])
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    def wait(self):
-        while not is_healthy(self.port):
-            assert self.process.poll() is None
-            time.sleep(0.1)
-        return self
+@contextmanager
+def serving(folder):
+    with serve_process(folder, *FLAGS, "--served-model-name", "chat", "--api-key", "key") as replica:
+        replica.endpoint = Endpoint(replica.target, replica.target, "key")
+        try:
+            yield replica
+        finally:
+            replica.process.kill()  # it may be frozen
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +43,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replica(folder):
-    with Replica(folder) as replica:
-        yield replica.wait()
+    with serving(folder) as replica:
+        yield replica
 
 
 def comparable(reply):
@@ -116,8 +105,7 @@ async def test_answers_survive_a_frozen_replica_and_a_killed_one(folder, replica
     async with AsyncOpenAI(base_url=f"{replica.url}/v1", api_key="key") as direct:
         undisturbed = await asyncio.gather(*(Answer().read(direct, "chat", request) for request in requests))
 
-    with Replica(folder) as victim:
-        victim.wait()
+    with serving(folder) as victim:
         for last_signal in (signal.SIGSTOP, signal.SIGKILL):
             victim.process.send_signal(signal.SIGCONT)
             async with gateway_for(chat_model(victim.endpoint), heartbeat_timeout_seconds=3) as front:

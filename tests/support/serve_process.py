@@ -22,7 +22,8 @@ def serve_process(*arguments, env=None):
         process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
         try:
             eventually(lambda: "Ready in" in log() or process.poll() is not None, 300)
-            assert (ready := re.search(r"at (http://\S+)/v1, and gRPC on port (\d+)", log())), log()
+            ready = re.search(r"at (http://\S+)/v1, and gRPC on port (\d+)", log())
+            assert ready, log()
             with httpx.Client(base_url=ready[1], timeout=120) as http:
                 yield SimpleNamespace(url=ready[1], target=f"127.0.0.1:{ready[2]}", http=http, process=process, log=log)
         finally:

@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 
-from quantserve.errors import GenerationError, InvalidRequest
+from quantserve.errors import InvalidRequest
 from quantserve.text.grammar import GrammarCompiler, answer_grammar
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.stream import TextStream
@@ -51,7 +51,7 @@ def accepts(tokenizer, constraint, text):
     try:
         for token in [*(by_bytes[bytes([byte])] for byte in text.encode()), tokenizer.special[END]]:
             constraint.advance(token)
-    except GenerationError:
+    except InvalidRequest:
         return False
     return True
 
@@ -100,6 +100,22 @@ def test_unlisted_properties_come_only_where_the_schema_may_want_them(tokenizer,
     assert accepts(tokenizer, compile_(schema=schema), '[{"a": 1, "b": 2}]') == may_add
 
 
+def test_a_schema_that_fails_midway_is_the_requests_fault(tokenizer, compile_):
+    endless = {"properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": {"$ref": "#/$defs/a"}}}
+    with pytest.raises(InvalidRequest, match="no answer can satisfy it"):
+        wander(tokenizer, compile_(schema={"type": "object", **endless}), 0)
+
+
+def test_keywords_that_forbid_nothing_are_not_refused(tokenizer, compile_):
+    properties = {
+        "uniqueItems": {"type": "array", "uniqueItems": False},
+        "record": {"oneOf": [{"type": "object", "propertyNames": {"type": "string"}}, {"type": "null"}]},
+        "file": {"type": "string", "format": "path"},
+    }
+    answer = '{"uniqueItems": [1, 1], "record": {"a": 1}, "file": "b"}'
+    assert accepts(tokenizer, compile_(schema={"type": "object", "properties": properties}), answer)
+
+
 def test_reasoning_is_free_and_the_answer_after_it_is_not(tokenizer, compile_):
     def allows(thinking, text):
         return accepts(tokenizer, compile_(thinking, {"type": "integer"}), text)
@@ -121,7 +137,12 @@ def test_rolling_back_restores_the_mask_even_past_the_end(tokenizer, compile_):
 
 @pytest.mark.parametrize(
     ("schema", "cause"),
-    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"type": "wrong"}, "wrong"), ({"$ref": "#/no"}, "/no")],
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "wrong"}, "wrong"),
+        ({"$ref": "#/no"}, "/no"),
+        ({"type": "string", "pattern": "^(?!a)"}, "look-around"),
+    ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(compile_, schema, cause):
     with pytest.raises(InvalidRequest, match=cause):

@@ -53,6 +53,52 @@ def test_metas_folder_has_the_llama_3_chat_format_and_its_stops(meta):
     assert load_generation_defaults(folder, tokenizer).stop_token_ids == {end_of_text, eom, eot}
 
 
+@pytest.mark.parametrize("family", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+@pytest.mark.parametrize("listed_in", ["added_tokens_decoder", "added_tokens.json"])
+def test_a_vocabulary_and_merges_encode_as_in_transformers(tmp_path, family, listed_in):
+    import transformers
+
+    save_tokenizer(tmp_path / "source")
+    source = tokenizers.Tokenizer.from_file(str(tmp_path / "source/tokenizer.json"))
+    source.model.save(str(tmp_path))
+    config = {"tokenizer_class": family, "additional_special_tokens": ["<|im_start|>"]}
+    config |= dict.fromkeys(("eos_token", "bos_token", "unk_token", "pad_token"), END)
+    added = source.get_added_tokens_decoder()
+    if listed_in == "added_tokens_decoder":
+        config[listed_in] = {index: {"content": each.content, "special": each.special} for index, each in added.items()}
+    else:
+        (tmp_path / listed_in).write_text(json.dumps({e.content: i for i, e in added.items() if not e.special}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    text = f"<|im_start|>{CORPUS[0]}<think> he\u0301llo  1234 I'LL{END}\n"
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode(text) == getattr(transformers, family).from_pretrained(tmp_path).encode(text)
+    assert tokenizer.end_ids == {source.token_to_id(END)} and "<|im_start|>" in tokenizer.special
+
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Other"}))
+    with pytest.raises(CheckpointError, match="--tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+def test_byte_order_marks_change_nothing(tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    for file in tmp_path.iterdir():
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes())
+    tokenizer = load_tokenizer(tmp_path)
+    assert load_chat_template(tmp_path, tokenizer).encode([{"role": "user", "content": "a"}]) == tokenizer.encode("a")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"eos_token": {}}, {"added_tokens_decoder": {"x": 1}}, {"chat_template": 5}, {"chat_template": [{"name": "a"}]}],
+)
+def test_a_misshapen_tokenizer_config_names_the_remedy(tmp_path, config):
+    save_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(CheckpointError, match=r"--tokenizer|--chat-template"):
+        load_chat_template(tmp_path, load_tokenizer(tmp_path))
+
+
 def test_no_files_mean_no_tokenizer(tmp_path):
     assert load_tokenizer(tmp_path) is None
     assert load_chat_template(tmp_path, None) is None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
+from quantserve.errors import OptionError
 from quantserve.settings import option, parse_size
 
 MIB = 1 << 20
+OWN_GENERATION_CONFIG = ("auto", "config")  # deployments in the wild say "config"
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,10 @@ class ChatOptions:
     max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1, parse=parse_size)
     max_image_pixels: int = option(50_000_000, "The most pixels in an image, before it is scaled down.", minimum=1)
     max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)
+
+    def __post_init__(self) -> None:
+        """Here, so that a slip is found before the model loads."""
+        flag = self.generation_config
+        if flag not in (*OWN_GENERATION_CONFIG, "vllm") and not os.path.isfile(f"{flag}/generation_config.json"):
+            remedy = "Give auto, vllm, or a folder with a generation_config.json."
+            raise OptionError(f"--generation-config {flag!r} is not there. {remedy}")

@@ -8,7 +8,7 @@ import resource
 import socket
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -96,11 +96,11 @@ class Server:
         self._front.leaving = True
         self._health_changed()
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, cut_short: Callable[[], bool] = lambda: False) -> None:
         """Refuse new requests and wait for the others. Those that outlast `seconds` end in a 503."""
         self.unready()
         self._front.draining = True
-        await self._wait_until_idle(seconds)
+        await self._wait_until_idle(seconds, cut_short=cut_short)
         message = "The server shut down before the answer was complete. Try again."
         for call in self._front.calls:
             call.interrupt(ApiError(503, message, code="shutting_down", retry_after=1))
@@ -116,9 +116,13 @@ class Server:
         await self._wait_until_idle(seconds, linger=1)  # a client may follow one answer with its next request
         await self.drain(0)
 
-    async def _wait_until_idle(self, seconds: float, linger: float = 0) -> None:
+    async def _wait_until_idle(
+        self, seconds: float, linger: float = 0, cut_short: Callable[[], bool] = lambda: False
+    ) -> None:
         began = last_busy = time.monotonic()
         while (now := time.monotonic()) < began + seconds and (self.in_flight or now < last_busy + linger):
+            if cut_short():
+                return
             last_busy = now if self.in_flight else last_busy
             await asyncio.sleep(0.02)
 
@@ -203,7 +207,8 @@ def _keys_of(options: ServerOptions) -> KeyCheck:
     keys = [key.strip() for key in options.api_key]
     if not all(keys):
         raise OptionError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
-    keys = keys or os.environ.get("QUANTSERVE_API_KEY", "").split()
+    # A deployment that moves here with its environment must not come up open.
+    keys = keys or (os.environ.get("QUANTSERVE_API_KEY") or os.environ.get("VLLM_API_KEY", "")).split()
     return Keys(dict.fromkeys(keys, Caller())) if keys else admit_anyone
 
 

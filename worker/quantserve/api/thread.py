@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -42,8 +42,8 @@ class ServerThread:
 
         self._run(serve())
 
-    def drain(self, seconds: float) -> None:
-        self._run(self.server.drain(seconds))
+    def drain(self, seconds: float, cut_short: Callable[[], bool] = lambda: False) -> None:
+        self._run(self.server.drain(seconds, cut_short))
 
     def _run(self, work: Coroutine[Any, Any, Any]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -48,6 +48,8 @@ def chat(
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         remedy = "Start a server with `quantserve serve MODEL`, or name one with --url."
         raise QuantServeError(f"No answer from {base} ({error}). {remedy}") from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise QuantServeError(f"{base} does not speak OpenAI's API ({error!r:.100}). Check --url.") from None
 
 
 def _questions(is_interactive: bool) -> Iterator[str]:

@@ -19,8 +19,8 @@ from quantserve.plan.report import full_report, short_report
 from quantserve.plan.tables import print_report
 from quantserve.plan.vocabulary import tokenizer_folder
 from quantserve.settings import option, parse_size
-from quantserve.text.meta import is_meta_tokenizer
 from quantserve.text.template import find_templates
+from quantserve.text.tokenizer import has_tokenizer
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _check_text_files(plan: Plan, *, has_own_template: bool) -> str | None:
         plan.problems += error.problems
         return None
     source = plan.options.tokenizer or plan.options.model
-    if not ((folder / "tokenizer.json").is_file() or is_meta_tokenizer(folder)):
+    if not has_tokenizer(folder):
         message = f"{source} has no tokenizer.json, so only prompts of token ids will work. Name one with --tokenizer."
         plan.warnings.append(Problem("no_tokenizer", message))
     if not has_template:

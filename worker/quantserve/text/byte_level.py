@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+from tokenizers import Regex, pre_tokenizers
+
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _MOVED = sorted(set(range(256)) - set(_PRINTABLE))
 _TO_CHARACTER = {byte: 256 + index for index, byte in enumerate(_MOVED)}
 _TO_BYTE = {character: byte for byte, character in _TO_CHARACTER.items()}
+
+
+def split_words(digits: int) -> pre_tokenizers.PreTokenizer:
+    """How Llama 3 and Qwen cut text before merging. They differ only in the most digits of a word."""
+    words = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{{1,{digits}}}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), to_bytes])
 
 
 def spell(raw: bytes) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from quantserve.errors import GenerationError, InvalidRequest
+from quantserve.errors import InvalidRequest
 from quantserve.text.lark import ANY_TEXT, Rules, either, literal
 from quantserve.text.parser import END_THINK, THINK, Thinking
 from quantserve.text.tokenizer import Tokenizer
@@ -47,13 +47,14 @@ def _optional_literal(text: str) -> str:
 class GrammarConstraint:
     """The engine's Constraint."""
 
-    def __init__(self, matcher: LLMatcher, end_ids: Set[int]) -> None:
+    def __init__(self, matcher: LLMatcher, end_ids: Set[int], param: str) -> None:
         self._matcher = matcher
+        self._param = param
         self._end_ids = end_ids
         self._past_end = 0  # tokens that the matcher is not shown, because it cannot roll an end token back
 
     def copy(self) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher.deep_copy(), self._end_ids)
+        return GrammarConstraint(self._matcher.deep_copy(), self._end_ids, self._param)
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -75,7 +76,8 @@ class GrammarConstraint:
     def _check(self) -> None:
         # A failed matcher allows the end token, which would pass half an answer off as whole.
         if self._matcher.is_error():
-            raise GenerationError(f"The answer cannot be held to its schema: {_reason(self._matcher)}")
+            cause = _reason(self._matcher)
+            raise InvalidRequest(f"The schema in {self._param} cannot be enforced: {cause}", self._param)
 
 
 class GrammarCompiler:
@@ -90,10 +92,9 @@ class GrammarCompiler:
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InvalidRequest(f"The schema in {param} cannot be enforced: {_reason(matcher)}", param)
-        return GrammarConstraint(matcher, self._end_ids)
+        constraint = GrammarConstraint(matcher, self._end_ids, param)
+        constraint.allowed()  # most faults show here, and an endless schema only while it is being followed
+        return constraint
 
 
 class _Vocabulary:
@@ -121,4 +122,8 @@ class _Vocabulary:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error().split("\n")[0].split("): ", 1)[-1]
+    first, *rest = matcher.get_error().split("\n")
+    if first == "NoExtensionBias":
+        return "no answer can satisfy it"
+    cause = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]  # of a bad pattern
+    return " ".join([first.split("): ", 1)[-1], *cause[:1]])

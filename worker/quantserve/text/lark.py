@@ -11,6 +11,11 @@ ANY_TEXT = "/(?s:.*)/"
 # One spelling of white space: given the choice, a model can fill its whole answer with it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINING = {"allOf", "oneOf", "not", "if", "minProperties", "dependentRequired", "dependentSchemas"}
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True, {}, {"type": "string"}),
+    "format": ("binary", "password", "path"),
+}
 
 
 class Rules:
@@ -25,7 +30,7 @@ class Rules:
         return name
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.add("%json " + json.dumps({**_closed(schema), "x-guidance": _JSON_STYLE}))
+        return self.add("%json " + json.dumps({**_closed(_without_idle_keywords(schema)), "x-guidance": _JSON_STYLE}))
 
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text up to and including the first `marker`."""
@@ -33,6 +38,15 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
+
+
+def _without_idle_keywords(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Libraries such as zod and pydantic write some that forbid nothing, and that llguidance refuses all the same."""
+    kept = copy.deepcopy(dict(schema))
+    for node in list(_subschemas(kept)):
+        for keyword in [keyword for keyword, values in _IDLE.items() if node.get(keyword) in values]:
+            del node[keyword]
+    return kept
 
 
 def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -56,7 +70,7 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
         for key, value in schema.items():
             if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
                 yield from _subschemas(list(value.values()))
-            elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+            elif key in ("items", "prefixItems", "allOf", "anyOf", "oneOf", "additionalProperties"):
                 yield from _subschemas(value)
 
 

@@ -6,10 +6,10 @@ import base64
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, processors
 
 from quantserve.errors import CheckpointError
-from quantserve.text.byte_level import spell
+from quantserve.text.byte_level import spell, split_words
 
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
 STOPS = (EOS, "<|eom_id|>", "<|eot_id|>")
@@ -19,10 +19,6 @@ CHAT_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
 )
 
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _NAMED = (
     "begin_of_text end_of_text reserved_special_token_0 reserved_special_token_1 finetune_right_pad_id step_id "
     "start_header_id end_header_id eom_id eot_id python_tag image"
@@ -44,12 +40,7 @@ def convert_ranks(path: Path) -> tokenizers.Tokenizer:
         if token[:cut] in ranks and token[cut:] in ranks
     ]
     tokenizer = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = split_words(digits=3)
     tokenizer.decoder = decoders.ByteLevel()
     names = _NAMED.split()
     names += [f"reserved_special_token_{2 + index}" for index in range(_SPECIAL_TOKENS - len(names))]

@@ -95,23 +95,41 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer | None, override: str 
         message = f"The chat template is not valid Jinja (line {error.lineno}: {error.message})."
         if override:
             raise OptionError(f"--chat-template: {message}") from None
-        raise CheckpointError.of("invalid_chat_template", f"{message} Give another with --chat-template.") from None
+        raise _unusable(message) from None
 
 
 def find_templates(folder: Path) -> dict[str, str]:
     """A model's templates by name, from the newest of the places where transformers has kept them."""
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     if (folder / files["default"]).is_file():
-        return {name: (folder / file).read_text("utf-8") for name, file in files.items() if (folder / file).is_file()}
+        return {name: _read_template(folder / file) for name, file in files.items() if (folder / file).is_file()}
     for file in ("chat_template.json", "tokenizer_config.json"):
         if found := read_settings(folder / file).get("chat_template"):
-            return {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
+            named = found if isinstance(found, list) else [{"name": "default", "template": found}]
+            if all(map(_is_named_template, named)):
+                return {each["name"]: each["template"] for each in named}
+            raise _unusable(f"chat_template in {folder / file} is neither text nor a list of named templates.")
     return {"default": meta.CHAT_TEMPLATE} if meta.is_meta_tokenizer(folder) else {}
+
+
+def _is_named_template(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")  # a BOM would otherwise begin every prompt
+    except (OSError, ValueError) as error:
+        raise _unusable(f"{path} cannot be read ({error}).") from None
+
+
+def _unusable(cause: str) -> CheckpointError:
+    return CheckpointError.of("invalid_chat_template", f"{cause} Give another with --chat-template.")
 
 
 def _read_override(override: str) -> str:
     if os.path.isfile(override):
-        return Path(override).read_text("utf-8")
+        return _read_template(Path(override))
     if "{{" not in override and "{%" not in override:
         raise OptionError(f"--chat-template {override!r} is neither a file nor a Jinja template.")
     return override

@@ -15,6 +15,7 @@ from quantserve.errors import CheckpointError
 from quantserve.text import meta
 from quantserve.text.byte_level import unspell
 from quantserve.text.files import read_settings
+from quantserve.text.merges import convert_merges, has_merges
 
 # The parsers read these, so they count as text even where a tokenizer calls them special.
 _MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
@@ -44,6 +45,12 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Put around `ids` what `encode` puts around a text."""
+        probe = self._inner.encode("a")
+        before, after = probe.special_tokens_mask.index(0), probe.special_tokens_mask[::-1].index(0)
+        return [*probe.ids[:before], *ids, *probe.ids[len(probe) - after :]]
 
     def encode_literally(self, text: str) -> list[int]:
         """Encode the middle of a text, in which the name of a special token is only text."""
@@ -107,36 +114,48 @@ def _without_prefix(stage: Any) -> Any:
     return {key: changed.get(key, _without_prefix(value)) for key, value in stage.items()}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file() or meta.is_meta_tokenizer(folder) or has_merges(folder)
+
+
 def load_tokenizer(folder: Path) -> Tokenizer | None:
+    if not has_tokenizer(folder):
+        return None
     if meta.is_meta_tokenizer(folder):
         roles = {"bos_token": meta.BOS, "eos_token": meta.EOS}
         return Tokenizer(meta.convert_ranks(folder / "tokenizer.model"), roles, meta.STOPS)
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        return None
     try:
-        inner = tokenizers.Tokenizer.from_file(str(path))
+        return _read_tokenizer(folder)
+    except CheckpointError:
+        raise
     except Exception as error:  # the library raises nothing narrower
-        message = f"{path} cannot be read ({error}). Download it again, or name another with --tokenizer."
+        remedy = "Download it again, or name another with --tokenizer."
+        message = f"The tokenizer in {folder} cannot be read ({error!r:.300}). {remedy}"
         raise CheckpointError.of("invalid_tokenizer", message) from None
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer:
     settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
-    _add_missing_tokens(inner, settings.get("added_tokens_decoder") or {})
+    if (path := folder / "tokenizer.json").is_file():
+        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    else:
+        inner = convert_merges(folder, settings)
+    # Some repositories list added tokens in these places alone.
+    older = {index: {"content": name} for name, index in read_settings(folder / "added_tokens.json").items()}
     roles = {
-        role: token["content"] if isinstance(token, dict) else token
+        role: _content(token)
         for role, token in settings.items()
         if role.endswith("_token") and isinstance(token, str | dict)
     }
-    inner.add_special_tokens(_not_yet_added(inner, list(roles.values())))
+    special = [*roles.values(), *map(_content, settings.get("additional_special_tokens") or ())]
+    added = {token.content for token in inner.get_added_tokens_decoder().values()}
+    for _, token in sorted((settings.get("added_tokens_decoder") or older).items(), key=lambda item: int(item[0])):
+        if (name := token["content"]) not in added:
+            inner.add_tokens([tokenizers.AddedToken(name, special=token.get("special", name in special))])
+            added.add(name)
+    inner.add_special_tokens([name for name in special if name not in added and inner.token_to_id(name) is not None])
     return Tokenizer(inner, roles)
 
 
-def _not_yet_added(inner: tokenizers.Tokenizer, tokens: list[str]) -> list[str]:
-    added = {token.content for token in inner.get_added_tokens_decoder().values()}
-    return [token for token in tokens if token not in added and inner.token_to_id(token) is not None]
-
-
-def _add_missing_tokens(inner: tokenizers.Tokenizer, listed: Mapping[str, Any]) -> None:
-    """Some repositories list their last added tokens in tokenizer_config.json alone."""
-    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
-        if inner.token_to_id(token["content"]) is None:
-            inner.add_tokens([tokenizers.AddedToken(token["content"], special=token.get("special", False))])
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]

@@ -19,25 +19,26 @@ BodyT = TypeVar("BodyT", bound=schema.Body)
 # These cannot change the answer.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
 }
-# We lack these, but clients send them with the value that asks for nothing.
+# We lack these, or lack them on some route, but clients send them with the value that asks for nothing.
 _NEUTRAL = {
-    "best_of": 1,
-    "echo": False,
-    "include_stop_str_in_output": False,
-    "length_penalty": 1,
-    "min_tokens": 0,
+    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "typical_p"), 1),
+    **dict.fromkeys(("min_tokens", "priority", "top_a", "top_logprobs"), 0),
+    **dict.fromkeys(("echo", "continue_final_message", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("early_stopping", "use_beam_search", "return_token_strs", "return_tokens_as_token_ids"), False),
+    **dict.fromkeys(("include_reasoning", "skip_special_tokens", "spaces_between_special_tokens"), True),
+    **dict.fromkeys(("function_call", "tool_choice"), "none"),
+    **{name: {} for name in ("chat_template_kwargs", "extra_body", "mm_processor_kwargs", "vllm_xargs")},
     "modalities": ["text"],
-    "return_token_strs": False,
-    "skip_special_tokens": True,
     "suffix": "",
-    "use_beam_search": False,
     "verbosity": "medium",
 }
+_ANY_OBJECT = '{"type": "object"}'
+_SCHEMA_KEYS = ("schema", "type", "properties", "anyOf", "$ref")
 _SAME_IN_PROTO = (
     *("model", "n", "seed", "temperature", "top_p", "min_p", "stop_token_ids", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "add_special_tokens"),
 )
 
 
@@ -77,7 +78,6 @@ def chat_request(body: schema.ChatRequest) -> pb.GenerateRequest:
     return pb.GenerateRequest(
         **_generation(body),
         **_conversation(body, body.messages),
-        max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         tool_choice=choice if isinstance(choice, str) else None,
         tool_name=choice.function.name if isinstance(choice, schema.Tool) else None,
@@ -92,7 +92,7 @@ def completion_requests(body: schema.CompletionRequest, options: ServerOptions) 
     check_answer_count(len(prompts) * (body.n or 1), options)
     if not all(prompts):
         raise InvalidRequest("The prompt is empty.", "prompt")
-    shared = _generation(body) | _same(body, "max_tokens", "logprobs", "echo", "add_special_tokens")
+    shared = _generation(body) | _same(body, "logprobs", "echo")
     for prompt in prompts:
         yield pb.GenerateRequest(**shared, **{"prompt" if isinstance(prompt, str) else "token_ids": prompt})
 
@@ -110,6 +110,7 @@ def _same(body: schema.Body, *names: str) -> dict[str, Any]:
 
 def _generation(body: schema.Generation) -> dict[str, Any]:
     return _same(body, *_SAME_IN_PROTO) | {
+        "max_tokens": body.max_completion_tokens or body.max_tokens,
         "top_k": body.top_k and max(body.top_k, 0),
         "logit_bias": _logit_bias(body.logit_bias or {}),
         "stop": [body.stop] if isinstance(body.stop, str) else body.stop,
@@ -125,13 +126,22 @@ def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
 
 
 def _json_schema(response_format: schema.ResponseFormat | None) -> str | None:
-    if response_format is None or response_format.type == "text":
+    if response_format is None:
+        return None
+    # A schema in the wrong place would otherwise be dropped, and any JSON pass for an answer.
+    misplaced = response_format.model_extra or {}
+    if response_format.json_schema and response_format.json_schema.schema_ is None:
+        misplaced = misplaced | (response_format.json_schema.model_extra or {})
+    if any(map(misplaced.get, _SCHEMA_KEYS)):
+        example = '{"type": "json_schema", "json_schema": {"name": NAME, "schema": SCHEMA}}'
+        raise InvalidRequest(f"To give a schema, response_format must be {example}.", "response_format")
+    if response_format.type == "text":
         return None
     if response_format.type == "json_object":
-        return '{"type": "object"}'
+        return _ANY_OBJECT
     if response_format.json_schema is None:
         raise InvalidRequest("response_format of type json_schema needs json_schema.", "response_format")
-    return _text(response_format.json_schema.schema_)
+    return _text(response_format.json_schema.schema_) or _ANY_OBJECT
 
 
 def _conversation(body: schema.Conversation, messages: list[schema.Message]) -> dict[str, Any]:
@@ -150,7 +160,7 @@ def _conversation(body: schema.Conversation, messages: list[schema.Message]) -> 
 
 
 def _message(message: schema.Message, index: int) -> pb.Message:
-    if message.content is None and message.role != "assistant":
+    if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequest(f"messages[{index}] has no content.", f"messages[{index}].content")
     converted = pb.Message(
         role=message.role,
@@ -159,13 +169,15 @@ def _message(message: schema.Message, index: int) -> pb.Message:
         tool_call_id=message.tool_call_id,
     )
     for call in message.tool_calls or ():
-        converted.tool_calls.add(id=call.id, name=call.function.name, arguments_json=call.function.arguments)
+        arguments = call.function.arguments
+        text = arguments if isinstance(arguments, str) else _text(arguments)
+        converted.tool_calls.add(id=call.id, name=call.function.name, arguments_json=text)
     if isinstance(message.content, str):
         converted.content = message.content
         return converted
     for part in message.content or ():
         if isinstance(part, schema.ImagePart):
-            converted.parts.add(image_url=part.image_url.url)
+            converted.parts.add(image_url=part.image_url if isinstance(part.image_url, str) else part.image_url.url)
         else:
             converted.parts.add(text=part.text)
     return converted

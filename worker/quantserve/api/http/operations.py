@@ -7,17 +7,20 @@ from typing import Any
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
 from starlette.routing import Route
 
 from quantserve.api.front import Front
+from quantserve.api.http.exposition import Exposition
 
 Report = Callable[[], tuple[int, Mapping[str, Any]]]  # an HTTP status and a JSON object; it must not block
 
 
 def operation_routes(registry: CollectorRegistry, reports: Mapping[str, Report]) -> list[Route]:
+    exposition = Exposition(registry)
+
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(exposition.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def internal(request: Request) -> Response:
         if (report := reports.get(request.path_params["name"])) is None:

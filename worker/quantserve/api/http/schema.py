@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Positive = Annotated[int, Field(ge=1, lt=2**31)]
+# JSON has one kind of number, so a setting may come as 40.0.
+Whole = BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
+Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Json = dict[str, Any]
 
 
@@ -35,17 +37,17 @@ class ImageUrl(Lenient):
 
 class ImagePart(Lenient):
     type: Literal["image_url"]
-    image_url: ImageUrl
+    image_url: ImageUrl | str
 
 
 class FunctionCall(Lenient):
     name: str
-    arguments: str
+    arguments: str | Json | None = None
 
 
 class ToolCall(Lenient):
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
+    type: Literal["function"] | None = None
     function: FunctionCall
 
 
@@ -69,16 +71,20 @@ class Function(Lenient):
 
 
 class Tool(Lenient):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
 
-class JsonSchema(Lenient):
+class Watched(Lenient):
+    model_config = ConfigDict(extra="allow")  # `convert` sorts the harmless from the unsupported
+
+
+class JsonSchema(Watched):
     name: str | None = None
-    schema_: Json = Field({"type": "object"}, alias="schema")
+    schema_: Json | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(Watched):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -87,9 +93,7 @@ class StreamOptions(Lenient):
     include_usage: bool | None = None
 
 
-class Body(Lenient):
-    model_config = ConfigDict(extra="allow")  # `convert` sorts the harmless from the unsupported
-
+class Body(Watched):
     model: str | None = None
 
 
@@ -102,11 +106,13 @@ class Conversation(Body):
 class Generation(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
     n: Positive | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), Whole] | None = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), Whole] | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -116,13 +122,12 @@ class Generation(Body):
     stop_token_ids: Items[Count] | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
+    add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
 
 
 class ChatRequest(Generation, Conversation):
     messages: Annotated[Items[Message], Field(min_length=1)]
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
@@ -131,10 +136,9 @@ class ChatRequest(Generation, Conversation):
 
 class CompletionRequest(Generation):
     prompt: str | Items[Count] | Items[str] | Items[Items[Count]]
-    max_tokens: Count | None = 16
-    logprobs: Count | None = None
+    max_tokens: Annotated[Count, Whole] | None = 16
+    logprobs: Annotated[Count | None, BeforeValidator(lambda value: None if value is False else value)] = None
     echo: bool | None = None
-    add_special_tokens: bool | None = None
 
 
 class TokenizeRequest(Conversation):

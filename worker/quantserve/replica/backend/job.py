@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantserve.api.options import ChatOptions
+from quantserve.api.options import OWN_GENERATION_CONFIG, ChatOptions
 from quantserve.engine.request import Image, Sampling
-from quantserve.errors import InvalidRequest, OptionError
+from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import Prompts, true_unless_set
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar import GrammarCompiler, GrammarConstraint, answer_grammar
 from quantserve.text.parser import AnswerParser, Thinking
-from quantserve.text.tools.format import ToolFormat, Tools
+from quantserve.text.tools.format import Schema, ToolFormat, Tools
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import ResumeState
 
@@ -30,7 +30,7 @@ _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p
 _DECIDED = (*_NEUTRAL, "max_tokens", "seed")
 _GREEDY_BELOW = 1e-5  # a smaller temperature or top_p leaves one token, and would underflow
 _MAX_ECHOED_LOGPROBS = 1 << 20
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_ANNOTATIONS = {"type", "title", "description", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -135,24 +135,22 @@ class JobMaker:
             return {}
         if request.tools and not _must_call(request) and not self._options.enable_auto_tool_choice:
             raise InvalidRequest("This server runs with --no-enable-auto-tool-choice. Set tool_choice.", "tool_choice")
-        return {
-            tool.name: (json.loads(tool.parameters_json or "{}") or _NO_PARAMETERS) | {"type": "object"}
-            for tool in request.tools
-            if request.tool_name in ("", tool.name)
-        }
+        return {tool.name: _parameters(tool) for tool in request.tools if request.tool_name in ("", tool.name)}
 
     def _constrained(self, job: Job) -> Job:
         request = job.request
         must_call = _must_call(request)
-        if not (request.json_schema or must_call or (job.tools and any(tool.strict for tool in request.tools))):
+        enforced = {tool.name for tool in request.tools if tool.strict or must_call} & job.tools.keys()
+        if not (request.json_schema or enforced):
             return job
         schema = json.loads(request.json_schema) if request.json_schema else None
         param = "tools" if must_call or schema is None else "response_format"
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = GrammarCompiler(self.prompts.need_tokenizer(param), self._vocab_size, self._end_ids)
+        tools = {name: each if name in enforced else _names_only(each) for name, each in job.tools.items()}
         grammar = answer_grammar(
-            job.thinking, schema, job.tool_format, job.tools, must_call=must_call, one_call=job.one_call
+            job.thinking, schema, job.tool_format, tools, must_call=must_call, one_call=job.one_call
         )
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         sampling = dataclasses.replace(job.sampling, stop_token_ids=job.sampling.stop_token_ids | self._end_ids)
@@ -168,11 +166,21 @@ def _must_call(request: pb.GenerateRequest) -> bool:
     return request.tool_choice == "required" or bool(request.tool_name)
 
 
+def _parameters(tool: pb.Tool) -> Schema:
+    schema = json.loads(tool.parameters_json or "{}") or {"properties": {}}
+    if schema.get("properties") == {} and not any(schema[key] for key in schema.keys() - _ANNOTATIONS):
+        schema.setdefault("additionalProperties", False)  # the usual way to say that it takes no arguments
+    return schema | {"type": "object"}
+
+
+def _names_only(parameters: Schema) -> Schema:
+    """For a tool that nobody asked to have enforced: a keyword that cannot be must not fail the request."""
+    properties = parameters.get("properties")
+    names = dict.fromkeys(properties, True) if isinstance(properties, dict) else {}
+    return {"type": "object", "properties": names, "additionalProperties": True}
+
+
 def _sampling_defaults(flag: str, own: dict[str, Any]) -> dict[str, Any]:
     if flag == "vllm":
         return {}
-    if (Path(flag) / "generation_config.json").is_file() and flag != "auto":
-        return load_generation_defaults(Path(flag), None).sampling
-    if flag in ("auto", "config"):  # deployments in the wild say "config" for the model's own
-        return own
-    raise OptionError(f"--generation-config {flag!r} is not auto, vllm, or a folder with a generation_config.json.")
+    return own if flag in OWN_GENERATION_CONFIG else load_generation_defaults(Path(flag), None).sampling

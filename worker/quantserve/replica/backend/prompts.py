@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,10 @@ class Prompts:
         return self.tokenizer
 
     def encode(self, request: Input, max_tokens: int) -> list[int]:
+        tokenizer = self.need_tokenizer("messages" if request.messages else "prompt")
         if request.messages:
-            return self._encode_messages(request, max_tokens)
-        tokenizer = self.need_tokenizer("prompt")
+            ids = self._encode_messages(request, max_tokens)
+            return tokenizer.with_special_tokens(ids) if request.add_special_tokens else ids
         check_length(tokenizer, request.prompt, max_tokens, "prompt")
         return tokenizer.encode(request.prompt, true_unless_set(request, "add_special_tokens"))
 
@@ -50,7 +52,6 @@ class Prompts:
         return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False))
 
     def _encode_messages(self, request: Input, max_tokens: int) -> list[int]:
-        self.need_tokenizer("messages")
         if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
             raise InvalidRequest(message, "messages", "no_chat_template")
@@ -74,10 +75,13 @@ def _message(message: pb.Message) -> Json:
     """A message as transformers gives it to templates."""
     content: str | list[Json]
     if any(part.HasField("image_url") for part in message.parts):
-        content = [
-            {"type": "image"} if part.HasField("image_url") else {"type": "text", "text": part.text}
-            for part in message.parts
-        ]
+        content = []
+        # Templates write neighbouring texts side by side, where two halves of a name would make a special token.
+        for is_image, parts in groupby(message.parts, lambda part: part.HasField("image_url")):
+            if is_image:
+                content += [{"type": "image"} for _ in parts]
+            else:
+                content.append({"type": "text", "text": "".join(part.text for part in parts)})
     else:
         content = message.content or "\n".join(part.text for part in message.parts)
     optional = {

@@ -59,6 +59,14 @@ def test_after_preemption(model, monkeypatch):
     assert stats.preemptions > 0
 
 
+def test_after_preemption_with_drafts_accepted(model, monkeypatch):
+    """The recomputation takes several chunks, which must hand on the state whichever slot was current before."""
+    fit = assemble.fit_capacity
+    monkeypatch.setattr(assemble, "fit_capacity", lambda *a: replace(fit(*a), blocks=8))
+    stats, _ = run(model, max_model_len=128, max_num_batched_tokens=16, speculative_config={"model": model[0]})
+    assert stats.preemptions > 0 < stats.accepted_tokens
+
+
 def test_when_the_host_runs_a_step_ahead(model, monkeypatch):
     monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
     run(model, max_num_batched_tokens=32)

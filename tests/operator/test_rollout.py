@@ -29,7 +29,7 @@ class Simulation:
 
     def apply(self, **changes):
         self.model = model(**self.spec | changes)
-        self.status.current_revision = self.model.revision_name
+        revisions.select(self.status, self.model.revision_name, self.groups)
         if self.status.current is None:
             self.status.revisions.append(revision(self.model))
         return self.model.revision_name
@@ -53,6 +53,7 @@ class Simulation:
         status, policy = self.status, self.model.spec.rollout
         self.model = replace(self.model, status=status.model_copy(deep=True))
         groups = revisions.time_out(self.groups, status, policy, self.now)
+        status.desired_replicas = self.replicas
         revisions.learn(status, groups, self.now)
         step = rollout.next_step(
             groups,
@@ -66,7 +67,7 @@ class Simulation:
         if step.displaces:
             status.wanted.displaced_at = self.now
         staying = [group for group in groups if group.live and group not in step.retire]
-        status.desired_replicas, status.ready_replicas = self.replicas, sum(group.ready for group in staying)
+        status.ready_replicas = sum(group.ready for group in staying)
         status.conditions = Situation(self.model, status, staying, None, step.blocked, [], self.now).conditions()
         leaving = [group for group in groups if group not in staying and (group.phase != Phase.PENDING)]
         self.groups = [replace(group, served=group.served or group.ready) for group in staying]
@@ -99,7 +100,6 @@ def test_with_room_a_rollout_keeps_full_strength_and_adds_one_group_at_most(repl
     cluster.run()
     assert cluster.serving == cluster.started == [new] * replicas
     assert (min(cluster.ready_counts), max(cluster.live_counts)) == (replicas, replicas + 1)
-    assert [each.name for each in cluster.status.revisions] == [new]
     assert cluster.reason("Progressing") == "Complete"
 
 
@@ -126,6 +126,26 @@ def test_a_bad_revision_is_given_up_and_the_last_good_one_restored(room, fewest,
     cluster.apply()
     cluster.run()
     assert (cluster.started, cluster.reason("Ready")) == ([], "Serving")
+
+
+def test_a_few_old_revisions_are_shown_but_one_applied_again_is_tried_anew():
+    cluster = Simulation(room=9, replicas=1)
+    for length in range(2, 9):
+        cluster.apply(engine={"maxModelLen": length})
+        cluster.run(ticks=9)
+    assert len(cluster.status.revisions) == 4
+    cluster.apply(engine={"maxModelLen": 7})
+    assert cluster.status.current.state == "Unproven"
+
+
+def test_a_lost_status_takes_no_replica_down():
+    cluster = Simulation(room=9, replicas=2)
+    step = rollout.next_step(cluster.groups, None, None, 2, stopped=False, allow_downtime=False, now=cluster.now)
+    assert step == rollout.Step()
+    cluster.status = Status()
+    cluster.apply()
+    cluster.run()
+    assert (cluster.started, cluster.reason("Progressing")) == ([], "Complete")
 
 
 def test_a_sole_replica_goes_only_with_allow_downtime():

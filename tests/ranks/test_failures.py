@@ -105,3 +105,14 @@ def test_sigterm_lets_running_streams_finish(flags):
         assert '"length"' in last
         assert done == "data: [DONE]"
         assert server.process.wait(30) == 0
+
+
+def test_ctrl_c_cuts_a_drain_short(flags):
+    with serve_process(*flags, "--drain-seconds=600") as server, endless_stream(server) as stream:
+        server.process.terminate()
+        while "Stopping, with 1 requests" not in server.log():
+            next(stream)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        assert server.process.wait(30) == 0

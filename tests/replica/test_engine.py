@@ -27,7 +27,7 @@ def test_the_public_names():
 
 def test_text_prompts_and_stop_strings():
     with Engine(SMOL, quantization="int4", verify=False, max_model_len=256, max_num_seqs=4) as engine:
-        prompt = "Monday, Tuesday, Wednesday,"
+        prompt = "The days of the week are Monday, Tuesday, Wednesday,"
         (whole,) = engine.generate([prompt], max_tokens=8, temperature=0)
         (cut,) = engine.generate(prompt, max_tokens=8, temperature=0, stop="day, F")
     assert whole.text.startswith(" Thursday, Friday")
@@ -47,6 +47,17 @@ def test_a_seed_repeats_and_no_seed_does_not(tiny):
 
     assert sample(seed=1) == sample(seed=1) != sample(seed=-1)
     assert len({tuple(ids) for ids in sample()}) == 2
+
+
+@pytest.mark.parametrize("prompts", [[4, 5], torch.tensor([4, 5]), torch.tensor([[4, 5]]).numpy(), iter([(4, 5)])])
+def test_prompts_may_come_in_any_container(tiny, prompts):
+    assert tiny.generate(prompts, temperature=0) == tiny.generate([[4, 5]], temperature=0)
+
+
+def test_flags_without_effect_are_keywords_too(capsys):
+    drafts = {"method": "ngram", "draft_tensor_parallel_size": 1}
+    Engine(TINY / "base", **QUICK, trust_remote_code=True, compilation_config=3, speculative_config=drafts).close()
+    assert capsys.readouterr().err.count("has no effect") == 2
 
 
 def test_threads_share_an_engine(tiny):
@@ -75,6 +86,8 @@ def test_prompt_logprobs_span_chunks(tiny):
         ([1.5], {}, "token ids"),
         ("Hello", {}, "no tokenizer"),
         ([1], {"stop": "x"}, "need a tokenizer"),
+        ([1], {"stop": 5}, "stop must be text"),
+        (None, {}, "token ids"),
         ([1], {"temperature": -1}, "temperature must be at least 0"),
         ([1], {"top_p": float("nan")}, "top_p must be a number"),
         ([1], {"max_tokens": 0}, "max_tokens must be at least 1"),

@@ -9,10 +9,12 @@ import transformers as tf
 
 from quantserve import Engine
 from quantserve.checkpoint import side_files
+from quantserve.engine.forward import Forward
 from quantserve.errors import VerificationError
 from quantserve.options import make_options
 from quantserve.ranks import start
 from quantserve.ranks.launcher import ProcessLauncher
+from quantserve.replica import assemble
 from quantserve.replica.replica import Replica
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.weight import QuantWeight
@@ -40,7 +42,7 @@ def gptq(tmp_path_factory):
 
 def test_a_healthy_checkpoint_passes_and_the_users_checks_count(gptq):
     checks = [
-        {"prompt": "Monday, Tuesday, Wednesday,", "contains": "Friday"},
+        {"prompt": "The days of the week are Monday, Tuesday, Wednesday,", "contains": "Friday"},
         {"messages": [{"role": "user", "content": "What is the capital of Italy?"}], "contains": "Rome"},
         {"prompt": "The capital of France is", "contains": "Oslo", "maxTokens": 4},
     ]
@@ -109,6 +111,18 @@ def test_a_fault_in_recorded_steps_alone_fails(monkeypatch):
     monkeypatch.setattr(NativeOps, "capture", faulty)
     with pytest.raises(VerificationError, match="No single layer diverges in prefill"):
         Engine(TINY / "ct-w4a16", **SMALL)
+
+
+def test_a_token_lost_between_steps_fails(monkeypatch):
+    run = Forward.run
+    monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
+    assert outcomes(TINY / "ct-w4a16")["reference"] == "passed"
+    monkeypatch.setattr(
+        Forward,
+        "run",
+        lambda self, works, last=None, **rest: run(self, works, last if last is None else 0 * last, **rest),
+    )
+    assert outcomes(TINY / "ct-w4a16")["reference"] == "failed"
 
 
 def test_a_dropped_all_reduce_fails(monkeypatch):

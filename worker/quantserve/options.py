@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from quantserve.errors import OptionError
-from quantserve.settings import build, option, parse_size
+from quantserve.settings import build, flag_name, option, parse_size
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Speculation:
     model: str | None = option(None, "The draft model.", parse=os.fspath)
     revision: str | None = option(None, "Its branch, tag or commit.")
     quantization: str | None = option(None, "How to quantize it while loading.")
+    draft_tensor_parallel_size: int = option(1, "A draft runs whole on one rank.", minimum=1, maximum=1)
     prompt_lookup_min: int = option(2, "The shortest n-gram to look up.", minimum=1)
     prompt_lookup_max: int = option(4, "The longest.", minimum=1)
 
@@ -120,7 +122,34 @@ class EngineOptions:
     max_bits_per_byte: float = option(2.0, "Verification: the most that plain English may cost.", minimum=0)
 
 
+def _ignored(default: Any, why: str, **rules: Any) -> Any:
+    return option(default, why, hidden=True, **rules)
+
+
+@dataclass(frozen=True)
+class IgnoredOptions:
+    """vLLM's flags that mean nothing here. The list is closed: any other flag works or is an error."""
+
+    trust_remote_code: bool = _ignored(False, "no code from a checkpoint is ever run")
+    load_format: str | None = _ignored(
+        None, "the format is found from the checkpoint", choices=("auto", "safetensors", "bitsandbytes")
+    )
+    compilation_config: str | None = _ignored(None, "nothing is compiled by torch", parse=str)
+    disable_custom_all_reduce: bool = _ignored(False, "there is no custom all-reduce")
+    disable_log_requests: bool = _ignored(False, "prompts are never logged")
+    disable_log_stats: bool = _ignored(False, "statistics go to /metrics only")
+    enable_chunked_prefill: bool = _ignored(False, "prefill is always chunked")
+    swap_space: str | None = _ignored(None, "preempted requests are recomputed", parse=str)
+
+    def __post_init__(self) -> None:
+        for each in fields(IgnoredOptions):
+            if getattr(self, each.name):
+                why = each.metadata["rules"].help
+                print(f"{flag_name(each.name)} has no effect and is ignored: {why}.", file=sys.stderr)
+
+
 def make_options(model: str | os.PathLike[str], **keywords: Any) -> EngineOptions:
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"The model must be a folder or a hub id, not {model!r}.")
+    build(IgnoredOptions, {each.name: keywords.pop(each.name, None) for each in fields(IgnoredOptions)}, spell=str)
     return build(EngineOptions, {"model": os.fspath(model), **keywords}, spell=str)

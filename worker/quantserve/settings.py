@@ -6,7 +6,7 @@ import difflib
 import math
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -70,7 +70,9 @@ def _check(value: Any, hint: Any, rules: Rules) -> Any:
     if rules.parse is not None:
         value = rules.parse(value)
     elif get_origin(hint) is tuple:
-        return (value,) if isinstance(value, str) else tuple(value)
+        item = get_args(hint)[0]
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+        return tuple(_check(each, item, rules) for each in items)
     elif hint in _KINDS and type(value) is not hint and (hint, type(value)) != (float, int):
         raise ValueError(f"must be {_KINDS[hint]}")
     if rules.choices:

@@ -22,6 +22,7 @@ _COMMANDS = {
     "gateway": "Route requests to a cluster's models.",
     "operator": "Run the Kubernetes operator.",
 }
+_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains")
 
 
 def main() -> None:
@@ -46,15 +47,15 @@ def main() -> None:
 
 
 def normalize(arguments: list[str]) -> list[str]:
-    """Accept vLLM's spellings: underscores in flags, and several names after one --served-model-name."""
+    """Accept vLLM's spellings: underscores in flags, and several values after one flag."""
     names = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
     model_is_named = "--model" in names or (len(names) > 1 and not names[1].startswith("-"))
     normal: list[str] = []
     for argument, name in zip(arguments, names, strict=True):
         if argument.startswith("--"):
             argument = name + argument[len(name) :]
-        elif model_is_named and normal[-2:-1] == ["--served-model-name"] and not argument.startswith("-"):
-            normal.append("--served-model-name")
+        elif model_is_named and len(normal) > 1 and normal[-2] in _TAKE_SEVERAL and not argument.startswith("-"):
+            normal.append(normal[-2])
         normal.append(argument)
     return normal
 

@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from quantserve.engine.core import EngineCore
 from quantserve.engine.request import Request
@@ -46,11 +46,26 @@ class EngineLoop:
     def cancel(self, request: Request) -> None:
         self._inbox.put(lambda: self._core.cancel(request))
 
+    def wait_until_idle(self) -> None:
+        """Returns once no step is in flight. A cancelled request's last one may be."""
+        idle = threading.Event()
+
+        def finish_steps() -> None:
+            while self.failure is None and self._core.busy:
+                self._core.turn()
+            idle.set()
+
+        self._inbox.put(finish_steps)
+        while not idle.wait(_IDLE_CHECK_SECONDS):
+            if self.failure is not None:
+                raise RankFailure(str(self.failure))
+
     def close(self) -> None:
         self._fail(RankFailure("The engine has been shut down."))
         self._inbox.put(lambda: None)
         self._core.ranks.close()
-        self._thread.join()
+        if threading.current_thread() is not self._thread:  # the garbage collector may close us from any thread
+            self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -93,8 +108,8 @@ class EngineLoop:
         self._check_ids((*request.prompt, *request.resumed), "prompt")
         self._check_ids(request.sampling.logit_bias, "logit_bias")
 
-    def _check_ids(self, ids: Iterable[int], param: str) -> None:
-        for token in ids:
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(
                     f"Token id {token} in {param} is outside the vocabulary. Use ids from 0 to {self.vocab_size - 1}.",

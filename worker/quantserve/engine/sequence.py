@@ -78,6 +78,7 @@ class Sequence:
         self.steps_in_flight += 1
         self.samples_in_flight += samples
         work = Work(self.seat, tokens[start:end], start, self.blocks, request.sampling, samples, self.state)
+        self.state = work.new_state  # until `absorb` learns that drafts were accepted
         if end < len(tokens):
             work.following = tokens[end]
         if request.images:

@@ -6,8 +6,9 @@ import operator
 import os
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -39,6 +40,15 @@ class _Settings:
     seed: int | None = option(None, "")
     stop: tuple[str, ...] = option((), "")
     ignore_eos: bool = option(False, "")
+
+
+def _each(prompts: Any) -> list[Any]:
+    """One prompt or several, as a list of prompts. Tensors and arrays count as lists."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        return [prompts]
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 
 
 class Engine:
@@ -74,8 +84,7 @@ class Engine:
             raise InvalidRequest(str(error)) from None
         if settings.stop and self._replica.tokenizer is None:
             raise InvalidRequest("Stop strings need a tokenizer, and this model has none. Pass tokenizer=.", "stop")
-        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        jobs = [self._job(prompt, settings) for prompt in ([prompts] if is_single else prompts)]
+        jobs = [self._job(prompt, settings) for prompt in _each(prompts)]
         run_jobs(self._replica.engine, jobs)
         return [Generation(job.text, job.token_ids, job.finish_reason) for job in jobs]
 

@@ -37,7 +37,7 @@ class _Signals:
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        self.received = self.received or number
+        self.received = number if number == signal.SIGINT else self.received or number
         if self.abandons:
             self.abandons = False
             raise _Abandoned
@@ -113,7 +113,7 @@ class _Leader:
                 front.drain(_LAST_WORDS_SECONDS)
                 raise replica.engine.failure
             log.info("Stopping, with %d requests in flight.", self._server.in_flight)
-            front.drain(self._drain_seconds if self._signals.received == signal.SIGTERM else 0)
+            front.drain(self._drain_seconds, cut_short=lambda: self._signals.received == signal.SIGINT)
 
     def _announce(self) -> None:
         options = self._server_options

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Sequence
 
 import numpy as np
 
-from quantserve.engine.request import Sampling, TokenEngine
+from quantserve.engine.loop import EngineLoop
+from quantserve.engine.request import Sampling
 from quantserve.engine.step import Ranks
 from quantserve.errors import GenerationError
 from quantserve.plan import Plan
@@ -17,7 +19,13 @@ from quantserve.replica.verification.report import Finding
 # Unequal, so that the batch is ragged and its requests cross a block's edge at different steps.
 _PROMPT_LENGTHS = (37, 13, 26)
 _DECODED = 8
+_FREE_PROMPT, _FREE_TOKENS = 3, 5
 _DIVERGED = 0.1  # a layer's relative error; rounding alone stays well under it
+
+
+def _divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """The KL of each row of log-probabilities."""
+    return (np.exp(truth) * (truth - found)).sum(1)
 
 
 class _Dictation:
@@ -49,7 +57,7 @@ class Numerics:
         ]
         self._logprobs, self._layers = ranks.call("reference", self._texts)[0]
 
-    def run(self, engine: TokenEngine) -> list[Finding]:
+    def run(self, engine: EngineLoop) -> list[Finding]:
         jobs = []
         for whole in self._texts:
             text = whole[: engine.max_model_len]
@@ -59,11 +67,26 @@ class Numerics:
             jobs.append(Job(prompt, sampling, constraint=dictation, wants_distributions=True))
         try:
             run_jobs(engine, jobs)
+            drift = self._drift(engine)
         except GenerationError:
+            drift = math.nan
+        engine.wait_until_idle()  # locating a fault needs the ranks to itself
+        if math.isnan(drift) or not all(np.isfinite(job.distributions).all() for job in jobs):
             return [self._not_finite()]
-        if not all(np.isfinite(job.distributions).all() for job in jobs):
-            return [self._not_finite()]
-        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(jobs)]
+        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(jobs, drift)]
+
+    def _drift(self, engine: EngineLoop) -> float:
+        """Free decoding against a rereading of its tokens. Dictated ones never pass between steps on the device."""
+        prompts = [text[: min(_FREE_PROMPT, engine.max_model_len - 1)] for text in self._texts]
+        decoded = [Job(prompt, Sampling(_FREE_TOKENS, temperature=0), wants_distributions=True) for prompt in prompts]
+        run_jobs(engine, decoded)
+        reread = [Job([*job.prompt, *job.token_ids[:-1]], Sampling(0), wants_distributions=True) for job in decoded]
+        run_jobs(engine, reread)
+        rows = [
+            _divergence(again.distributions, job.distributions)[len(job.prompt) - 1 :]
+            for job, again in zip(decoded, reread, strict=True)
+        ]
+        return float(np.concatenate(rows).mean())
 
     def _not_finite(self) -> Finding:
         if all(np.isfinite(rows).all() for rows in self._logprobs):
@@ -72,16 +95,15 @@ class Numerics:
             cause = "So has the float32 reference: the checkpoint is damaged. Download or quantize it again."
         return Finding("finite logits", "failed", f"The logits hold NaN or infinity. {cause}{self._locate()}")
 
-    def _compare(self, jobs: Sequence[Job]) -> Finding:
+    def _compare(self, jobs: Sequence[Job], drift: float) -> Finding:
         prefill: list[float] = []
         decode: list[float] = []
         for job, logprobs in zip(jobs, self._logprobs, strict=True):
-            truth = logprobs[: len(job.distributions)]
-            divergence = (np.exp(truth) * (truth - job.distributions)).sum(1).tolist()
+            divergence = _divergence(logprobs[: len(job.distributions)], job.distributions).tolist()
             prefill += divergence[: len(job.prompt)]
             decode += divergence[len(job.prompt) :]
         # Apart, so that a fault in the few decode rows is not averaged away.
-        means = np.array([np.mean(prefill), np.mean(decode or [0])]).clip(min=0)
+        means = np.array([np.mean(prefill), max(float(np.mean(decode or [0])), drift)]).clip(min=0)
         kl, limit = float(means.max()), self._plan.options.max_kl
         detail = f"Mean KL from the reference is {means[0]:.2g} in prefill and {means[1]:.2g} in decode"
         if kl <= limit:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from quantserve.engine.request import TokenEngine
+from quantserve.engine.loop import EngineLoop
 from quantserve.engine.step import Ranks
 from quantserve.errors import GenerationError, InvalidRequest
 from quantserve.plan import Plan
@@ -32,7 +32,7 @@ class Verification:
         self._tokenizer, self._template, self._stop_token_ids = tokenizer, template, stop_token_ids
         self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else ())
 
-    def run(self, engine: TokenEngine) -> Report:
+    def run(self, engine: EngineLoop) -> Report:
         findings = self._numerics.run(engine)
         finite = findings[0].outcome == "passed"
         checks: dict[str, Callable[..., Finding]] = {

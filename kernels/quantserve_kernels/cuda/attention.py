@@ -83,11 +83,13 @@ def _long_tile(gpu: Gpu, columns: int) -> dict[str, int]:
     do_not_specialize=["starts", "lengths", "tables", "window", "sequences", "short_tokens", "group", "table_stride"]
 )
 def _attend(
-    q, keys, values, out, partials, starts, lengths, tables, score_scale, value_scale, window,
-    sequences, short_tokens, group, table_stride, q_stride, q_head_stride,
-    DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr, HALF: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, starts: tl.tensor,
+    lengths: tl.tensor, tables: tl.tensor, score_scale: tl.tensor, value_scale: tl.tensor, window: tl.tensor,
+    sequences: tl.tensor, short_tokens: tl.tensor, group: tl.tensor, table_stride: tl.tensor, q_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     """The short launch is the one that has `partials`."""
     kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     if partials is None:
@@ -152,13 +154,13 @@ def _attend(
 
 
 @triton.jit
-def _cached(pointers, mask, HALF: tl.constexpr):
+def _cached(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     x = tl.load(pointers, mask, other=0.0)
     return x if x.dtype == HALF else from_e4m3(x, HALF)
 
 
 @triton.jit
-def _find_tile(starts, sequences, group, ROWS: tl.constexpr):
+def _find_tile(starts: tl.tensor, sequences: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Sequence s owns the tiles from `starts[s] * group // ROWS + s`, which leaves each one enough."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     sequence = -1
@@ -170,7 +172,9 @@ def _find_tile(starts, sequences, group, ROWS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["starts", "splits"])
-def _combine(partials, out, starts, splits, DIM: tl.constexpr, COLUMNS: tl.constexpr):
+def _combine(
+    partials: tl.tensor, out: tl.tensor, starts: tl.tensor, splits: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     sequence, token, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     heads = tl.num_programs(2)
     start = tl.load(starts + sequence)

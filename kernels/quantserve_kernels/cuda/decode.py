@@ -12,10 +12,11 @@ _BOTH = tl.constexpr(0x10001)  # times 16 bits: the same in each half
 
 @triton.jit
 def weight_tile(
-    words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
+    words: tl.tensor, scales: tl.tensor, step: tl.tensor, n: tl.tensor, padded_rows: tl.tensor, step_stride: tl.tensor,
+    row_stride: tl.tensor, group_shift: tl.tensor,
     KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
     dtype: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     """Rows `n` (int64) of one step, [rows, STEP], short of their row scale."""
     ROWS: tl.constexpr = n.shape[0]
     inside = (n < padded_rows)[:, None]
@@ -45,19 +46,21 @@ def weight_tile(
 
 
 @triton.jit
-def _constant(bits: tl.constexpr):
+def _constant(bits: tl.constexpr) -> tl.tensor:
     """The pair that has these bits in each half."""
     return tl.full((), bits * _BOTH - ((bits >> 15) << 32), tl.int32)
 
 
 @triton.jit
-def _pair(packed, AT: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
+def _pair(
+    packed: tl.tensor, AT: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
     """The codes that start at bits AT and AT + 16."""
     return _integers(packed >> AT, BITS, dtype) if KIND == "integer" else _floats(packed, AT, BITS, dtype)
 
 
 @triton.jit
-def _integers(packed, BITS: tl.constexpr, dtype: tl.constexpr):
+def _integers(packed: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """A code in the mantissa of 1024 (float16) or 128 (bfloat16) is that number plus the code."""
     if BITS == 4:
         pairs = mask_and_flip(packed, _constant(0xF), _constant(0x4300 if dtype == tl.bfloat16 else 0x6400))
@@ -70,7 +73,7 @@ def _integers(packed, BITS: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def _floats(packed, AT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
+def _floats(packed: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """E2M1 and E4M3 are short floats: move their fields into place. The scale makes up the exponent's bias."""
     PLACE: tl.constexpr = (7 if dtype == tl.bfloat16 else 10) - (1 if BITS == 4 else 3)
     moved = packed << (PLACE - AT) if PLACE >= AT else packed >> (AT - PLACE)
@@ -79,7 +82,7 @@ def _floats(packed, AT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def _looked_up(packed, TABLE: tl.constexpr):
+def _looked_up(packed: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
     """The table is compiled in, as eight words, and a byte permutation looks up four codes at once."""
     within = packed & 0x77777777
     which_half = mask_and_flip(packed >> 1, 0x44444444, 0x32103210)
@@ -89,7 +92,7 @@ def _looked_up(packed, TABLE: tl.constexpr):
 
 
 @triton.jit
-def _four(within, which_half, TABLE: tl.constexpr):
+def _four(within: tl.tensor, which_half: tl.tensor, TABLE: tl.constexpr) -> tuple[tl.tensor, ...]:
     low = pick_bytes(pick_bytes(TABLE[0], TABLE[1], within), pick_bytes(TABLE[2], TABLE[3], within), which_half)
     high = pick_bytes(pick_bytes(TABLE[4], TABLE[5], within), pick_bytes(TABLE[6], TABLE[7], within), which_half)
     return pick_bytes(low, high, 0x5140), pick_bytes(low, high, 0x7362)

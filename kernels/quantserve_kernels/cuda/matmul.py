@@ -86,11 +86,13 @@ def _weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
 
 @triton.jit(do_not_specialize=["rows", "has_bias", "steps", "steps_each", "group_shift"])
 def _multiply(
-    x, out, bias, partials, arrivals, rows, outputs, columns, x_stride, out_stride, has_bias, steps, steps_each,
-    words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
+    x: tl.tensor, out: tl.tensor, bias: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, rows: tl.tensor,
+    outputs: tl.tensor, columns: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor, has_bias: tl.tensor,
+    steps: tl.tensor, steps_each: tl.tensor, words: tl.tensor, scales: tl.tensor, row_scale: tl.tensor,
+    padded_rows: tl.tensor, step_stride: tl.tensor, row_stride: tl.tensor, group_shift: tl.tensor,
     KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, CAN_SPLIT: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Computes the transpose: as the left operand the weights can stay in registers, and few rows waste little."""
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -134,7 +136,9 @@ def _multiply(
 
 
 @triton.jit
-def _add_up(partials, split_stride, splits, inside, AT_ONCE: tl.constexpr):
+def _add_up(
+    partials: tl.tensor, split_stride: tl.tensor, splits: tl.tensor, inside: tl.tensor, AT_ONCE: tl.constexpr
+) -> tl.tensor:
     total = tl.zeros(partials.shape, tl.float32)
     for first in range(0, splits, AT_ONCE):
         for i in tl.static_range(AT_ONCE):
@@ -145,11 +149,11 @@ def _add_up(partials, split_stride, splits, inside, AT_ONCE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["first", "count", "group_shift"])
 def _dequantize(
-    dense, first, count, dense_stride,
-    words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
+    dense: tl.tensor, first: tl.tensor, count: tl.tensor, dense_stride: tl.tensor, words: tl.tensor, scales: tl.tensor,
+    row_scale: tl.tensor, padded_rows: tl.tensor, step_stride: tl.tensor, row_stride: tl.tensor, group_shift: tl.tensor,
     KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
     ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     step = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = first // 16 * 16 + row  # tells the compiler of the alignment

@@ -19,7 +19,10 @@ def draw(gpu: Gpu, scaled: Tensor, keys: Tensor) -> Tensor:
 
 
 @triton.jit
-def _draw(scaled, keys, scores, tokens, vocabulary, scaled_stride, TOKENS: tl.constexpr):
+def _draw(
+    scaled: tl.tensor, keys: tl.tensor, scores: tl.tensor, tokens: tl.tensor, vocabulary: tl.tensor,
+    scaled_stride: tl.tensor, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = part * TOKENS + tl.arange(0, TOKENS)
     key = tl.load(keys + row)
@@ -34,7 +37,7 @@ def _draw(scaled, keys, scores, tokens, vocabulary, scaled_stride, TOKENS: tl.co
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)

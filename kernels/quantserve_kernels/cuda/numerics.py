@@ -14,7 +14,7 @@ E4M3_MAX = tl.constexpr(448.0)
 
 
 @triton.jit
-def widen(x):
+def widen(x: tl.tensor) -> tl.tensor:
     """To float32."""
     if _INTERPRETED and x.dtype == tl.bfloat16:  # it mistakes subnormal numbers
         x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -22,7 +22,7 @@ def widen(x):
 
 
 @triton.jit
-def narrow(x, dtype: tl.constexpr):
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """From float32, to the nearest."""
     if _INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.int32, bitcast=True)
@@ -31,24 +31,24 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def store(pointers, x, mask):
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
-def load(pointers, mask):
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return widen(tl.load(pointers, mask, other=0.0))
 
 
 @triton.jit
-def dot(a, b, total):
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if _INTERPRETED:
         a, b = widen(a), widen(b)
     return tl.dot(a, b, total)
 
 
 @triton.jit
-def settled(total):
+def settled(total: tl.tensor) -> tl.tensor:
     """Makes a loop wait for its dot.
 
     On Hopper, Triton 3.6 lets a dot whose left operand is in registers run on into the next
@@ -60,13 +60,13 @@ def settled(total):
 
 
 @triton.jit
-def halves(pairs, dtype: tl.constexpr):
+def halves(pairs: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The two 16-bit floats in each int32: the low one, then the high one."""
     return pairs.to(tl.int16).to(dtype, bitcast=True), (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
 
 
 @triton.jit
-def add_pairs(a, b, dtype: tl.constexpr):
+def add_pairs(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`a + b` on both 16-bit floats of each int32, in one instruction. sm_80 can only fma bfloat16."""
     if _INTERPRETED:
         a_low, a_high = halves(a, dtype)
@@ -83,7 +83,7 @@ def add_pairs(a, b, dtype: tl.constexpr):
 
 
 @triton.jit
-def scale_pairs(pairs, factor, dtype: tl.constexpr):
+def scale_pairs(pairs: tl.tensor, factor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Both 16-bit floats of each int32 times the one whose bits are the int16 `factor`, in one instruction."""
     if _INTERPRETED:
         low, high = halves(pairs, dtype)
@@ -102,13 +102,13 @@ def scale_pairs(pairs, factor, dtype: tl.constexpr):
 
 
 @triton.jit
-def _paired(low, high, dtype: tl.constexpr):
+def _paired(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     low_bits = narrow(low, dtype).to(tl.uint16, bitcast=True).to(tl.int32)
     return low_bits | (narrow(high, dtype).to(tl.uint16, bitcast=True).to(tl.int32) << 16)
 
 
 @triton.jit
-def mask_and_flip(x, mask, flip):
+def mask_and_flip(x: tl.tensor, mask: tl.tensor, flip: tl.tensor) -> tl.tensor:
     """`(x & mask) ^ flip` in one instruction. Left to itself the compiler spends one on each constant."""
     if _INTERPRETED:
         result = (x & mask) ^ flip
@@ -120,7 +120,7 @@ def mask_and_flip(x, mask, flip):
 
 
 @triton.jit
-def pick_bytes(low, high, selector):
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i of the result is the byte of (high, low) that nibble i of `selector` names, from 0 to 7."""
     if _INTERPRETED:
         source = (tl.cast(low, tl.int64) & 0xFFFFFFFF) | (tl.cast(high, tl.int64) << 32)
@@ -135,7 +135,7 @@ def pick_bytes(low, high, selector):
 
 
 @triton.jit
-def to_e4m3(x):
+def to_e4m3(x: tl.tensor) -> tl.tensor:
     """The byte of the nearest E4M3 number, saturating. Chips before sm_89 have no such type."""
     size = tl.minimum(tl.abs(x), E4M3_MAX)
     bits = size.to(tl.int32, bitcast=True)
@@ -146,7 +146,7 @@ def to_e4m3(x):
 
 
 @triton.jit
-def from_e4m3(x, dtype: tl.constexpr):
+def from_e4m3(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Widen fp8 numbers, or their bytes, to a 16-bit float."""
     if x.dtype == tl.uint8:
         bits = x.to(tl.int16)

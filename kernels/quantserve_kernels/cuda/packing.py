@@ -121,7 +121,7 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
 
 def kernel_input(gpu: Gpu, x: Tensor, weight: PackedWeight) -> Tensor:
     """x in the weight's column order and type, aligned for 16-byte loads. Usually that is x itself."""
-    aligned = (x.shape[1] | x.stride(0) | x.storage_offset()) % 16 == 0
+    aligned = all(n % 16 == 0 for n in (x.shape[1], x.stride(0), x.storage_offset()))
     if aligned and weight.source is None and x.dtype == weight.dtype:
         return x
     moved = gpu.empty(x.shape[0], ceil_div(weight.columns, 16) * 16, dtype=weight.dtype)

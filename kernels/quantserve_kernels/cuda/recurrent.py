@@ -60,9 +60,10 @@ def gated_delta(
 
 @triton.jit(do_not_specialize=_INDICES)
 def _causal_conv(
-    x, weight, states, out, starts, reads, writes, channels, x_stride, weight_stride, state_stride,
+    x: tl.tensor, weight: tl.tensor, states: tl.tensor, out: tl.tensor, starts: tl.tensor, reads: tl.tensor,
+    writes: tl.tensor, channels: tl.tensor, x_stride: tl.tensor, weight_stride: tl.tensor, state_stride: tl.tensor,
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     sequence = tl.program_id(0)
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
@@ -79,7 +80,7 @@ def _causal_conv(
                 earlier = states + read * state_stride + (source - start + WIDTH - 1) * channels + channel
                 tap += load(earlier, inside & (source < start) & (read >= 0))
             total += tap * load(weight + channel * weight_stride + i, channel < channels)
-            taps += (tap,)
+            taps += (tap,)  # type: ignore[assignment]  # Triton reads an annotation as a declaration
         store(out + token * channels + channel, total * tl.sigmoid(total), inside)
         write = tl.load(writes + token, token < end, other=-1).to(tl.int64)
         tl.debug_barrier()  # the slot written may be the one just read
@@ -89,11 +90,12 @@ def _causal_conv(
 
 @triton.jit(do_not_specialize=[*_INDICES, "a", "b", "fewest", "most", "key_heads", "a_stride", "b_stride"])
 def _gated_delta(
-    qkv, a, b, a_log, dt_bias, states, out, starts, reads, writes,
-    fewest, most, key_heads, qkv_stride, a_stride, b_stride, state_stride, query_scale,
+    qkv: tl.tensor, a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, states: tl.tensor, out: tl.tensor,
+    starts: tl.tensor, reads: tl.tensor, writes: tl.tensor, fewest: tl.tensor, most: tl.tensor, key_heads: tl.tensor,
+    qkv_stride: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor, state_stride: tl.tensor, query_scale: tl.tensor,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
     CHUNKED: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Takes the sequences of `fewest` to `most` tokens."""
     sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     first, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
@@ -140,7 +142,9 @@ def _gated_delta(
 
 
 @triton.jit
-def _chunk(state, q, k, v, log_decay, beta):
+def _chunk(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, log_decay: tl.tensor, beta: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """Each token's correction u depends on those before it: (I + A) u = beta (v - decayed k S), A strictly lower."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     running = tl.sum(tl.where(i <= j, log_decay, 0.0), 0)
@@ -159,18 +163,18 @@ def _chunk(state, q, k, v, log_decay, beta):
 
 
 @triton.jit
-def _product(a, b):
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """float16 is as precise as TF32 in half the registers, and unit keys keep the state within its range."""
     return tl.dot(a.to(tl.float16), b.to(tl.float16))
 
 
 @triton.jit
-def _unit(x):
+def _unit(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
-def _softplus(x):
+def _softplus(x: tl.tensor) -> tl.tensor:
     """The series keeps precision where 1 + exp(x) would round to 1."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

@@ -27,10 +27,12 @@ def rope_and_cache(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, ca
 
 @triton.jit(do_not_specialize=["slots", "heads", "kv_heads"])
 def _rope_and_cache(
-    q, k, v, angles, keys, values, slots, key_scale, value_scale, heads, kv_heads,
-    q_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride, angles_stride,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, angles: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
+    key_scale: tl.tensor, value_scale: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor, q_stride: tl.tensor,
+    q_head_stride: tl.tensor, k_stride: tl.tensor, k_head_stride: tl.tensor, v_stride: tl.tensor,
+    v_head_stride: tl.tensor, angles_stride: tl.tensor,
     DIM: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A token's first programs rotate its queries, and the rest store its keys and values."""
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, COLUMNS)[None, :]
@@ -55,7 +57,9 @@ def _rope_and_cache(
 
 
 @triton.jit
-def _rotated(heads, angles, column, inside, HALF: tl.constexpr):
+def _rotated(
+    heads: tl.tensor, angles: tl.tensor, column: tl.tensor, inside: tl.tensor, HALF: tl.constexpr
+) -> tl.tensor:
     first, second = column < HALF, (column >= HALF) & (column < 2 * HALF)
     cos = load(angles + column, first) + load(angles + column - HALF, second)
     sin = load(angles + column, second) - load(angles + column + HALF, first)
@@ -64,7 +68,7 @@ def _rotated(heads, angles, column, inside, HALF: tl.constexpr):
 
 
 @triton.jit
-def _keep(pointers, x, scale, mask):
+def _keep(pointers: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
     if pointers.dtype.element_ty == tl.uint8:
         tl.store(pointers, to_e4m3(tl.div_rn(x, scale)), mask)
     else:

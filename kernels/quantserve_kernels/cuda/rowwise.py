@@ -61,9 +61,11 @@ def _warps(elements: int) -> int:
 
 @triton.jit(do_not_specialize=["heads"])
 def _rms_norm(
-    x, residual, weight, out, eps, heads, width, x_stride, x_head_stride, out_stride, out_head_stride, residual_stride,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, heads: tl.tensor,
+    width: tl.tensor, x_stride: tl.tensor, x_head_stride: tl.tensor, out_stride: tl.tensor, out_head_stride: tl.tensor,
+    residual_stride: tl.tensor,
     HEADS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -82,7 +84,10 @@ def _rms_norm(
 
 
 @triton.jit
-def _gate(gates, x, out, width, gates_stride, x_stride, SILU: tl.constexpr, COLUMNS: tl.constexpr):
+def _gate(
+    gates: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.tensor, gates_stride: tl.tensor, x_stride: tl.tensor,
+    SILU: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < width
@@ -92,7 +97,11 @@ def _gate(gates, x, out, width, gates_stride, x_stride, SILU: tl.constexpr, COLU
 
 
 @triton.jit(do_not_specialize=["ids", "first_id", "table_rows"])
-def _embed(ids, table, row_scale, out, first_id, table_rows, width, table_stride, COLUMNS: tl.constexpr):
+def _embed(
+    ids: tl.tensor, table: tl.tensor, row_scale: tl.tensor, out: tl.tensor, first_id: tl.tensor, table_rows: tl.tensor,
+    width: tl.tensor, table_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     wanted = tl.load(ids + row).to(tl.int64) - first_id
@@ -104,7 +113,10 @@ def _embed(ids, table, row_scale, out, first_id, table_rows, width, table_stride
 
 
 @triton.jit
-def _take_columns(x, source, out, x_width, width, x_stride, COLUMNS: tl.constexpr):
+def _take_columns(
+    x: tl.tensor, source: tl.tensor, out: tl.tensor, x_width: tl.tensor, width: tl.tensor, x_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     wanted = column if source is None else tl.load(source + column, column < width, other=-1)
@@ -113,7 +125,9 @@ def _take_columns(x, source, out, x_width, width, x_stride, COLUMNS: tl.constexp
 
 
 @triton.jit
-def _hadamard(x, out, width, x_stride, factor, LEVELS: tl.constexpr):
+def _hadamard(
+    x: tl.tensor, out: tl.tensor, width: tl.tensor, x_stride: tl.tensor, factor: tl.tensor, LEVELS: tl.constexpr
+) -> None:
     SIZE: tl.constexpr = 1 << LEVELS
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)

@@ -78,8 +78,10 @@ def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, ou
 
 @triton.jit
 def _round_rows(
-    x, rounded, x_scale, static_scale, width, padded_width, x_stride, ADJACENT: tl.constexpr, COLUMNS: tl.constexpr
-):
+    x: tl.tensor, rounded: tl.tensor, x_scale: tl.tensor, static_scale: tl.tensor, width: tl.tensor,
+    padded_width: tl.tensor, x_stride: tl.tensor,
+    ADJACENT: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """Also puts the columns in the order that `packing` gave the weight's."""
     row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     x += row * x_stride
@@ -103,7 +105,11 @@ def _round_rows(
 
 
 @triton.jit
-def _rescale(sums, x_scale, row_scale, bias, out, outputs, sums_stride, out_stride, COLUMNS: tl.constexpr):
+def _rescale(
+    sums: tl.tensor, x_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor,
+    sums_stride: tl.tensor, out_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = n < outputs

@@ -13,6 +13,7 @@ from e2e.support.models import Model
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "anywhere: harmless on a cluster that others use, and needs no local file")
+    config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning")  # the SDK, of /v1/completions
 
 
 def pytest_collection_modifyitems(config, items):

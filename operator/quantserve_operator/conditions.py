@@ -84,7 +84,8 @@ class Situation:
             if verdict and verdict.passed is False:
                 return Finding("False", VERIFICATION_FAILED, f"Serving anyway, as the mode is Warn. {verdict.message}")
             if verdict or current.spec.verification.mode == "Enforce":
-                return Finding("True", "Passed", verdict.message if verdict else "A replica proved its output.")
+                cost = f"English costs it {current.bits_per_byte} bits per byte." if current.bits_per_byte else ""
+                return Finding("True", "Passed", f"A replica proved its output. {cost}")
         elif current and current.last_failure and current.last_failure.reason == VERIFICATION_FAILED:
             return Finding.against(current.last_failure)
         return Finding("Unknown", "NotYetVerified", "No replica of this revision has reported.")

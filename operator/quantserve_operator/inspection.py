@@ -18,8 +18,9 @@ from quantserve_operator.settings import Settings
 from quantserve_operator.spec import SpecError
 from quantserve_operator.status import Revision
 
-# After this long a Job whose pod does not run is stuck, and no longer keeps others waiting.
+# A Job keeps others waiting only so long: it may be stuck, or on a long download.
 _START_TIME = timedelta(seconds=60)
+_TURN = timedelta(minutes=10)
 PROBLEM_REASONS = {
     "model_not_found": "ModelNotFound",
     "revision_not_found": "RevisionNotFound",
@@ -106,8 +107,7 @@ class Inspections:
                 Key.of(other)
                 for namespace in self._settings.scopes
                 for other in await self._kube.select(JOBS, namespace, f"{ROLE}=inspect")
-                if not has_ended(other)
-                and (other["status"].get("ready") or now - pod_state.created(other) < _START_TIME)
+                if _holds_a_slot(other, now)
             ]
             if Key.of(job) in busy:
                 return _RUNNING
@@ -121,6 +121,11 @@ class Inspections:
                     raise
                 raise SpecError("PodRejected", f"The API server refused the inspect Job: {error}") from None
             return _RUNNING
+
+
+def _holds_a_slot(job: Object, now: datetime) -> bool:
+    limit = _TURN if job["status"].get("ready") else _START_TIME
+    return not has_ended(job) and now - pod_state.created(job) < limit
 
 
 def has_ended(job: Object) -> bool:

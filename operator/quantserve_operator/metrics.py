@@ -36,6 +36,11 @@ class Metrics(Collector):
     def watch_age(self) -> float:
         return time.monotonic() - self.watch_confirmed
 
+    def forget(self, key: Key) -> None:
+        self.statuses.pop(key, None)
+        self.restarts.remove(str(key))
+        self.start_seconds.remove(str(key))
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         conditions = GaugeMetricFamily(
             "quantserve_model_condition", "1 if the condition is True.", labels=["model", "condition", "reason"]

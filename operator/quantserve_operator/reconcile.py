@@ -63,17 +63,16 @@ class Reconciler:
     def _forget(self, key: Key) -> None:
         self.autoscaler.forget(key)
         self.names.claimants.pop(key, None)
-        self.metrics.statuses.pop(key, None)
+        self.metrics.forget(key)
 
     async def _reconcile(self, body: Object) -> float:
         model, now = Model.parse(body), datetime.now(UTC).replace(microsecond=0)
         status = model.status.model_copy(deep=True)
-        status.current_revision = model.revision_name
         status.served_names, refused_names = await self.names.settle(body)
-        inspection = await self._inspect(model, status, now)
-
         pods = await self.kube.select(PODS, model.key.namespace, f"{MODEL}={model.key.name},{GROUP}")
         groups = observe(filter(model.owns, pods), self.cordoned_nodes, now)
+        revisions.select(status, model.revision_name, groups)
+        inspection = await self._inspect(model, status, now)
         groups = revisions.time_out(groups, status, model.spec.rollout, now)
         status.desired_replicas = self.autoscaler.replicas(model, proven=status.last_good is not None)
         failures = revisions.learn(status, groups, now)

@@ -21,6 +21,7 @@ _NO_ROOM = "NoRoom"
 # A revision on trial is given up at once for these reasons, and for others after a few attempts.
 _HOPELESS = {"OutOfMemory", "InvalidOptions", DEADLINE_EXCEEDED, _NO_ROOM}
 _ATTEMPTS = 3
+_HISTORY = 3
 _STUCK = timedelta(seconds=120)
 _HALF_PLACED_SECONDS = 45
 
@@ -66,12 +67,20 @@ def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetim
     ]
 
 
+def select(status: Status, name: str, groups: list[Group]) -> None:
+    """Makes `name` the current revision, and forgets old ones. One that is only history is inspected and tried anew."""
+    in_use = {status.current_revision, status.last_good_revision, *(group.revision for group in groups)}
+    history = {revision.name for revision in status.revisions[-_HISTORY:]} - {name}
+    status.revisions = [revision for revision in status.revisions if revision.name in in_use | history]
+    status.current_revision = name
+
+
 def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
     """Writes into `status` what the groups show. Returns the failures that it had not heard of."""
     failures = []
     for revision in status.revisions:
         own = [group for group in groups if group.revision == revision.name]
-        if any(group.ready and not group.served for group in own) and revision.state != "Failed":
+        if _has_recovered(revision, own, status.desired_replicas):
             revision.state, revision.last_failure, revision.displaced_at = "Good", None, None
         failed = [group for group in own if group.phase == Phase.FAILED]
         known = revision.last_failure and revision.last_failure.group in {group.name for group in failed}
@@ -84,8 +93,6 @@ def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
             failures.append(record_failure(status, revision, cause, "", now))
     if status.current and status.current.state == "Good":
         status.last_good_revision = status.current.name
-    needed = {status.current_revision, status.last_good_revision, *(group.revision for group in groups)}
-    status.revisions = [revision for revision in status.revisions if revision.name in needed]
     for revision in status.revisions:
         if revision is not status.wanted:
             revision.displaced_at = None
@@ -108,6 +115,14 @@ def record_report(revision: Revision, report: Object) -> None:
     revision.verification = Verdict(passed=measured.get("passed"), message=measured["message"])
     revision.bits_per_byte = _figure(measured.get("bits_per_byte"))
     revision.all_reduce_gbps = _figure(report.get("all_reduce_gbps"))
+
+
+def _has_recovered(revision: Revision, groups: list[Group], replicas: int) -> bool:
+    """A group has just become ready, or none is missing."""
+    ready = [group for group in groups if group.ready]
+    if revision.state == "Good":
+        return any(not group.served for group in ready) or sum(not group.cordoned for group in ready) >= replicas
+    return revision.state == "Unproven" and bool(ready)
 
 
 def _on_trial(status: Status, name: str) -> bool:

@@ -39,7 +39,7 @@ def next_step(
 ) -> Step:
     live = [group for group in groups if group.live]
     if wanted is None or stopped:
-        return Step(retire=live)
+        return Step(retire=[group for group in live if stopped or not group.ready])
 
     step = Step()
     if last_good is None or wanted.state == "Good":

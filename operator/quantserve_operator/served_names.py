@@ -29,7 +29,7 @@ class Claimant:
 
 
 def rightful_holder(name: str, recorded: Key | None, claimants: Mapping[Key, Claimant]) -> Key | None:
-    if recorded in claimants and name in claimants[recorded].names:
+    if recorded is not None and recorded in claimants and name in claimants[recorded].names:
         return recorded
     heirs = [
         (claimant.created, key)

@@ -30,7 +30,7 @@ properties:
   currentRevision: {description: The revision that the spec describes., type: string}
   lastGoodRevision: {description: The latest revision that became ready., type: string}
   revisions:
-    description: The current and the last good revision, and any other that still has pods.
+    description: The current and the last good revision, any other that still has pods, and a few before them.
     type: array
     x-kubernetes-list-type: map
     x-kubernetes-list-map-keys: [name]

@@ -21,7 +21,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "quantserve.labels" (list . "operator") | nindent 4 }}
 spec:
-  # Two operators must never act at once. Models go on serving while there is none.
+  # One is enough: models go on serving while there is none.
   replicas: 1
   strategy: {type: Recreate}
   selector:

@@ -1,0 +1,26 @@
+"""Runs last, by its name: a reinstall gives the gateway a new address and new client keys."""
+
+from openai import OpenAI
+
+from e2e.support.cluster import NAMESPACE, SYSTEM, kubectl, run, wait_for
+from e2e.support.load import Load
+
+
+def test_models_survive_an_uninstall_and_a_reinstall_for_one_namespace(release, deploy):
+    model = deploy("survivor").await_settled()
+    before = model.pods()
+    run("helm", "uninstall", "quantserve", "--namespace", SYSTEM)
+    wait_for("the release to go", lambda: not release.pods("operator") + release.pods("gateway"))
+    assert model.pods() == before
+
+    release.upgrade(f"watchNamespaces={{{NAMESPACE}}}")
+    for component in ("operator", "gateway"):
+        account = f"--as=system:serviceaccount:{SYSTEM}:quantserve-{component}"
+        for request, answer in [(("list", "pods"), "yes"), (("list", "pods", "-A"), "no"), (("get", "secrets"), "no")]:
+            assert kubectl("auth", "can-i", *request, account, check=False).stdout.strip() == answer
+
+    client = OpenAI(base_url=f"http://{release.cluster_ip}:8000/v1", api_key=release.api_key, max_retries=0)
+    with client, Load(client, "survivor") as load:
+        load.check()
+        model.patch(engine={"maxNumSeqs": 8})
+        model.await_replaced(before)

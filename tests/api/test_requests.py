@@ -6,8 +6,9 @@ import pytest
 
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest, OptionError
+from quantserve.text.tools import FORMATS
 from tests.support.scripted import HELLO, scripted_server
-from tests.support.tokenizers import END, save_tokenizer
+from tests.support.tokenizers import END, TEMPLATES, save_tokenizer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -143,10 +144,33 @@ def test_add_special_tokens_means_the_same_for_messages(tmp_path):
         assert tokens == [running.tokenizer.special["<s>"], *submitted(running, CHAT, messages=HELLO).prompt]
 
 
-def test_a_strict_tool_does_not_make_the_others_strict(scripted):
-    loose = {"name": "g", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
-    tools = [{"function": {"name": "f", "strict": True}}, {"function": loose}]
-    assert submitted(scripted, CHAT, messages=HELLO, tools=tools).constraint
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_strict_tool_does_not_make_the_others_strict(tmp_path, family):
+    save_tokenizer(tmp_path)
+    properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string"}}
+    tools = [
+        {"function": {"name": "f", "strict": True}},
+        {"function": {"name": "g", "parameters": {"properties": properties}}},
+    ]
+    with scripted_server(tmp_path, ChatOptions(tool_call_parser=family)) as running:
+        constraint = submitted(running, CHAT, messages=HELLO, tools=tools).constraint
+        for token in running.tokenizer.encode(FORMATS[family].render("g", {"b": "first", "a": [1]})):
+            constraint.advance(token)
+        assert int.from_bytes(constraint.allowed(), "little") >> running.tokenizer.special[END] & 1
+
+
+def test_llama_gets_its_parallel_calls_back_one_a_turn(tmp_path):
+    refusal = "{% for m in messages if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception('One.') }}{% endfor %}"
+    save_tokenizer(tmp_path, template=refusal + TEMPLATES["llama3_json"])
+    calls = [{"id": key, "function": {"name": "f", "arguments": json.dumps({key: 1})}} for key in "ab"]
+    a, b = ({"role": "tool", "tool_call_id": key, "content": f"of {key}"} for key in "ab")
+    first, second, both = ({"role": "assistant", "tool_calls": some} for some in (calls[:1], calls[1:], calls))
+    with scripted_server(tmp_path) as running:
+        together, apart = (
+            submitted(running, CHAT, messages=[*HELLO, *history], tools=[TOOL]).prompt
+            for history in ([both, b, a], [first, a, second, b])
+        )
+    assert together == apart
 
 
 @pytest.mark.parametrize("parameters", [None, {"type": "object", "properties": {}, "required": []}])
@@ -158,8 +182,9 @@ def test_a_tool_without_parameters_gets_no_arguments(scripted, parameters):
             constraint.advance(token)
 
 
-def test_unset_limits_and_seeds(scripted):
-    first, second = (submitted(scripted, CHAT, messages=HELLO) for _ in range(2))
+@pytest.mark.parametrize("seed", [None, -1])
+def test_unset_limits_and_seeds(scripted, seed):
+    first, second = (submitted(scripted, CHAT, messages=HELLO, seed=seed) for _ in range(2))
     assert first.sampling.seed != second.sampling.seed
     assert first.sampling.max_tokens == scripted.engine.max_model_len - len(first.prompt)
     assert submitted(scripted, COMPLETIONS, prompt="a").sampling.max_tokens == 16

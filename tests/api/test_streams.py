@@ -81,6 +81,11 @@ def test_a_call_that_is_cut_short_ends_with_length(scripted, client):
     assert reply.choices[0].finish_reason == "length"
 
 
+def test_a_call_that_the_model_breaks_off_is_not_reported_as_made(scripted, client):
+    scripted.engine.say(CALL[: CALL.index("}") - 1])
+    assert client.chat.completions.create(model="tiny", messages=HELLO, tools=TOOLS).choices[0].finish_reason == "stop"
+
+
 @pytest.mark.parametrize(("error", "status"), [(RankFailure("Rank 1 died."), 503), (GenerationError("NaN."), 500)])
 def test_a_failure_is_never_a_clean_end(scripted, client, error, status):
     scripted.engine.say("Hello", end="")

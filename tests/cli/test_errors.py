@@ -60,6 +60,8 @@ def test_verify_prints_each_check_and_fails_over_a_limit():
         ("serve m --served-model-name a b -tp 2", "serve m --served-model-name a --served-model-name b -tp 2"),
         ("serve m --api_key a b", "serve m --api-key a --api-key b"),
         ("serve --served-model-name a m", "serve --served-model-name a m"),
+        ("chat --model m --api-key k why", "chat --model m --api-key k why"),
+        ("bench --model m --api-key k url", "bench --model m --api-key k url"),
     ],
 )
 def test_vllm_spellings(typed, meant):

@@ -15,6 +15,7 @@ from tests.support.schemas import RECORDS, SCHEMAS
 from tests.support.tokenizers import END
 
 VOCABULARY = 400
+POINT = {"properties": {"x": {"type": "integer"}}, "required": ["x"]}
 TOOLS = {f"tool_{index}": schema for index, schema in enumerate(RECORDS)}
 
 
@@ -98,6 +99,15 @@ def test_what_each_tool_choice_allows(tokenizer, compile_, family):
 def test_unlisted_properties_come_only_where_the_schema_may_want_them(tokenizer, compile_, more, may_add):
     schema = {"type": "array", "items": {"type": "object", "properties": {"a": {}}} | more}
     assert accepts(tokenizer, compile_(schema=schema), '[{"a": 1, "b": 2}]') == may_add
+
+
+@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("point", [{"allOf": [{"$ref": "#/$defs/point"}]}, POINT])
+def test_a_parameter_with_no_type_of_its_own_is_enforced(tokenizer, compile_, family, point):
+    tools = {"f": {"type": "object", "properties": {"at": point}, "$defs": {"point": POINT}}}
+    for x in 1, "one":
+        constraint = compile_(family=family, tools=tools, must_call=True)
+        assert accepts(tokenizer, constraint, FORMATS[family].render("f", {"at": {"x": x}})) == (x == 1)
 
 
 def test_a_schema_that_fails_midway_is_the_requests_fault(tokenizer, compile_):

@@ -147,3 +147,9 @@ def test_a_template_without_tools_gets_them_as_text():
     assert not is_native and '{"name": "f"}' in system["content"]
     assert parse(calling["content"], "hermes")[2] == [["f", '{"count": 1}']] * 2
     assert results["role"] == "user" and "one" in results["content"] and "two" in results["content"]
+
+
+@pytest.mark.parametrize("flag", FORMATS)
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_template_presents_tools_only_in_the_format_that_is_parsed(flag, family):
+    assert choose_format(flag, TEMPLATES[family]) == (FORMATS[flag], flag == family)

@@ -23,6 +23,7 @@ _COMMANDS = {
     "operator": "Run the Kubernetes operator.",
 }
 _TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains")
+_CLIENTS = ("chat", "bench")  # a word after their one key is a question or a URL
 
 
 def main() -> None:
@@ -50,11 +51,12 @@ def normalize(arguments: list[str]) -> list[str]:
     """Accept vLLM's spellings: underscores in flags, and several values after one flag."""
     names = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
     model_is_named = "--model" in names or (len(names) > 1 and not names[1].startswith("-"))
+    takes_lists = model_is_named and names[0] not in _CLIENTS
     normal: list[str] = []
     for argument, name in zip(arguments, names, strict=True):
         if argument.startswith("--"):
             argument = name + argument[len(name) :]
-        elif model_is_named and len(normal) > 1 and normal[-2] in _TAKE_SEVERAL and not argument.startswith("-"):
+        elif takes_lists and len(normal) > 1 and normal[-2] in _TAKE_SEVERAL and not argument.startswith("-"):
             normal.append(normal[-2])
         normal.append(argument)
     return normal

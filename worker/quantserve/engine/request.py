@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from quantserve.errors import QuantServeError
 
+ANY_SEED = -1  # how vLLM's and llama.cpp's clients ask for a random one
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 
-from quantserve.engine.request import Sampling
+from quantserve.engine.request import ANY_SEED, Sampling
 from quantserve.errors import InvalidRequest, OptionError
 from quantserve.options import make_options
 from quantserve.replica.offline import Job, run_jobs
@@ -101,7 +101,7 @@ class Engine:
         ids, tokenizer = self._token_ids(prompt), self._replica.tokenizer
         sampling = Sampling(
             settings.max_tokens,
-            secrets.randbits(63) if settings.seed is None else settings.seed,
+            secrets.randbits(63) if settings.seed in (None, ANY_SEED) else settings.seed,
             temperature=settings.temperature,
             top_k=max(settings.top_k, 0),
             top_p=settings.top_p,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -44,6 +45,7 @@ class AnswerParser:
         self._reader = Reader()
         self._parsed = Parsed()
         self._steps = self._read_answer(thinking)
+        self._arguments: list[str] = []  # of the latest call
         self.calls = 0
         self.done = False  # the one call that was allowed is whole, and the rest is of no use
 
@@ -54,7 +56,15 @@ class AnswerParser:
         parsed, self._parsed = self._parsed, Parsed()
         return parsed
 
+    def has_whole_call(self) -> bool:
+        """A stop string or an early end can cut the latest one short."""
+        try:
+            return isinstance(json.loads("".join(self._arguments)), dict)
+        except (ValueError, RecursionError):
+            return False
+
     def begin_call(self, name: str) -> None:
+        self._arguments = []
         self._parsed.calls.append(CallPiece(self.calls, name))
         self.calls += 1
 
@@ -62,6 +72,7 @@ class AnswerParser:
         if not self._parsed.calls:
             self._parsed.calls.append(CallPiece(self.calls - 1))
         self._parsed.calls[-1].arguments += text
+        self._arguments.append(text)
 
     def _add_content(self, text: str) -> None:
         self._parsed.content += text

@@ -55,7 +55,7 @@ class Answer:
     def _finish(self, reason: str, delta: pb.Delta) -> None:
         if self._text:
             self._write(self._text.finish(), delta, last=True)
-        has_called = reason == "stop" and self._parser and self._parser.calls
+        has_called = reason == "stop" and self._parser and self._parser.has_whole_call()
         self.finish_reason = delta.finish_reason = "tool_calls" if has_called else reason
 
     def _write(self, text: str, delta: pb.Delta, last: bool = False) -> None:

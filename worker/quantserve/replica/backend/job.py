@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantserve.api.options import OWN_GENERATION_CONFIG, ChatOptions
-from quantserve.engine.request import Image, Sampling
+from quantserve.engine.request import ANY_SEED, Image, Sampling
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import Prompts, true_unless_set
@@ -31,6 +31,8 @@ _DECIDED = (*_NEUTRAL, "max_tokens", "seed")
 _GREEDY_BELOW = 1e-5  # a smaller temperature or top_p leaves one token, and would underflow
 _MAX_ECHOED_LOGPROBS = 1 << 20
 _ANNOTATIONS = {"type", "title", "description", "$schema"}
+# For a tool that nobody asked to have enforced. Even listing its properties would fix their order.
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ class JobMaker:
         state = resumed or self._decide(request, ids, images)
         settings = pb.GenerateRequest(**{name: getattr(state.defaults, name) for name in _DECIDED})
         settings.MergeFrom(request)
+        if settings.seed == ANY_SEED:
+            settings.seed = state.defaults.seed
         self._check(settings, ids)
         sampling, thinking = self._sampling(settings), self.prompts.thinking(request, ids)
         job = Job(request, state, ids, images, sampling, thinking, self.prompts.tool_format, self._callable(request))
@@ -148,7 +152,7 @@ class JobMaker:
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = GrammarCompiler(self.prompts.need_tokenizer(param), self._vocab_size, self._end_ids)
-        tools = {name: each if name in enforced else _names_only(each) for name, each in job.tools.items()}
+        tools = {name: each if name in enforced else _ANY_ARGUMENTS for name, each in job.tools.items()}
         grammar = answer_grammar(
             job.thinking, schema, job.tool_format, tools, must_call=must_call, one_call=job.one_call
         )
@@ -171,13 +175,6 @@ def _parameters(tool: pb.Tool) -> Schema:
     if schema.get("properties") == {} and not any(schema[key] for key in schema.keys() - _ANNOTATIONS):
         schema.setdefault("additionalProperties", False)  # the usual way to say that it takes no arguments
     return schema | {"type": "object"}
-
-
-def _names_only(parameters: Schema) -> Schema:
-    """For a tool that nobody asked to have enforced: a keyword that cannot be must not fail the request."""
-    properties = parameters.get("properties")
-    names = dict.fromkeys(properties, True) if isinstance(properties, dict) else {}
-    return {"type": "object", "properties": names, "additionalProperties": True}
 
 
 def _sampling_defaults(flag: str, own: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from quantserve.text.parser import THINK, Thinking
 from quantserve.text.template import ChatTemplate, check_length, load_chat_template
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import choose_format
-from quantserve.text.tools.prompt import write_tools_into
+from quantserve.text.tools.json_call import LLAMA3_JSON
+from quantserve.text.tools.prompt import one_call_a_turn, write_tools_into
 from quantserve_proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -58,6 +59,8 @@ class Prompts:
         messages, tools = list(map(_message, request.messages)), list(map(_tool, request.tools))
         if not self._template_has_tools:
             messages, tools = write_tools_into(messages, tools, self.tool_format), []
+        elif self.tool_format is LLAMA3_JSON:  # Meta's templates refuse a turn with several calls
+            messages = one_call_a_turn(messages)
         return self.template.encode(
             messages,
             tools=tools or None,

@@ -12,5 +12,6 @@ FORMATS: dict[str, ToolFormat] = {"qwen3_coder": Qwen3Coder(), "hermes": HERMES,
 
 def choose_format(flag: str, template_source: str) -> tuple[ToolFormat, bool]:
     """The format to use, and whether the template itself can present tools in it."""
-    named = FORMATS.get(flag) or next((each for each in FORMATS.values() if each.sign in template_source), None)
-    return named or HERMES, named is not None and "tools" in template_source
+    taught = next((each for each in FORMATS.values() if each.sign in template_source), None)
+    chosen = FORMATS.get(flag) or taught or HERMES
+    return chosen, chosen is taught and "tools" in template_source

@@ -1,8 +1,9 @@
-"""Tools for a model whose chat template knows none, and would drop them without a word."""
+"""Rewrites a conversation for chat templates that know no tools, or only one call a turn."""
 
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,28 @@ def write_tools_into(messages: Sequence[Message], tools: Sequence[Message], tool
             plain.insert(0, {"role": "system", "content": ""})
         plain[0] = _extended(plain[0], "\n\n", _instructions(tools, tool_format))
     return plain
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Calls that were made at once become turns of their own, each followed by its result."""
+    turns: list[Message] = []
+    pending = deque(messages)
+    while pending:
+        message = pending.popleft()
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            turns.append(message)
+            continue
+        results: dict[object, Message] = {}
+        while pending and pending[0]["role"] == "tool" and len(results) < len(calls):
+            result = pending.popleft()
+            key = result.get("tool_call_id")
+            results[object() if key in results else key] = result
+        for number, call in enumerate(calls):
+            turns.append({**({"role": "assistant", "content": ""} if number else message), "tool_calls": [call]})
+            if results:
+                turns.append(results.pop(call["id"] if call["id"] in results else next(iter(results))))
+    return turns
 
 
 def _extended(message: Message, separator: str, *texts: str) -> Message:

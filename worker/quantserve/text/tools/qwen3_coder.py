@@ -41,6 +41,8 @@ class Qwen3Coder:
             values = [_value_grammar(rules, each, parameters) for each in _alternatives(schema, parameters)]
             parameter = " ".join([literal(f"<parameter={key}>\n"), either(values), literal("\n")])
             parts.append(parameter if key in required else f"({parameter})?")
+        if len(parts) == 1 and parameters.get("additionalProperties") is True:
+            parts.append(f'("<parameter=" /[^<>\\n]+/ ">\\n" {_value_grammar(rules, {}, parameters)} "\\n")*')
         return " ".join([*parts, literal("</function>\n</tool_call>")])
 
     def read(self, reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
@@ -121,12 +123,16 @@ def _alternatives(schema: Any, root: Schema) -> list[Schema]:
             found.append({})
         elif isinstance(schema.get("$ref"), str):
             pending.append(_follow(schema["$ref"], root))
+        elif isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
+            pending += parts
         elif isinstance(schema.get("enum"), list):
             found += [{"const": value} for value in schema["enum"]]
         elif isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
             pending += choices
         elif isinstance(schema.get("type"), list):
             pending += [{**schema, "type": kind} for kind in schema["type"]]
+        elif "type" not in schema and schema.keys() & {"properties", "items"}:
+            found.append({**schema, "type": "object" if "properties" in schema else "array"})
         else:
             found.append(schema)
     return found or [{}]
@@ -145,6 +151,8 @@ def _value_grammar(rules: Rules, schema: Schema, root: Schema) -> str:
     if _type_of(schema) not in ("string", None):
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         return f"{rules.json({**schema, **definitions})} {literal(_END)}"
+    if "allOf" in schema:
+        raise InvalidRequest("A tool has a parameter with an allOf of several schemas. Merge them.", "tools")
     shortest, longest, pattern = schema.get("minLength", 0), schema.get("maxLength", ""), schema.get("pattern", "")
     if not f"{shortest}{longest}".isdigit() or not isinstance(pattern, str):
         raise InvalidRequest("A tool has a string with an invalid minLength, maxLength or pattern.", "tools")

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import traceback
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -60,9 +61,9 @@ def run_gpu_tests(gpu):
 
 
 def table(title, columns, names, measure, describe, deadline):
-    """The first name is the baseline. Returns whether every row was measured."""
+    """The first name is the baseline. Returns how many rows were measured, were not run, and failed."""
     print(f"\n{title}\n{'':14}" + "".join(f"{column:>{_CELL}}" for column in columns), flush=True)
-    baseline, complete = None, True
+    baseline, outcomes = None, Counter()
     for name in names:
         try:
             if time.monotonic() > deadline:
@@ -70,10 +71,13 @@ def table(title, columns, names, measure, describe, deadline):
             nbytes, seconds = measure(name)
         except (TimeoutError, torch.OutOfMemoryError) as error:
             cells = [f"not run: {type(error).__name__}"]
+            outcomes["not run"] += 1
         except Exception:
             traceback.print_exc()
-            cells, complete = ["FAILED"], False
+            cells = ["FAILED"]
+            outcomes["FAILED"] += 1
         else:
+            outcomes["measured"] += 1
             baseline = seconds if name == names[0] else baseline
             ratios = [f"{base / own:.2f}x" for base, own in zip(baseline, seconds, strict=True)] if baseline else None
             cells = [
@@ -83,7 +87,7 @@ def table(title, columns, names, measure, describe, deadline):
         print(f"{name:14}" + "".join(f"{cell:>{_CELL}}" for cell in cells), flush=True)
         gc.collect()
         torch.cuda.empty_cache()
-    return complete
+    return outcomes
 
 
 def benchmark(gpu, deadline):
@@ -107,7 +111,7 @@ def benchmark(gpu, deadline):
         lambda seconds: f"{seconds * 1e3:.2f} ms",
         deadline,
     )
-    return products and decoding
+    return products + decoding
 
 
 def main(arguments=None):
@@ -125,10 +129,10 @@ def main(arguments=None):
     if INTERPRETED:
         print("Toy sizes: these times mean nothing.")
     passed = options.no_tests or run_gpu_tests(gpu)
-    measured = benchmark(gpu, deadline)
+    rows = benchmark(gpu, deadline)
     tests = "not run" if options.no_tests else "passed" if passed else "FAILED"
-    print(f"\nTests: {tests}. Benchmarks: {'done' if measured else 'FAILED'}.")
-    return int(not (passed and measured))
+    print(f"\nTests: {tests}. Benchmark rows: {', '.join(f'{count} {how}' for how, count in rows.items())}.")
+    return int(not (passed and rows["measured"] and not rows["FAILED"]))
 
 
 if __name__ == "__main__":

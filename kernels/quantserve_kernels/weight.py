@@ -36,7 +36,6 @@ class ActivationScheme:
     """How the checkpoint's maker meant inputs to be rounded. Kernels are free to ignore it."""
 
     dtype: torch.dtype  # int8 or float8_e4m3fn
-    static_scale: float | None = None  # None: scaled per token
     group_size: int | None = None  # per token and this many inputs
 
 

@@ -54,21 +54,21 @@ def test_each_module_is_named_for_its_own_tensors(name, module, shape, format, g
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "is_static", "group_size"),
+    ("name", "dtype", "group_size"),
     [
-        ("ct-w8a8", torch.int8, False, None),
-        ("ct-fp8-block", torch.float8_e4m3fn, False, 128),
-        ("ct-fp8-static-kv", torch.float8_e4m3fn, True, None),
-        ("fp8-block", torch.float8_e4m3fn, False, 128),
-        ("modelopt-fp8", torch.float8_e4m3fn, True, None),
+        ("ct-w8a8", torch.int8, None),
+        ("ct-fp8-block", torch.float8_e4m3fn, 128),
+        ("ct-fp8-static-kv", torch.float8_e4m3fn, None),
+        ("fp8-block", torch.float8_e4m3fn, 128),
+        ("modelopt-fp8", torch.float8_e4m3fn, None),
     ],
 )
-def test_activation_schemes_are_carried(name, dtype, is_static, group_size):
+def test_activation_schemes_are_carried(name, dtype, group_size):
     checkpoint = open_checkpoint(str(TINY / name), download=False)
     scheme = (
         describe_weight(checkpoint, "model.layers.0.mlp.down_proj", (128, 384)).load(range(8), range(384)).activations
     )
-    assert (scheme.dtype, scheme.static_scale is not None, scheme.group_size) == (dtype, is_static, group_size)
+    assert (scheme.dtype, scheme.group_size) == (dtype, group_size)
 
 
 @pytest.mark.parametrize(

@@ -221,11 +221,14 @@ def test_settings_that_show_no_method_ask_for_one(copy):
     assert "Add quant_method" in plan_for(copy("base", colour="red")).problems[0].message
 
 
-def test_static_fp8_under_the_name_that_transformers_gives_its_scale(copy):
+@pytest.mark.parametrize("name", ["input_scale", "activation_scale"])
+def test_a_static_scale_for_inputs_is_accepted_and_never_used(copy, name):
     folder = copy("fp8-block", activation_scheme="static")
     with editing_tensors(folder) as tensors:
-        tensors[f"{MODULE}.activation_scale"] = torch.tensor(0.25)
-    assert plan_for(folder).weights[MODULE].load(*map(range, SHAPE)).activations.static_scale == 0.25
+        tensors[f"{MODULE}.{name}"] = torch.tensor(torch.nan)
+    plans = plan_for(folder), plan_for(TINY / "fp8-block")
+    assert plans[0].problems == []
+    assert len({plan.weights[MODULE].load(*map(range, SHAPE)).activations for plan in plans}) == 1
 
 
 def test_a_tiled_int8_layout_is_found_before_loading(copy):

@@ -13,7 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import torch
@@ -53,10 +53,14 @@ def run_products(ops):
         weight = pack(ops.gpu, random_weight(scheme, 1024, 1024), ops.dtype)
         for tile in matmul.tiles(ops.gpu, weight.form):
             ops.methods.fused(tile, 2).run(x, weight, bias, out)
+        if scheme is SCHEMES["w8a8"]:  # as a quantized head, which gives float32
+            for tile in matmul.tiles(ops.gpu, weight.form):
+                ops.methods.fused(tile, 2).run(x, weight, None, ops.empty(40, 1024, torch.float32))
         vendor.dequantized(ops.gpu, x, weight, bias, out)
         if vendor.takes_8_bit_activations(ops.gpu, weight):
             vendor.eight_bit(ops.gpu, x, weight, bias, ops.empty(40, 2048)[:, :1024])
     kernel_input(ops.gpu, ops.empty(40, 1001), weight)
+    kernel_input(ops.gpu, x, replace(weight, source=ops.gpu.empty(1024, dtype=torch.int32)))
 
 
 def run_attention(ops):
@@ -74,6 +78,7 @@ def run_the_rest(ops):
 
     x, batch = ops.empty(40, 8192), make_batch([(39, 39), (1, 2000)], META)
     ops.embed(batch.slots, x, 0)
+    ops.embed(batch.slots, ops.empty(40, 8192, torch.int8), 0, floats(40))
     ops.add_rms_norm(x, x, floats(8192), 1e-6)
     ops.rms_norm(x.view(40, 64, 128), floats(128), 1e-6)
     ops.silu_mul(x, x)

@@ -6,7 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantserve import Engine
+from quantserve import Engine, QuantServeError
+from quantserve_kernels.cuda import TritonOps, vendor
+from quantserve_kernels.cuda.methods import Methods
+from quantserve_kernels.reference.ops import ReferenceOps
 from tests.support.gpu_inputs import SCHEMES
 from tests.support.gpu_model import Streams, llama_config, random_llama
 
@@ -16,6 +19,7 @@ FAMILIES = [
     "gptq-4bit-actorder",
     "awq-gemm",
     "bnb-nf4-straddle",
+    "bnb-fp4",
     "ct-w8a8",
     "ct-mxfp4",
     "modelopt-nvfp4",
@@ -27,7 +31,7 @@ EVERY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.safetensor
 def engine_for(name, **options):
     small = {"max_num_seqs": 4, "max_model_len": 64, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 2**20}
     device = "cuda" if ON_GPU else "cpu"
-    return Engine(str(FIXTURES / name), device=device, kernels="triton", verify=False, **small | options)
+    return Engine(str(FIXTURES / name), device=device, kernels="triton", **small | {"verify": False} | options)
 
 
 def truth_of(name):
@@ -54,6 +58,30 @@ def test_prefill_and_decode(name, weights_only):
         assert engine._replica.engine.stats.kernel_fallbacks == 0
     assert mean_kl(truth, logprobs) <= 0.01
     assert mean_kl(truth[-1:], logprobs[-1:]) <= 0.01
+
+
+def test_8_bit_activations_cost_no_more_than_on_a_reference_that_rounds_alike(monkeypatch):
+    candidates, pack, linear = Methods.candidates, ReferenceOps.pack, ReferenceOps.linear
+    eight_bit, products = vendor.eight_bit, []
+
+    def pack_with_scheme(ops, weight):
+        packed = pack(ops, weight)
+        packed.rounds_inputs = getattr(weight, "activations", None) is not None
+        return packed
+
+    def round_and_multiply(ops, x, weight, *rest, **named):
+        scale = x.abs().amax(1, keepdim=True) / 127
+        return linear(ops, (x / scale).round() * scale if weight.rounds_inputs else x, weight, *rest, **named)
+
+    monkeypatch.setattr(vendor, "eight_bit", lambda *operands: products.append(eight_bit(*operands)))
+    monkeypatch.setattr(Methods, "candidates", lambda *given: candidates(*given)[-1:])
+    monkeypatch.setattr(ReferenceOps, "pack", pack_with_scheme)
+    monkeypatch.setattr(ReferenceOps, "linear", round_and_multiply)
+    ids, truth = truth_of("ct-w8a8")
+    with engine_for("ct-w8a8") as engine:
+        ours = mean_kl(truth, engine.score(ids))
+    with Engine(str(FIXTURES / "ct-w8a8"), device="cpu", kernels="reference", verify=False) as engine:
+        assert products and ours <= 2 * mean_kl(truth, engine.score(ids))
 
 
 def assert_decodes_as_it_scores(engine, prompts, tokens):
@@ -109,6 +137,14 @@ def test_graphs_decode_exactly_as_eager_steps_do(ops, name):
 def test_a_batch_with_a_profiled_cache(options):
     with engine_for("gptq-4bit", kv_cache_memory_bytes=None, **options) as engine:
         assert_decodes_as_it_scores(engine, [[1, 17, 42] * 6, [5], list(range(9, 30))], 30)
+
+
+@pytest.mark.gpu
+def test_verification_passes_and_catches_a_wrong_kernel(monkeypatch):
+    engine_for("gptq-4bit", verify=True).close()
+    monkeypatch.setattr(TritonOps, "silu_mul", TritonOps.sigmoid_mul)
+    with pytest.raises(QuantServeError, match="diverges is layer 0"):
+        engine_for("gptq-4bit", verify=True)
 
 
 @pytest.mark.gpu

@@ -49,8 +49,9 @@ def test_a_failed_row_fails_the_table_and_a_late_one_is_left_out(capsys):
     def measure(name):
         return 10**9, [1 / {"base": 1, "quick": 2}[name]]
 
-    assert not gpu_check.table("", ["a"], ["base", "broken", "quick"], measure, str, deadline=float("inf"))
-    assert gpu_check.table("", ["a"], ["late"], measure, str, deadline=0)
+    outcomes = gpu_check.table("", ["a"], ["base", "broken", "quick"], measure, str, deadline=float("inf"))
+    assert outcomes == {"measured": 2, "FAILED": 1}
+    assert gpu_check.table("", ["a"], ["late"], measure, str, deadline=0) == {"not run": 1}
     printed = capsys.readouterr().out
     assert "FAILED" in printed and "2 GB/s 2.00x" in printed and "not run" in printed
 

@@ -6,7 +6,7 @@ import torch
 from quantserve_kernels.cuda import TritonOps, matmul, vendor
 from quantserve_kernels.cuda.packing import FORMS, kernel_input
 from quantserve_kernels.ops import Declined
-from quantserve_kernels.weight import ActivationScheme, Codes
+from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
 from tests.support.gpu_inputs import SCHEMES, Scheme, random_weight
 
@@ -116,18 +116,16 @@ def test_dequantizing_in_pieces(ops, monkeypatch):
         assert_near(out, product(x, weight, bias))
 
 
-@pytest.mark.parametrize("static_scale", [None, 0.02])
 @pytest.mark.parametrize(("name", "largest"), [("w8a8", 127), ("fp8", 448)])
 @pytest.mark.parametrize("outputs", [48, 41])
-def test_8_bit_activations_round_as_the_checkpoint_says(ops, name, largest, static_scale, outputs):
+def test_8_bit_activations_are_rounded_row_by_row(ops, name, largest, outputs):
     dtype = SCHEMES[name].activations
     weight = random_weight(SCHEMES[name], outputs, 272)
-    weight = replace(weight, activations=ActivationScheme(dtype, static_scale))
     packed, x, bias = ops.pack(weight), strided(ops, 3, 272), torch.randn(outputs, device=ops.device)
     if not vendor.takes_8_bit_activations(ops.gpu, packed):
         pytest.skip(f"{ops.gpu.name} has no fp8")
     wide = x.float().cpu()  # a GPU's torch divides by multiplying, which rounds differently
-    scale = static_scale or wide.abs().amax(1, keepdim=True) / largest
+    scale = wide.abs().amax(1, keepdim=True) / largest
     scaled = wide / scale
     rounded = scaled.round().clamp(-128, 127) if dtype == torch.int8 else scaled.clamp(-448, 448).to(dtype).float()
     out = ops.empty(3, outputs)

@@ -28,7 +28,7 @@ class Contest:
                 raise RuntimeError("out of resources")
             if name == "dawdles":
                 time.sleep(0.3)
-            result = x.float() @ self.dense.t() * (1.1 if name == "wrong" else 1)
+            result = x.float() @ self.dense.t() * (1.1 if name == "wrong" or (name == "races" and len(x) > 2) else 1)
             written = 299 if name == "forgets" else 300
             out[:, :written] = result[:, :written]
 
@@ -104,10 +104,17 @@ def test_a_cache_that_cannot_be_written_only_warns(ops, tmp_path, caplog):
     assert "XDG_CACHE_HOME" in caplog.text
 
 
-def test_measuring_stops_at_the_deadline(ops, path, caplog):
-    contest = Contest(ops, dawdles=5, quick=3)
-    contest.selector.measure(4096, path, budget_seconds=0.2)
-    assert len(contest.timed) <= 1 and contest.winner(1) == "dawdles"
+def test_a_winner_that_fails_with_more_rows_is_dropped_for_all(ops, path):
+    for _ in "cold", "warm":
+        contest = Contest(ops, slow=5, races=1)
+        contest.selector.measure(4, path)
+        assert [contest.winner(rows) for rows in (1, 2, 4)] == ["slow"] * 3
+
+
+def test_timing_stops_at_the_deadline_and_checking_does_not(ops, path, caplog):
+    contest = Contest(ops, wrong=1, dawdles=5, quick=3)
+    contest.selector.measure(2, path, budget_seconds=0.2)
+    assert not contest.timed and contest.winner(2) == "dawdles"
     assert "Out of time" in caplog.text
 
 

@@ -77,14 +77,19 @@ class Selector:
             for signature, shape in self._shapes.items()
             if below < largest_step and rows * shape.first.shape[0] <= _MOST_RESULTS
         ]
+        self._fall_back(jobs)  # checking comes before timing, which may run out of time
         for signature, rows in jobs:
-            key = f"{signature}, {rows} rows"
+            key = _key(signature, rows)
             found = self._choose(self._shapes[signature], rows, known.get(key), deadline)
             if found is None:
                 log.warning("Out of time for measuring kernels: from %d rows, the choice is a guess.", rows)
                 break
             self._chosen[signature, rows], choices[key] = found
             log.debug("%s: %s", key, choices[key])
+        self._fall_back(jobs)  # a winner may since have failed with more rows
+        for job in jobs:
+            if choice := choices.get(_key(*job)):
+                choices[_key(*job)] = replace(choice, method=self._chosen[job].name)
         if not choices.items() <= known.items():
             write_choices(path, choices)
         slow = sorted((choice.slowdown, key) for key, choice in choices.items() if choice.slowdown > _NOTABLE)
@@ -93,6 +98,19 @@ class Selector:
                 "%d of %d measured products are slower than unquantized ones; the worst is %s, by %.2f times.",
                 len(slow), len(choices), slow[-1][1], slow[-1][0],
             )  # fmt: skip
+
+    def _fall_back(self, jobs: Sequence[tuple[str, int]]) -> None:
+        """Give the best guess that passes its check to each job with no method, or with a dropped one."""
+
+        def lacks_method(job: tuple[str, int]) -> bool:
+            return job not in self._chosen or self._chosen[job].name in self._shapes[job[0]].dropped
+
+        while lacking := list(filter(lacks_method, jobs)):
+            for signature, rows in lacking:
+                shape = self._shapes[signature]
+                guess = self._candidates(shape, rows)[0]
+                if self._works(guess, shape, _Trial(self._gpu, shape, rows)):
+                    self._chosen[signature, rows] = guess
 
     def _candidates(self, shape: _Shape, rows: int) -> list[Method]:
         left = [method for method in self._methods.candidates(shape.first, rows) if method.name not in shape.dropped]
@@ -137,20 +155,21 @@ class Selector:
         return False
 
 
+def _key(signature: str, rows: int) -> str:
+    return f"{signature}, {rows} rows"
+
+
 class _Trial:
     """One product with a known answer."""
 
     def __init__(self, gpu: Gpu, shape: _Shape, rows: int) -> None:
         self._gpu, self._shape, weight = gpu, shape, shape.first
-        scheme, spread = weight.activations, 1.0
-        if scheme and scheme.static_scale:  # stay within the range that the checkpoint expects
-            spread = scheme.static_scale * (127 if scheme.dtype == torch.int8 else 448) / 8
         generator = torch.Generator(gpu.device).manual_seed(0)
-        x = (spread * torch.randn(rows, weight.shape[1], generator=generator, device=gpu.device)).to(weight.dtype)
+        x = torch.randn(rows, weight.shape[1], generator=generator, device=gpu.device).to(weight.dtype)
         truth = shape.truth.to(gpu.device).dequantize()
         self._expected = x.float() @ truth.t()
         norms = truth.norm(dim=1)
-        self._deviation = spread * norms.maximum(norms.mean()) + 1e-5  # float16 cannot hold smaller results
+        self._deviation = norms.maximum(norms.mean()) + 1e-5  # float16 cannot hold smaller results
         self._x = kernel_input(gpu, x, weight)
         self._out = gpu.empty(rows, weight.shape[0], dtype=weight.dtype)
 

@@ -46,9 +46,12 @@ def takes_8_bit_activations(gpu: Gpu, weight: PackedWeight) -> bool:
 
 
 def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, out: Tensor) -> None:
-    """Round x as the checkpoint's scheme says, and multiply by the resident codes themselves."""
+    """Round x to the checkpoint's type, and multiply by the resident codes themselves.
+
+    Each row gets its own scale. A stored one would save little, and a wrong one would clip inputs unnoticed.
+    """
     assert weight.activations is not None
-    dtype, static_scale = weight.activations.dtype, weight.activations.static_scale
+    dtype = weight.activations.dtype
     codes = weight.words.transpose(0, 1).flatten(1).view(dtype)
     rows, outputs = out.shape
     padded_rows = ceil_div(rows, _FEWEST_INT8_ROWS) * _FEWEST_INT8_ROWS if dtype == torch.int8 else rows
@@ -56,7 +59,7 @@ def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, ou
     x_scale = gpu.empty(rows, 1, dtype=torch.float32)
     gpu.launch(
         _round_rows, (rows,),
-        x, rounded, x_scale, static_scale or 0.0, x.shape[1], codes.shape[1], x.stride(0),
+        x, rounded, x_scale, x.shape[1], codes.shape[1], x.stride(0),
         ADJACENT=adjacent_pairs(gpu), COLUMNS=4 * _COLUMNS, num_warps=8,
     )  # fmt: skip
     if dtype == torch.int8:
@@ -78,20 +81,18 @@ def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, ou
 
 @triton.jit
 def _round_rows(
-    x: tl.tensor, rounded: tl.tensor, x_scale: tl.tensor, static_scale: tl.tensor, width: tl.tensor,
-    padded_width: tl.tensor, x_stride: tl.tensor,
+    x: tl.tensor, rounded: tl.tensor, x_scale: tl.tensor, width: tl.tensor, padded_width: tl.tensor,
+    x_stride: tl.tensor,
     ADJACENT: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also puts the columns in the order that `packing` gave the weight's."""
     row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     x += row * x_stride
     is_int8: tl.constexpr = rounded.dtype.element_ty == tl.int8
-    scale = tl.cast(static_scale, tl.float32)
-    if static_scale == 0:
-        largest = tl.zeros((COLUMNS,), tl.float32)
-        for first in range(0, width, COLUMNS):
-            largest = tl.maximum(largest, tl.abs(load(x + first + offsets, first + offsets < width)))
-        scale = tl.div_rn(tl.maximum(tl.max(largest), 1e-20), 127.0 if is_int8 else E4M3_MAX)
+    largest = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(0, width, COLUMNS):
+        largest = tl.maximum(largest, tl.abs(load(x + first + offsets, first + offsets < width)))
+    scale = tl.div_rn(tl.maximum(tl.max(largest), 1e-20), 127.0 if is_int8 else E4M3_MAX)
     tl.store(x_scale + row, scale)
     for first in range(0, padded_width, COLUMNS):
         values = tl.div_rn(load(x + first + offsets, first + offsets < width), scale)

@@ -14,7 +14,7 @@ from quantserve.formats.scaled import (
     Activations,
     ScaledWeight,
     Scales,
-    claim_input_scale,
+    skip_input_scale,
     summary,
 )
 
@@ -125,7 +125,8 @@ def _activations(module: Module, inputs: dict[str, Any]) -> Activations | None:
         return None
     group_size = inputs.get("group_size")
     dtype = "float8_e4m3fn" if _word(inputs, "type") == "float" else "int8"
-    return Activations(dtype, claim_input_scale(module), group_size if type(group_size) is int else None)
+    skip_input_scale(module)
+    return Activations(dtype, group_size if type(group_size) is int else None)
 
 
 def _scheme_for(module: Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from quantserve.formats.scaled import (
     Activations,
     ScaledWeight,
     Scales,
-    claim_input_scale,
+    skip_input_scale,
     summary,
 )
 
@@ -25,6 +25,7 @@ def describe(module: Module) -> ScaledWeight | None:
     suffix = "weight_scale_inv" if inverse else "weight_scale"
     scales = Scales.claim(module, suffix, FLOATS + POWERS_OF_TWO, block=block or USUAL_BLOCK)
     group_size = scales.columns if scales.columns < module.shape[1] else None
-    activations = Activations("float8_e4m3fn", claim_input_scale(module), group_size)
+    skip_input_scale(module)
+    activations = Activations("float8_e4m3fn", group_size)
     name = "modelopt-fp8" if module.method == "modelopt" else "fp8"
     return ScaledWeight(**summary(module, name, 8, scales), codes=codes, activations=activations)

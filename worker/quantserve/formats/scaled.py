@@ -61,7 +61,6 @@ class Scales:
 @dataclass(frozen=True)
 class Activations:
     dtype: str  # torch's name
-    scale: TensorInfo | None = None
     group_size: int | None = None
 
 
@@ -160,8 +159,7 @@ class ScaledWeight(StoredWeight):
 
         if self.activations is None:
             return None
-        scale = float(self._scalar(self.activations.scale)) if self.activations.scale else None
-        return ActivationScheme(getattr(torch, self.activations.dtype), scale, self.activations.group_size)
+        return ActivationScheme(getattr(torch, self.activations.dtype), self.activations.group_size)
 
     def _scalar(self, info: TensorInfo) -> Tensor:
         return self.checkpoint.read(info).float().reshape(())
@@ -175,9 +173,10 @@ def summary(module: Module, format: str, bits: int, scales: Scales, zeros: Tenso
     return common | {"bits": bits, "scales": scales, "zeros": zeros}
 
 
-def claim_input_scale(module: Module) -> TensorInfo | None:
+def skip_input_scale(module: Module) -> None:
+    """Kernels that round their inputs scale each token by itself."""
     suffix = "activation_scale" if "activation_scale" in module else "input_scale"  # the first is transformers' name
-    return module.claim_if_present(suffix, FLOATS, *SCALAR)
+    module.claim_if_present(suffix, FLOATS, *SCALAR)
 
 
 def _is_block(block: Any) -> bool:

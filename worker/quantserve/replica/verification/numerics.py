@@ -90,7 +90,10 @@ class Numerics:
 
     def _not_finite(self) -> Finding:
         if all(np.isfinite(rows).all() for rows in self._logprobs):
-            cause = "The float32 reference has none, so a value overflowed: try --dtype bfloat16."
+            cause = (
+                "The float32 reference has none, so a value overflowed: try --dtype bfloat16 or, on a GPU without it "
+                "such as a T4, --kernels reference --dtype float32."
+            )
         else:
             cause = "So has the float32 reference: the checkpoint is damaged. Download or quantize it again."
         return Finding("finite logits", "failed", f"The logits hold NaN or infinity. {cause}{self._locate()}")

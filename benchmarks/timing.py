@@ -22,9 +22,9 @@ def random_prompt(length: int) -> list[int]:
 class Stream:
     """A greedy request, submitted at once, and the times at which its tokens came."""
 
-    def __init__(self, engine: TokenEngine, prompt: list[int], tokens: int) -> None:
+    def __init__(self, engine: TokenEngine, prompt: list[int], tokens: int, ends: frozenset[int] = frozenset()) -> None:
         self.times: list[float] = []
-        self.request = Request(prompt, Sampling(tokens, temperature=0), self._deliver)
+        self.request = Request(prompt, Sampling(tokens, temperature=0, stop_token_ids=ends), self._deliver)
         self.started, self._ended = threading.Event(), threading.Event()
         self._error: Exception | None = None
         self.sent = time.perf_counter()

@@ -1,6 +1,7 @@
 import pytest
 
 from quantserve.engine.speculation import Pacer, StepCosts, look_up
+from quantserve.replica.assemble import timed_rows
 
 # One row is bound by memory, and from eight on each row costs its share of arithmetic.
 COSTS = StepCosts([1, 4, 8, 32], [0.040, 0.044, 0.060, 0.230], [0.004, 0.005, 0.007, 0.022])
@@ -33,3 +34,10 @@ def test_it_backs_off_when_drafts_are_rejected_and_later_tries_again():
     lengths = [pacer.length(1, 1) for _ in range(500)]
     assert not any(lengths[:50])
     assert lengths[-1] > 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("drafts", [1, 2, 4])
+def test_a_replica_with_one_seat_learns_that_rows_are_nearly_free(device, drafts):
+    rows = timed_rows(device, drafts + 1)
+    assert Pacer(StepCosts(rows, [0.04] * len(rows), [0.002] * len(rows)), drafts).length(1, 1) == drafts

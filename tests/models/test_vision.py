@@ -45,6 +45,16 @@ def test_preprocessing(seeing, size, mode):
     np.testing.assert_allclose(patches, truth["pixel_values"], atol=1e-5)
 
 
+@pytest.mark.parametrize("most_tokens", [7, 10**6])
+def test_the_trial_image_is_as_large_as_any(seeing, most_tokens):
+    ranks = ThreadedRanks(plan_for(seeing[0]))
+    images = ranks.plan.vision.images
+    real, _ = images.preprocess(noise_image(900, 900))
+    patches, (rows, columns) = images.largest(most_tokens)
+    assert min(len(real), 4 * most_tokens) <= len(patches) < 8 * min(len(real) // 4, most_tokens)
+    assert len(ranks.on_stage(0, lambda rank: rank.encode_image(patches, (rows, columns)))) == rows * columns
+
+
 def test_a_sliver_is_refused(seeing):
     with pytest.raises(InvalidRequest, match="402x2"):
         plan_for(seeing[0]).vision.images.preprocess(noise_image(402, 2))

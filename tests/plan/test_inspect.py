@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from quantserve.cli.main import main
+from quantserve.plan import make_plan
 from tests.support import real_sizes
 from tests.support.checkpoints import editing_tensors, random_llama, write_checkpoint
 from tests.support.encoders import bnb_nf4
@@ -52,9 +53,9 @@ def test_json(inspect):
 def test_tables_show_each_modules_format(inspect, tmp_path):
     write_checkpoint(tmp_path, random_llama(), bnb_nf4(double=False), per_module={r"1\.mlp\.up_proj": None})
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
-    code, text = inspect(tmp_path, "--device-memory", "1Gi")
+    code, text = inspect(tmp_path, "--device-memory", "2Gi")
     rows = [line.split() for line in text.splitlines() if "up_proj" in line]
-    assert code == 0 and "LlamaForCausalLM" in text and "It fits in 1.0 GiB" in text
+    assert code == 0 and "LlamaForCausalLM" in text and "It fits in 2.0 GiB" in text
     assert [(row[1], row[-1]) for row in rows] == [("0", "4.51"), ("1", "16.00")]
     assert "no_chat_template" not in text
 
@@ -81,7 +82,7 @@ def test_the_smallest_layout_fits_and_none_smaller_does(inspect, seventy_b):
     code, report = inspect(*flags)
     assert (code, [problem["code"] for problem in report["problems"]]) == (1, ["does_not_fit"])
     tensor, pipeline = report["fit"]["smallest_layout"].values()
-    assert tensor * pipeline == 3  # 37 GiB of weights and 2.5 of cache, in 14.4 a device
+    assert tensor * pipeline == 4  # 37 GiB of weights and 2.5 of cache, in 14.4 a device less 2 to work in
     code, report = inspect(*flags, "-tp", tensor, "-pp", pipeline)
     fullest = report["plan"]["ranks"][0]
     assert code == 0
@@ -89,6 +90,26 @@ def test_the_smallest_layout_fits_and_none_smaller_does(inspect, seventy_b):
         8192 <= report["fit"]["cache_tokens"] < (14.4 * 2**30 - fullest["weight_bytes"]) / fullest["kv_bytes_per_token"]
     )
     assert inspect(*flags, "-tp", 2)[0] == inspect(*flags, "-pp", 2)[0] == 1
+    assert inspect(*flags, "--devices-per-node", 2)[1]["fit"]["smallest_layout"] == {"tensor": 2, "pipeline": 2}
+
+
+@pytest.mark.parametrize(("memory", "downloads"), [("80Gi", True), ("16Gi", True), ("1Gi", False)])
+def test_only_what_can_fit_is_downloaded(inspect, seventy_b, monkeypatch, memory, downloads):
+    asked = []
+
+    def plan_without_downloading(options, download=False):
+        asked.append(download)
+        return make_plan(options)
+
+    monkeypatch.setattr("quantserve.cli.inspect.make_plan", plan_without_downloading)
+    inspect(seventy_b, "--json", "--download", "--device-memory", memory)
+    assert any(asked) == downloads
+
+
+@pytest.mark.parametrize(("memory", "flags"), [("1Gi", []), ("4Gi", ["--kv-cache-memory-bytes", "3Gi"])])
+def test_what_serve_sets_aside_on_a_gpu_counts(inspect, memory, flags):
+    flags = f"{TINY}/base", "--json", "--device-memory", memory, *flags
+    assert (inspect(*flags, "--device", "cpu")[0], inspect(*flags)[0]) == (0, 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")

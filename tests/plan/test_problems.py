@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import editing_json, editing_tensors, random_llama, write_checkpoint
+from tests.support.fixtures import TINY
 from tests.support.threaded_ranks import plan_for
 from tests.support.tiny_models import edit_config, save_tiny_model
 
@@ -153,6 +154,14 @@ def test_the_vocabulary_of_a_draft(folder, tmp_path, words, specials, vocab_size
         assert code == "draft_vocabulary" and difference in message
     else:
         assert (plan.problems, len(plan.draft.ranks), plan.draft.max_model_len) == ([], 1, 512)
+
+
+@pytest.mark.parametrize(("name", "own", "bits"), [("base", None, 4), ("base", "int8", 8), ("ct-w8a8", None, 8)])
+def test_an_unquantized_draft_is_rounded_as_the_target_is(name, own, bits):
+    config = {"model": str(TINY / name), "quantization": own}
+    plan = plan_for(TINY / "base", quantization="int4", speculative_config=config)
+    assert plan.problems == []
+    assert int(plan.draft.weights["model.layers.0.mlp.down_proj"].bits_per_weight) == bits
 
 
 def test_the_problems_of_a_draft_are_the_plans(folder, tmp_path):

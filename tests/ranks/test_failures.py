@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -10,7 +12,9 @@ import pytest
 
 from quantserve import Engine
 from quantserve.errors import RankFailure
+from quantserve.replica import lifecycle
 from tests.support.fixtures import QUICK, TINY, layout
+from tests.support.scripted import eventually
 from tests.support.serve_process import serve_process
 from tests.support.tiny_models import save_tiny_model
 
@@ -116,3 +120,19 @@ def test_ctrl_c_cuts_a_drain_short(flags):
         with pytest.raises(openai.APIError, match="shut down"):
             list(stream)
         assert server.process.wait(30) == 0
+
+
+def test_the_liveness_probe_fails_only_while_a_step_is_stuck(monkeypatch):
+    monkeypatch.setattr(lifecycle, "_STUCK_SECONDS", 1)
+    with Engine(TINY / "base", device="cpu", **QUICK) as engine:
+        leader = SimpleNamespace(_replica=None)
+
+        def answers(status):
+            eventually(lambda: lifecycle._Leader._live(leader)[0] == status)
+
+        answers(200)  # still loading
+        leader._replica, freed = engine._replica, threading.Event()
+        monkeypatch.setattr(engine._replica.engine._core, "turn", lambda: freed.wait(30))
+        answers(500)
+        freed.set()
+        answers(200)

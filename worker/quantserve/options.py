@@ -24,7 +24,7 @@ class Speculation:
     num_speculative_tokens: int = option(4, "The most drafts a step.", minimum=1, maximum=32)
     model: str | None = option(None, "The draft model.", parse=os.fspath)
     revision: str | None = option(None, "Its branch, tag or commit.")
-    quantization: str | None = option(None, "How to quantize it while loading.")
+    quantization: str | None = option(None, "How to quantize it while loading. Default: as --quantization says.")
     draft_tensor_parallel_size: int = option(1, "A draft runs whole on one rank.", minimum=1, maximum=1)
     prompt_lookup_min: int = option(2, "The shortest n-gram to look up.", minimum=1)
     prompt_lookup_max: int = option(4, "The longest.", minimum=1)

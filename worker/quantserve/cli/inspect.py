@@ -29,7 +29,8 @@ class InspectOptions:
     device_memory: int | None = option(
         None, "Say whether it fits devices of this size, such as 80Gi.", minimum=1, parse=parse_size
     )
-    download: bool = option(False, "Also fetch the model, tokenizer and draft, if their headers are sound.")
+    devices_per_node: int = option(8, "The most tensor ranks that the smallest layout may have.", minimum=1)
+    download: bool = option(False, "Also fetch the model, tokenizer and draft, if they are sound and can fit.")
 
 
 @with_options
@@ -38,11 +39,13 @@ def inspect(
 ) -> None:
     """Check a checkpoint and plan its shards from headers alone. Takes the flags of serve."""
     plan = make_plan(engine)
-    if options.download and not plan.problems:
+    fit = None
+    if options.device_memory and plan.ranks:
+        fit = assess_fit(plan, options.device_memory, options.devices_per_node)
+    if options.download and not plan.problems and (not fit or fit.fits or fit.smallest_layout):
         plan = make_plan(engine, download=True)
     tokenizer_commit = _check_text_files(plan, has_own_template=bool(chat.chat_template))
-    fit = assess_fit(plan, options.device_memory) if options.device_memory and plan.ranks else None
-    if fit and not fit.fits:
+    if fit and plan.ranks and not fit.fits:
         plan.problems.append(fit_problem(plan, fit))
 
     if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):

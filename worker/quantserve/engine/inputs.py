@@ -51,6 +51,7 @@ class InputBuffers:
         self._arrays = [part.numpy() for part in self._host.split(lengths)]
         self._tensors = self._resident.split(lengths)
         self._tables = self._arrays.pop().reshape(sequences, self._table_width)
+        self._written: list[list[int]] = [[] for _ in range(sequences)]
 
     def view(self, rows: int, sequences: int, longest_query: int) -> ModelInputs:
         tokens, positions, slots, state_writes, starts, lengths, state_reads, tables = self._tensors
@@ -90,7 +91,8 @@ class InputBuffers:
             starts.append(len(tokens))
             lengths.append(end)
             state_reads.append(first_slot + work.state if start else -1)
-            self._tables[index, : len(blocks)] = blocks
+            if blocks != self._written[index]:  # comparing lists is far quicker than converting one
+                self._tables[index, : len(blocks)] = self._written[index] = list(blocks)
         starts += range(len(tokens) + 1, len(tokens) + padding + 1)
         for values, filler in (
             (tokens, 0),

@@ -107,7 +107,12 @@ def _plan_draft(plan: Plan, speculation: Speculation, download: bool) -> None:
         language_model_only=True,
         speculative_config=None,
     )
-    draft = plan.draft = make_plan(options, download=download)
+    draft = make_plan(options, download=download)
+    if plan.options.quantization and not (speculation.quantization or draft.problems):
+        # A draft pays by being small, and rounding it cannot change the output. A quantized one refuses this.
+        rounded = make_plan(replace(options, quantization=plan.options.quantization), download=download)
+        draft = draft if rounded.problems else rounded
+    plan.draft = draft
     draft.max_model_len = plan.max_model_len  # past its own limit a draft only guesses worse
     for found, ours in ((draft.problems, plan.problems), (draft.warnings, plan.warnings)):
         ours += [Problem(each.code, f"The draft model {options.model}: {each.message}") for each in found]

@@ -8,8 +8,10 @@ from quantserve.errors import Problem
 from quantserve.models.spec.model import ModelSpec
 from quantserve.plan.plan import Plan, RankPlan, lay_out
 
+CUDA_GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
+CUDA_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
+_BYTES_A_LOGIT = 32  # top-p sorts them
 _MOST_DEVICES = 64
-_MOST_TENSOR_RANKS = 8  # beyond one node's GPUs, stages serve better
 _USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cache, but less than this is no fit
 _USUAL_STEP_TOKENS = 2048
 
@@ -30,14 +32,19 @@ def kv_bytes_per_token(plan: Plan, elements: int) -> int:
     return elements * (1 if plan.options.kv_cache_dtype == "fp8" else plan.dtype_bytes)
 
 
-def assess_fit(plan: Plan, device_memory: int) -> Fit:
+def assess_fit(plan: Plan, device_memory: int, devices_per_node: int) -> Fit:
     needed = plan.options.max_model_len or min(plan.max_model_len, _USEFUL_CONTEXT)
     budget = int(device_memory * plan.options.gpu_memory_utilization)
-    return Fit(device_memory, _cache_tokens(plan, plan.ranks, budget), needed, _smallest_layout(plan, budget, needed))
+    if plan.options.device != "cpu":
+        budget -= CUDA_CONTEXT_BYTES + (0 if plan.options.enforce_eager else CUDA_GRAPH_BYTES)
+    smallest = _smallest_layout(plan, budget, needed, devices_per_node)
+    return Fit(device_memory, _cache_tokens(plan, plan.ranks, budget), needed, smallest)
 
 
 def fit_problem(plan: Plan, fit: Fit) -> Problem:
     remedy = "Use larger devices, a shorter --max-model-len or a more quantized checkpoint"
+    if plan.options.kv_cache_memory_bytes:
+        remedy = f"Change --kv-cache-memory-bytes. {remedy}"
     if fit.smallest_layout:
         remedy = "Use --tensor-parallel-size {} --pipeline-parallel-size {}".format(*fit.smallest_layout)
     return Problem(
@@ -56,11 +63,12 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def _smallest_layout(plan: Plan, budget: int, needed_tokens: int) -> tuple[int, int] | None:
+def _smallest_layout(plan: Plan, budget: int, needed_tokens: int, devices_per_node: int) -> tuple[int, int] | None:
+    """Tensor ranks stay within a node. Beyond it, stages serve better."""
     model = plan.model
     total = model.weight_bytes + needed_tokens * kv_bytes_per_token(plan, model.kv_elements_per_token)
     for devices in range(max(total // max(budget, 1), 1), _MOST_DEVICES + 1):
-        for tensor in range(min(devices, _MOST_TENSOR_RANKS, model.most_tensor_ranks), 0, -1):
+        for tensor in range(min(devices, devices_per_node, model.most_tensor_ranks), 0, -1):
             pipeline, left_over = divmod(devices, tensor)
             if left_over or pipeline > len(model.layers):
                 continue
@@ -76,8 +84,11 @@ def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
         held = [rank, *draft] if rank.spec.head else [rank]  # a draft runs beside the head
         free = budget - _workspace_bytes(plan, rank.spec) - sum(r.weight_bytes + r.state_bytes_per_slot for r in held)
         per_token = kv_bytes_per_token(plan, sum(r.kv_elements_per_token for r in held))
-        if per_token or free < 0:
-            room.append(max(min(free, plan.options.kv_cache_memory_bytes or free), 0) // max(per_token, 1))
+        cache = plan.options.kv_cache_memory_bytes or max(free, 0)
+        if cache > free:
+            room.append(0)
+        elif per_token:
+            room.append(cache // per_token)
     return min(room, default=plan.max_model_len)
 
 
@@ -85,4 +96,6 @@ def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
     """An estimate of the largest step's activations and logits."""
     tokens = plan.options.max_num_batched_tokens or min(plan.max_model_len, _USUAL_STEP_TOKENS)
     activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * plan.dtype_bytes
-    return activations + (8 * plan.options.max_num_seqs * spec.vocab_size if spec.head else 0)
+    drafts = plan.options.speculative_config.num_speculative_tokens if plan.options.speculative_config else 0
+    samples = min(plan.options.max_num_seqs * (drafts + 1), tokens) if spec.head else 0
+    return activations + _BYTES_A_LOGIT * samples * spec.vocab_size

@@ -22,14 +22,12 @@ from quantserve.engine.step import Capacity, StepResult, Work
 from quantserve.errors import OptionError, OutOfMemory
 from quantserve.plan import Plan
 from quantserve.plan.load import load_model
+from quantserve.plan.memory import CUDA_CONTEXT_BYTES, CUDA_GRAPH_BYTES
 from quantserve.plan.reference import reference_logprobs
 from quantserve.ranks import host
 from quantserve.ranks.capacity import Room
 from quantserve_kernels.backends import create_ops
 from quantserve_kernels.ops import Unusable
-
-_GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
-_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
 
 
 class Rank:
@@ -156,8 +154,8 @@ class Rank:
         gc.collect()
         torch.cuda.empty_cache()
         # All sequences share a few blocks and one seat: only the memory matters, not the answer.
-        count = wanted.seats
-        lengths = [min(wanted.step_tokens - count + 1, wanted.max_model_len)] + [1] * (count - 1)
+        with_drafts = min(wanted.draft_tokens + 1, wanted.step_tokens // wanted.seats, wanted.max_model_len)
+        lengths = [with_drafts] * wanted.seats
         while (spare := wanted.step_tokens - sum(lengths)) and min(lengths) < wanted.max_model_len:
             lengths[lengths.index(min(lengths))] = min(min(lengths) + spare, wanted.max_model_len)
         blocks = list(range(blocks_for(max(lengths))))
@@ -167,14 +165,17 @@ class Rank:
         with _advising("in a trial step", "Lower --max-num-batched-tokens or --max-num-seqs, or add GPUs"):
             runner = self._make_runner(small, graphs=False, runs_ahead=False)
             runner.launch(works)
-            torch.cuda.synchronize()
+        if vision := self._share.spec.vision:
+            with _advising("encoding a trial image", "Lower --max-model-len, or use --language-model-only"):
+                self._model.encode_image(*vision.images.largest(wanted.max_model_len))
+        torch.cuda.synchronize()
         # The allocator still holds the step's peak, so the driver's count includes it.
         free, total = torch.cuda.mem_get_info(self._device)
-        ours = self._free_at_start - free + _CONTEXT_BYTES
+        ours = self._free_at_start - free + CUDA_CONTEXT_BYTES
         del runner
         torch.cuda.empty_cache()
         allowed = int(total * self._plan.options.gpu_memory_utilization) - ours
-        return max(0, min(allowed, free) - (0 if self._plan.options.enforce_eager else _GRAPH_BYTES))
+        return max(0, min(allowed, free) - (0 if self._plan.options.enforce_eager else CUDA_GRAPH_BYTES))
 
     def _dtype(self) -> torch.dtype:
         options = self._plan.options

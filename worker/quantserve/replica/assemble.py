@@ -56,8 +56,13 @@ def runs_ahead(plan: Plan, device: str) -> bool:
     return device == "cuda" and plan.pipeline == 1 and plan.options.speculative_config is None
 
 
+def timed_rows(device: str, most: int) -> list[int]:
+    """`most` is among them: from one row alone, a second would seem to cost as much as the first."""
+    return sorted({min(rows, most) for rows in _TIMED_ROWS[device]})
+
+
 def _time_steps(ranks: Ranks, capacity: Capacity, device: str) -> StepCosts:
-    sizes = [rows for rows in _TIMED_ROWS[device] if rows <= capacity.step_sequences]
+    sizes = timed_rows(device, capacity.step_sequences)
     target, draft = [], []
     for rows in sizes:
         trials = [ranks.call("time_step", rows)[-1] for _ in range(3)]

@@ -47,6 +47,16 @@ class ImageSpec:
             return math.ceil(height * grow / side), math.ceil(width * grow / side)
         return rows, columns
 
+    def largest(self, most_tokens: int) -> tuple[ndarray, tuple[int, int]]:
+        """What `preprocess` gives for a blank picture that is as large as any can be."""
+        import numpy as np
+
+        tokens = max(1, min(most_tokens, self.max_pixels // (self.patch_size * self.merge_size) ** 2))
+        rows = math.isqrt(tokens)
+        columns = math.ceil(tokens / rows)
+        shape = rows * columns * self.merge_size**2, 3 * self.frames * self.patch_size**2
+        return np.zeros(shape, np.float32), (rows, columns)
+
     def preprocess(self, image: Image) -> tuple[ndarray, tuple[int, int]]:
         """float32 [patches, channels * frames * patch_size ** 2], token by token, and the grid of tokens."""
         import numpy as np

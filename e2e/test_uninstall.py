@@ -1,4 +1,4 @@
-"""Runs last, by its name: a reinstall gives the gateway a new address and new client keys."""
+"""Runs last, by its name: a reinstall gives the gateway a new address."""
 
 from openai import OpenAI
 
@@ -8,7 +8,7 @@ from e2e.support.load import Load
 
 def test_models_survive_an_uninstall_and_a_reinstall_for_one_namespace(release, deploy):
     model = deploy("survivor").await_settled()
-    before = model.pods()
+    before, key = model.pods(), release.api_key
     run("helm", "uninstall", "quantserve", "--namespace", SYSTEM)
     wait_for("the release to go", lambda: not release.pods("operator") + release.pods("gateway"))
     assert model.pods() == before
@@ -19,7 +19,7 @@ def test_models_survive_an_uninstall_and_a_reinstall_for_one_namespace(release, 
         for request, answer in [(("list", "pods"), "yes"), (("list", "pods", "-A"), "no"), (("get", "secrets"), "no")]:
             assert kubectl("auth", "can-i", *request, account, check=False).stdout.strip() == answer
 
-    client = OpenAI(base_url=f"http://{release.cluster_ip}:8000/v1", api_key=release.api_key, max_retries=0)
+    client = OpenAI(base_url=f"http://{release.cluster_ip}:8000/v1", api_key=key, max_retries=0)
     with client, Load(client, "survivor") as load:
         load.check()
         model.patch(engine={"maxNumSeqs": 8})

@@ -2,7 +2,7 @@
 # build.sh build|push: build the images, push them if asked, and print the Helm command that uses them.
 #
 #   REGISTRY         where they go, such as registry.example.com/team (needed to push)
-#   TAG              default: the package's version
+#   TAG              default: the package's version and the commit; the bare version is then moved to this build too
 #   TARGETS          default: "control cpu cuda"
 #   BASE_IMAGE       default: the Dockerfile's
 #   TORCH_CPU_INDEX  a package index with torch's CPU build, for a much smaller cpu image
@@ -33,7 +33,12 @@ action=${1:-}
 
 registry=${REGISTRY:-localhost}
 registry=${registry%/}
-tag=${TAG:-$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)}
+version=$(sed -n 's/^version = "\(.*\)"$/\1/p' pyproject.toml)
+# A new tag for new code: under an old one an upgrade changes nothing, and a revision's pods could differ.
+commit=$(git describe --always --exclude '*' --dirty="-$(date +%s)" 2>/dev/null || date +%s)
+tag=${TAG:-$version-$commit}
+tags=("$tag")
+[[ -n ${TAG:-} ]] || tags+=("$version") # the chart's default
 read -ra targets <<<"${TARGETS:-control cpu cuda}"
 for target in "${targets[@]}"; do
     [[ $target =~ ^(control|cpu|cuda)$ ]] || fail "TARGETS may hold control, cpu and cuda, not $target."
@@ -48,10 +53,12 @@ build=("$builder" build)
 build+=(${BUILD_FLAGS:-})
 
 for target in "${targets[@]}"; do
-    image=$registry/quantserve-$target:$tag
-    echo "Building $image" >&2
-    "${build[@]}" --target "$target" --tag "$image" .
-    [[ $action == build ]] || "$builder" push "$image"
+    images=("${tags[@]/#/$registry/quantserve-$target:}")
+    echo "Building ${images[0]}" >&2
+    "${build[@]}" --target "$target" "${images[@]/#/--tag=}" .
+    for image in "${images[@]}"; do
+        [[ $action == build ]] || "$builder" push "$image"
+    done
 done
 
 if [[ $action == push ]]; then
@@ -62,6 +69,6 @@ fi
 cat <<EOM
 
   helm upgrade --install quantserve charts/quantserve --namespace quantserve --create-namespace \\
-    --set image.registry=$registry --set-string image.tag=$tag
+    --reset-then-reuse-values --set image.registry=$registry --set-string image.tag=$tag
 
 EOM

@@ -20,6 +20,8 @@ networkPolicy:
 operator:
   # Inspect Jobs that may run at once.
   maxInspections: 4
+  # Of each inspect Job, which requests 100m and 256Mi by default. Set limits where a ResourceQuota demands them.
+  inspectResources: {}
   resources:
     requests: {cpu: 50m, memory: 192Mi}
     limits: {memory: 512Mi}
@@ -27,8 +29,8 @@ operator:
   tolerations: []
 
 workers:
-  # Merged into every worker and inspect pod, below the model's own podTemplate: the place for a hub mirror, a proxy
-  # or a private CA. It is trusted, and changing it restarts nothing.
+  # Merged into every worker, below the model's own podTemplate: the place for a hub mirror, a proxy or a private CA.
+  # Inspect pods get it too, without labels and resources. It is trusted, and changing it restarts nothing.
   podTemplate: {}
   # What a QuantModel's podTemplate may ask for, beyond the `restricted` Pod Security level.
   allow:

@@ -68,7 +68,7 @@ def _group(name: str, pods: list[Object], cordoned_nodes: Collection[str], now: 
         name=name,
         revision=pods[0]["metadata"]["labels"][REVISION],
         phase=phase,
-        since=pod_state.created(pods[0]) if phase == Phase.PENDING else max(map(_placed, pods)),
+        since=pod_state.created(pods[0]) if phase == Phase.PENDING else max(map(pod_state.placed, pods)),
         trouble=trouble,
         served=served,
         cordoned=any(pod["spec"].get("nodeName") in cordoned_nodes and _heeds_cordons(pod) for pod in pods),
@@ -94,17 +94,12 @@ def _phase(pods: list[Object], served: bool, now: datetime) -> tuple[Phase, Caus
         message = f"Pod {unready[0]['metadata']['name']} on {unready[0]['spec']['nodeName']} stopped answering."
         return Phase.FAILED, Cause(reason="Unresponsive", message=message)
     unplaced = [pod for pod in pods if "nodeName" not in pod["spec"]]
-    trouble = next(filter(None, map(pod_state.obstacle, unplaced or pods)), None)
+    trouble = next(filter(None, (pod_state.obstacle(pod, now) for pod in unplaced or pods)), None)
     return Phase.PENDING if unplaced else Phase.STARTING, trouble
 
 
 def _size(pod: Object) -> int:
     return next(int(each["value"]) for each in main_container(pod)["env"] if each["name"] == "QUANTSERVE_GROUP_SIZE")
-
-
-def _placed(pod: Object) -> datetime:
-    placed = pod_state.condition(pod, "PodScheduled").get("lastTransitionTime")
-    return datetime.fromisoformat(placed) if placed else pod_state.created(pod)
 
 
 def _finished(pod: Object) -> datetime:

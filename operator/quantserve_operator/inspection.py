@@ -6,6 +6,7 @@ import asyncio
 from collections import defaultdict
 from datetime import datetime, timedelta
 
+from quantserve.errors import CheckpointError, Problem
 from quantserve.kube import PODS, ApiError, Kube, Object
 from quantserve_operator import pod_state
 from quantserve_operator.builders import command
@@ -21,15 +22,6 @@ from quantserve_operator.status import Revision
 # A Job keeps others waiting only so long: it may be stuck, or on a long download.
 _START_TIME = timedelta(seconds=60)
 _TURN = timedelta(minutes=10)
-PROBLEM_REASONS = {
-    "model_not_found": "ModelNotFound",
-    "revision_not_found": "RevisionNotFound",
-    "hub_token_missing": "HubTokenMissing",
-    "hub_licence_not_accepted": "HubLicenceNotAccepted",
-    "hub_unreachable": "HubUnreachable",
-    "disk_full": "DiskFull",
-    "does_not_fit": "DoesNotFit",
-}
 _RUNNING = Finding("Unknown", "Inspecting", "A Job is checking the checkpoint.")
 _QUEUED = Finding("Unknown", "Inspecting", "Waiting for other inspections to finish.")
 
@@ -51,7 +43,7 @@ class Inspections:
             check_pod_template(model.template, self._settings.allow)
             command.check_extra_args(model.template)
             one_node = await self._check_claims(model)
-            summary = await self._summary(model, now)
+            summary = await self._summary(model, one_node, now)
             if not isinstance(summary, Finding):
                 return pin(model, summary, self._settings, one_node)
         except SpecError as error:
@@ -80,8 +72,8 @@ class Inspections:
                 raise SpecError("ClaimNotShared", f"{problem} Use a ReadWriteMany claim.")
         return one_node
 
-    async def _summary(self, model: Model, now: datetime) -> Object | Finding:
-        wanted = inspect_job(model, self._settings)
+    async def _summary(self, model: Model, one_node: bool, now: datetime) -> Object | Finding:
+        wanted = inspect_job(model, self._settings, one_node)
         key = Key.of(wanted)
         self._waiting[key].add(model.key)
         job = await self._kube.get(JOBS, *key)
@@ -97,7 +89,7 @@ class Inspections:
             return summary
         elif pod_state.ending(pod) is not None:
             raise SpecError("InspectionFailed", pod_state.cause_of_death(pod).message)
-        elif obstacle := pod_state.obstacle(pod):
+        elif obstacle := pod_state.obstacle(pod, now):
             return Finding("Unknown", obstacle.reason, obstacle.message)
         return _RUNNING
 
@@ -141,8 +133,8 @@ def pin(model: Model, summary: Object, settings: Settings, one_node: bool) -> Re
     if free_layout and summary.get("smallest_layout") and set(codes) <= {"does_not_fit"}:
         layout = summary["smallest_layout"]
     elif not summary["ok"]:
-        reason = next((PROBLEM_REASONS[code] for code in codes if code in PROBLEM_REASONS), "InvalidCheckpoint")
-        raise SpecError(reason, " ".join(problem["message"] for problem in problems))
+        error = CheckpointError(Problem(**problem) for problem in problems)
+        raise SpecError(error.reason, str(error).replace("\n", " "))
 
     ranks = layout["tensor"] * layout["pipeline"]
     formats = summary["formats"]

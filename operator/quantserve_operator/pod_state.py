@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from quantserve.kube import Object
 from quantserve_operator.builders.overlay import CONTAINER
 from quantserve_operator.status import Cause
 
+SLOW_START = "PodSlowToStart"
+
+_USUAL_START = timedelta(seconds=90)
 _MESSAGE_LENGTH = 1500
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
@@ -24,6 +27,11 @@ def is_ready(pod: Object) -> bool:
 
 def created(body: Object) -> datetime:
     return datetime.fromisoformat(body["metadata"]["creationTimestamp"])
+
+
+def placed(pod: Object) -> datetime:
+    moment = condition(pod, "PodScheduled").get("lastTransitionTime")
+    return datetime.fromisoformat(moment) if moment else created(pod)
 
 
 def ending(pod: Object) -> Object | None:
@@ -59,7 +67,7 @@ def cause_of_death(pod: Object) -> Cause:
     return Cause(reason="PodFailed", message=f"Pod {name} {how}. {ended.get('message', '')[-_MESSAGE_LENGTH:]}".strip())
 
 
-def obstacle(pod: Object) -> Cause | None:
+def obstacle(pod: Object, now: datetime) -> Cause | None:
     """What keeps a pod from starting, if it is more than time."""
     name = pod["metadata"]["name"]
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
@@ -72,6 +80,9 @@ def obstacle(pod: Object) -> Cause | None:
             return Cause(reason="ImagePullFailed", message=f"Pod {name} cannot pull {container['image']}. {advice}")
         if waiting.get("reason", "PodInitializing") not in _NORMAL_WAITS:
             return Cause(reason="PodCannotStart", message=f"Pod {name} cannot start: {waiting.get('message')}")
+    if condition(pod, "PodReadyToStartContainers").get("status") == "False" and now - placed(pod) > _USUAL_START:
+        message = f"Pod {name} cannot mount a volume, or is still pulling its image. See `kubectl describe pod {name}`."
+        return Cause(reason=SLOW_START, message=message)
     return None
 
 

@@ -20,6 +20,7 @@ _NO_ROOM = "NoRoom"
 
 # A revision on trial is given up at once for these reasons, and for others after a few attempts.
 _HOPELESS = {"OutOfMemory", "InvalidOptions", DEADLINE_EXCEEDED, _NO_ROOM}
+_BLAMELESS = {*UNPLACED, "HubUnreachable"}  # never given up for these
 _ATTEMPTS = 3
 _HISTORY = 3
 _STUCK = timedelta(seconds=120)
@@ -53,7 +54,8 @@ def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetim
                 return Cause(
                     reason=DEADLINE_EXCEEDED, message=f"{late} {group.trouble.message if group.trouble else ''}"
                 )
-            if group.phase == Phase.STARTING and age > _STUCK:
+            may_be_pulling = group.trouble and group.trouble.reason == pod_state.SLOW_START
+            if group.phase == Phase.STARTING and age > _STUCK and not may_be_pulling:
                 return group.trouble
         # Each group has its own limit, so that two which hold each other's nodes do not let go together.
         limit = _HALF_PLACED_SECONDS + zlib.crc32(group.name.encode()) % _HALF_PLACED_SECONDS
@@ -102,7 +104,7 @@ def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
 def record_failure(status: Status, revision: Revision, cause: Cause, group: str, now: datetime) -> Failure:
     count = revision.last_failure.count + 1 if revision.last_failure else 1
     revision.last_failure = Failure(reason=cause.reason, message=cause.message, group=group, time=now, count=count)
-    exhausted = cause.reason in _HOPELESS or (count >= _ATTEMPTS and cause.reason not in UNPLACED)
+    exhausted = cause.reason in _HOPELESS or (count >= _ATTEMPTS and cause.reason not in _BLAMELESS)
     wrong = cause.reason == VERIFICATION_FAILED and revision.state == "Unproven"
     if wrong or (exhausted and _on_trial(status, revision.name)):
         revision.state = "Failed"

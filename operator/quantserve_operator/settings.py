@@ -27,6 +27,7 @@ class Settings(Record):
     allow: Allowances = Allowances()
     network_policies: bool = True
     max_inspections: int = 4
+    inspect_resources: Object = Field(default_factory=dict)
     names_config_map: str
     demand_host: str
     worker_key: SecretStr

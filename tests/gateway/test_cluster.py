@@ -100,7 +100,7 @@ async def test_only_ready_leaders_that_the_model_owns_get_requests(discovering):
 @in_loop
 async def test_models_that_cannot_wake_are_not_waited_for(discovering):
     def invalid(generation):
-        return [{"type": "CheckpointValid", "status": "False", "observedGeneration": generation}]
+        return [{"type": "Progressing", "status": "False", "reason": "RolloutFailed", "observedGeneration": generation}]
 
     models = [
         model("new"),

@@ -1,7 +1,9 @@
 """What the image scripts ask of a builder. Building for real takes minutes and a base image."""
 
+import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -27,8 +29,14 @@ def test_push_builds_pushes_and_prints_the_helm_command(build):
     said = build("push", REGISTRY="example.com/team/", TAG="7", BASE_IMAGE="base").stdout
     for target in ("control", "cpu", "cuda"):
         image = f"example.com/team/quantserve-{target}:7"
-        assert f"--build-arg BASE_IMAGE=base --target {target} --tag {image} .\nbuildah push {image}\n" in said
+        assert f"--build-arg BASE_IMAGE=base --target {target} --tag={image} .\nbuildah push {image}\n" in said
     assert "--set image.registry=example.com/team --set-string image.tag=7" in said
+
+
+def test_the_default_tag_names_the_commit_and_the_charts_default_exists_too(build):
+    said = build("push", REGISTRY="r", TARGETS="cpu").stdout
+    unique, plain = re.findall(r"push r/quantserve-cpu:(.*)", said)
+    assert plain == version("quantserve") and unique.startswith(f"{plain}-") and f"image.tag={unique}\n" in said
 
 
 @pytest.mark.parametrize(("variables", "remedy"), [({}, "REGISTRY="), ({"REGISTRY": "a", "TARGETS": "gpu"}, "cuda")])

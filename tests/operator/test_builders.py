@@ -101,6 +101,28 @@ def test_equal_inspections_are_one_job_that_claims_no_gpu():
     assert job()["metadata"]["name"] != job(annotations={RESTARTED_AT: "now"})["metadata"]["name"]
 
 
+def test_a_claim_for_one_node_draws_the_inspection_to_its_workers():
+    chosen = model(cache={"claimName": "disk"}, podTemplate={"spec": {"nodeSelector": {"gpu": "h100"}}})
+    job = inspect_job(chosen, settings(), one_node=True)["spec"]["template"]
+    (pod,) = group_pods(chosen, revision(chosen).model_copy(update={"one_node": True}), "g", settings())
+    for field in "nodeSelector", "tolerations":
+        assert job["spec"][field] == pod["spec"][field]
+    (rule,) = job["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert all(
+        rule["labelSelector"]["matchLabels"].items() <= each["metadata"]["labels"].items() for each in (job, pod)
+    )
+    assert "limits" not in container(job)["resources"]
+
+
+def test_the_inspection_gets_the_charts_limits_the_nodes_size_and_annotations_but_no_network():
+    annotations = {"gke-gcsfuse/volumes": "true", "k8s.v1.cni.cncf.io/networks": "rdma"}
+    chosen = model(accelerator={"memory": "24Gi", "perNode": 2}, podTemplate={"metadata": {"annotations": annotations}})
+    job = inspect_job(chosen, settings(inspect_resources={"limits": {"memory": "2Gi"}}))["spec"]["template"]
+    assert list(job["metadata"]["annotations"]) == ["gke-gcsfuse/volumes"]
+    assert container(job)["resources"] == {"limits": {"memory": "2Gi"}, "requests": {"cpu": "100m"}}
+    assert "--devices-per-node=2" in container(job)["command"]
+
+
 def test_the_smallest_layout_is_taken_only_when_none_was_asked_for():
     problems = [{"code": "does_not_fit", "message": "Too big."}]
     found = {"ok": False, "problems": problems, "smallest_layout": {"tensor": 8, "pipeline": 2}}

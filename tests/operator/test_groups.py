@@ -41,6 +41,12 @@ def test_a_group_is_ready_only_when_every_pod_is(pair):
     assert group(pair, seconds=9999).phase == Phase.STARTING  # a slow load is no failure
 
 
+def test_a_pod_that_gets_no_sandbox_is_explained_in_time(pair):
+    pair[1]["status"] = {"conditions": [{"type": "PodReadyToStartContainers", "status": "False"}]}
+    assert group(pair, seconds=20).trouble is None
+    assert "cannot mount a volume" in group(pair, seconds=200).trouble.message
+
+
 def test_one_that_served_and_falls_silent_has_failed(pair):
     pair[0]["metadata"]["labels"][SERVING] = "true"
     set_ready(pair[1], False)

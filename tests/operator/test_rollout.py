@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 
+from quantserve.errors import CheckpointError
 from quantserve_operator import revisions, rollout
 from quantserve_operator.conditions import Situation
 from quantserve_operator.groups import Group, Phase
@@ -126,6 +127,17 @@ def test_a_bad_revision_is_given_up_and_the_last_good_one_restored(room, fewest,
     cluster.apply()
     cluster.run()
     assert (cluster.started, cluster.reason("Ready")) == ([], "Serving")
+
+
+def test_a_hub_outage_does_not_use_up_a_revisions_tries():
+    cluster = Simulation(9, replicas=1)
+    new = cluster.apply(quantization="int4")
+    cluster.fates[new] = Cause(**CheckpointError.of("hub_unreachable", "No answer.").report())
+    cluster.run()
+    assert cluster.started.count(new) > 3 and cluster.reason("Progressing") == "RollingOut"
+    del cluster.fates[new]
+    cluster.run()
+    assert cluster.serving == [new]
 
 
 def test_a_few_old_revisions_are_shown_but_one_applied_again_is_tried_anew():

@@ -15,7 +15,6 @@ from quantserve.cli.main import normalize
 from quantserve.cli.serve_options import ServeOptions
 from quantserve.options import EngineOptions
 from quantserve_operator.builders.command import inspect_command, serve_command
-from quantserve_operator.inspection import PROBLEM_REASONS
 from quantserve_operator.revisions import UNPLACED
 from quantserve_operator.spec import Spec
 from quantserve_operator.status import Status
@@ -93,7 +92,7 @@ def test_the_commands_accept_what_the_operator_gives_them(spec):
 def test_the_docs_explain_every_reason():
     source = "".join(path.read_text() for path in (ROOT / "operator").rglob("*.py"))
     reasons = set(re.findall(r'(?:reason=|SpecError\(\s*|Finding\(\s*"\w+", )"(\w+)"', source))
-    reasons |= {*PROBLEM_REASONS.values(), *UNPLACED, errors.OptionError.reason, errors.RankFailure.reason}
+    reasons |= {*errors.PROBLEM_REASONS.values(), *UNPLACED, errors.OptionError.reason, errors.RankFailure.reason}
     docs = (ROOT / "docs/operations.md").read_text()
     assert len(reasons) > 30
     assert [reason for reason in reasons if f"`{reason}`" not in docs] == []

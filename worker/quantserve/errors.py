@@ -7,6 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 _REPORTED_CHARACTERS = 1500  # Kubernetes keeps 4096 bytes of a termination message
+PROBLEM_REASONS = {
+    "model_not_found": "ModelNotFound",
+    "revision_not_found": "RevisionNotFound",
+    "hub_token_missing": "HubTokenMissing",
+    "hub_licence_not_accepted": "HubLicenceNotAccepted",
+    "hub_unreachable": "HubUnreachable",
+    "disk_full": "DiskFull",
+    "does_not_fit": "DoesNotFit",
+}
 
 
 class QuantServeError(Exception):
@@ -30,10 +39,10 @@ class Problem:
 
 
 class CheckpointError(QuantServeError):
-    reason = "InvalidCheckpoint"
-
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(problems)
+        known = (PROBLEM_REASONS[problem.code] for problem in self.problems if problem.code in PROBLEM_REASONS)
+        self.reason = next(known, "InvalidCheckpoint")
         super().__init__("\n".join(problem.message for problem in self.problems))
 
     @classmethod

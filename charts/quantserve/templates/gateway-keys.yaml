@@ -19,6 +19,7 @@ kind: Secret
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
+  annotations: {helm.sh/resource-policy: keep}
   labels: {{- include "quantserve.labels" (list . "gateway") | nindent 4 }}
 data: {{ toJson $data }}
 {{- end }}

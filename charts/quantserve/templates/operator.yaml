@@ -11,6 +11,7 @@
   "allow" .Values.workers.allow
   "networkPolicies" .Values.networkPolicy.enabled
   "maxInspections" .Values.operator.maxInspections
+  "inspectResources" .Values.operator.inspectResources
   "namesConfigMap" (printf "%s-served-names" $fullname)
   "demandHost" (printf "%s-demand.%s.svc" $fullname .Release.Namespace)
 }}

@@ -30,6 +30,7 @@ def inspect_command(template: Template) -> list[str]:
     layout = template.parallelism
     flags = _engine_flags(template, layout.tensor or 1, layout.pipeline or 1, commits={})
     flags |= {"json": True, "device-memory": template.accelerator.memory, "download": template.cache is not None}
+    flags["devices-per-node"] = template.accelerator.memory and template.accelerator.per_node
     return _command("inspect", template, flags)
 
 

@@ -7,9 +7,9 @@ import json
 from quantserve.kube import Object
 from quantserve_operator.builders import command
 from quantserve_operator.builders.overlay import main_container, overlay, pod_template
-from quantserve_operator.builders.policy import check_pod_template
+from quantserve_operator.builders.policy import NETWORK_ANNOTATIONS, check_pod_template
 from quantserve_operator.builders.support import keys_secret_name
-from quantserve_operator.model import GROUP, GRPC_PORT, HTTP_PORT, MODEL, REVISION, ROLE, Model, digest
+from quantserve_operator.model import CLAIMS, GROUP, GRPC_PORT, HTTP_PORT, MODEL, REVISION, ROLE, Model, digest
 from quantserve_operator.settings import Settings
 from quantserve_operator.spec import Template
 from quantserve_operator.status import Revision
@@ -63,7 +63,7 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
         )
         pod = overlay(
             _defaults(template, settings),
-            _placement(model, revision),
+            _placement(template, revision.one_node),
             {} if index else _leader(model),
             settings.pod_template,
             template.pod_template,
@@ -77,15 +77,16 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
     return pods
 
 
-def inspect_job(model: Model, settings: Settings) -> Object:
+def inspect_job(model: Model, settings: Settings, one_node: bool = False) -> Object:
     """Named after what it does and nothing else, so that equal inspections in a namespace are one Job."""
     template = model.template
     labels = {"app.kubernetes.io/name": "quantserve", "app.kubernetes.io/component": "inspect", ROLE: "inspect"}
     pod = overlay(
         _defaults(template, settings),
-        pod_template({"image": settings.control_image}),
-        _for_inspection(settings.pod_template),
-        _for_inspection(template.pod_template),
+        _placement(template, one_node) if one_node else {},
+        pod_template({"image": settings.control_image, "resources": settings.inspect_resources}),
+        _for_inspection(settings.pod_template, one_node),
+        _for_inspection(template.pod_template, one_node),
         pod_template({"command": command.inspect_command(template)}) | {"metadata": {"labels": labels}},
     )
     _complete(pod, cpu="100m", memory="256Mi")
@@ -98,15 +99,18 @@ def inspect_job(model: Model, settings: Settings) -> Object:
     }
 
 
-def _for_inspection(template: Object) -> Object:
-    """What a pod needs to see the same files as a worker, without being drawn to a GPU node."""
+def _for_inspection(template: Object, one_node: bool) -> Object:
+    """What a pod needs to see the same files as a worker, without being drawn needlessly to a GPU node."""
     spec = template.get("spec", {})
     fields = ["volumes", "imagePullSecrets", "securityContext", "serviceAccountName", "initContainers"]
     fields += ["dnsPolicy", "dnsConfig", "hostAliases", "tolerations"]
-    if any("hostPath" in volume for volume in spec.get("volumes", [])):
+    if one_node or any("hostPath" in volume for volume in spec.get("volumes", [])):
         fields += ["nodeSelector", "affinity"]
     container = {name: value for name, value in main_container(template).items() if name != "resources"}
-    return pod_template(container, **{name: spec[name] for name in fields if name in spec})
+    layer = pod_template(container, **{name: spec[name] for name in fields if name in spec})
+    annotations = template.get("metadata", {}).get("annotations", {})  # some storage drivers and meshes read them
+    kept = {name: value for name, value in annotations.items() if not name.startswith(NETWORK_ANNOTATIONS)}
+    return layer | {"metadata": {"annotations": kept}} if kept else layer
 
 
 def _defaults(template: Template, settings: Settings) -> Object:
@@ -147,8 +151,8 @@ def _defaults(template: Template, settings: Settings) -> Object:
     )
 
 
-def _placement(model: Model, revision: Revision) -> Object:
-    accelerator = revision.spec.accelerator
+def _placement(template: Template, one_node: bool) -> Object:
+    accelerator = template.accelerator
     layer = pod_template({})
     if accelerator.type == "GPU":
         layer = pod_template(
@@ -156,8 +160,10 @@ def _placement(model: Model, revision: Revision) -> Object:
             {"env": _env(TORCH_NCCL_ASYNC_ERROR_HANDLING="1", NCCL_DEBUG="WARN")},
             tolerations=[{"key": accelerator.resource_name, "operator": "Exists", "effect": "NoSchedule"}],
         )
-    if revision.one_node:
-        beside = {"labelSelector": {"matchLabels": {MODEL: model.key.name}}, "topologyKey": _HOSTNAME}
+    if one_node:
+        labels = {CLAIMS: digest(" ".join(command.claims(template)), 12)}
+        beside = {"labelSelector": {"matchLabels": labels}, "topologyKey": _HOSTNAME}
+        layer["metadata"] = {"labels": labels}
         layer["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [beside]}}
     return layer
 

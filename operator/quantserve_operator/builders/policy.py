@@ -31,7 +31,7 @@ _RESTRICTED_SECURITY = {
     "allowPrivilegeEscalation": False,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
-_NETWORK_ANNOTATIONS = ("k8s.v1.cni.cncf.io/", "v1.multus-cni.io/", "networking.gke.io/")
+NETWORK_ANNOTATIONS = ("k8s.v1.cni.cncf.io/", "v1.multus-cni.io/", "networking.gke.io/")
 _NETWORK_DEVICE = re.compile("rdma|roce\\b|infiniband|sriov|mlnx|mellanox|hostdev|/efa$", re.IGNORECASE)
 
 Demand = tuple[str, str]  # what the template asks for, and the switch under workers.allow that permits it
@@ -53,7 +53,7 @@ def check_pod_template(template: Template, allow: Allowances) -> None:
 
 def _demands(template: Template, allow: Allowances) -> Iterator[Demand]:
     for name in template.pod_template.get("metadata", {}).get("annotations", {}):
-        if name.startswith(_NETWORK_ANNOTATIONS):
+        if name.startswith(NETWORK_ANNOTATIONS):
             yield f"the annotation {name}", "rdma"
         elif "security." in name.partition("/")[0] and "kubernetes.io/" in name:
             yield f"the annotation {name}", "privileged"

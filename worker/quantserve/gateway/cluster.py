@@ -66,11 +66,11 @@ class ClusterDiscovery:
 def _listing(model: Object) -> Listing:
     metadata, spec, status = model["metadata"], model.get("spec", {}), model.get("status") or {}
     conditions = _conditions(model)
-    ready, checkpoint = conditions.get("Ready", {}), conditions.get("CheckpointValid", {})
+    ready, progress = conditions.get("Ready", {}), conditions.get("Progressing", {})
     stopped = spec.get("replicas") == 0 and "autoscaling" not in spec
     unusable = (
-        checkpoint.get("status") == "False"
-        and checkpoint.get("observedGeneration") == metadata.get("generation")
+        progress.get("reason") == "RolloutFailed"  # its checkpoint is invalid, or its output wrong
+        and progress.get("observedGeneration") == metadata.get("generation")
         and not status.get("lastGoodRevision")
     )
     if stopped:

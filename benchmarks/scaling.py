@@ -21,7 +21,7 @@ Figures = dict[str, object]
 def streams(replica: Replica) -> Figures:
     """Decode speed, and the host's share of a step, while all of the streams are decoding."""
     engine, figures = replica.engine, {}
-    for count, steps in ((1, 100), (16, 24), (64, 10), (160, 6), (256, 6)):
+    for count, steps in ((1, 100), (16, 24), (64, 16), (160, 16), (256, 16)):
         running = [Stream(engine, random_prompt(2), 1000) for _ in range(count)]
         running[-1].started.wait()
         marks = []

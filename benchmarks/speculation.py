@@ -15,7 +15,7 @@ from benchmarks.timing import Stream, start
 from quantserve.replica.replica import Replica
 
 PROMPTS = json.loads(Path(__file__).with_name("prompts.json").read_text())
-STREAMS, ROUNDS = 16, 3
+STREAMS, ROUNDS = 16, 4
 
 
 def decode(replica: Replica, texts: list[str]) -> Counter[str]:
@@ -53,9 +53,9 @@ def main(
         }
         for name, batches in workloads.items():
             totals: dict[str, Counter[str]] = {method: Counter() for method in replicas}
-            for batch in batches:
-                for method, replica in replicas.items():
-                    totals[method] += decode(replica, batch)
+            for turn, batch in enumerate(batches):
+                for method in list(replicas)[:: -1 if turn % 2 else 1]:
+                    totals[method] += decode(replicas[method], batch)
             rates = {method: 1000 * total["tokens"] / total["milliseconds"] for method, total in totals.items()}
             for method, total in totals.items():
                 print(

@@ -33,7 +33,8 @@ class Stream:
     def _deliver(self, output: Output) -> None:
         self.times += [time.perf_counter()] * len(output.token_ids)
         self._error = output.error
-        self.started.set()
+        if not self.started.is_set():  # this runs inside the step that is being timed
+            self.started.set()
         if output.finish_reason or output.error:
             self._ended.set()
 

@@ -74,9 +74,10 @@ def _short_tile(gpu: Gpu, columns: int) -> dict[str, int]:
 def _long_tile(gpu: Gpu, columns: int) -> dict[str, int]:
     if not gpu.has_tensor_cores:
         return _short_tile(gpu, columns)
-    if columns > 128:
-        return {"ROWS": 64, "KEYS": 32, "num_warps": 8, "num_stages": 3}
-    return {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+    rows, keys = (64, 32) if columns > 128 else (128, 64)
+    if columns >= 128 and gpu.capability not in (90, 100):  # the others pass keys through registers, and would spill
+        rows, keys = (64, 16) if columns > 128 else (64, 64)
+    return {"ROWS": rows, "KEYS": keys, "num_warps": 8, "num_stages": 3}
 
 
 @triton.jit(

@@ -97,9 +97,8 @@ def _multiply(
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    # Asked for now, so that the end does not wait for them.
-    factor = tl.load(row_scale + n, n < outputs, other=0.0)
-    offset = tl.load(bias + n, (n < outputs) & (has_bias != 0) & (split == 0), other=0.0)
+    if CAN_SPLIT:  # asked for now, so that the end does not wait for them; the widest tile has no registers to spare
+        factor, offset = _finishing(row_scale, bias, n, outputs, (has_bias != 0) & (split == 0))
 
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in tl.range(split * steps_each, tl.minimum((split + 1) * steps_each, steps), num_stages=STAGES):
@@ -114,6 +113,8 @@ def _multiply(
         else:
             total = settled(dot(weights, inputs, total))
 
+    if not CAN_SPLIT:
+        factor, offset = _finishing(row_scale, bias, n, outputs, has_bias != 0)
     total = total * factor[:, None] + offset[:, None]
     targets, wanted = out + m[None, :] * out_stride + n[:, None], (n < outputs)[:, None] & (m < rows)[None, :]
     if CAN_SPLIT and splits > 1:
@@ -133,6 +134,13 @@ def _multiply(
             )
     else:
         store(targets, total, wanted)
+
+
+@triton.jit
+def _finishing(
+    row_scale: tl.tensor, bias: tl.tensor, n: tl.tensor, outputs: tl.tensor, adds_bias: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    return tl.load(row_scale + n, n < outputs, other=0.0), tl.load(bias + n, (n < outputs) & adds_bias, other=0.0)
 
 
 @triton.jit

@@ -10,7 +10,6 @@ from quantserve_kernels.cuda.numerics import load, store
 from quantserve_kernels.ops import Batch
 
 _INDICES = ["starts", "reads", "writes"]
-_VALUE_COLUMNS = 32
 _CHUNK_LEVELS = tl.constexpr(4)
 _CHUNK = tl.constexpr(16)
 
@@ -44,12 +43,13 @@ def gated_delta(
     has_chunks = gpu.has_tensor_cores and batch.longest_query > SHORT_QUERY.value
 
     def launch(chunked: bool, fewest: int, most: int) -> None:
+        columns, warps = (16, 8) if chunked else (32, 4)  # a chunk's products need most of the registers
         gpu.launch(
-            _gated_delta, (sequences, heads, ceil_div(value_dim, _VALUE_COLUMNS)),
+            _gated_delta, (sequences, heads, ceil_div(value_dim, columns)),
             qkv, a, b, a_log, dt_bias, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
             fewest, most, key_heads, qkv.stride(0), a.stride(0), b.stride(0), states.stride(0), key_dim**-0.5,
             KEY_DIM=key_dim, VALUE_DIM=value_dim, KEY_ROWS=max(16, power_of_two_above(key_dim)),
-            VALUE_COLUMNS=_VALUE_COLUMNS, CHUNKED=chunked,
+            VALUE_COLUMNS=columns, CHUNKED=chunked, num_warps=warps,
         )  # fmt: skip
 
     if has_chunks:

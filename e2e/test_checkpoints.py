@@ -39,9 +39,9 @@ def test_scrambled_weights_never_get_a_request(client, deploy):
 
 
 def test_the_plan_picks_a_layout_that_fits_or_refuses(deploy):
-    stopped = {"model": SMOL, "replicas": 0, "engine": {"maxModelLen": 512}}
-    free = deploy("free", **stopped, accelerator={"memory": "380Mi"})
-    fixed = deploy("fixed", **stopped, accelerator={"memory": "380Mi"}, parallelism={"tensor": 1})
+    stopped = {"model": SMOL, "replicas": 0, "engine": {"maxModelLen": 512, "maxNumSeqs": 8}}
+    free = deploy("free", **stopped, accelerator={"memory": "1400Mi"})
+    fixed = deploy("fixed", **stopped, accelerator={"memory": "1400Mi"}, parallelism={"tensor": 1})
     free.await_reason("CheckpointValid", "Inspected")
     (revision,) = free.status["revisions"]
     assert revision["tensor"] * revision["pipeline"] > 1

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from e2e.support.cluster import NAMESPACE, ROOT, SYSTEM, kubectl, run, wait_for
-from e2e.support.load import Load
+from e2e.support.load import Load, gateway_total
 from e2e.support.models import name_of
 from quantserve.kube import Kind
 
@@ -33,7 +33,7 @@ def scale(model, replicas):
     assert len(model.pods("leader")) == replicas
 
 
-def test_scaling_up_a_rollout_and_scaling_down(steady, load):
+def test_scaling_up_a_rollout_and_scaling_down(release, steady, load):
     first = steady.pods()
     scale(steady, 2)
     assert set(names(first)) < set(names(steady.pods()))
@@ -45,6 +45,7 @@ def test_scaling_up_a_rollout_and_scaling_down(steady, load):
     steady.await_replaced(old)
     load.check()
     scale(steady, 1)
+    assert gateway_total(release, "steady", "resumes_total") == 0, "a replica was cut off, and did not drain"
 
 
 def test_draining_the_node_of_a_sole_replica(steady, load):
@@ -90,12 +91,12 @@ def test_the_operator_recovers_from_losing_its_rights(release, steady, load):
         return kubectl("logs", "deployment/quantserve-operator", namespace=SYSTEM).stdout
 
     binding = json.loads(kubectl("get", "clusterrolebinding", "quantserve-operator", "-o", "json").stdout)
-    failures = log().count("Watching failed")
+    refusals = log().count("cannot watch")
     kubectl("patch", "clusterrolebinding", "quantserve-operator", "--type=merge", "-p", '{"subjects": []}')
     try:
         run(ROOT / "e2e/cluster.sh", "restart-api")  # rights are checked only when a watch begins
         steady.patch(servedNames=["steady", "forbidden"])
-        wait_for("the operator to be refused", lambda: log().count("Watching failed") > failures)
+        wait_for("each of four watches to be refused four times", lambda: log().count("cannot watch") >= refusals + 16)
         assert not steady.status
     finally:
         restored = json.dumps({"subjects": binding["subjects"]})

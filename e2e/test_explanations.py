@@ -14,6 +14,8 @@ def test_troubles_are_told_apart(deploy):
     claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "one-node"}, "spec": claim}
     kubectl("apply", "-f", "-", input=claim)
     host_mount = {"spec": {"volumes": [{"name": "root", "hostPath": {"path": "/"}}]}}
+    no_ca = worker(volumeMounts=[{"name": "ca", "mountPath": "/etc/ca"}])
+    no_ca["podTemplate"]["spec"]["volumes"] = [{"name": "ca", "configMap": {"name": "absent"}}]
     troubles = [
         ("ClaimNotFound", {"model": "pvc://absent/model"}, "no PersistentVolumeClaim absent"),
         ("ClaimNotShared", {"model": "pvc://one-node/model", "replicas": 2}, "Use a ReadWriteMany claim"),
@@ -27,6 +29,7 @@ def test_troubles_are_told_apart(deploy):
         ("Unschedulable", worker(resources={"requests": {"cpu": "1000"}}), "Insufficient cpu"),
         ("OutOfMemory", worker(resources={"limits": {"memory": "64Mi"}}), "Raise its memory limit"),
         ("PodRejected", worker(resources={"requests": {"cpu": "2"}, "limits": {"cpu": "1"}}), "less than or equal"),
+        ("PodSlowToStart", no_ca, "cannot mount a volume"),
     ]
     models = [deploy(reason.lower(), **spec) for reason, spec, _ in troubles]
     for model, (reason, _, message) in zip(models, troubles, strict=True):

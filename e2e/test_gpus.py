@@ -36,6 +36,20 @@ def test_a_sole_replica_is_taken_down_only_with_allow_downtime(deploy):
     model.await_replaced(old)
 
 
+def test_a_quota_counts_as_a_full_cluster(deploy):
+    kubectl("create", "quota", "one-gpu", "--hard=requests.nvidia.com/gpu=1")
+    try:
+        model = deploy("rationed", podTemplate=HOLDS_A_GPU).await_settled()
+        old = model.pods()
+        model.patch(engine={"maxNumSeqs": 8})
+        model.await_reason("Progressing", "RolloutBlocked")
+        model.await_reason("Scheduled", "QuotaExceeded")
+        model.patch(rollout={"allowDowntime": True})
+        model.await_replaced(old)
+    finally:
+        kubectl("delete", "quota", "one-gpu")
+
+
 def test_gpu_pods_carry_what_nccl_needs(deploy):
     # A scheduling gate keeps the pods as they were made, to be looked at.
     held = {"spec": {"schedulingGates": [{"name": "example.com/queue"}]}}

@@ -9,6 +9,7 @@ import pytest
 from e2e.support import checkpoints
 from e2e.support.cluster import kubectl
 from e2e.support.models import name_of
+from quantserve.kube import PODS
 from tests.support.hub import REPO, Hub
 
 NODE1 = "10.200.0.1"
@@ -36,16 +37,16 @@ def create(kind, name, **fields):
     kubectl("apply", "-f", "-", input={"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields})
 
 
-@pytest.fixture
-def shared_claim(release):
-    folder = Path(os.environ["E2E_WORK"]) / "cluster/data/hub-cache"
+def make_claim(mode):
+    name = mode.lower()
+    folder = Path(os.environ["E2E_WORK"]) / "cluster/data" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     folder.chmod(0o777)
-    modes, size = {"accessModes": ["ReadWriteMany"]}, {"storage": "1Gi"}
-    create("PersistentVolume", "hub-cache", spec=modes | {"capacity": size, "hostPath": {"path": str(folder)}})
-    create("PersistentVolumeClaim", "hub-cache", spec=modes | {"resources": {"requests": size}})
-    return "hub-cache"
+    modes, size = {"accessModes": [mode]}, {"storage": "1Gi"}
+    create("PersistentVolume", name, spec=modes | {"capacity": size, "hostPath": {"path": str(folder)}})
+    create("PersistentVolumeClaim", name, spec=modes | {"resources": {"requests": size}})
+    return name
 
 
 def test_a_missing_token_a_licence_and_an_outage_are_told_apart(deploy, mirror):
@@ -60,10 +61,11 @@ def test_a_missing_token_a_licence_and_an_outage_are_told_apart(deploy, mirror):
     anonymous.await_reason("CheckpointValid", "HubUnreachable")
 
 
-def test_a_cached_model_is_pinned_and_restarts_without_the_hub(shared_claim, deploy, mirror):
+def test_a_cached_model_is_pinned_and_restarts_without_the_hub(deploy, mirror):
     mirror.gated = True
     create("Secret", "licensed", stringData={"token": "accepted"})
-    model = deploy("cached", **mirror.spec, cache={"claimName": shared_claim}, tokenSecretRef={"name": "licensed"})
+    cache = {"claimName": make_claim("ReadWriteMany")}
+    model = deploy("cached", **mirror.spec, cache=cache, tokenSecretRef={"name": "licensed"})
     model.await_reason("CheckpointValid", "Inspected")
     assert model.status["revisions"][0]["commits"]["model"] == mirror.head
 
@@ -72,3 +74,14 @@ def test_a_cached_model_is_pinned_and_restarts_without_the_hub(shared_claim, dep
     kubectl("delete", "pod", name_of(pod), "--wait=false")
     model.await_replaced([pod])
     assert model.condition("Ready")["reason"] == "Serving"
+
+
+def test_a_claim_for_one_node_keeps_the_next_revision_and_its_inspection_there(api, deploy, mirror):
+    model = deploy("tied", **mirror.spec, cache={"claimName": make_claim("ReadWriteOnce")}).await_settled()
+    old = model.pods()
+    first_inspection = set(map(name_of, api.select(PODS, "quantserve.dev/role=inspect")))
+    model.patch(engine={"maxNumSeqs": 8})
+    model.await_replaced(old)
+    pods = [*old, *api.select(PODS, "quantserve.dev/claims")]
+    nodes = [pod["spec"]["nodeName"] for pod in pods if name_of(pod) not in first_inspection]
+    assert nodes == [nodes[0]] * 3  # the old worker, the Job and the new worker

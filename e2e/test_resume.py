@@ -8,10 +8,10 @@ from pathlib import Path
 import httpx
 import pytest
 from openai import AsyncOpenAI
-from prometheus_client.parser import text_string_to_metric_families
 
 from e2e.support.checkpoints import TALKER
-from e2e.support.cluster import NAMESPACE, wait_for
+from e2e.support.cluster import wait_for
+from e2e.support.load import gateway_total
 from e2e.support.models import host_pids
 from tests.support.answers import Answer, resumable_requests
 from tests.support.gateway import until
@@ -40,7 +40,7 @@ def undisturbed(model, release):
 def converse(release, meanwhile):
     """Two requests through each gateway pod: few enough that all four go to the replica that their prefix prefers."""
     key = release.api_key
-    wait_for("both gateways to know both replicas", lambda: gateway_total(release, "replicas") == 4)
+    wait_for("both gateways to know both replicas", lambda: gateway_total(release, "talker", "replicas") == 4)
     urls = [f"http://{pod['status']['podIP']}:8000/v1" for pod in release.pods("gateway")] * 2
     answers = [Answer() for _ in REQUESTS]
 
@@ -55,16 +55,6 @@ def converse(release, meanwhile):
         return await reading
 
     return asyncio.run(main())
-
-
-def gateway_total(release, metric):
-    return sum(
-        sample.value
-        for pod in release.pods("gateway")
-        for family in text_string_to_metric_families(httpx.get(f"http://{pod['status']['podIP']}:9090/metrics").text)
-        for sample in family.samples
-        if sample.name == f"quantserve_gateway_{metric}" and sample.labels["model"] == f"talker@{NAMESPACE}"
-    )
 
 
 def main_process(pod):
@@ -94,9 +84,9 @@ def test_every_stream_finishes_as_if_nothing_had_happened(release, model, undist
         os.kill(victims[busy], blow)
         struck.extend(pod for pod in pods if pod["metadata"]["labels"][GROUP] == busy)
 
-    resumes = gateway_total(release, "resumes_total")
+    resumes = gateway_total(release, "talker", "resumes_total")
     assert converse(release, meanwhile=strike) == undisturbed
-    assert gateway_total(release, "resumes_total") == resumes + len(REQUESTS)
+    assert gateway_total(release, "talker", "resumes_total") == resumes + len(REQUESTS)
     model.await_replaced(struck)
 
 

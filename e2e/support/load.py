@@ -2,9 +2,22 @@
 
 import threading
 
-from e2e.support.cluster import wait_for
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from e2e.support.cluster import NAMESPACE, wait_for
 
 TOKENS = 100
+
+
+def gateway_total(release, model, metric):
+    return sum(
+        sample.value
+        for pod in release.pods("gateway")
+        for family in text_string_to_metric_families(httpx.get(f"http://{pod['status']['podIP']}:9090/metrics").text)
+        for sample in family.samples
+        if sample.name == f"quantserve_gateway_{metric}" and sample.labels["model"] == f"{model}@{NAMESPACE}"
+    )
 
 
 class Load:

@@ -6,6 +6,7 @@ Event handlers leave no finalizer or annotation on what they watch, so nothing i
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -34,7 +35,7 @@ class Watcher:
         self._seen: dict[Key, tuple[str, int, str | None]] = {}
 
     async def watch(self) -> None:
-        """Returns on SIGTERM. kopf gives up when it is refused for long, and is then started again."""
+        """Returns on SIGTERM. Should kopf end in an error, it is started again."""
         namespaces = self._reconciler.settings.watch_namespaces
         while True:
             try:
@@ -138,5 +139,6 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.watching.connect_timeout = 10
     settings.watching.server_timeout = 240
     settings.watching.client_timeout = 270
-    settings.networking.error_backoffs = (1, 1, 2, 3)
+    # For ever: once kopf gives up on a request, it can hang while it shuts down.
+    settings.networking.error_backoffs = itertools.repeat(_RETRY_SECONDS)
     return settings

@@ -79,6 +79,8 @@ class Inspections:
         job = await self._kube.get(JOBS, *key)
         if job is None:
             return await self._admit(model, wanted, now)
+        if "deletionTimestamp" in job["metadata"]:  # it has expired, and its pod goes first
+            return _RUNNING
 
         selector = f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}"
         pod = next(iter(await self._kube.select(PODS, key.namespace, selector)), None)

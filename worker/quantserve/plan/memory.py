@@ -10,7 +10,8 @@ from quantserve.plan.plan import Plan, RankPlan, lay_out
 
 CUDA_GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
 CUDA_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
-_BYTES_A_LOGIT = 32  # top-p sorts them
+_CPU_BYTES_A_LOGIT = 8
+_GPU_BYTES_A_LOGIT = 32  # there top-p sorts them
 _MOST_DEVICES = 64
 _USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cache, but less than this is no fit
 _USUAL_STEP_TOKENS = 2048
@@ -98,4 +99,5 @@ def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
     activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * plan.dtype_bytes
     drafts = plan.options.speculative_config.num_speculative_tokens if plan.options.speculative_config else 0
     samples = min(plan.options.max_num_seqs * (drafts + 1), tokens) if spec.head else 0
-    return activations + _BYTES_A_LOGIT * samples * spec.vocab_size
+    logit_bytes = _CPU_BYTES_A_LOGIT if plan.options.device == "cpu" else _GPU_BYTES_A_LOGIT
+    return activations + logit_bytes * samples * spec.vocab_size

@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,3 +54,10 @@ def test_requirements_leave_out_what_is_named():
         return set(subprocess.check_output([sys.executable, "images/requirements.py", *flags], cwd=ROOT).splitlines())
 
     assert sorted(line[:3] for line in names() - names("--without", "torch", "ray")) == [b"ray", b"tor"]
+
+
+def test_no_dependency_may_rise_to_a_major_version_that_was_not_tested():
+    for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        needed = Requirement(line)
+        tested = Version(version(needed.name))
+        assert tested in needed.specifier and str(tested.major + 1) not in needed.specifier, line

@@ -45,17 +45,25 @@ have kube-apiserver kubelet kubectl helm etcd coredns runc cnitool grpcurl ||
   from_conda_forge kubernetes-{server,node,client}=1.34 kubernetes-helm etcd coredns runc cni-plugins grpcurl
 
 CLUSTER_BIN=$(dirname "$(command -v kube-apiserver)")
-export CLUSTER_BIN CLUSTER_STATE=$E2E_WORK/cluster CLUSTER_NODES=2 CLUSTER_GPUS=1 CLUSTER_PATH=$VENV/bin
+export CLUSTER_BIN CLUSTER_STATE=$E2E_WORK/cluster CLUSTER_NODES=2 CLUSTER_GPUS=1 CLUSTER_PATH=/launcher
 [[ ${1:-} != down ]] || exec e2e/cluster.sh down
 
 # The cluster pulls no image: its containers see this machine's Python, the checkout and the test checkpoints.
+# Not at their own paths: a pod's /tmp would hide a checkout that lies there.
 "$VENV/bin/python" -m e2e.support.checkpoints
 "$VENV/bin/python" -m compileall -q kernels operator proto worker
+mkdir -p "$E2E_WORK/launcher"
+cat >"$E2E_WORK/launcher/quantserve" <<'END'
+#!/bin/sh
+PYTHONPATH=/src/kernels:/src/operator:/src/proto:/src/worker exec /venv/bin/python -m quantserve "$@"
+END
+chmod -R 755 "$E2E_WORK/launcher"
 python_home=$("$VENV/bin/python" -c 'import sys; print(sys.base_prefix)')
 CLUSTER_MOUNTS=$(
   printf '%s\n' /usr/lib:/lib /usr/bin/bash:/bin/bash "$E2E_WORK/checkpoints:/checkpoints"
   [[ ! -d /usr/lib64 ]] || echo /usr/lib64:/lib64
-  for path in "$python_home" "$PWD" "$(realpath "$VENV")"; do echo "$path:$path"; done
+  printf '%s\n' "$python_home:$python_home" "$(realpath "$VENV"):/venv" "$E2E_WORK/launcher:/launcher"
+  for folder in kernels operator proto worker; do echo "$PWD/$folder:/src/$folder"; done
 )
 export CLUSTER_MOUNTS
 

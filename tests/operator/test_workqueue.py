@@ -24,7 +24,8 @@ def test_wakes_during_a_pass_make_one_more_and_a_failure_is_retried():
 
         workers = [asyncio.create_task(queue.work(reconcile)) for _ in range(3)]
         queue.wake(KEY)
-        await asyncio.wait_for(done.wait(), 30)
+        async with asyncio.timeout(30):
+            await done.wait()
         for worker in workers:
             worker.cancel()
         return log

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import queue
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any
 
 import uvloop
 
 from quantserve.api.backend import Backend
 from quantserve.api.server import Server
+from quantserve.waiting import take
 
 
 class ServerThread:
@@ -46,7 +49,9 @@ class ServerThread:
         self._run(self.server.drain(seconds, cut_short))
 
     def _run(self, work: Coroutine[Any, Any, Any]) -> None:
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        asyncio.run_coroutine_threadsafe(work, self._loop).add_done_callback(finished.put)
+        take(finished).result()
 
     def _stop_loop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

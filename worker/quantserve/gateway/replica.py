@@ -61,7 +61,8 @@ class Replica:
                     await self._give_up()
                 await asyncio.sleep(RETRY_SECONDS)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._doubted.wait(), self._timeout / 5)
+                    async with asyncio.timeout(self._timeout / 5):
+                        await self._doubted.wait()
         finally:
             await self._channel.close()
 

@@ -15,6 +15,7 @@ from quantserve.errors import QuantServeError, RankFailure
 from quantserve.plan import Plan
 from quantserve.ranks.channel import Channel, encode, listen
 from quantserve.ranks.launcher import Job, Launcher
+from quantserve.waiting import take
 
 _TICK_SECONDS = 0.5
 _SILENCE_WHILE_SERVING = 7
@@ -81,7 +82,7 @@ class RemoteRanks:
                 return  # its listener is about to say why
 
     def _take(self, source: queue.SimpleQueue[Any]) -> Any:
-        value = source.get()
+        value = take(source)
         self.check()
         return value
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from quantserve.engine.request import Constraint, Logprobs, Output, Request, Sampling, TokenEngine
 from quantserve.text.stream import TextStream
+from quantserve.waiting import take
 
 
 @dataclass
@@ -66,7 +67,7 @@ def run_jobs(engine: TokenEngine, jobs: Sequence[Job]) -> None:
         for request in unfinished.values():
             engine.submit(request)
         while unfinished:
-            index, output = outputs.get()
+            index, output = take(outputs)
             if index in unfinished:
                 jobs[index].absorb(output)
                 if jobs[index].finish_reason:

@@ -5,6 +5,7 @@ import platform
 import shutil
 import struct
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,10 @@ class Build:
             files = [HARNESS / "remote.c", SOURCES / "pool.c", SOURCES / "program.c", SOURCES / f"isa/{self.isa}.c"]
             flags = ["-std=gnu11", "-ffp-contract=off", "-pthread", f"-I{SOURCES}", f"-DISA={self.isa}_isa"]
             flags += ["-Wall", "-Werror", "-ffunction-sections", "-Wl,--gc-sections", *self.flags]
-            subprocess.run([self.compiler, *flags, *files, "-lm", "-o", binary], check=True)
+            # Test workers share the cache, so a binary appears there only when it is whole.
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                subprocess.run([self.compiler, *flags, *files, "-lm", "-o", f"{scratch}/binary"], check=True)
+                Path(scratch, "binary").replace(binary)
         return [*self.emulator, str(binary)]
 
 

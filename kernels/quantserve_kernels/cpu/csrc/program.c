@@ -1,12 +1,13 @@
 #include "program.h"
 
-extern const Isa avx512_vnni_isa, avx2_isa, portable_isa;
+extern const Isa avx512_vnni_isa, avx512_isa, avx2_isa, portable_isa;
 
 const Isa *supported_isa(int index) {
 #if defined(__x86_64__)
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw");
-    if (avx2 && vnni && index-- == 0) return &avx512_vnni_isa;
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw");
+    if (avx512 && __builtin_cpu_supports("avx512vnni") && index-- == 0) return &avx512_vnni_isa;
+    if (avx512 && index-- == 0) return &avx512_isa;
     if (avx2 && index-- == 0) return &avx2_isa;
 #endif
     return index == 0 ? &portable_isa : NULL;

@@ -66,6 +66,14 @@ INLINE uint8_t *quad_of(const Tile *tile, int64_t quad, Coding coding) {
     return tile->streams[quad % STREAMS] + quad / STREAMS * quad_bytes(coding);
 }
 
+// Zen reads the streams about a tenth faster when fewer lines are on their way.
+INLINE int64_t stream_prefetch_bytes(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_is("amd")) return PREFETCH_BYTES / 2;
+#endif
+    return PREFETCH_BYTES;
+}
+
 // ---- Rounding the inputs
 
 // Floats order as their bits do, with NaN on top: so a NaN or an infinity reaches the scale, and the output.
@@ -202,6 +210,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     const QuantizedWeight w = job->op->weight;
     const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
+    const int64_t ahead = stream_prefetch_bytes();
     const Ints table = job->table;
     Group group = {0};
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
@@ -212,7 +221,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
         }
         UNROLLED for (int s = 0; s < STREAMS; s++)
             UNROLLED for (int line = 0; line < stream_step; line += 64)
-                __builtin_prefetch(tile.streams[s] + PREFETCH_BYTES + line);
+                __builtin_prefetch(tile.streams[s] + ahead + line);
         if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;

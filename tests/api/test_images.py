@@ -1,6 +1,7 @@
 import base64
 import http.server
 import io
+import random
 import threading
 from types import SimpleNamespace
 
@@ -82,6 +83,21 @@ def test_a_photo_is_turned_upright(seeing):
     sideways[0x0112] = 6
     ask(seeing, data_url(picture(kind="JPEG", exif=sideways)))
     assert seeing.engine.requests[-1].images[0].grid == (3, 2)
+
+
+def test_a_clear_ground_reaches_the_model_as_white(seeing):
+    clear = io.BytesIO()
+    Image.new("RGBA", (84, 56), (0, 0, 0, 0)).save(clear, "PNG")
+    ask(seeing, data_url(clear.getvalue()))
+    assert (seeing.engine.requests[-1].images[0].patches == 1).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_half_a_file_is_refused(seeing, kind):
+    file = io.BytesIO()
+    Image.frombytes("L", (64, 64), random.Random(0).randbytes(64 * 64)).save(file, kind)
+    reply = ask(seeing, data_url(file.getvalue()[: file.tell() // 2]))
+    assert reply.status_code == 400 and "damaged" in reply.json()["error"]["message"]
 
 
 def test_a_resumed_request_has_the_same_images(seeing):

@@ -5,18 +5,18 @@ from __future__ import annotations
 import asyncio
 import base64
 import hashlib
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import httpx
+import PIL.Image
 
 from quantserve.api.options import ChatOptions
 from quantserve.engine.request import Image
 from quantserve.errors import InvalidRequest
+from quantserve.replica.backend import pixels
 from quantserve_proto import inference_pb2 as pb
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
 _REDIRECTS = 3
 
@@ -58,20 +58,14 @@ class ImageReader:
                 raise InvalidRequest(f"{message} Send fewer or smaller ones.", "messages", "context_length_exceeded")
         return widened, images
 
-    def _open(self, file: bytes) -> Any:
-        import PIL.Image
-        import PIL.ImageOps
-
-        too_large = f"An image has more than {self._options.max_image_pixels} pixels (--max-image-pixels)."
+    def _open(self, file: bytes) -> PIL.Image.Image:
+        limit = self._options.max_image_pixels
         try:
-            image = PIL.Image.open(io.BytesIO(file), formats=_FORMATS)  # reads only the header
-            if image.width * image.height <= self._options.max_image_pixels:
-                return PIL.ImageOps.exif_transpose(image)
-        except PIL.Image.DecompressionBombError:
-            pass
+            return pixels.decode(file, limit)
+        except pixels.TooManyPixels:
+            raise _refusal(f"An image has more than {limit} pixels (--max-image-pixels).") from None
         except Exception:  # decoders fail in many ways
-            raise _refusal(f"An image is damaged, or is none of {', '.join(_FORMATS)}.") from None
-        raise _refusal(too_large)
+            raise _refusal(f"An image is damaged, or is none of {', '.join(pixels.FORMATS)}.") from None
 
     def _decode_data_url(self, url: str) -> bytes:
         header, _, payload = url.partition(",")

@@ -127,6 +127,18 @@ def test_figures_and_ratios():
     assert "[slow]" in text and "2.00x" in text and "0.50x" in text
 
 
+def test_a_targets_name_is_neither_markup_nor_a_control_sequence():
+    async def main():
+        async with Paced().serve() as url:
+            with Progress(console=console) as progress:
+                servers = [("[/x]\x1b[2J", url)]
+                return await measure(servers, Workload(output_len=1), progress, model=None, api_key="key", timeout=10)
+
+    console = Console(width=120, record=True)
+    console.print(as_table(summarize(asyncio.run(main()))))
+    assert console.export_text().count("[/x]\\x1b[2J") == 2  # beside the bar, and above its column
+
+
 def test_prompts_share_prefixes_and_arrive_at_the_rate():
     workload = Workload(num_prompts=2000, request_rate=50, input_len=12, prefix_len=8, num_prefixes=3)
     arrivals = draw_round(workload, random.Random(0))

@@ -59,6 +59,7 @@ def test_verify_prints_each_check_and_fails_over_a_limit():
         ("serve a_b --max_model_len=1_0", "serve a_b --max-model-len=1_0"),
         ("serve m --served-model-name a b -tp 2", "serve m --served-model-name a --served-model-name b -tp 2"),
         ("serve m --api_key a b", "serve m --api-key a --api-key b"),
+        ("serve m --allowed-origins a b", "serve m --allowed-origins a --allowed-origins b"),
         ("serve --served-model-name a m", "serve --served-model-name a m"),
         ("chat --model m --api-key k why", "chat --model m --api-key k why"),
         ("bench --model m --api-key k url", "bench --model m --api-key k url"),

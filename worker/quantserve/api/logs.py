@@ -6,6 +6,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from quantserve.escaping import EscapingFormatter
+
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -23,7 +25,7 @@ class JsonFormatter(logging.Formatter):
 
 def configure_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    text = EscapingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
     # Libraries keep to warnings: below that, HTTP clients log the URLs that requests gave them.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from rich.markup import escape
 from rich.table import Table
+from rich.text import Text
 
 from quantserve.bench.run import Measurement
+from quantserve.escaping import escape_line
 
 LABELS = {
     "requests_per_second": "Requests/s",
@@ -40,7 +41,7 @@ def as_table(summary: dict[str, Any]) -> Table:
     results, ratios = summary["results"], summary.get("ratios")
     table = Table("")
     for result in results:
-        table.add_column(escape(result["target"]), justify="right", overflow="fold")
+        table.add_column(Text(escape_line(result["target"])), justify="right", overflow="fold")
     if ratios:
         table.add_column("first / second", justify="right")
     for key in ("completed", "failed"):

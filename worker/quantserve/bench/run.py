@@ -8,11 +8,13 @@ import time
 from dataclasses import dataclass, field, replace
 
 import aiohttp
+from rich.markup import escape as escape_markup
 from rich.progress import Progress, TaskID
 
 from quantserve.bench.client import Target, Timing, find_target, open_session, time_request
 from quantserve.bench.workload import TOKEN_IDS, Arrival, Workload, draw_round
 from quantserve.errors import QuantServeError
+from quantserve.escaping import escape_line
 
 WARM_UP_TOKENS = 8
 
@@ -40,9 +42,10 @@ async def measure(
         results = [Measurement(await find_target(session, name, url, model)) for name, url in servers]
         for result in results:
             await _warm_up(session, result.target, workload, rng)
-        turns = [
-            (result, progress.add_task(result.target.name, total=rounds * workload.requests)) for result in results
-        ]
+        turns = []
+        for result in results:
+            label = escape_markup(escape_line(result.target.name))
+            turns.append((result, progress.add_task(label, total=rounds * workload.requests)))
         for _ in range(rounds):
             for result, bar in turns:
                 # Each turn has prompts of its own: two URLs may lead to one prefix cache.

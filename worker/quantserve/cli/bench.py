@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from quantserve.api.keys import checked_key
 from quantserve.bench.report import as_table, summarize
 from quantserve.bench.run import measure
 from quantserve.bench.serving import serving
@@ -41,6 +42,8 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
     """Measure the throughput and latency of OpenAI-compatible servers."""
+    if api_key:
+        api_key = checked_key(api_key, "--api-key or QUANTSERVE_API_KEY")
     targets, serve_flags = _split(arguments or [], model)
     if model and any(map(_is_url, targets)):
         serve_flags += ["--served-model-name", model]

@@ -5,19 +5,43 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import httpx
 import typer
 
+from quantserve.api.keys import checked_key
 from quantserve.errors import QuantServeError
+from quantserve.escaping import escape_controls
 
 Json = dict[str, Any]
 
 
 class Refused(QuantServeError):
     """The server is there, but did not answer this message."""
+
+
+class _Printer:
+    """Prints a text that comes in pieces, with its control characters escaped."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._held = ""
+
+    def add(self, piece: str) -> None:
+        text = self._held + piece
+        self._held = "\r" if text.endswith("\r") else ""  # the next piece tells whether it begins a CRLF
+        self._show(text.removesuffix("\r"))
+
+    def close(self) -> None:
+        self._show(self._held)
+        self._held = ""
+
+    def _show(self, text: str) -> None:
+        if text:
+            self._write(escape_controls(text))
 
 
 def chat(
@@ -31,7 +55,9 @@ def chat(
 ) -> None:
     """Talk to a running server. Ctrl-C stops an answer, and Ctrl-D leaves."""
     base = ("" if "://" in url else "http://") + url.rstrip("/").removesuffix("/v1") + "/v1"
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    headers = {}
+    if api_key:  # checked here, since httpx's error for a bad header would print the key
+        headers["authorization"] = "Bearer " + checked_key(api_key, "--api-key or QUANTSERVE_API_KEY")
     history = [{"role": "system", "content": system_prompt}] if system_prompt else []
     is_interactive = message is None and sys.stdin.isatty()
     try:
@@ -44,7 +70,7 @@ def chat(
                 except (Refused, KeyboardInterrupt) as error:
                     if not is_interactive:
                         raise
-                    typer.secho(f"\n{error}", fg="red", err=True)
+                    typer.secho(escape_controls(f"\n{error}"), fg="red", err=True)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         remedy = "Start a server with `quantserve serve MODEL`, or name one with --url."
         raise QuantServeError(f"No answer from {base} ({error}). {remedy}") from None
@@ -71,18 +97,22 @@ def _first_model(client: httpx.Client) -> str:
 def _answer(client: httpx.Client, settings: Json, messages: list[Json]) -> str:
     """Print the answer as it comes, with its reasoning on stderr."""
     answer = ""
+    reasoning = _Printer(partial(typer.secho, dim=True, nl=False, err=True))
+    content = _Printer(partial(print, end="", flush=True))
     with client.stream("POST", "/chat/completions", json={**settings, "messages": messages, "stream": True}) as reply:
         for line in _checked(reply).iter_lines():
             if line == "data: [DONE]":
+                reasoning.close()
+                content.close()
                 print()
                 return answer
             chunk = json.loads(line.removeprefix("data:")) if line.startswith("data:") else {}
             if "error" in chunk:
                 raise Refused(chunk["error"]["message"])
             for delta in (choice["delta"] for choice in chunk.get("choices", ())):
-                if delta.get("reasoning"):
-                    typer.secho(delta["reasoning"], dim=True, nl=False, err=True)
-                print(text := delta.get("content") or "", end="", flush=True)
+                reasoning.add(delta.get("reasoning") or "")
+                text = delta.get("content") or ""
+                content.add(text)
                 answer += text
     raise Refused("The answer broke off.")
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import typer
@@ -12,6 +12,7 @@ from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.cli.flags import with_options
 from quantserve.cli.serve_options import ServeOptions
 from quantserve.errors import CheckpointError, Problem
+from quantserve.escaping import escape_line
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan, make_plan
 from quantserve.plan.memory import assess_fit, fit_problem
@@ -54,9 +55,20 @@ def inspect(
     if options.json:
         print(json.dumps(full_report(plan, fit), indent=2))
     else:
-        print_report(plan, fit)
+        print_report(_escaped(plan), fit)
     if plan.problems:
         raise typer.Exit(1)
+
+
+def _escaped(plan: Plan) -> Plan:
+    """The plan with its foreign text made safe to print. Findings quote tensors' names and the config's values."""
+    return replace(
+        plan,
+        options=replace(plan.options, model=escape_line(plan.options.model)),
+        problems=[Problem(problem.code, escape_line(problem.message)) for problem in plan.problems],
+        warnings=[Problem(warning.code, escape_line(warning.message)) for warning in plan.warnings],
+        draft=_escaped(plan.draft) if plan.draft else None,
+    )
 
 
 def _check_text_files(plan: Plan, *, has_own_template: bool) -> str | None:

@@ -7,11 +7,13 @@ import importlib
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import typer
 
 from quantserve.errors import QuantServeError
+from quantserve.escaping import escape_controls, escape_entry
 
 _COMMANDS = {
     "serve": "Serve a model over the OpenAI API and gRPC.",
@@ -22,7 +24,7 @@ _COMMANDS = {
     "gateway": "Route requests to a cluster's models.",
     "operator": "Run the Kubernetes operator.",
 }
-_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains")
+_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains", "--allowed-origins")
 _CLIENTS = ("chat", "bench")  # a word after their one key is a question or a URL
 
 
@@ -45,6 +47,9 @@ def main() -> None:
         _fail(QuantServeError(f"This command needs the package {error.name}. Install it, or use a worker image."))
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:  # a bug, whose message may quote a checkpoint or a server
+        print(escape_entry(traceback.format_exc().rstrip()), file=sys.stderr)
+        sys.exit(1)
 
 
 def normalize(arguments: list[str]) -> list[str]:
@@ -63,8 +68,10 @@ def normalize(arguments: list[str]) -> list[str]:
 
 
 def _fail(error: QuantServeError) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    print(escape_entry(f"error: {error}"), file=sys.stderr)
     if path := os.environ.get("QUANTSERVE_TERMINATION_LOG"):
+        report = error.report()
+        report["message"] = escape_controls(report["message"])  # JSON leaves DEL and C1 as they are
         with contextlib.suppress(OSError):
-            Path(path).write_text(json.dumps(error.report(), ensure_ascii=False), "utf-8", "replace")
+            Path(path).write_text(json.dumps(report, ensure_ascii=False), "utf-8")
     sys.exit(1)

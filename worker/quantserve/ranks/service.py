@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from quantserve.errors import QuantServeError, RankFailure
+from quantserve.escaping import EscapingFormatter
 from quantserve.plan import Plan
 from quantserve.ranks.channel import Channel
 from quantserve.ranks.fetch import fetch
@@ -24,7 +25,9 @@ _HEARTBEAT_SECONDS = 1
 
 def serve_rank(leader: tuple[str, int], key: str, index: int, device: str) -> NoReturn:
     """Ends the process when the leader hangs up, even from the middle of a collective."""
-    logging.basicConfig(format=f"rank {index}: %(levelname)s %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(EscapingFormatter(f"rank {index}: %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     channel = Channel.connect(leader, key)
     channel.send((index, socket.gethostname(), os.getpid()))
     orders: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()

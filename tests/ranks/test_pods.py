@@ -1,11 +1,12 @@
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from quantserve.errors import RankFailure
-from quantserve.ranks import pods
+from quantserve.errors import OptionError, RankFailure
+from quantserve.ranks import channel, pods
 from quantserve.ranks.channel import Channel, listen
 from quantserve.ranks.pods import Members, PodGroup, follow_leader
 
@@ -38,6 +39,28 @@ def test_a_member_fails_when_its_leader_does():
         members.close(clean=False)
         with pytest.raises(RankFailure, match="leader went away"):
             member.result(20)
+
+
+def test_a_silent_stranger_holds_up_neither_members_nor_heartbeats(monkeypatch):
+    monkeypatch.setattr(channel, "_HANDSHAKE_SECONDS", 3600)
+    members = Members(LEADER, lambda: None)
+    address = "127.0.0.1", pods.TETHER_PORT
+    with socket.create_connection(address) as stranger:
+        assert stranger.recv(1)  # the leader now waits for its proof
+        member = Channel.connect(address, LEADER.key)
+        assert member.receive() == ("alive", None)
+    members.close(clean=True)
+    member.close()
+
+
+@pytest.mark.parametrize("token", ["", " \n"])
+def test_a_group_with_an_empty_token_does_not_start(monkeypatch, token):
+    group = {"GROUP_SIZE": "2", "GROUP_INDEX": "0", "LEADER_ADDRESS": "127.0.0.1", "POD_IP": "127.0.0.1"}
+    for name, value in group.items():
+        monkeypatch.setenv(f"QUANTSERVE_{name}", value)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+    with pytest.raises(OptionError, match="RAY_AUTH_TOKEN is empty"):
+        PodGroup.from_environment()
 
 
 def test_a_caller_without_the_key_is_turned_away():

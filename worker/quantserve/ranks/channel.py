@@ -8,8 +8,10 @@ import logging
 import pickle
 import secrets
 import socket
+import socketserver
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,11 @@ _HANDSHAKE_SECONDS = 10
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    return socket.create_server((host, port), family=_family(host))
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 class Channel:
@@ -50,10 +56,15 @@ class Channel:
             connection, peer = listener.accept()
         except TimeoutError:
             return None
+        return cls.admit(connection, peer[0], key)
+
+    @classmethod
+    def admit(cls, connection: socket.socket, peer: str, key: str) -> Channel | None:
+        """None if the caller does not have the key."""
         try:
             return cls(connection, key, b"listener", b"caller")
         except OSError as error:
-            log.warning("Turned away a connection from %s: %s", peer[0], error)
+            log.warning("Turned away a connection from %s: %s", peer, error)
             return None
 
     def send(self, message: Any) -> None:
@@ -95,6 +106,32 @@ class Channel:
         if len(data) < count:
             raise ConnectionError("the connection was closed")
         return data
+
+
+class ChannelServer(socketserver.ThreadingTCPServer):
+    """Hands each caller that proves the key to `serve`. Each has a thread of its own, so a stranger delays nobody."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, address: tuple[str, int], key: str, serve: Callable[[Channel], None]) -> None:
+        self.address_family = _family(address[0])
+        super().__init__(address, socketserver.BaseRequestHandler)
+        self.address: tuple[str, int] = self.socket.getsockname()[:2]
+        self._key = key
+        self._serve = serve
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        if channel := Channel.admit(request, client_address[0], self._key):
+            with contextlib.closing(channel):
+                self._serve(channel)
+
+    def close(self) -> None:
+        """Takes no more callers. Open channels stay open."""
+        self.shutdown()
+        self.server_close()
 
 
 def encode(message: Any) -> bytes:

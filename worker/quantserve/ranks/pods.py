@@ -8,10 +8,10 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantserve.errors import OptionError, RankFailure
-from quantserve.ranks.channel import Channel, listen
+from quantserve.ranks.channel import Channel, ChannelServer
 from quantserve.ranks.launcher import Helper
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,11 @@ class PodGroup:
     index: int
     leader: str
     own_address: str
-    key: str
+    key: str = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.key.strip():  # anyone could then prove it, and have the leader unpickle their bytes
+            raise OptionError("RAY_AUTH_TOKEN is empty. Give every pod of the group the same random token.")
 
     @classmethod
     def from_environment(cls) -> PodGroup | None:
@@ -53,9 +57,9 @@ class Members:
         self._tethers: list[Channel] = []
         self._lost = False
         self._closed = threading.Event()
-        self._listener = listen(group.own_address, TETHER_PORT)
-        self._keeper = threading.Thread(target=self._keep, name="tethers", daemon=True)
-        self._keeper.start()
+        self._server = ChannelServer((group.own_address, TETHER_PORT), group.key, self._admit)
+        self._heartbeat = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def check(self) -> None:
         if self._lost:
@@ -63,30 +67,28 @@ class Members:
 
     def close(self, *, clean: bool) -> None:
         self._closed.set()
-        self._keeper.join()
-        self._listener.close()
+        self._heartbeat.join()
+        self._server.close()
         if clean:
             self._tell("done", None)
         for tether in self._tethers:
             tether.close()
 
-    def _keep(self) -> None:
-        while not self._closed.is_set():
-            if tether := Channel.accept(self._listener, self.group.key, _BEAT_SECONDS):
-                self._tethers.append(tether)
-                threading.Thread(target=self._listen, args=(tether,), daemon=True).start()
+    def _admit(self, tether: Channel) -> None:
+        self._tethers.append(tether)
+        with contextlib.suppress(OSError):
+            while tether.receive() == "drain":
+                self._on_drain()
+        self._lost = True
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_BEAT_SECONDS):
             self._tell("alive", self.ray_address)
 
     def _tell(self, kind: str, value: str | None) -> None:
         for tether in self._tethers:
             with contextlib.suppress(OSError):
                 tether.send((kind, value))
-
-    def _listen(self, tether: Channel) -> None:
-        with contextlib.suppress(OSError):
-            while tether.receive() == "drain":
-                self._on_drain()
-        self._lost = True
 
 
 def follow_leader(group: PodGroup, ranks: int, stop_asked: Callable[[], bool]) -> None:

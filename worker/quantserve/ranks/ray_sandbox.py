@@ -34,7 +34,7 @@ class RaySandbox:
             # With this file in its home, Ray does not ask metadata services which cloud it is in.
             (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
             os.environ.update(HOME=str(self.folder), RAY_TMPDIR=str(self.folder), RAY_AUTH_MODE="token")
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+            os.environ["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN", "").strip() or secrets.token_hex()
         os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
 
         import ray._private.services

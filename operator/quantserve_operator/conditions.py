@@ -81,6 +81,8 @@ class Situation:
             verdict = current.verification
             if current.spec.verification.mode == "Skip":
                 return Finding("Unknown", "Skipped", "verification.mode is Skip.")
+            if verdict and verdict.passed is None:
+                return Finding("Unknown", "Skipped", "The replica did not verify its output. See engine.extraArgs.")
             if verdict and verdict.passed is False:
                 return Finding("False", VERIFICATION_FAILED, f"Serving anyway, as the mode is Warn. {verdict.message}")
             if verdict or current.spec.verification.mode == "Enforce":

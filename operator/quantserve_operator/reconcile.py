@@ -141,7 +141,8 @@ class Reconciler:
             if group.ready and revision and revision.verification is None:
                 try:
                     url = pod_url(group.pods[0]["status"]["podIP"], HTTP_PORT, "/internal/status")
-                    async with self.http.get(url) as response:
+                    # A model's author chooses its image, and must not be able to send the operator elsewhere.
+                    async with self.http.get(url, allow_redirects=False) as response:
                         revisions.record_report(revision, await response.json())
                 except (aiohttp.ClientError, TimeoutError) as error:
                     log.warning("The leader of group %s gave no report: %r", group.name, error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import Field, SecretStr
+from pydantic import ConfigDict, Field, SecretStr
 
 from quantserve.kube import Object
 from quantserve_operator.record import Record
@@ -16,6 +16,8 @@ class Allowances(Record):
 
 
 class Settings(Record):
+    model_config = ConfigDict(hide_input_in_errors=True)  # the input holds the worker key
+
     namespace: str
     watch_namespaces: list[str] = Field(default_factory=list)
     control_image: str

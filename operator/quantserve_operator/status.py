@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from quantserve.escaping import escape_controls
 from quantserve_operator.record import Record
 from quantserve_operator.spec import Template
 
 Truth = Literal["True", "False", "Unknown"]
+Printable = Annotated[str, AfterValidator(escape_controls)]  # it may quote a pod or a checkpoint, and kubectl prints it
 
 
 class Cause(Record):
-    reason: str
-    message: str
+    reason: Printable
+    message: Printable
 
 
 class Failure(Cause):
@@ -26,7 +28,7 @@ class Failure(Cause):
 
 class Verdict(Record):
     passed: bool | None = None  # None: verification was skipped
-    message: str
+    message: Printable
 
 
 class Revision(Record):
@@ -39,7 +41,7 @@ class Revision(Record):
     pods: int
     format: str
     weight_bytes: int
-    warnings: str | None = None
+    warnings: Printable | None = None
     verification: Verdict | None = None
     bits_per_byte: str | None = None
     all_reduce_gbps: str | None = None

@@ -254,3 +254,10 @@ def test_the_budget_spares_one_pod_at_most(ready, replicas, downtime, evictable)
     groups = [Group(str(index), "r", Phase.READY, NOW, pods=[{}] * 4) for index in range(ready)]
     loading = Group("new", "r", Phase.STARTING, NOW, pods=[{}] * 4)
     assert 4 * ready - rollout.min_available([*groups, loading], replicas, downtime) == evictable
+
+
+def test_a_replica_that_skipped_verification_is_not_called_verified():
+    cluster = Simulation(room=1, replicas=1, engine={"extraArgs": ["--no-verify"]})
+    revisions.record_report(cluster.status.current, {"verification": None})
+    cluster.run(ticks=1)
+    assert cluster.reason("Verified") == "Skipped"

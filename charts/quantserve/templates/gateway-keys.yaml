@@ -10,7 +10,13 @@
 {{- $_ := set $known (splitList "." $entry | first) $key }}
 {{- end }}
 {{- $data := dict }}
+{{- $names := list }}
 {{- range .Values.gateway.auth.keys }}
+{{- /* An upgrade finds keys by name, so it would give two teams the same one. */}}
+{{- if has .name $names }}
+{{- fail (printf "gateway.auth.keys has the name %s twice. Give each key its own name." .name) }}
+{{- end }}
+{{- $names = append $names .name }}
 {{- $key := get $known .name | default (printf "qs-%s" (randAlphaNum 40) | b64enc) }}
 {{- $_ := set $data (prepend (.namespaces | default list) .name | join ".") $key }}
 {{- end }}

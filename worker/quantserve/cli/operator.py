@@ -8,6 +8,7 @@ import logging
 import os
 
 from quantserve.errors import OptionError
+from quantserve.escaping import EscapingFormatter
 
 
 def operator() -> None:
@@ -20,6 +21,10 @@ def operator() -> None:
         settings["workerKey"] = os.environ["QUANTSERVE_WORKER_KEY"]
     except KeyError as missing:
         raise OptionError(f"{missing} is not set. Install the operator with its Helm chart, which sets it.") from None
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
+    if not settings["workerKey"].strip():  # anyone could work out the keys that derive from it
+        raise OptionError("QUANTSERVE_WORKER_KEY is empty. Put a random key in the worker-key Secret's entry `key`.")
+    handler = logging.StreamHandler()
+    handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     logging.getLogger("kopf").setLevel(logging.WARNING)
     asyncio.run(run(Settings.model_validate(settings)))

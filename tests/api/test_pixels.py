@@ -110,6 +110,13 @@ def test_of_several_frames_the_first_is_seen(kind):
     assert_shows(saved(first, kind, save_all=True, append_images=[second]), np.full((8, 8, 3), RED), within=2)
 
 
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP"])
+def test_the_clear_margin_of_an_animation_is_white(kind):
+    first, second = Image.new("RGBA", (4, 1)), Image.new("RGBA", (4, 1), "blue")
+    first.paste("red", (2, 0, 4, 1))
+    assert_shows(saved(first, kind, save_all=True, append_images=[second]), [[WHITE, WHITE, RED, RED]])
+
+
 @pytest.mark.parametrize("blend", [0, 1], ids=["source", "over"])
 def test_the_hidden_default_image_of_an_apng_is_not_seen(blend):
     frame = [*BLUE, 255, *BLACK, 0, *BLACK, 51]  # it covers the last three of four pixels

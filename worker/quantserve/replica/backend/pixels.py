@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import Blend, PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
@@ -40,6 +41,7 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
     image.load()
 
     colours = _to_srgb(_colours(image, layout), image)
+    alpha: Image.Image | None
     if layout == "RGB;16B" and "transparency" in image.info:
         alpha = _alpha_of_16_bit_rgb(image, _low_bytes(file, max_pixels))
     else:
@@ -62,6 +64,9 @@ def _open_first_frame(file: bytes, max_pixels: int) -> ImageFile:
         # Browsers never show this image. Pillow would let it shine through the real first frame.
         image.seek(1)
         image.blend_op = Blend.OP_SOURCE
+    if isinstance(image, WebPImageFile) and image.is_animated:
+        # The canvas around a small frame is clear even if no frame has alpha, where Pillow would make it black.
+        image._mode = image.rawmode = "RGBA"
     return image
 
 

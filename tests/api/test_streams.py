@@ -105,7 +105,7 @@ def test_a_client_that_leaves_frees_its_requests(scripted, stream):
     body = json.dumps({"prompt": ["a", "b"], "n": 2, "stream": stream})
     with socket.create_connection(("127.0.0.1", scripted.server.http_port)) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         eventually(lambda: len(scripted.engine.held) == 4)
     eventually(lambda: not scripted.engine.held and not scripted.server.in_flight)
@@ -119,7 +119,9 @@ def test_a_client_that_stalls_holds_up_nobody(scripted):
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         stalled.connect(("127.0.0.1", scripted.server.http_port))
-        stalled.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        stalled.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         eventually(lambda: scripted.engine.held)
         eventually(lambda: not scripted.engine.held)
         reply = scripted.http.post(CHAT, json={"messages": HELLO, "max_tokens": 3})

@@ -1,6 +1,7 @@
 """The gateway over real sockets, in front of replicas that count aloud and fail on cue."""
 
 import asyncio
+import hashlib
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
@@ -32,9 +33,11 @@ class Counting:
     token_seconds: float = 0
     requests: int = 0
     open: int = 0
+    salts: list[bytes] = field(default_factory=list)
 
     async def relay(self, relayed, caller):
         self.requests += 1
+        self.salts.append(relayed.cache_salt)
         if self.refusal:
             raise self.refusal
         assert relayed.resume_state in (b"", self.fingerprint.encode())
@@ -113,6 +116,20 @@ async def test_an_answer_goes_on_elsewhere_from_any_point(dies_after):
         first.go_on.set()
         assert await answer == [WHOLE, WHOLE]
         assert (front.metric("resumes_total"), front.metric("requests_total", result="ok")) == (1, 1)
+
+
+@in_loop
+async def test_a_resumed_answer_keeps_its_keys_salt(tmp_path):
+    for key in ("key", "other"):
+        (tmp_path / key).write_text(key)
+    dying = Counting(dies_after=4)
+    async with replicas(dying) as [one], gateway_for(chat_model(one), api_keys_dir=str(tmp_path)) as front:
+        assert await count(front) == [WHOLE]
+        front.openai = front.openai.with_options(api_key="other")
+        assert await count(front) == [WHOLE]
+    begun, resumed, others, others_resumed = dying.salts
+    assert begun == resumed != others == others_resumed
+    assert hashlib.sha256(b"key").digest() not in begun, "a worker could try guesses at the key"
 
 
 @in_loop

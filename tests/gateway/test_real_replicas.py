@@ -15,6 +15,7 @@ import pytest
 from openai import AsyncOpenAI
 
 from quantserve.gateway.discovery import Endpoint
+from quantserve_proto import inference_pb2 as pb
 from tests.support.answers import NO_THINKING, Answer, resumable_requests, save_talker
 from tests.support.gateway import chat_model, gateway_for, in_loop
 from tests.support.serve_process import serve_process
@@ -82,6 +83,29 @@ async def test_replies_equal_the_replicas_own(replica):
         assert comparable((await front.http.get("/v1/models")).json()) == comparable(
             (await direct.get("/v1/models")).json()
         )
+
+
+@in_loop
+async def test_keys_share_no_cached_prefix_and_each_keeps_its_own(replica, tmp_path):
+    for key in ("first", "second"):
+        (tmp_path / key).write_text(key)
+    prompt = list(range(100, 150))
+
+    async def over_http(key):
+        body = {"model": "chat", "prompt": prompt, "max_tokens": 1}
+        reply = await front.http.post("/v1/completions", json=body, headers={"Authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    async def over_grpc(key):
+        request = pb.GenerateRequest(model="chat", token_ids=prompt, max_tokens=1)
+        events = [event async for event in front.grpc.Generate(request, metadata=[("authorization", f"Bearer {key}")])]
+        return events[-1].usage.cached_tokens
+
+    async with gateway_for(chat_model(replica.endpoint), api_keys_dir=str(tmp_path)) as front:
+        assert [await over_http("first"), await over_grpc("second")] == [0, 0]
+        assert [await over_grpc("first"), await over_http("second")] == [48, 48]
+    async with gateway_for(chat_model(replica.endpoint), api_keys_dir=str(tmp_path)) as front:
+        assert await over_http("first") == 48, "every gateway pod gives a key the same salt"
 
 
 @in_loop

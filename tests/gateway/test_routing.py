@@ -23,6 +23,11 @@ def test_prompts_that_begin_alike_share_a_replica():
         assert len({choose(IDLE, make(i)) for i in range(20)}) == 1
 
 
+def test_one_prompt_under_many_keys_is_spread():
+    request = pb.GenerateRequest(prompt=SYSTEM)
+    assert {choose(IDLE, Affinity.of(request, bytes([key]))) for key in range(40)} == set(IDLE)
+
+
 def test_a_conversation_keeps_its_replica_from_a_short_first_turn():
     assert chat("Hi", system="") == chat("Hi", "Hello", "Go on" * 200, system="")
 

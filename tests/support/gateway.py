@@ -40,7 +40,7 @@ class ListedGateway:
         self.publish = None
         self.stop = asyncio.Event()
         self._listings = listings
-        self.gateway = Gateway(self, ServerOptions(port=0, grpc_port=0), options)
+        self.gateway = Gateway(self, ServerOptions(port=0, grpc_port=0), options, "worker key")
 
     async def run(self, publish):
         self.publish = publish

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from quantserve_proto import inference_pb2 as pb
@@ -18,6 +18,7 @@ Events = AsyncGenerator[pb.GenerateEvent, None]
 class Caller:
     namespaces: frozenset[str] | None = None  # whose models the caller's key may use; None means everyone's
     request_id: str = ""
+    cache_salt: bytes = field(default=b"", repr=False)  # callers share cached prefixes only if these are equal
 
 
 class Backend(Protocol):

@@ -38,6 +38,7 @@ class Call:
         self.cleanup = AsyncExitStack()
         self.timeout = asyncio.timeout(None)
         self.interruption: ApiError | None = None
+        self.status = 200  # if it ends without an error
 
     async def own(self, events: Events) -> Events:
         """Have a stream closed when the call ends, however it ends."""
@@ -51,13 +52,15 @@ class Call:
 
 
 class Front:
-    def __init__(self, options: ServerOptions, keys: KeyCheck, registry: CollectorRegistry) -> None:
+    def __init__(self, options: ServerOptions, keys: KeyCheck | None, registry: CollectorRegistry) -> None:
+        """Without `keys`, anyone may call."""
         self.options = options
         self.backend: Backend | None = None
         self.leaving = False  # unhealthy, but still answering
         self.draining = False
+        self.on_loopback = True  # until the ports are bound
         self.calls: set[Call] = set()
-        self._keys = keys
+        self.keys = keys
         labels = ("protocol", "route")
         self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
         self._seconds = Histogram(
@@ -80,17 +83,18 @@ class Front:
                     yield call
                 finally:
                     self.calls.discard(call)
-            status = 200
+            status = call.status
         except Exception as cause:
             error = (call and call.interruption) or ApiError.of(cause)
             status = error.status
             raise error from None
         finally:
-            self._record(protocol, route, status, time.monotonic() - started, request_id)
+            self.record(protocol, route, status, time.monotonic() - started, request_id)
 
     def _admit(self, authorization: str, request_id: str) -> Call:
         scheme, _, key = authorization.partition(" ")
-        caller = self._keys(key.strip() if scheme.lower() == "bearer" else "")
+        offered = key.strip() if scheme.lower() == "bearer" else ""
+        caller = Caller() if self.keys is None else self.keys(offered)
         if caller is None:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
@@ -100,7 +104,7 @@ class Front:
             raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
         return Call(self.backend, dataclasses.replace(caller, request_id=request_id))
 
-    def _record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
+    def record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
         self._count.labels(protocol, route, status).inc()
         self._seconds.labels(protocol, route).observe(seconds)
         fields = {"protocol": protocol, "route": route, "status": status, "seconds": round(seconds, 3)}

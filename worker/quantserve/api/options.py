@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantserve.errors import OptionError
-from quantserve.settings import option, parse_size
+from quantserve.settings import flag_name, option, parse_size
 
 MIB = 1 << 20
 OWN_GENERATION_CONFIG = ("auto", "config")  # deployments in the wild say "config"
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def _parse_origins(values: Sequence[str]) -> tuple[str, ...]:
+    """Origins as a browser spells them. Each value is one origin or, as in vLLM, a JSON list of them."""
+    origins = []
+    for value in values:
+        try:
+            listed = json.loads(value) if value.lstrip().startswith("[") else [value]
+        except ValueError:
+            raise ValueError('must be origins, or a JSON list such as ["https://chat.example.com"]') from None
+        for entry in listed:
+            origin = str(entry).strip().lower()
+            if not _ORIGIN.fullmatch(origin):
+                origin = origin.removesuffix("/")
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError("must be * or origins such as https://chat.example.com, with no path")
+            scheme = origin.partition(":")[0]
+            origins.append(origin.removesuffix(_DEFAULT_PORTS.get(scheme, "")))
+    return tuple(origins)
 
 
 @dataclass(frozen=True)
@@ -18,6 +42,9 @@ class ServerOptions:
     port: int = option(8000, "The HTTP port.", minimum=0, maximum=65535)
     grpc_port: int = option(8001, "The gRPC port.", minimum=0, maximum=65535)
     api_key: tuple[str, ...] = option((), "A key that clients must send; may repeat. Default: $QUANTSERVE_API_KEY.")
+    allowed_origins: tuple[str, ...] = option(
+        (), "A web page's origin that may call this server, or *; may repeat.", parse=_parse_origins
+    )
     ssl_certfile: str | None = option(None, "A PEM certificate chain: serve HTTP and gRPC over TLS.")
     ssl_keyfile: str | None = option(None, "The certificate's PEM private key.")
     max_body_bytes: int = option(32 * MIB, "The largest request.", minimum=1, parse=parse_size)
@@ -27,6 +54,12 @@ class ServerOptions:
         MIB // 2, "The most JSON schema in one request, tools included.", minimum=1, parse=parse_size
     )
     log_format: str = option("text", "How to write logs.", choices=("text", "json"))
+
+    def __post_init__(self) -> None:
+        # An unset shell variable must not mean every address, or no TLS.
+        for name in ("host", "ssl_certfile", "ssl_keyfile"):
+            if getattr(self, name) == "":
+                raise OptionError(f"{flag_name(name)} is empty. Give a value, or leave the flag out.")
 
 
 @dataclass(frozen=True)

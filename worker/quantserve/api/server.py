@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import resource
 import socket
 import ssl
@@ -25,7 +24,8 @@ from quantserve.api.front import Front
 from quantserve.api.grpc_service import INFERENCE, GrpcService
 from quantserve.api.http.app import internal_app, public_app
 from quantserve.api.http.operations import Report, operation_routes
-from quantserve.api.keys import KeyCheck, Keys, admit_anyone
+from quantserve.api.http.origins import is_loopback
+from quantserve.api.keys import KeyCheck, Keys, configured_keys
 from quantserve.api.options import ServerOptions
 from quantserve.errors import OptionError
 
@@ -138,6 +138,7 @@ class Server:
 
     def _start_http(self, cleanup: AsyncExitStack, app: Any, port: int, flag: str, **tls: Any) -> tuple[_Uvicorn, int]:
         listener = cleanup.enter_context(_listen(self.options.host, port, flag))
+        self._front.on_loopback = is_loopback(listener.getsockname()[0])
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -203,13 +204,9 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise OptionError(f"Cannot listen on {host}:{port}: {cause}. {remedy}") from None
 
 
-def _keys_of(options: ServerOptions) -> KeyCheck:
-    keys = [key.strip() for key in options.api_key]
-    if not all(keys):
-        raise OptionError("--api-key is empty. Give a key, or leave the flag out to serve without one.")
-    # A deployment that moves here with its environment must not come up open.
-    keys = keys or (os.environ.get("QUANTSERVE_API_KEY") or os.environ.get("VLLM_API_KEY", "")).split()
-    return Keys(dict.fromkeys(keys, Caller())) if keys else admit_anyone
+def _keys_of(options: ServerOptions) -> KeyCheck | None:
+    keys = configured_keys(options.api_key)
+    return Keys(dict.fromkeys(keys, Caller())) if keys else None
 
 
 def _read_certificate(options: ServerOptions) -> tuple[bytes, bytes] | None:

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
-from typing import Annotated, Any, get_origin, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
@@ -51,10 +51,10 @@ def _parameters(group: type) -> Iterator[inspect.Parameter]:
             continue
         rules: Rules = each.metadata["rules"]
         hint, default, flag = hints[each.name], each.default, flag_name(each.name)
-        if rules.parse is not None:
-            hint, default = str | None, default or None
-        elif get_origin(hint) is tuple:
+        if hint == tuple[str, ...]:
             hint, default = list[str] | None, list(default) or None  # type: ignore[arg-type]
+        elif rules.parse is not None:
+            hint, default = str | None, default or None
         elif hint is bool:
             flag += f"/--no-{flag[2:]}" if default else ""
         info = typer.Option(

@@ -33,6 +33,7 @@ async def _run(server_options: ServerOptions, options: GatewayOptions) -> None:
         worker_key = os.environ.get("QUANTSERVE_WORKER_KEY")
         if not worker_key:
             raise OptionError("Set QUANTSERVE_WORKER_KEY to the entry `key` of the chart's worker-key Secret.")
-        await Gateway(ClusterDiscovery(api, options.namespace, worker_key), server_options, options).run(stop)
+        discovery = ClusterDiscovery(api, options.namespace, worker_key)
+        await Gateway(discovery, server_options, options, worker_key).run(stop)
     finally:
         await api.close()

@@ -80,6 +80,7 @@ class Request:
     constraint: Constraint | None = None
     images: Sequence[Image] = ()
     wants_distributions: bool = False
+    cache_salt: bytes = b""  # requests share cached blocks only if these are equal
 
 
 @dataclass

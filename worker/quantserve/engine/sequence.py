@@ -49,6 +49,7 @@ class Sequence:
         self.cached_tokens = 0
         self.scheduled_at = 0.0
 
+        self._salt_digest = hashlib.sha256(request.cache_salt).digest()  # of another length than a block's
         self._digests: list[bytes] = []
         self._prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self._distributions: list[Any] = []
@@ -62,7 +63,7 @@ class Sequence:
         """Names everything that a full block's contents depend on."""
         while len(self._digests) <= block:
             start = len(self._digests) * BLOCK_SIZE
-            hasher = hashlib.blake2b(self._digests[-1] if self._digests else b"", digest_size=16)
+            hasher = hashlib.blake2b(self._digests[-1] if self._digests else self._salt_digest, digest_size=16)
             hasher.update(array("i", self.tokens[start : start + BLOCK_SIZE]))
             for image in self.request.images:
                 if start <= image.start < start + BLOCK_SIZE:

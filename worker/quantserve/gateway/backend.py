@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hmac
 import logging
 import time
 from typing import Any
@@ -21,14 +22,17 @@ log = logging.getLogger(__name__)
 
 
 class GatewayBackend:
-    def __init__(self, directory: Directory, options: GatewayOptions) -> None:
+    def __init__(self, directory: Directory, options: GatewayOptions, worker_key: str) -> None:
         self._directory = directory
         self._options = options
+        self._worker_key = worker_key.encode()
 
     async def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
         pool = self._directory.find(request.model, caller)
-        placement = Placement(pool, self._options, Affinity.of(request))
-        transcript = _Transcript(request, pool)
+        # Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt.
+        salt = hmac.digest(self._worker_key, b"cache salt:" + caller.cache_salt, "sha256")
+        placement = Placement(pool, self._options, Affinity.of(request, salt))
+        transcript = _Transcript(request, pool, salt)
         with pool.request():
             while transcript.usage is None:
                 replica = await placement.next()
@@ -91,8 +95,8 @@ class GatewayBackend:
 class _Transcript:
     """What the client has been given, kept as the request that would continue from there."""
 
-    def __init__(self, request: pb.GenerateRequest, pool: Pool) -> None:
-        self.relay = RelayRequest(request=request)
+    def __init__(self, request: pb.GenerateRequest, pool: Pool, cache_salt: bytes) -> None:
+        self.relay = RelayRequest(request=request, cache_salt=cache_salt)
         self.relay.request.model = ""  # the replica's own, whatever the client calls it
         self.begun = False
         self.usage: pb.GenerateEvent | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from quantserve.api.backend import Caller
-from quantserve.api.keys import Keys
+from quantserve.api.keys import Keys, checked_key
 from quantserve.errors import OptionError
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ class KeyFolder:
     def __init__(self, folder: Path, more_keys: Iterable[str] = ()) -> None:
         self._folder = folder
         self._more_keys = dict.fromkeys(more_keys, Caller())
+        self._faults: set[str] = set()
         try:
             self.reload()
         except OSError as error:
@@ -36,12 +37,20 @@ class KeyFolder:
 
     def reload(self) -> None:
         callers = dict(self._more_keys)
+        faults: set[str] = set()
         for file in self._folder.iterdir():
             if not file.name.startswith(".") and file.is_file():
-                key = file.read_text(errors="replace").strip()
+                try:
+                    key = checked_key(file.read_text("utf-8-sig", "replace"), f"The key file {file.name!r}")
+                except OptionError as error:  # one team's slip must not lock out the others
+                    faults.add(str(error))
+                    continue
                 caller = Caller(frozenset(file.name.split(".")[1:]) or None)
                 callers[key] = _either(callers.get(key, caller), caller)
         self._keys = Keys(callers)
+        for fault in sorted(faults - self._faults):
+            log.error("%s Until then it admits nobody.", fault)
+        self._faults = faults
 
     async def follow(self) -> NoReturn:
         while True:

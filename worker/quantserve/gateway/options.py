@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from quantserve.errors import OptionError
 from quantserve.settings import option
 
 
@@ -17,3 +18,7 @@ class GatewayOptions:
     heartbeat_timeout_seconds: float = option(10.0, "Silence after which a replica's streams move on.", minimum=0.1)
     drain_delay_seconds: float = option(10.0, "After SIGTERM, how long to go on taking connections.", minimum=0)
     drain_seconds: float = option(300.0, "After that, how long requests may take to finish.", minimum=0)
+
+    def __post_init__(self) -> None:
+        if self.api_keys_dir == "":
+            raise OptionError("--api-keys-dir is empty. Give a folder, or leave the flag out.")

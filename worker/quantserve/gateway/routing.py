@@ -21,10 +21,11 @@ class Affinity:
     opening: bytes = b""  # equal for the turns of one conversation
 
     @classmethod
-    def of(cls, request: pb.GenerateRequest) -> Affinity:
+    def of(cls, request: pb.GenerateRequest, cache_salt: bytes = b"") -> Affinity:
+        """Prompts under different salts share no cache, so nothing draws them to one replica."""
         opening = "\0".join(text[:PIECE_LENGTH] for text in _opening_texts(request)).encode()
         opening += array("I", request.token_ids[: PIECE_LENGTH // 4]).tobytes()
-        return cls(opening[:HEAD_BYTES], _digest(opening))
+        return cls(cache_salt + opening[:HEAD_BYTES], _digest(cache_salt + opening))
 
 
 def choose(loads: Mapping[str, int], affinity: Affinity) -> str:

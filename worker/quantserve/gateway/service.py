@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from quantserve.api.keys import configured_keys
 from quantserve.api.options import ServerOptions
 from quantserve.api.server import Server
 from quantserve.gateway.backend import GatewayBackend
@@ -21,11 +22,16 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, discovery: Discovery, server_options: ServerOptions, options: GatewayOptions) -> None:
+    def __init__(
+        self, discovery: Discovery, server_options: ServerOptions, options: GatewayOptions, worker_key: str
+    ) -> None:
         self._discovery = discovery
         self._options = options
         self._tasks = asyncio.TaskGroup()
-        self._keys = KeyFolder(Path(options.api_keys_dir), server_options.api_key) if options.api_keys_dir else None
+        self._worker_key = worker_key
+        self._keys: KeyFolder | None = None
+        if options.api_keys_dir:
+            self._keys = KeyFolder(Path(options.api_keys_dir), configured_keys(server_options.api_key))
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         metrics = Metrics(registry)
@@ -58,7 +64,7 @@ class Gateway:
     async def _open(self) -> None:
         # Until the models are known every request gets a 503: a 404 would make clients give up.
         await self._directory.synced.wait()
-        self.server.serve(GatewayBackend(self._directory, self._options))
+        self.server.serve(GatewayBackend(self._directory, self._options, self._worker_key))
         log.info("The gateway serves HTTP on port %d and gRPC on %d", self.server.http_port, self.server.grpc_port)
 
     async def _drain(self) -> None:

@@ -145,4 +145,6 @@ class _Leader:
         engine = self._replica and self._replica.engine
         if engine and engine.stalled_seconds > _STUCK_SECONDS:
             return 500, {"error": f"No step has finished for {engine.stalled_seconds:.0f} s."}
-        return (500, {"error": str(engine.failure)}) if engine and engine.failure else (200, {})
+        if engine and engine.failure:  # this route needs no key, and an exception may quote a request
+            return 500, {"error": "The engine has failed. The log has the cause."}
+        return 200, {}

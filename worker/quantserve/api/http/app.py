@@ -10,6 +10,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, Route
 
 from quantserve.api.errors import ApiError
@@ -18,19 +20,28 @@ from quantserve.api.http.exchange import Admission, error_response
 from quantserve.api.http.operations import health_route
 from quantserve.api.http.routes import BODIES, PATHS, openai_routes
 
+_CORS: dict[str, Any] = {
+    "allow_methods": ["*"],
+    "allow_headers": ["*"],
+    "allow_private_network": True,
+    "expose_headers": ["retry-after", "x-request-id", "x-should-retry"],
+}
+
 
 def public_app(front: Front, operations: list[Route] | None) -> FastAPI:
     routes: list[BaseRoute] = [health_route(front), *(operations or ())]
     app = FastAPI(routes=routes, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.include_router(openai_routes(front.options))
-    app.add_middleware(Admission, front=front, paths=PATHS)
+    app.add_middleware(Admission, front=front, named_paths=PATHS)
+    if origins := front.options.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **_CORS)  # outermost: a preflight carries no key
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
     app.openapi = functools.cache(lambda: _describe(app))  # type: ignore[method-assign]
     return app
 
 
 def internal_app(front: Front, operations: list[Route]) -> Starlette:
-    return Starlette(routes=[health_route(front), *operations])
+    return Starlette(routes=[health_route(front), *operations], middleware=[Middleware(Admission, front=front)])
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

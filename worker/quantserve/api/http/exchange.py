@@ -12,26 +12,40 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantserve.api.errors import ApiError
 from quantserve.api.front import CLIENT_LEFT, Call, Front, choose_request_id
+from quantserve.api.http.origins import OriginCheck
 
+# The only routes that need no key. None may show a prompt, an answer or a verification text.
+OPEN_PATHS = frozenset(
+    {"/health", "/metrics", "/openapi.json", "/internal/live", "/internal/status", "/internal/demand"}
+)
 _UPLOAD_SECONDS = 120
 
 
 class Admission:
-    """Middleware. The routes it guards find `request.state.call` and `request.state.body`."""
+    """Middleware that guards every path but OPEN_PATHS. Routes find `request.state.call` and `request.state.body`."""
 
-    def __init__(self, app: ASGIApp, front: Front, paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, front: Front, named_paths: Collection[str] = ()) -> None:
+        """Logs and metrics show only `named_paths`, since any other path is the client's own text."""
         self._app = app
         self._front = front
-        self._paths = paths
+        self._named_paths = named_paths
+        self._check_origin = OriginCheck(front.options.allowed_origins, front.options.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = "/v1/models" if scope["path"].startswith("/v1/models/") else scope["path"]
-        if route not in self._paths:
-            await self._app(scope, receive, send)
-            return
         headers = Headers(scope=scope)
+        route = self._route_of(scope["path"])
         request_id = choose_request_id(headers.get("x-request-id", ""))
         reply = _Reply(send, request_id, self._front)
+        if self._front.keys is None:
+            try:
+                self._check_origin(headers, on_loopback=self._front.on_loopback)
+            except ApiError as error:
+                self._front.record("http", route, error.status, 0, request_id)
+                await error_response(error)(scope, receive, reply.send)
+                return
+        if scope["path"] in OPEN_PATHS:
+            await self._app(scope, receive, send)
+            return
         try:
             async with self._front.call("http", route, headers.get("authorization", ""), request_id) as call:
                 body = await _read_body(headers, receive, self._front.options.max_body_bytes)
@@ -41,11 +55,16 @@ class Admission:
                     await self._app(scope, receive, reply.send)
                 finally:
                     watcher.cancel()
+                call.status = reply.status
         except ApiError as error:
-            if reply.started:
+            if reply.status:
                 await send({"type": "http.response.body", "body": event(error.body())})
             else:
                 await error_response(error)(scope, receive, reply.send)
+
+    def _route_of(self, path: str) -> str:
+        route = "/v1/models" if path.startswith("/v1/models/") else path
+        return route if route in self._named_paths else "other"
 
 
 class _Reply:
@@ -53,11 +72,11 @@ class _Reply:
         self._send = send
         self._request_id = request_id
         self._front = front
-        self.started = False
+        self.status = 0  # until the reply has begun
 
     async def send(self, message: Message) -> None:
-        if not self.started:
-            self.started = True
+        if not self.status:
+            self.status = message["status"]
             closing = [(b"connection", b"close")] if self._front.leaving else []
             message["headers"] = [*message["headers"], (b"x-request-id", self._request_id.encode()), *closing]
         await self._send(message)

@@ -1,11 +1,11 @@
-"""The routes for probes and scrapers. They need no key, and never wait on the engine."""
+"""The routes for probes and scrapers. They never wait on the engine."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fastapi import HTTPException, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 from starlette.routing import Route
@@ -22,13 +22,15 @@ def operation_routes(registry: CollectorRegistry, reports: Mapping[str, Report])
     async def metrics(request: Request) -> Response:
         return Response(exposition.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
+    return [Route("/metrics", metrics), *(_report_route(name, report) for name, report in reports.items())]
+
+
+def _report_route(name: str, report: Report) -> Route:
     async def internal(request: Request) -> Response:
-        if (report := reports.get(request.path_params["name"])) is None:
-            raise HTTPException(404)
         status, body = report()
         return JSONResponse(body, status)
 
-    return [Route("/metrics", metrics), Route("/internal/{name}", internal)]
+    return Route(f"/internal/{name}", internal)
 
 
 def health_route(front: Front) -> Route:

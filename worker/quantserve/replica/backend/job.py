@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import secrets
 import threading
@@ -45,6 +46,7 @@ class Job:
     thinking: Thinking
     tool_format: ToolFormat
     tools: Tools  # those that may be called
+    cache_salt: bytes
     constraint: GrammarConstraint | None = None  # at its start: each choice takes a copy
 
     @property
@@ -71,7 +73,9 @@ class JobMaker:
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
-    def make(self, request: pb.GenerateRequest, files: Sequence[bytes], resumed: ResumeState | None) -> Job:
+    def make(
+        self, request: pb.GenerateRequest, files: Sequence[bytes], resumed: ResumeState | None, cache_salt: bytes
+    ) -> Job:
         ids = list(request.token_ids if resumed is None else resumed.prompt_ids)
         ids, images = self.images.place(ids or self.prompts.encode(request, self._max_model_len), files)
         state = resumed or self._decide(request, ids, images)
@@ -80,8 +84,17 @@ class JobMaker:
         if settings.seed == ANY_SEED:
             settings.seed = state.defaults.seed
         self._check(settings, ids)
-        sampling, thinking = self._sampling(settings), self.prompts.thinking(request, ids)
-        job = Job(request, state, ids, images, sampling, thinking, self.prompts.tool_format, self._callable(request))
+        job = Job(
+            request=request,
+            state=state,
+            prompt_ids=ids,
+            images=[_salted(image, cache_salt) for image in images],
+            sampling=self._sampling(settings),
+            thinking=self.prompts.thinking(request, ids),
+            tool_format=self.prompts.tool_format,
+            tools=self._callable(request),
+            cache_salt=cache_salt,
+        )
         return self._constrained(job)
 
     def _decide(self, request: pb.GenerateRequest, ids: list[int], images: Sequence[Image]) -> ResumeState:
@@ -164,6 +177,11 @@ class JobMaker:
 def check_token_ids(tokens: Any, vocab_size: int, param: str) -> None:
     if (highest := max(tokens, default=0)) >= vocab_size:
         raise InvalidRequest(f"{param} has the token id {highest}, but the vocabulary ends at {vocab_size - 1}.", param)
+
+
+def _salted(image: Image, cache_salt: bytes) -> Image:
+    """The ranks reuse an encoded image by its digest, and the time saved would tell one key what another sent."""
+    return dataclasses.replace(image, digest=hashlib.sha256(cache_salt + image.digest).digest())
 
 
 def _must_call(request: pb.GenerateRequest) -> bool:

@@ -56,11 +56,13 @@ class LocalBackend:
         return Mailbox()  # on first use, because it belongs to the event loop
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
-        return self._stream(request, None, {}, resumable=False)
+        return self._stream(request, None, {}, caller.cache_salt, resumable=False)
 
     def relay(self, request: RelayRequest, caller: Caller) -> Events:
         state = self._read_state(request.resume_state) if request.resume_state else None
-        return self._stream(request.request, state, request.progress if state else {}, resumable=True)
+        # The caller's own salt goes first, so that no key can name its way into another's cache.
+        salt = caller.cache_salt + request.cache_salt
+        return self._stream(request.request, state, request.progress if state else {}, salt, resumable=True)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         self._check_name(request.model)
@@ -86,11 +88,16 @@ class LocalBackend:
         ]
 
     async def _stream(
-        self, request: pb.GenerateRequest, state: ResumeState | None, progress: Mapping[int, Progress], resumable: bool
+        self,
+        request: pb.GenerateRequest,
+        state: ResumeState | None,
+        progress: Mapping[int, Progress],
+        cache_salt: bytes,
+        resumable: bool,
     ) -> Events:
         self._check_name(request.model)
         with self._place_in_queue(request.n or 1):
-            run = await self._prepare(request, state, progress)
+            run = await self._prepare(request, state, progress, cache_salt)
         self._runs.add(run)
         try:
             run.submit()
@@ -107,13 +114,17 @@ class LocalBackend:
             self._runs.discard(run)
 
     async def _prepare(
-        self, request: pb.GenerateRequest, state: ResumeState | None, progress: Mapping[int, Progress]
+        self,
+        request: pb.GenerateRequest,
+        state: ResumeState | None,
+        progress: Mapping[int, Progress],
+        cache_salt: bytes,
     ) -> Run:
         stopwatch, mailbox = Stopwatch(self._metrics), self._mailbox
         files = await self._jobs.images.load(request.messages)
 
         def prepare() -> Run:
-            job = self._jobs.make(request, files, state)
+            job = self._jobs.make(request, files, state, cache_salt)
             return Run(job, progress, self._jobs.prompts.tokenizer, self._engine, mailbox, stopwatch)
 
         return await asyncio.to_thread(prepare)

@@ -65,7 +65,9 @@ class Run:
                 for token in resumed:
                     constraint.advance(token)
         deliver = partial(self._mailbox.post, partial(self._read, answer))
-        self._unfinished[answer.choice] = Request(job.prompt_ids, sampling, deliver, resumed, constraint, job.images)
+        self._unfinished[answer.choice] = Request(
+            job.prompt_ids, sampling, deliver, resumed, constraint, job.images, cache_salt=job.cache_salt
+        )
 
     def submit(self) -> None:
         for request in self._unfinished.values():

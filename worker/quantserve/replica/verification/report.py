@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from quantserve.errors import VerificationError
@@ -18,6 +18,7 @@ class Finding:
     outcome: Literal["passed", "failed", "warning", "skipped"]
     detail: str
     value: float | None = None
+    private: bool = False  # the detail may quote a team's own check, or the answer to it
 
     def __str__(self) -> str:
         return f"{self.check}: {self.outcome}. {self.detail}"
@@ -50,12 +51,16 @@ class Report:
             log.log(level, "Verification, %s", finding)
 
     def summary(self) -> dict[str, Any]:
-        """For the operator."""
+        """For the operator, on a route that needs no key."""
+        shown = [
+            replace(finding, detail="The pod's log has the details.") if finding.private else finding
+            for finding in self.failures or self.findings
+        ]
         return {
             "passed": not self.failures,
             "bits_per_byte": self.value("English text"),
             "kl": self.value("reference"),
-            "message": " ".join(map(str, self.failures or self.findings)),
+            "message": " ".join(map(str, shown)),
         }
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from quantserve.engine.loop import EngineLoop
@@ -40,9 +41,11 @@ class Verification:
             "copying": Language.copying,
             "chat turn": Language.chat_ends,
         }
-        for number, own in enumerate(self._options.verify_checks, 1):
-            checks[f"your check {number}"] = partial(Language.own_check, check=own)
-        for name, check in checks.items():
+        own_checks = {
+            f"your check {number}": partial(Language.own_check, check=own)
+            for number, own in enumerate(self._options.verify_checks, 1)
+        }
+        for name, check in (checks | own_checks).items():
             if self._tokenizer is None:
                 findings.append(Finding(name, "skipped", "There is no tokenizer."))
             elif not finite:
@@ -54,4 +57,4 @@ class Verification:
                     )
                 except (InvalidRequest, GenerationError) as error:
                     findings.append(Finding(name, "failed", f"It could not run. {error}"))
-        return Report(findings)
+        return Report([replace(finding, private=finding.check in own_checks) for finding in findings])

@@ -9,9 +9,10 @@ NATIVE := $(shell find kernels -name '*.[ch]')
 install: .venv/installed
 
 # An editable install also compiles the native kernels.
-.venv/installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+.venv/installed: pyproject.toml setup.py constraints.txt tests/support/published.txt $(NATIVE)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target .venv/published -r tests/support/published.txt
 	touch $@
 
 serve: install

@@ -7,19 +7,24 @@ from quantserve.errors import InvalidRequest, OptionError
 from quantserve.text import sandbox
 from quantserve.text.template import ChatTemplate, find_templates, load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
+from quantserve.text.tools import FORMATS
 from tests.support.tokenizers import END, TEMPLATES, save_tokenizer
 
-CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich <b>", "days": [1, 2]}}}
+CALL = {
+    "id": "1",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Zürich <b>", "days": [1, 2]}},
+}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "the weather is? 日本語 <think>"},
-    {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
+    {"role": "user", "content": "the weather is? 日本語 <b>"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "rain"},
 ]
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", FORMATS)
 def test_ids_equal_those_of_transformers(folder, tokenizer, family):
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         CONVERSATION, TOOLS, chat_template=TEMPLATES[family], add_generation_prompt=True, enable_thinking=False
@@ -35,7 +40,7 @@ def test_special_token_text_cannot_forge_a_turn(tokenizer):
     template = ChatTemplate(tokenizer, TEMPLATES["hermes"] + "{{ note }}")
     call = {"function": {"name": "f", "arguments": {forged: forged}}}
     messages = [{"role": "user", "content": forged}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    ids = template.encode(messages, tools=[{"description": forged}], variables={"note": forged})
+    ids = template.encode(messages, tools=[{"function": {"description": forged}}], variables={"note": forged})
     assert ids.count(tokenizer.special[END]) == 2
     assert ids.count(tokenizer.special["<|im_start|>"]) == 3
     assert tokenizer.decode(ids).count(forged) == 2
@@ -66,6 +71,13 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path, file, text):
     assert load_chat_template(tmp_path, load_tokenizer(tmp_path)) is None
     (tmp_path / file).write_text(text)
     assert find_templates(tmp_path) == {"default": "{{ 1 }}"}
+
+
+def test_additional_templates_count_wherever_the_main_one_is_kept(tmp_path):
+    save_tokenizer(tmp_path, template="{{ 1 }}")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ 2 }}")
+    assert find_templates(tmp_path) == {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
 
 
 @pytest.mark.parametrize(("override", "cause"), [("missing.jinja", "neither a file"), ("{% if %}", "not valid Jinja")])

@@ -69,10 +69,15 @@ def _parse_checks(value: Any) -> tuple[Check, ...]:
         for each in _from_json(value, list, example)
     )
     for check in checks:
-        is_chat = isinstance(check.messages, list) and all(isinstance(m, dict) and "role" in m for m in check.messages)
+        is_chat = isinstance(check.messages, list) and all(map(_is_message, check.messages))
         if not check.contains or not (check.messages is None if check.prompt else is_chat):
-            raise ValueError('must give each check "contains", and either "prompt" or a list of "messages"')
+            raise ValueError('must give each check "contains", and either "prompt" or "messages" of role and content')
     return checks
+
+
+def _is_message(value: Any) -> bool:
+    has_fields = isinstance(value, dict) and value.keys() == {"role", "content"}
+    return has_fields and all(isinstance(text, str) for text in value.values())
 
 
 @dataclass(frozen=True)

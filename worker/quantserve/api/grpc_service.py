@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc.aio import ServicerContext
 
 from quantserve.api.backend import Resumable
@@ -90,6 +91,29 @@ async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
 
 def _parse(request_type: Any, raw: bytes) -> Any:
     try:
-        return request_type.FromString(raw)
+        request = request_type.FromString(raw)
     except DecodeError:
         raise InvalidRequest(f"The request is not a valid {request_type.__name__}.") from None
+    if request_type is not RelayRequest:  # a gateway of a later release may add to that one
+        _refuse_unknown_fields(request)
+    return request
+
+
+def _refuse_unknown_fields(request: Message) -> None:
+    """Protobuf would drop what a client with a newer proto asks for."""
+    known = type(request)()
+    known.CopyFrom(request)
+    known.DiscardUnknownFields()
+    if known.ByteSize() != request.ByteSize():
+        field = next(_unknown_fields(request), "one of the fields")
+        message = f"This server does not know {field}. Leave it out, or use this release's inference.proto."
+        raise InvalidRequest(message, code="unsupported_parameter")
+
+
+def _unknown_fields(message: Message) -> Iterator[str]:
+    for unknown in UnknownFieldSet(message):
+        yield f"field {unknown.field_number} of {message.DESCRIPTOR.name}"
+    for field, values in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for value in values if field.is_repeated else [values]:
+                yield from _unknown_fields(value)

@@ -63,6 +63,8 @@ def check_generate(request: pb.GenerateRequest, options: ServerOptions) -> None:
         _refuse("tool_choice must be auto, none or required.", "tool_choice")
     if request.tool_choice == "required" and not request.tools:
         _refuse("tool_choice is required, but there are no tools.", "tool_choice")
+    if request.tool_choice == "none" and request.tool_name:
+        _refuse("tool_choice is none, but tool_name asks for a call.", "tool_choice")
     if request.tool_name and all(tool.name != request.tool_name for tool in request.tools):
         _refuse("tool_choice names a tool that is not in tools.", "tool_choice")
 
@@ -104,6 +106,9 @@ def _check_messages(messages: Sequence[pb.Message], options: ServerOptions) -> N
             _refuse(f"{param} has both content and parts.", param)
         if message.role != "user" and any(part.HasField("image_url") for part in message.parts):
             _refuse("Only a user's message may have an image.", param)
+        for name in ("reasoning", "tool_calls"):
+            if message.role != "assistant" and getattr(message, name):
+                _refuse(f"Only an assistant's message may have {name}.", f"{param}.{name}")
         for call in message.tool_calls:
             check_json_shape(call.arguments_json.encode(), options, f"{param}.tool_calls")
 

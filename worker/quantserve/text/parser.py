@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from quantserve.text.reader import Reader, Step, Trimmed
+from quantserve.text.stream import StopStrings
 from quantserve.text.tools.format import ToolFormat, Tools
 
 THINK, END_THINK = "<think>", "</think>"
@@ -38,21 +40,37 @@ class Parsed:
 
 
 class AnswerParser:
-    def __init__(self, thinking: Thinking, tool_format: ToolFormat, tools: Tools, one_call: bool = False) -> None:
+    def __init__(
+        self,
+        thinking: Thinking,
+        tool_format: ToolFormat,
+        tools: Tools,
+        one_call: bool = False,
+        stop: Sequence[str] = (),
+    ) -> None:
+        """`stop` is looked for only after the reasoning."""
         self._format = tool_format
         self._tools = tools
         self._one_call = one_call
-        self._reader = Reader()
+        self._stops = StopStrings(stop)
+        self._output = Reader()  # all that the model writes
+        self._reader = Reader()  # what follows the reasoning, up to a stop string
         self._parsed = Parsed()
-        self._steps = self._read_answer(thinking)
+        self._reasoning_steps = self._read_reasoning(thinking)
+        self._answer_steps = self._read_answer()
         self._arguments: list[str] = []  # of the latest call
         self.calls = 0
-        self.done = False  # the one call that was allowed is whole, and the rest is of no use
+        self.done = False  # a stop string has come, or the one call that was allowed is whole
 
     def push(self, text: str, *, last: bool = False) -> Parsed:
-        self._reader.text += text
-        self._reader.ended = last
-        next(self._steps, None)
+        self._output.text += text
+        self._output.ended = last
+        next(self._reasoning_steps, None)
+        if last:
+            self._reader.text += self._stops.finish()
+        self._reader.ended = last or self._stops.stopped
+        next(self._answer_steps, None)
+        self.done = self.done or self._stops.stopped
         parsed, self._parsed = self._parsed, Parsed()
         return parsed
 
@@ -80,16 +98,22 @@ class AnswerParser:
     def _add_reasoning(self, text: str) -> None:
         self._parsed.reasoning += text
 
-    def _read_answer(self, thinking: Thinking) -> Step[None]:
-        reader = self._reader
+    def _add_answer(self, text: str) -> None:
+        self._reader.text += self._stops.push(text)
+
+    def _read_reasoning(self, thinking: Thinking) -> Step[None]:
+        reader = self._output
         if thinking is Thinking.ALREADY or (thinking is Thinking.MAYBE and (yield from reader.accept_words(THINK))):
             yield from reader.skip()
             yield from reader.until(END_THINK, Trimmed(self._add_reasoning))
             yield from reader.skip()
+        yield from reader.rest(self._add_answer)
+
+    def _read_answer(self) -> Step[None]:
         if self._tools:
             yield from self._read_calls()
         else:
-            yield from reader.rest(self._add_content)
+            yield from self._reader.rest(self._add_content)
 
     def _read_calls(self) -> Step[None]:
         reader, opener, content = self._reader, self._format.opener, Trimmed(self._add_content)

@@ -29,7 +29,11 @@ _WIDE_FIELD = re.compile(r"[%:][^%{}\s]{0,8}?(\d{5}|[*{])")
 class SandboxedTemplate:
     def __init__(self, source: str) -> None:
         environment = _Environment()
-        tree = _AddChecks().visit(environment.parse(source))
+        tree = environment.parse(source)
+        self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+        self.literals = [node.data for node in tree.find_all(nodes.TemplateData)]
+        self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        tree = _AddChecks().visit(tree)
         self._template = environment.from_string(tree.set_environment(environment))
 
     def render(self, variables: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
+from itertools import compress
 
 from quantserve.text.tokenizer import Tokenizer
 
@@ -12,40 +13,64 @@ class TextStream:
     """Holds back only an unfinished character, and a tail that may become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+        """The text continues that of `prompt_ids`. With none, it is a text of its own."""
         self._tokenizer = tokenizer
-        self._stops = [string for string in stop if string]
+        self._stops = StopStrings(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._is_opening = all(token in tokenizer.special_ids for token in prompt_ids)
-        self._held = ""
         self.characters = 0  # decoded so far, held ones included
-        self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
 
     def push(self, token: int) -> str:
-        if self.stopped or token in self._tokenizer.special_ids:
-            return ""
+        if token in self._tokenizer.special_ids:
+            return self._stops.push(self._tokenizer.decode([token], skip_special_tokens=False), shown=False)
         raw = self._tokenizer.opening_bytes(token) if self._is_opening else self._tokenizer.token_bytes(token)
-        self._is_opening = False
+        self._is_opening = self._is_opening and not self._tokenizer.token_bytes(token)
         return self._release(self._utf8.decode(raw))
 
     def finish(self) -> str:
-        if self.stopped:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
-        self._held = ""
-        return text
+        return self._release(self._utf8.decode(b"", final=True)) + self._stops.finish()
 
     def _release(self, decoded: str) -> str:
         self.characters += len(decoded)
+        return self._stops.push(decoded)
+
+
+class StopStrings:
+    """Passes text on up to the first stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self._shown: list[bool] = []  # for each held character
+        self.stopped = False
+
+    def push(self, text: str, shown: bool = True) -> str:
+        """Text that is not `shown`, the name of a special token, can still be part of a stop string."""
+        if self.stopped:
+            return ""
         if not self._stops:
-            return decoded
-        text = self._held + decoded
+            return text if shown else ""
+        self._held += text
+        self._shown += [shown] * len(text)
         # The stop string that ends first wins: no other rule is independent of how the text is cut.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(undecided_from(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+        found = [(start + len(stop), start) for stop in self._stops if (start := self._held.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return self._take(min(found)[1])
+        return self._take(min(undecided_from(self._held, stop) for stop in self._stops))
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._take(len(self._held))
+
+    def _take(self, length: int) -> str:
+        text = "".join(compress(self._held[:length], self._shown))
+        self._held = self._held[length:]
+        del self._shown[:length]
+        return text
 
 
 def undecided_from(text: str, marker: str) -> int:

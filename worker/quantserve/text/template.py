@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,12 @@ import jinja2
 
 from quantserve.errors import CheckpointError, InvalidRequest, OptionError
 from quantserve.text import meta
+from quantserve.text.conversation import Conversation, fit
 from quantserve.text.files import read_settings
+from quantserve.text.mark_search import find_marks
 from quantserve.text.sandbox import SandboxedTemplate
 from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools import choose_format
 
 Json = Mapping[str, Any]
 
@@ -27,54 +30,49 @@ class ChatTemplate:
         self._with_tools = SandboxedTemplate(tool_source) if tool_source else self._plain
         self.source = source + (tool_source or "")  # for telling which formats it writes
         self._knows_developer = bool(re.search("['\"]developer['\"]", source))
-        names = sorted(tokenizer.special, key=len, reverse=True)
-        self._special = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
-        # Special-token text in a request is swapped for this unguessable number and the id, until it is encoded.
-        self._nonce = str(10**30 + secrets.randbelow(10**30))
-        self._disguised = re.compile(rf"{self._nonce}(\d{{8}})")
+        self._marks = find_marks(tokenizer, {self._plain, self._with_tools})
 
     def encode(
         self,
         messages: Sequence[Json],
         *,
-        tools: Sequence[Json] | None = None,
+        tools: Sequence[Json] = (),
+        tool_call_parser: str = "auto",
         add_generation_prompt: bool = True,
         variables: Json | None = None,
         max_tokens: int | None = None,
     ) -> list[int]:
-        """Only the template can write a special token: its name in any argument is encoded as ordinary text."""
+        """Every text reaches the prompt, or this raises. A mark that a user or a tool typed is encoded as text."""
+        marks = self._marks
         if not self._knows_developer:
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        ours = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        if taken := sorted((variables or {}).keys() & {*ours, *self._tokenizer.roles}):
-            raise InvalidRequest(f"chat_template_kwargs may not set {taken[0]}.", "chat_template_kwargs")
-        template = self._with_tools if tools else self._plain
+        self._check_variables(variables or {})
+        settings = {name: marks.escape(value) for name, value in (variables or {}).items()}
+        render = partial(self._render, settings | {"add_generation_prompt": add_generation_prompt})
+
+        conversation = Conversation(list(map(marks.escape_message, messages)), marks.escape(tools))
+        text = render(fit(conversation, render, *choose_format(tool_call_parser, self.source)))
+        check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")
+        return marks.encode(text)
+
+    def _render(self, settings: Json, conversation: Conversation) -> str:
+        template = self._with_tools if conversation.tools else self._plain
+        variables = {"messages": conversation.messages, "tools": conversation.tools or None}
         try:
-            text = template.render(self._disguise({**(variables or {}), **ours}) | self._tokenizer.roles)
+            return template.render({**settings, **variables, **self._tokenizer.roles})
         except Exception as error:  # a template can fail in any way that Python can
-            raise InvalidRequest(f"The chat template refused these messages: {error}", "messages") from None
-        check_length(self._tokenizer, self._reveal(text), max_tokens, "messages")
-        if self._nonce not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        ids = []
-        for index, piece in enumerate(self._special.split(text)):
-            is_special = index % 2
-            ids += (
-                [self._tokenizer.special[piece]]
-                if is_special
-                else self._tokenizer.encode_literally(self._reveal(piece))
-            )
-        return ids
+            cause = self._marks.unescape(str(error))
+            raise InvalidRequest(f"The chat template refused these messages: {cause}", "messages") from None
 
-    def _disguise(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda name: f"{self._nonce}{self._tokenizer.special[name[0]]:08}", value)
-        if isinstance(value, Mapping):
-            return {self._disguise(key): self._disguise(item) for key, item in value.items()}
-        return [self._disguise(item) for item in value] if isinstance(value, list | tuple) else value
-
-    def _reveal(self, text: str) -> str:
-        return self._disguised.sub(lambda token: self._tokenizer.token_bytes(int(token[1])).decode().strip(), text)
+    def _check_variables(self, variables: Json) -> None:
+        read = self._plain.variables | self._with_tools.variables
+        for name, value in variables.items():
+            if name in ("messages", "tools", "add_generation_prompt", *self._tokenizer.roles):
+                raise InvalidRequest(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
+            # Clients send switches such as enable_thinking to every model. Anything else is content.
+            if name not in read and not isinstance(value, bool) and value not in (None, "", [], {}):
+                message = f"The chat template does not read chat_template_kwargs.{name}. Leave it out."
+                raise InvalidRequest(message, "chat_template_kwargs")
 
 
 def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None, param: str) -> None:
@@ -99,10 +97,15 @@ def load_chat_template(folder: Path, tokenizer: Tokenizer | None, override: str 
 
 
 def find_templates(folder: Path) -> dict[str, str]:
-    """A model's templates by name, from the newest of the places where transformers has kept them."""
-    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-    if (folder / files["default"]).is_file():
-        return {name: _read_template(folder / file) for name, file in files.items() if (folder / file).is_file()}
+    """A model's templates by name."""
+    additional = (folder / "additional_chat_templates").glob("*.jinja")
+    return _main_templates(folder) | {path.stem: _read_template(path) for path in additional}
+
+
+def _main_templates(folder: Path) -> dict[str, str]:
+    """From the newest of the places where transformers has kept them."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return {"default": _read_template(path)}
     for file in ("chat_template.json", "tokenizer_config.json"):
         if found := read_settings(folder / file).get("chat_template"):
             named = found if isinstance(found, list) else [{"name": "default", "template": found}]

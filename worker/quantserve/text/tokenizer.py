@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -18,9 +18,17 @@ from quantserve.text.files import read_settings
 from quantserve.text.merges import convert_merges, has_merges
 
 # The parsers read these, so they count as text even where a tokenizer calls them special.
-_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PROBE_CHARACTERS = 1 << 15
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Token(NamedTuple):
+    id: int
+    is_added: bool
+    start: int  # in characters of the text
+    end: int
 
 
 class Tokenizer:
@@ -33,10 +41,11 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self._is_byte_level = inner.decoder is not None and inner.decoder.decode(["aĠaĊ"]).endswith("a a\n")
         self.roles = dict(roles)  # such as {"bos_token": "<s>"}
+        self.added = {token.content: index for index, token in self._added.items()}
         self.special = {
             token.content: index
             for index, token in self._added.items()
-            if token.special and token.content not in _MARKUP
+            if token.special and token.content not in ANSWER_MARKUP
         }
         self.special_ids = frozenset(self.special.values())
         end_ids = (inner.token_to_id(token) for token in (roles.get("eos_token"), *stops) if token)
@@ -45,6 +54,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, with no special token added, and the characters that each came from."""
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         """Put around `ids` what `encode` puts around a text."""
@@ -55,6 +69,42 @@ class Tokenizer:
     def encode_literally(self, text: str) -> list[int]:
         """Encode the middle of a text, in which the name of a special token is only text."""
         return self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def renaming_encoder(self, names: Mapping[str, str]) -> Callable[[str], Iterator[Token]]:
+        """An encoder that knows some added tokens only by these other names. It shares the vocabulary."""
+        renamed = tokenizers.Tokenizer(self._inner.model)
+        renamed.normalizer = self._inner.normalizer
+        renamed.pre_tokenizer = self._inner.pre_tokenizer
+        added = dict(self._added)
+        for name, alias in names.items():
+            # Of its flags, only those stay that cannot keep the alias from being found.
+            old = added[self.added[name]]
+            added[self.added[name]] = tokenizers.AddedToken(
+                alias, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
+            )
+        renamed.add_tokens(list(added.values()))
+        true_ids = {renamed.token_to_id(token.content): index for index, token in added.items()}
+
+        def encode(text: str) -> Iterator[Token]:
+            [encoding] = renamed.encode_batch([text], add_special_tokens=False)
+            for index, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                yield Token(true_ids.get(index, index), index in true_ids, start, end)
+
+        return encode
+
+    def spell_out(self, token: int) -> list[int]:
+        """The same text, one character to a token. What cannot be spelled, such as the unknown token, stays."""
+        name = self._inner.id_to_token(token)
+        if name is None or _BYTE_TOKEN.fullmatch(name) or name == self.roles.get("unk_token"):
+            return [token]
+        pieces = []
+        for character in name:
+            if self._inner.token_to_id(character) is None:
+                pieces += [f"<0x{byte:02X}>" for byte in character.encode()]
+            else:
+                pieces.append(character)
+        ids = [index for piece in pieces if (index := self._inner.token_to_id(piece)) is not None]
+        return ids if len(ids) == len(pieces) else [token]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Encoding takes hundreds of times a text's memory. This finds a hopeless one by counting it in pieces."""
@@ -79,7 +129,8 @@ class Tokenizer:
     def opening_bytes(self, token: int) -> bytes:
         """What a token adds at the start of a text, where SentencePiece drops the space that it put there."""
         raw = self.token_bytes(token)
-        return raw[1:] if raw.startswith(b" ") and self.decode([token]).encode() == raw[1:] else raw
+        alone = self.decode([token]).encode()
+        return alone if raw.startswith(b" ") and alone.lstrip(b" ") == raw.lstrip(b" ") else raw
 
     def _find_bytes(self, token: int) -> bytes:
         name = self._inner.id_to_token(token)
@@ -135,26 +186,48 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
-    settings = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
+    settings = _read_settings(folder)
     if (path := folder / "tokenizer.json").is_file():
         inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     else:
         inner = convert_merges(folder, settings)
-    # Some repositories list added tokens in these places alone.
-    older = {index: {"content": name} for name, index in read_settings(folder / "added_tokens.json").items()}
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = settings | extra if isinstance(extra, dict) else settings
     roles = {
         role: _content(token)
-        for role, token in settings.items()
+        for role, token in named.items()
         if role.endswith("_token") and isinstance(token, str | dict)
     }
-    special = [*roles.values(), *map(_content, settings.get("additional_special_tokens") or ())]
+    special = [*roles.values(), *map(_content, extra.values() if isinstance(extra, dict) else extra)]
+    _add_listed_tokens(inner, folder, settings, special)
     added = {token.content for token in inner.get_added_tokens_decoder().values()}
-    for _, token in sorted((settings.get("added_tokens_decoder") or older).items(), key=lambda item: int(item[0])):
-        if (name := token["content"]) not in added:
-            inner.add_tokens([tokenizers.AddedToken(name, special=token.get("special", name in special))])
-            added.add(name)
     inner.add_special_tokens([name for name in special if name not in added and inner.token_to_id(name) is not None])
     return Tokenizer(inner, roles)
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """As in transformers, the older special_tokens_map.json wins over a config that is as old."""
+    config, older = read_settings(folder / "tokenizer_config.json"), read_settings(folder / "special_tokens_map.json")
+    if "added_tokens_decoder" in config:
+        return older | config
+    return config | older
+
+
+def _add_listed_tokens(
+    inner: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any], special: Sequence[str]
+) -> None:
+    """Some repositories list added tokens, or their flags, only outside tokenizer.json."""
+    known = {token.content: token for token in inner.get_added_tokens_decoder().values()}
+    older = read_settings(folder / "added_tokens.json")
+    listed = settings.get("added_tokens_decoder") or {
+        index: {"content": name} for name, index in older.items() if name not in known
+    }
+    for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
+        flags = {"special": entry["content"] in special} | {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+        token = tokenizers.AddedToken(entry["content"], **flags)
+        if repr(token) != repr(known.get(token.content)):
+            token.special = token.special or token.content in special
+            inner.add_tokens([token])
 
 
 def _content(token: str | Mapping[str, str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from quantserve.api.http import schema
+from quantserve.api.http.extras import SCHEMA_EXAMPLE, refuse_extras
 from quantserve.api.limits import MAX_LOGPROBS, check_answer_count, check_json_shape
 from quantserve.api.options import ServerOptions
 from quantserve.errors import InvalidRequest
@@ -16,26 +17,7 @@ from quantserve_proto import inference_pb2 as pb
 
 BodyT = TypeVar("BodyT", bound=schema.Body)
 
-# These cannot change the answer.
-_IGNORED = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "request_id"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
-}
-# We lack these, or lack them on some route, but clients send them with the value that asks for nothing.
-_NEUTRAL = {
-    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "typical_p"), 1),
-    **dict.fromkeys(("min_tokens", "priority", "top_a", "top_logprobs"), 0),
-    **dict.fromkeys(("echo", "continue_final_message", "include_stop_str_in_output"), False),
-    **dict.fromkeys(("early_stopping", "use_beam_search", "return_token_strs", "return_tokens_as_token_ids"), False),
-    **dict.fromkeys(("include_reasoning", "skip_special_tokens", "spaces_between_special_tokens"), True),
-    **dict.fromkeys(("function_call", "tool_choice"), "none"),
-    **{name: {} for name in ("chat_template_kwargs", "extra_body", "mm_processor_kwargs", "vllm_xargs")},
-    "modalities": ["text"],
-    "suffix": "",
-    "verbosity": "medium",
-}
 _ANY_OBJECT = '{"type": "object"}'
-_SCHEMA_KEYS = ("schema", "type", "properties", "anyOf", "$ref")
 _SAME_IN_PROTO = (
     *("model", "n", "seed", "temperature", "top_p", "min_p", "stop_token_ids", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "add_special_tokens"),
@@ -48,9 +30,7 @@ def parse(kind: type[BodyT], raw: bytes, options: ServerOptions) -> BodyT:
         body = kind.model_validate_json(raw)
     except ValidationError as error:
         raise _explain(error) from None
-    for name, value in (body.model_extra or {}).items():
-        if name not in _IGNORED and value not in (None, [], _NEUTRAL.get(name)):
-            raise InvalidRequest(f"The parameter {name} is not supported. Leave it out.", name, "unsupported_parameter")
+    refuse_extras(body)
     return body
 
 
@@ -73,8 +53,8 @@ def chat_request(body: schema.ChatRequest) -> pb.GenerateRequest:
     if (body.top_logprobs or 0) > MAX_LOGPROBS:
         raise InvalidRequest(f"top_logprobs must be from 0 to {MAX_LOGPROBS}.", "top_logprobs")
     choice = body.tool_choice
-    if isinstance(choice, schema.Tool) and not choice.function.name:
-        raise InvalidRequest("tool_choice names no tool.", "tool_choice")
+    if isinstance(choice, schema.Tool):
+        _check_named_tool(choice.function, body.tools or [])
     return pb.GenerateRequest(
         **_generation(body),
         **_conversation(body, body.messages),
@@ -83,6 +63,16 @@ def chat_request(body: schema.ChatRequest) -> pb.GenerateRequest:
         tool_name=choice.function.name if isinstance(choice, schema.Tool) else None,
         parallel_tool_calls=body.parallel_tool_calls,
     )
+
+
+def _check_named_tool(named: schema.Function, tools: list[schema.Tool]) -> None:
+    """Some clients repeat the whole tool in tool_choice. Only the one in `tools` counts."""
+    if not named.name:
+        raise InvalidRequest("tool_choice names no tool.", "tool_choice")
+    for listed in (tool.function for tool in tools if tool.function.name == named.name):
+        for field in ("description", "parameters"):
+            if getattr(named, field) not in (None, getattr(listed, field)):
+                raise InvalidRequest(f"tool_choice.function.{field} differs from the tool's in tools.", "tool_choice")
 
 
 def completion_requests(body: schema.CompletionRequest, options: ServerOptions) -> Iterator[pb.GenerateRequest]:
@@ -128,13 +118,9 @@ def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
 def _json_schema(response_format: schema.ResponseFormat | None) -> str | None:
     if response_format is None:
         return None
-    # A schema in the wrong place would otherwise be dropped, and any JSON pass for an answer.
-    misplaced = response_format.model_extra or {}
-    if response_format.json_schema and response_format.json_schema.schema_ is None:
-        misplaced = misplaced | (response_format.json_schema.model_extra or {})
-    if any(map(misplaced.get, _SCHEMA_KEYS)):
-        example = '{"type": "json_schema", "json_schema": {"name": NAME, "schema": SCHEMA}}'
-        raise InvalidRequest(f"To give a schema, response_format must be {example}.", "response_format")
+    has_schema = response_format.json_schema is not None and response_format.json_schema.schema_ is not None
+    if has_schema and response_format.type != "json_schema":
+        raise InvalidRequest(f"To give a schema, response_format must be {SCHEMA_EXAMPLE}.", "response_format")
     if response_format.type == "text":
         return None
     if response_format.type == "json_object":
@@ -162,6 +148,9 @@ def _conversation(body: schema.Conversation, messages: list[schema.Message]) -> 
 def _message(message: schema.Message, index: int) -> pb.Message:
     if message.content is None and message.role not in ("assistant", "tool"):
         raise InvalidRequest(f"messages[{index}] has no content.", f"messages[{index}].content")
+    if message.reasoning and message.reasoning_content and message.reasoning != message.reasoning_content:
+        param = f"messages[{index}].reasoning_content"
+        raise InvalidRequest(f"{param} differs from its reasoning. Give one of them.", param)
     converted = pb.Message(
         role=message.role,
         name=message.name,
@@ -172,15 +161,19 @@ def _message(message: schema.Message, index: int) -> pb.Message:
         arguments = call.function.arguments
         text = arguments if isinstance(arguments, str) else _text(arguments)
         converted.tool_calls.add(id=call.id, name=call.function.name, arguments_json=text)
-    if isinstance(message.content, str):
-        converted.content = message.content
-        return converted
-    for part in message.content or ():
-        if isinstance(part, schema.ImagePart):
-            converted.parts.add(image_url=part.image_url if isinstance(part.image_url, str) else part.image_url.url)
-        else:
-            converted.parts.add(text=part.text)
+    if isinstance(message.content, list):
+        converted.parts.extend(map(_part, message.content))
+        if message.refusal:
+            converted.parts.add(text=message.refusal)
+    else:
+        converted.content = "\n".join(filter(None, [message.content, message.refusal]))
     return converted
+
+
+def _part(part: schema.TextPart | schema.ImagePart | schema.RefusalPart) -> pb.Part:
+    if isinstance(part, schema.ImagePart):
+        return pb.Part(image_url=part.image_url if isinstance(part.image_url, str) else part.image_url.url)
+    return pb.Part(text=part.text if isinstance(part, schema.TextPart) else part.refusal)
 
 
 def _text(value: schema.Json | None) -> str | None:

@@ -15,85 +15,83 @@ Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Json = dict[str, Any]
 
 
-class Lenient(BaseModel):
-    """Clients send back the messages they got, with whatever fields their library added."""
+class Object(BaseModel):
+    """It keeps the fields that it does not declare, for `extras` to sort the harmless from the unsupported."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True, extra="allow")
 
 
-class TextPart(Lenient):
+class Part(Object):
+    pass
+
+
+class TextPart(Part):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Lenient):
+class RefusalPart(Part):
     type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+    refusal: str
 
 
-class ImageUrl(Lenient):
+class ImageUrl(Object):
     url: str
 
 
-class ImagePart(Lenient):
+class ImagePart(Part):
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
 
-class FunctionCall(Lenient):
+class FunctionCall(Object):
     name: str
     arguments: str | Json | None = None
 
 
-class ToolCall(Lenient):
+class ToolCall(Object):
     id: str | None = None
     type: Literal["function"] | None = None
     function: FunctionCall
 
 
-class Message(Lenient):
+class Message(Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[Annotated[TextPart | ImagePart | RefusalPart, Field(discriminator="type")]] | None = None
     name: str | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
 
 
-class Function(Lenient):
+class Function(Object):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class Tool(Lenient):
+class Tool(Object):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Watched(Lenient):
-    model_config = ConfigDict(extra="allow")  # `convert` sorts the harmless from the unsupported
-
-
-class JsonSchema(Watched):
-    name: str | None = None
+class JsonSchema(Object):
     schema_: Json | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Watched):
+class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StreamOptions(Lenient):
+class StreamOptions(Object):
     include_usage: bool | None = None
 
 
-class Body(Watched):
+class Body(Object):
     model: str | None = None
 
 

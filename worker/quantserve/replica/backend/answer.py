@@ -12,6 +12,8 @@ from collections.abc import Sequence
 
 from quantserve.engine.request import Logprobs, Output
 from quantserve.replica.backend.job import Job
+from quantserve.replica.backend.prompts import true_unless_set
+from quantserve.text.parser import END_THINK, THINK, Thinking
 from quantserve.text.stream import TextStream
 from quantserve.text.tokenizer import Tokenizer
 from quantserve_proto import inference_pb2 as pb
@@ -26,9 +28,12 @@ class Answer:
         self.finish_reason = ""
         self._job = job
         self._tokenizer = tokenizer
-        self._text = TextStream(tokenizer, job.prompt_ids, job.request.stop) if tokenizer else None
-        self._parser = job.new_parser()
         self._is_chat = bool(job.request.messages)
+        # A new turn is a text of its own, so it does not begin with the space that SentencePiece puts there.
+        is_new_turn = self._is_chat and true_unless_set(job.request, "add_generation_prompt")
+        stop_anywhere, stop_after_reasoning = _sort_stops(job, tokenizer)
+        self._text = TextStream(tokenizer, () if is_new_turn else job.prompt_ids, stop_anywhere) if tokenizer else None
+        self._parser = job.new_parser(stop_after_reasoning)
         self._owes_echo = job.request.echo
         self._echoed = 0  # characters
 
@@ -46,15 +51,20 @@ class Answer:
                 self._report(token, output.logprobs[index], offset, delta)
             if self._text and not is_end:
                 self._write(self._text.push(token), delta)
-            if is_end or (self._text and self._text.stopped) or (self._parser and self._parser.done):
+            if is_end or self._is_stopped():
                 ending = "stop"
                 break
         if ending:
             self._finish(ending, delta)
 
+    def _is_stopped(self) -> bool:
+        return bool((self._text and self._text.stopped) or (self._parser and self._parser.done))
+
     def _finish(self, reason: str, delta: pb.Delta) -> None:
         if self._text:
             self._write(self._text.finish(), delta, last=True)
+        if self._is_stopped():  # by text that was held back until now
+            reason = "stop"
         has_called = reason == "stop" and self._parser and self._parser.has_whole_call()
         self.finish_reason = delta.finish_reason = "tool_calls" if has_called else reason
 
@@ -100,6 +110,19 @@ class Answer:
             entry.token = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
         if logprob is not None:
             entry.logprob = logprob if math.isfinite(logprob) else _LEAST_LOGPROB
+
+
+def _sort_stops(job: Job, tokenizer: Tokenizer | None) -> tuple[list[str], list[str]]:
+    """The stop strings that count anywhere, and those that wait until the reasoning is over.
+
+    Clients choose them for the answer, and a thought that met one would leave none. Only markup is meant for both.
+    """
+    stops = list(job.request.stop)
+    if job.thinking is Thinking.NO or tokenizer is None:
+        return stops, []
+    markup = (THINK, END_THINK, *tokenizer.special)
+    anywhere = [stop for stop in stops if any(name in stop for name in markup)]
+    return anywhere, [stop for stop in stops if stop not in anywhere]
 
 
 def _offsets(tokenizer: Tokenizer, ids: Sequence[int], text: str) -> list[int]:

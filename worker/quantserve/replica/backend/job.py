@@ -53,10 +53,10 @@ class Job:
     def one_call(self) -> bool:
         return bool(self.request.tool_name) or not true_unless_set(self.request, "parallel_tool_calls")
 
-    def new_parser(self) -> AnswerParser | None:
+    def new_parser(self, stop: Sequence[str]) -> AnswerParser | None:
         if self.thinking is Thinking.NO and not self.tools:
             return None
-        return AnswerParser(self.thinking, self.tool_format, self.tools, self.one_call)
+        return AnswerParser(self.thinking, self.tool_format, self.tools, self.one_call, stop)
 
 
 class JobMaker:
@@ -148,7 +148,7 @@ class JobMaker:
         )
 
     def _callable(self, request: pb.GenerateRequest) -> Tools:
-        if request.tool_choice == "none" and not request.tool_name:
+        if request.tool_choice == "none":
             return {}
         if request.tools and not _must_call(request) and not self._options.enable_auto_tool_choice:
             raise InvalidRequest("This server runs with --no-enable-auto-tool-choice. Set tool_choice.", "tool_choice")

@@ -13,8 +13,6 @@ from quantserve.text.parser import THINK, Thinking
 from quantserve.text.template import ChatTemplate, check_length, load_chat_template
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import choose_format
-from quantserve.text.tools.json_call import LLAMA3_JSON
-from quantserve.text.tools.prompt import one_call_a_turn, write_tools_into
 from quantserve_proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -30,7 +28,8 @@ class Prompts:
         self.tokenizer = tokenizer
         self.template = template
         source = template.source if template else ""
-        self.tool_format, self._template_has_tools = choose_format(options.tool_call_parser, source)
+        self._tool_call_parser = options.tool_call_parser
+        self.tool_format, _ = choose_format(options.tool_call_parser, source)
         self._reasons = options.reasoning_parser == "qwen3" or (options.reasoning_parser == "auto" and THINK in source)
 
     def need_tokenizer(self, param: str) -> Tokenizer:
@@ -56,14 +55,10 @@ class Prompts:
         if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or serve it with --chat-template."
             raise InvalidRequest(message, "messages", "no_chat_template")
-        messages, tools = list(map(_message, request.messages)), list(map(_tool, request.tools))
-        if not self._template_has_tools:
-            messages, tools = write_tools_into(messages, tools, self.tool_format), []
-        elif self.tool_format is LLAMA3_JSON:  # Meta's templates refuse a turn with several calls
-            messages = one_call_a_turn(messages)
         return self.template.encode(
-            messages,
-            tools=tools or None,
+            list(map(_message, request.messages)),
+            tools=list(map(_tool, request.tools)),
+            tool_call_parser=self._tool_call_parser,
             add_generation_prompt=true_unless_set(request, "add_generation_prompt"),
             variables=json.loads(request.chat_template_kwargs_json or "{}"),
             max_tokens=max_tokens,
@@ -79,7 +74,6 @@ def _message(message: pb.Message) -> Json:
     content: str | list[Json]
     if any(part.HasField("image_url") for part in message.parts):
         content = []
-        # Templates write neighbouring texts side by side, where two halves of a name would make a special token.
         for is_image, parts in groupby(message.parts, lambda part: part.HasField("image_url")):
             if is_image:
                 content += [{"type": "image"} for _ in parts]

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, hf_hub_download
 
 from quantserve.checkpoint import open_checkpoint, side_files
 from quantserve.errors import CheckpointError
@@ -212,3 +212,70 @@ def test_every_request_goes_through_the_proxy(tmp_path):
         proxy.publish(write_model(tmp_path / "model", 1.0))
         assert fetch_in_a_new_process(tmp_path, HF_ENDPOINT=origin.url, HTTP_PROXY=proxy.url).returncode == 0
     assert origin.requests == [] and all(path.startswith(origin.url) for path in proxy.requests)
+
+
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
+
+def fill_the_cache_as_another_program_does(hub):
+    """With the top-level files that a load needs, and no record of the others."""
+    for name in hub.commits[hub.head]:
+        if "/" not in name and not name.endswith((".py", ".bin")):
+            hf_hub_download(REPO, name)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("cached_before", [False, True])
+def test_further_chat_templates_are_downloaded(hub, pinned, cached_before):
+    hub.commits[hub.head][TOOL_TEMPLATE] = b"with tools"
+    if cached_before:
+        fill_the_cache_as_another_program_does(hub)
+    revision = hub.head if pinned else None
+    open_checkpoint(REPO, revision, download=True)
+    hub.outage = 503
+    assert (side_files(REPO, revision) / TOOL_TEMPLATE).read_text() == "with tools"
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_cache_without_a_listing_opens_without_the_hub(hub, monkeypatch, pinned, offline):
+    hub.commits[hub.head][TOOL_TEMPLATE] = b"with tools"
+    fill_the_cache_as_another_program_does(hub)
+    hub.outage = 503
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    revision = hub.head if pinned else None
+    checkpoint = open_checkpoint(REPO, revision, download=True)
+    assert checkpoint.problems == [] and checkpoint.read("b").eq(1).all()
+    assert (side_files(REPO, revision) / "tokenizer.json").exists()
+
+
+def test_a_cache_without_a_listing_does_not_hide_an_adapter(hub, monkeypatch):
+    hub.commits[hub.head]["adapter_config.json"] = b"{}"
+    fill_the_cache_as_another_program_does(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    [problem] = open_checkpoint(REPO, download=True).problems
+    assert problem.code == "unmerged_adapter" and "start once with the hub" in problem.message
+
+
+@pytest.mark.parametrize("is_leftover", [False, True])
+@pytest.mark.parametrize(
+    ("settings_file", "settings", "unused_file", "code"),
+    [
+        ("adapter_config.json", b"{}", "adapter_model.safetensors", "unmerged_adapter"),
+        ("config.json", b'{"auto_map": {"AutoModelForCausalLM": "own.Model"}}', "own.py", "custom_code"),
+    ],
+)
+def test_files_that_stay_on_the_hub_count_in_the_cache_too(
+    hub, monkeypatch, settings_file, settings, unused_file, code, is_leftover
+):
+    hub.commits[hub.head][settings_file] = settings
+    if not is_leftover:
+        hub.commits[hub.head][unused_file] = b"anything"
+
+    def codes(download):
+        return [problem.code for problem in open_checkpoint(REPO, download=download).problems]
+
+    expected = [] if is_leftover else [code]
+    assert codes(download=False) == codes(download=True) == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert codes(download=True) == expected

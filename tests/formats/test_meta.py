@@ -114,6 +114,7 @@ def test_a_rotation_that_we_cannot_apply_is_refused(tmp_path):
         ({"dim": "128"}, "dim in params.json"),
         ({"n_heads": 0}, "n_heads in params.json"),
         ({"moe_args": {"num_experts": 16}}, "moe_args"),
+        ({"no_rope_layer_interval": 4}, "no_rope_layer_interval"),
         ({"lora_args": [16]}, "lora_args"),
         ({"quantization_args": {"scheme": "int2_weight"}}, "int2_weight"),
         ({"n_kv_heads": 4}, "k_proj"),
@@ -130,6 +131,15 @@ def test_optional_params_take_metas_defaults(tmp_path):
     model = random_llama(rms_norm_eps=1e-5, rope_parameters={"rope_type": "default", "rope_theta": 500000.0})
     written, ids = write_meta(tmp_path, model, "qlora"), list(range(5, 45))
     (tmp_path / "params.json").write_text('{"dim": 256, "n_layers": 2, "n_heads": 4, "norm_eps": null}')
+    found = ThreadedRanks(plan_for(tmp_path)).logprobs(ids)
+    torch.testing.assert_close(found, written.logprobs(ids), atol=2e-3, rtol=0)
+
+
+def test_llama_2_with_added_tokens_keeps_its_rope_base(tmp_path):
+    model = random_llama(vocab_size=32001, rms_norm_eps=1e-5)
+    written, ids = write_meta(tmp_path, model, "qlora"), list(range(5, 45))
+    with editing_json(tmp_path, "params.json") as params:
+        del params["rope_theta"]
     found = ThreadedRanks(plan_for(tmp_path)).logprobs(ids)
     torch.testing.assert_close(found, written.logprobs(ids), atol=2e-3, rtol=0)
 

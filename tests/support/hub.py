@@ -25,7 +25,8 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, folder):
-        files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         self.head = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         self.commits[self.head] = files
         return self.head

@@ -36,6 +36,15 @@ class Files(ABC):
     def has(self, name: str) -> bool:
         return self.size(name) is not None
 
+    def may_exist(self, name: str) -> bool:
+        """Whether the model has this file, even if it is one that is never downloaded."""
+        return self.has(name)
+
+    @property
+    def listing_note(self) -> str:
+        """To end a problem that rests on `may_exist`, if that had to guess."""
+        return ""
+
     def read(self, name: str, offset: int, length: int) -> bytes:
         buffer = bytearray(length)
         if length:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
-from quantserve.checkpoint.shards import read_tensors, weight_files
+from quantserve.checkpoint.shards import SINGLE_FILE, read_tensors, weight_files
 from quantserve.errors import CheckpointError, Problem
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SIDE_FILE = re.compile(
     r"(\w*config|params|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.safetensors\.index)"
-    r"\.json|chat_template\.jinja|merges\.txt|tokenizer\.model"
+    r"\.json|chat_template\.jinja|merges\.txt|tokenizer\.model|additional_chat_templates/[\w -][\w. -]*\.jinja"
 )
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 _TIMEOUT = 20.0
@@ -76,47 +77,71 @@ class HubFiles(Files):
             yield read_into
 
 
+@dataclass(frozen=True)
+class CachedFiles(LocalFiles):
+    """The part of a commit that was downloaded."""
+
+    listing: frozenset[str] | None  # of the whole commit; None in a cache that something else filled
+
+    def may_exist(self, name: str) -> bool:
+        return self.listing is None or name in self.listing
+
+    @property
+    def listing_note(self) -> str:
+        if self.listing is not None:
+            return ""
+        return f" If the repository has no such file, start once with the hub in reach, or serve {self.folder}."
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it is known to have every side file."""
+        return self.listing is not None and all(map(self.has, _side_files(self.listing)))
+
+
 def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
     """The model's files: local ones if they are cached, or if they are sound and `download` is set."""
     cache = _Cache(repo, revision or "main")
     cached = cache.snapshot()
-    whole = cached if cached and _has_weights(LocalFiles(cached)) else None
-    if whole and (constants.HF_HUB_OFFLINE or (cache.is_pinned and _has_tokenizer(whole))):
-        return Snapshot(LocalFiles(whole), whole.name)
+    whole = cached if cached and _has_weights(cached) else None
+    if whole and (constants.HF_HUB_OFFLINE or (cache.is_pinned and whole.is_complete)):
+        return Snapshot(whole, whole.folder.name)
     try:
         remote = _list_files(repo, cache.revision, patient=whole is None)
     except CheckpointError as error:
-        if whole is None or error.problems[0].code == "revision_not_found":
+        if whole is None or (error.problems[0].code == "revision_not_found" and not cache.is_pinned):
             raise
-        warning = Problem("using_cache", f"Using commit {whole.name[:12]} from the cache. {error}")
-        return Snapshot(LocalFiles(whole), whole.name, [warning])
-    local = LocalFiles(cache.folder(remote.commit))
-    is_cached = _has_weights(local) and all(map(local.has, _side_files(remote)))
-    if not is_cached:
+        warning = Problem("using_cache", f"Using commit {whole.folder.name[:12]} from the cache. {error}")
+        return Snapshot(whole, whole.folder.name, [warning])
+    local = CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes))
+    # Cached shards do not stand for a commit that has the single file too.
+    has_weights = _has_weights(local) and local.has(SINGLE_FILE) == remote.has(SINGLE_FILE)
+    if not (has_weights and local.is_complete):
         # A checkpoint whose headers already show a fault is not worth downloading.
         if not download or read_tensors(remote).problems:
             return Snapshot(remote, remote.commit)
-        cache.download(remote, _side_files(remote) + weight_files(remote))
+        cache.download(remote, _side_files(remote.sizes) + weight_files(remote))
+    cache.save_listing(remote)
     cache.point_to(remote.commit)
     return Snapshot(local, remote.commit)
 
 
-def fetch_side_files(repo: str, revision: str | None) -> Path:
+def fetch_side_files(repo: str, revision: str | None) -> CachedFiles:
     cache = _Cache(repo, revision or "main")
     cached = cache.snapshot()
-    usable = cached if cached and _has_tokenizer(cached) else None
-    if usable and cache.is_pinned:
-        return usable
+    if cached and cache.is_pinned and cached.is_complete:
+        return cached
     try:
         remote = _list_files(repo, cache.revision, patient=cached is None)
     except CheckpointError as error:
-        if cached and error.problems[0].code != "revision_not_found" and (usable or _has_weights(LocalFiles(cached))):
+        is_gone = error.problems[0].code == "revision_not_found" and not cache.is_pinned
+        if cached and not is_gone and (_has_tokenizer(cached) or _has_weights(cached)):
             return cached
         raise
-    cache.download(remote, _side_files(remote))
+    cache.download(remote, _side_files(remote.sizes))
+    cache.save_listing(remote)
     if cached is None:  # otherwise the branch stays at the commit whose weights are cached
         cache.point_to(remote.commit)
-    return cache.folder(remote.commit)
+    return CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes))
 
 
 def _list_files(repo: str, revision: str, *, patient: bool) -> HubFiles:
@@ -132,13 +157,13 @@ def _list_files(repo: str, revision: str, *, patient: bool) -> HubFiles:
         return HubFiles(repo, info.sha, {name: size for name, size in sizes.items() if size is not None})
 
 
-def _side_files(files: Files) -> list[str]:
+def _side_files(names: Iterable[str]) -> list[str]:
     """The tokenizer comes last, so that finding it in the cache means that the others are there too."""
-    return sorted(filter(_SIDE_FILE.fullmatch, files.names()), key=lambda name: name in _TOKENIZERS)
+    return sorted(filter(_SIDE_FILE.fullmatch, names), key=lambda name: (name in _TOKENIZERS, name))
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return any(map(LocalFiles(folder).has, _TOKENIZERS))
+def _has_tokenizer(files: Files) -> bool:
+    return any(map(files.has, _TOKENIZERS))
 
 
 def _has_weights(files: Files) -> bool:
@@ -160,12 +185,12 @@ class _Cache:
     def folder(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
 
-    def snapshot(self) -> Path | None:
-        """The folder that the revision last stood for. It may lack files."""
+    def snapshot(self) -> CachedFiles | None:
+        """What the revision last stood for. It may lack files."""
         with suppress(OSError, ValueError):
             commit = self.revision if self.is_pinned else self._ref.read_text().strip()
             if _COMMIT.fullmatch(commit) and self.folder(commit).is_dir():
-                return self.folder(commit)
+                return CachedFiles(self.folder(commit), self._read_listing(commit))
         return None
 
     def download(self, remote: HubFiles, names: list[str]) -> None:
@@ -186,14 +211,29 @@ class _Cache:
                 hf_hub_download(self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT)
 
     def point_to(self, commit: str) -> None:
-        """Record what the revision stands for, for a start without the hub. A read-only cache is left alone."""
-        if self.is_pinned or self.snapshot() == self.folder(commit):
+        """Record what the revision stands for, for a start without the hub."""
+        cached = self.snapshot()
+        if self.is_pinned or (cached and cached.folder == self.folder(commit)):
             return
+        self._write(self._ref, commit)
+
+    def save_listing(self, remote: HubFiles) -> None:
+        """Record which files the commit has, so that a start without the hub knows what was left there."""
+        if self._read_listing(remote.commit) is None:
+            self._write(self._root / "listings" / remote.commit, json.dumps(sorted(remote.sizes)))
+
+    def _read_listing(self, commit: str) -> frozenset[str] | None:
+        with suppress(OSError, ValueError):
+            return frozenset(json.loads((self._root / "listings" / commit).read_text()))
+        return None
+
+    def _write(self, path: Path, text: str) -> None:
+        """Whole or not at all. A read-only cache is left alone."""
         with suppress(OSError):
-            self._ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._root / f"ref-{uuid.uuid4().hex}"
-            draft.write_text(commit)
-            draft.replace(self._ref)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._root / f"draft-{uuid.uuid4().hex}"
+            draft.write_text(text)
+            draft.replace(path)
 
     @property
     def _root(self) -> Path:

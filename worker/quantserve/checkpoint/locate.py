@@ -11,6 +11,7 @@ from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
 from quantserve.checkpoint.meta import read_meta_checkpoint
 from quantserve.checkpoint.settings import read_quantization
 from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, unsupported_file, weight_files
+from quantserve.checkpoint.unused_files import check_unused_files
 from quantserve.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -37,8 +38,12 @@ def side_files(model: str, revision: str | None = None) -> Path:
 
     For a hub model, the folder's name is the commit.
     """
+    return open_side_files(model, revision).folder
+
+
+def open_side_files(model: str, revision: str | None = None) -> LocalFiles:
     if folder := _local_folder(model):
-        return folder
+        return LocalFiles(folder)
     from quantserve.checkpoint.hub import fetch_side_files
 
     return fetch_side_files(model, revision)
@@ -66,6 +71,7 @@ def _read(name: str, files: Files) -> Checkpoint:
     if config is None:
         raise CheckpointError.of("missing_config", f"{name} has no config.json. {DOWNLOAD_AGAIN}")
     tensors, problems, unreadable = read_tensors(files)
+    problems += check_unused_files(files, config)
     return Checkpoint(
         name, files, config, read_quantization(files, config), tensors, problems=problems, unreadable=unreadable
     )

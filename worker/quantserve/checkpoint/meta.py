@@ -28,8 +28,20 @@ _MODULES = {
     "ffn_norm": "post_attention_layernorm",
 }
 _NAME = re.compile(rf"(layers\.\d+\.)?({'|'.join(map(re.escape, _MODULES))})\.(.+)")
-_OTHER_ARCHITECTURES = ("moe_args", "moe", "vision_args", "use_qk_norm", "use_hf_rope", "sliding_window")
-_LLAMA_2_VOCABULARY = 32000
+_OTHER_ARCHITECTURES = (
+    "moe_args",
+    "moe",
+    "vision_args",
+    "use_qk_norm",
+    "use_hf_rope",
+    "sliding_window",
+    "attention_chunk_size",
+    "nope_layer_interval",
+    "no_rope_layer_interval",
+    "yarn",
+    "llama_4_scaling",
+)
+_LLAMA_2_VOCABULARIES = range(32000, 64000)  # fine-tunes add tokens
 _LLAMA_3_VOCABULARY = 128256
 
 
@@ -83,7 +95,7 @@ def _config(params: dict[str, Any], stored: dict[str, TensorInfo]) -> dict[str, 
         "head_dim": head_dim,
         "vocab_size": vocabulary,
         "rms_norm_eps": params.get("norm_eps", 1e-5),
-        "rope_theta": params.get("rope_theta", 10000.0 if vocabulary == _LLAMA_2_VOCABULARY else 500000.0),
+        "rope_theta": params.get("rope_theta", 10000.0 if vocabulary in _LLAMA_2_VOCABULARIES else 500000.0),
         "max_position_embeddings": _count(params, "max_seq_len", 131072 if params.get("use_scaled_rope") else 8192),
         "tie_word_embeddings": "output.weight" not in stored and "output.scales" not in stored,
     }

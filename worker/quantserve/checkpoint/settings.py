@@ -38,7 +38,7 @@ def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:
         if settings.get("quant_method", side["quant_method"]) != side["quant_method"]:
             continue  # left over from an earlier conversion
         # No tensor shows which of these is right, and the wrong one shifts every weight.
-        ours, theirs = settings.get("checkpoint_format"), side.get("checkpoint_format")
+        ours, theirs = _checkpoint_format(settings), _checkpoint_format(side)
         if ours and theirs and ours != theirs:
             message = f"checkpoint_format is {ours} in config.json and {theirs} in {file}. Correct the wrong one."
             raise CheckpointError.of("invalid_config", message)
@@ -48,12 +48,20 @@ def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _checkpoint_format(settings: dict[str, Any]) -> str | None:
+    """GPTQ's writers also call it `format`, a key that other methods use for other things."""
+    if "checkpoint_format" not in settings and settings.get("format") in ("gptq", "gptq_v2"):
+        return settings["format"]
+    return settings.get("checkpoint_format")
+
+
 def _normalized(settings: Any, file: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         message = f"The quantization settings in {file} must be a JSON object. Correct them."
         raise CheckpointError.of("invalid_config", message)
-    if isinstance(settings.get("quantization"), dict):  # as ModelOpt nests them
-        settings = settings | settings["quantization"]
+    for key in ("quantization", "quantization_config"):  # as ModelOpt and older compressed-tensors nest them
+        if isinstance(settings.get(key), dict):
+            settings = settings | settings[key]
     result = {_OLD_KEYS.get(key, str(key)): value for key, value in settings.items() if value is not None}
     result |= {key: str(result[key]).strip().lower() for key in _CASELESS if key in result}
     if result.get("quant_method") in _OTHER_NAMES:

@@ -13,7 +13,7 @@ from quantserve.checkpoint.tensors import TensorInfo
 from quantserve.errors import CheckpointError, Problem
 
 META_WEIGHTS = "consolidated.00.pth"
-_SINGLE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})\.safetensors")
 _MTP_HEAD = re.compile(r"(model[-_.])?mtp\.safetensors")  # quantizers drop the head, and it is put back beside them
@@ -26,8 +26,8 @@ def weight_files(files: Files) -> list[str]:
     if index:
         return sorted(set(index.values()))
     names = files.names()
-    if files.has(_SINGLE):
-        return [_SINGLE, *filter(_MTP_HEAD.fullmatch, names)]
+    if files.has(SINGLE_FILE):
+        return [SINGLE_FILE, *filter(_MTP_HEAD.fullmatch, names)]
     if META_WEIGHTS in names:
         return [name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name)]
     candidates = [name for name in names if name.endswith(".safetensors") and not name.startswith(("adapter_", "."))]
@@ -81,12 +81,23 @@ def some_of(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _read_index(files: Files) -> dict[str, str]:
-    """Tensor name -> file. Empty without an index, or with one left over from the unquantized model."""
+def index_file(files: Files) -> str | None:
+    """The index that the weights are found by, if any."""
+    return _find_index(files) if _read_index(files) else None
+
+
+def _find_index(files: Files) -> str | None:
     names = [name for name in files.names() if name.endswith(".safetensors.index.json")]
-    if _INDEX not in names and (len(names) != 1 or files.has(_SINGLE)):
+    if _INDEX in names:
+        return _INDEX
+    return names[0] if len(names) == 1 and not files.has(SINGLE_FILE) else None
+
+
+def _read_index(files: Files) -> dict[str, str]:
+    """Tensor name -> file. Empty without an index, or with one that leaves out model.safetensors."""
+    name = _find_index(files)
+    if name is None:
         return {}
-    name = _INDEX if _INDEX in names else names[0]
     index = (files.read_json(name) or {}).get("weight_map")
     if not (isinstance(index, dict) and index and all(isinstance(file, str) for file in index.values())):
         raise CheckpointError.of("invalid_index", f"{name} has no weight_map of tensors to files. {DOWNLOAD_AGAIN}")
@@ -98,14 +109,15 @@ def _read_index(files: Files) -> dict[str, str]:
             raise CheckpointError.of("unsafe_path", message)
     if len(listed) > _MAX_SHARDS:
         raise CheckpointError.of("invalid_index", f"{name} lists {len(listed):,} files. {DOWNLOAD_AGAIN}")
-    if files.has(_SINGLE) and not any(map(files.has, listed)):
+    index = {tensor: str(PurePosixPath(file)) for tensor, file in index.items()}
+    if files.has(SINGLE_FILE) and SINGLE_FILE not in index.values():  # transformers, too, reads the single file then
         return {}
-    return {tensor: str(PurePosixPath(file)) for tensor, file in index.items()}
+    return index
 
 
 def _no_weights(names: list[str], candidates: list[str]) -> CheckpointError:
     if candidates:
-        message = f"Cannot tell which of {some_of(candidates)} is the model. Name it {_SINGLE}, or add {_INDEX}."
+        message = f"Cannot tell which of {some_of(candidates)} is the model. Name it {SINGLE_FILE}, or add {_INDEX}."
         return CheckpointError.of("ambiguous_files", message)
     if "adapter_config.json" in names:
         message = "This is a LoRA adapter, not a model. Merge it into its base model, and serve the result."
@@ -113,7 +125,7 @@ def _no_weights(names: list[str], candidates: list[str]) -> CheckpointError:
     for name in names:
         if name.lower().endswith((".gguf", ".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
             return unsupported_file(name)
-    return CheckpointError.of("missing_file", f"There is no {_SINGLE} or {_INDEX}. {DOWNLOAD_AGAIN}")
+    return CheckpointError.of("missing_file", f"There is no {SINGLE_FILE} or {_INDEX}. {DOWNLOAD_AGAIN}")
 
 
 def unsupported_file(name: str) -> CheckpointError:

@@ -111,9 +111,12 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
         return f"GPTQ in the {_layout(settings)} layout"
     if settings.get("pack_dtype", "int32") not in ("int32", "torch.int32"):
         return f"GPTQ packed into {settings['pack_dtype']}"
-    for key in ("rotation", "adapter"):
-        if settings.get(key):
-            return f"GPTQ with the {key} {settings[key]!r:.80}"
+    rules = section(settings, "dynamic")
+    overrides = [section(rules, pattern) for pattern in rules if not pattern.startswith("-:")]
+    for each in (settings, *overrides):
+        for key in ("rotation", "adapter"):
+            if each.get(key):
+                return f"GPTQ with the {key} {each[key]!r:.80}"
     return None
 
 

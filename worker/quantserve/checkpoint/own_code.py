@@ -1,0 +1,34 @@
+"""Python code that comes with a checkpoint. It is never run, so a checkpoint that depends on it is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quantserve.checkpoint.files import Files
+
+
+def find_own_code(files: Files, settings: Mapping[str, Any], auto_classes: Sequence[str]) -> str | None:
+    """The class that `auto_map` puts in the place of one of transformers'.
+
+    Converters often leave an entry behind without its file. Only the stock class can load such a checkpoint.
+    """
+    auto_map = settings.get("auto_map")
+    if isinstance(auto_map, list):  # the spelling of older tokenizers
+        auto_map = {"AutoTokenizer": auto_map}
+    if not isinstance(auto_map, dict):
+        return None
+    for auto_class in auto_classes:
+        entry = auto_map.get(auto_class)
+        for reference in entry if isinstance(entry, list) else [entry]:
+            if isinstance(reference, str) and _has_code(files, reference):
+                return reference[:200]
+    return None
+
+
+def _has_code(files: Files, reference: str) -> bool:
+    """A reference is `module.Class`, or `org/repository--module.Class` for code that is kept elsewhere."""
+    if "--" in reference:
+        return True
+    module = reference.rpartition(".")[0]
+    return files.may_exist(f"{module}.py")

@@ -12,6 +12,7 @@ from quantserve.formats import check_quantization
 from quantserve.models.architectures import find_architecture
 from quantserve.models.spec.config import Config
 from quantserve.models.spec.inventory import Inventory
+from quantserve.models.spec.shared_keys import check_shared_keys
 from quantserve.options import EngineOptions, Speculation
 from quantserve.plan.plan import Plan, lay_out
 from quantserve.plan.vocabulary import check_draft_vocabulary
@@ -46,6 +47,7 @@ def _describe(plan: Plan, download: bool) -> None:
     config = Config(checkpoint.config)
     architecture = find_architecture(config)
     plan.architecture = architecture.NAMES[0]
+    check_shared_keys(config)
     wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"
     wants_vision = not options.language_model_only
     inventory = Inventory(checkpoint, quantize, float_bits=8 * plan.dtype_bytes, vision=wants_vision, mtp=wants_mtp)

@@ -5,7 +5,8 @@ from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec
 
-NAMES = ("LlamaForCausalLM", "llama")
+NAMES = ("LlamaForCausalLM",)
+MODEL_TYPES = ("llama",)
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:

@@ -5,11 +5,13 @@ from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec
 
-NAMES = ("MistralForCausalLM", "mistral")
+NAMES = ("MistralForCausalLM",)
+MODEL_TYPES = ("mistral", "ministral")  # the second is transformers' name for a Mistral with layer_types
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8, max_position_embeddings=131072)
+    config = config.with_defaults(max_position_embeddings=131072)
+    config = config.if_absent(sliding_window=4096, num_key_value_heads=8)
     decoder = Decoder(config, inventory)
     window = config.size("sliding_window") if config.has("sliding_window") else None
     return decoder.model(decoder.attention_layers(window))

@@ -5,7 +5,8 @@ from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec
 
-NAMES = ("Qwen2ForCausalLM", "qwen2")
+NAMES = ("Qwen2ForCausalLM",)
+MODEL_TYPES = ("qwen2",)
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
@@ -14,7 +15,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
 
 def describe_qwen(decoder: Decoder) -> ModelSpec:
     """Qwen's configs name a window that is off unless asked for, and then covers only the later layers."""
-    config = decoder.config.with_defaults(sliding_window=4096)
+    config = decoder.config.if_absent(sliding_window=4096)
     if not (config.flag("use_sliding_window") and config.has("sliding_window")):
         return decoder.model(decoder.attention_layers())
     first_windowed = config.size("max_window_layers", 28, least=0)

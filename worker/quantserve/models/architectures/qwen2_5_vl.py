@@ -8,10 +8,18 @@ from quantserve.models.spec.config import Config
 from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec
-from quantserve.models.spec.multimodal import Tower, position_sections, text_config, text_prefix, tower_is_wanted
+from quantserve.models.spec.multimodal import (
+    Tower,
+    position_sections,
+    text_config,
+    text_prefix,
+    tower_is_wanted,
+    vision_config,
+)
 from quantserve.models.spec.vision import VisionSpec
 
-NAMES = ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl")
+NAMES = ("Qwen2_5_VLForConditionalGeneration",)
+MODEL_TYPES = ("qwen2_5_vl", "qwen2_5_vl_text")
 
 _PROCESSOR = {
     "size": {"shortest_edge": 4 * 28**2, "longest_edge": 16384 * 28**2},
@@ -21,7 +29,8 @@ _PROCESSOR = {
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    text = text_config(config).with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, max_position_embeddings=32768)
+    text = text_config(config.without("original_max_position_embeddings"))  # transformers does not hand it down
+    text = text.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, max_position_embeddings=32768, max_window_layers=80)
     model = describe_qwen(Decoder(text, inventory, text_prefix(inventory), qkv_bias=True))
     if not tower_is_wanted(config, inventory):
         return model
@@ -31,7 +40,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
 
 
 def _tower(config: Config, inventory: Inventory, text_width: int) -> VisionSpec:
-    vision = config.section("vision_config").with_defaults(depth=32, patch_size=14)
+    vision = vision_config(config).with_defaults(depth=32, patch_size=14)
     vision.choice("hidden_act", ("silu", "swish"), "unsupported_activation")
     tower = Tower(config.with_defaults(image_token_id=151655), vision, inventory, layer_norms=False)
     hidden, width = tower.hidden_size, vision.size("intermediate_size", 3420)

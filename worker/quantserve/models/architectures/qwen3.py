@@ -6,7 +6,8 @@ from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec
 
-NAMES = ("Qwen3ForCausalLM", "qwen3")
+NAMES = ("Qwen3ForCausalLM",)
+MODEL_TYPES = ("qwen3",)
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:

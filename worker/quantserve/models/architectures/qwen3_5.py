@@ -8,10 +8,18 @@ from quantserve.models.spec.config import Config
 from quantserve.models.spec.decoder import Decoder
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.model import ModelSpec, MtpSpec
-from quantserve.models.spec.multimodal import Tower, position_sections, text_config, text_prefix, tower_is_wanted
+from quantserve.models.spec.multimodal import (
+    Tower,
+    position_sections,
+    text_config,
+    text_prefix,
+    tower_is_wanted,
+    vision_config,
+)
 from quantserve.models.spec.vision import VisionSpec
 
-NAMES = ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM", "qwen3_5", "qwen3_5_text")
+NAMES = ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM")
+MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
 _PROCESSOR = {
     "size": {"shortest_edge": 64 * 32**2, "longest_edge": 16384 * 32**2},
@@ -21,7 +29,8 @@ _PROCESSOR = {
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    text = text_config(config).with_defaults(head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768)
+    text = text_config(config).with_defaults(head_dim=256, max_position_embeddings=32768)
+    text = text.if_absent(partial_rotary_factor=0.25)
     text.require(text.flag("attn_output_gate", True), "attn_output_gate", "true")
     bias = text.flag("attention_bias")
     decoder = Decoder(
@@ -92,7 +101,7 @@ def _mtp(decoder: Decoder) -> MtpSpec | None:
 
 
 def _tower(config: Config, inventory: Inventory, text_width: int) -> VisionSpec:
-    vision = config.section("vision_config").with_defaults(depth=27, hidden_size=1152, patch_size=16)
+    vision = vision_config(config).with_defaults(depth=27, hidden_size=1152, patch_size=16)
     activation = vision.choice("hidden_act", ("gelu_pytorch_tanh", "gelu"), "unsupported_activation")
     tower = Tower(config.with_defaults(image_token_id=248056), vision, inventory, layer_norms=True)
     hidden, width = tower.hidden_size, vision.size("intermediate_size", 4304)

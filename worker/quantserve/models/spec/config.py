@@ -25,7 +25,16 @@ class Config:
         return self.values.get(key) is not None
 
     def with_defaults(self, **defaults: Any) -> Config:
+        """For keys that are absent or null."""
+        unset = {key: value for key, value in defaults.items() if not self.has(key)}
+        return replace(self, values={**self.values, **unset})
+
+    def if_absent(self, **defaults: Any) -> Config:
+        """Defaults for keys whose null means something, such as "no sliding window"."""
         return replace(self, values={**defaults, **self.values})
+
+    def without(self, key: str) -> Config:
+        return replace(self, values={name: value for name, value in self.values.items() if name != key})
 
     def section(self, key: str) -> Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object", {})

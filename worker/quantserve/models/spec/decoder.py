@@ -56,7 +56,9 @@ class Decoder:
         layers = []
         for index, kind in enumerate(self.layer_types(kinds, usual)):
             module, sliding = f"{self.prefix}.layers.{index}", kind == "sliding_attention"
-            self.config.require(window is not None or not sliding, "sliding_window", "in use, as layer_types needs it")
+            if sliding and window is None:
+                why = "this model has no sliding window in use. Correct layer_types, or the model_type"
+                self.config.refuse("layer_types", why)
             layers.append(self.layer(index, module, self.attention(module, window if sliding else None)))
         return layers
 

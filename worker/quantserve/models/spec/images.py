@@ -51,7 +51,8 @@ class ImageSpec:
         """What `preprocess` gives for a blank picture that is as large as any can be."""
         import numpy as np
 
-        tokens = max(1, min(most_tokens, self.max_pixels // (self.patch_size * self.merge_size) ** 2))
+        pixels = max(self.min_pixels, self.max_pixels)
+        tokens = max(1, min(most_tokens, pixels // (self.patch_size * self.merge_size) ** 2))
         rows = math.isqrt(tokens)
         columns = math.ceil(tokens / rows)
         shape = rows * columns * self.merge_size**2, 3 * self.frames * self.patch_size**2
@@ -72,13 +73,19 @@ class ImageSpec:
 
 
 def describe_images(config: Config, vision: Config, processor: Config) -> ImageSpec:
-    """`processor` is the image processor's config, with the architecture's defaults."""
+    """`processor` is the image processor's config, with its defaults."""
     patch, merge = vision.size("patch_size", most=256), vision.size("spatial_merge_size", 2, most=16)
+    frames = vision.size("temporal_patch_size", 2, most=16)
     limits = processor.section("size")
 
     def limit(key: str, size_key: str) -> int:
-        source, name = (processor, key) if processor.has(key) else (limits, key if limits.has(key) else size_key)
-        return source.size(name, most=1 << 40)
+        if processor.has(key):
+            pixels = processor.size(key, most=1 << 40)
+        elif limits.has(key) and not limits.has(size_key):
+            pixels = limits.size(key, most=1 << 40)
+        else:
+            pixels = limits.size(size_key, most=1 << 40)
+        return min(pixels, _MOST_TOKENS * (patch * merge) ** 2)
 
     def per_channel(key: str) -> tuple[float, ...]:
         values = processor.items(key, (int, float))
@@ -86,16 +93,17 @@ def describe_images(config: Config, vision: Config, processor: Config) -> ImageS
         return tuple(values)
 
     for step in ("do_resize", "do_rescale", "do_normalize"):
-        processor.require(processor.flag(step, True), step, "true")
+        processor.require(processor.values.get(step, True) is True, step, "true")  # null turns a step off
     processor.require(math.isclose(processor.number("rescale_factor", 1 / 255), 1 / 255), "rescale_factor", "1/255")
-    max_pixels = min(limit("max_pixels", "longest_edge"), _MOST_TOKENS * (patch * merge) ** 2)
+    for key, size in (("patch_size", patch), ("merge_size", merge), ("temporal_patch_size", frames)):
+        processor.require(processor.size(key, size) == size, key, f"{size}, as in config.json's vision_config")
     return ImageSpec(
         token_id=config.size("image_token_id", least=0),
         patch_size=patch,
         merge_size=merge,
-        frames=vision.size("temporal_patch_size", 2, most=16),
-        min_pixels=min(limit("min_pixels", "shortest_edge"), max_pixels),
-        max_pixels=max_pixels,
+        frames=frames,
+        min_pixels=limit("min_pixels", "shortest_edge"),
+        max_pixels=limit("max_pixels", "longest_edge"),
         mean=per_channel("image_mean"),
         std=per_channel("image_std"),
         resample=processor.size("resample", _BICUBIC, least=0, most=5),

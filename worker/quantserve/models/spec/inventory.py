@@ -51,7 +51,7 @@ class Inventory:
         return next(filter(self.holds, modules), modules[0])
 
     def matrix(self, module: str, rows: int, columns: int, *, bias: bool = False, quantize: bool = True) -> Matrix:
-        """`bias` demands one. Any other stored bias counts too: quantizers add them, though mostly of zeros."""
+        """`bias` demands one. In a quantized checkpoint any other counts too: quantizers add them, mostly of zeros."""
         try:
             stored = describe_weight(self.checkpoint, module, (rows, columns), self._quantize if quantize else None)
             if isinstance(stored, DenseWeight):
@@ -65,6 +65,8 @@ class Inventory:
                 module=module, shape=(rows, columns), format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
             )
         has_bias = bias or f"{module}.bias" in self.checkpoint.tensors
+        if has_bias and not bias and not self.checkpoint.quantization:
+            self._check_undeclared_bias(f"{module}.bias", rows)
         return Matrix(stored, range(rows), range(columns), self.vector(f"{module}.bias", rows) if has_bias else None)
 
     def vector(self, name: str, *shape: int) -> Vector:
@@ -100,6 +102,19 @@ class Inventory:
                     f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
                     "change the output. Use the config that was saved with these weights, or remove the tensor.",
                 )
+
+    def _check_undeclared_bias(self, name: str, rows: int) -> None:
+        """transformers drops it, so unless it is all zeros, either the config or the tensor is wrong."""
+        itemsize = self.checkpoint.tensors[name].itemsize
+        values = bytearray(self.checkpoint.read_bytes(name, rows * itemsize))
+        last_bytes = slice(itemsize - 1, None, itemsize)
+        values[last_bytes] = bytes(byte & 0x7F for byte in values[last_bytes])  # the sign bit: -0.0 is zero too
+        if any(values):
+            self._report(
+                "unexpected_tensor",
+                f"{name} is not zero, but the model that config.json describes has no such bias. "
+                "Correct attention_bias, mlp_bias or model_type there, or remove the tensor.",
+            )
 
     def _is_lost(self, name: str) -> bool:
         """Whether a tensor, or one of a module's, went missing with a file that has been reported already."""

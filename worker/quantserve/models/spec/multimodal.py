@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantserve.checkpoint import side_files
-from quantserve.errors import CheckpointError, Problem
+from quantserve.errors import Problem
 from quantserve.models.spec.blocks import AttentionSpec, LayerSpec, MlpSpec
 from quantserve.models.spec.config import Config
+from quantserve.models.spec.image_processor import read_image_processor
 from quantserve.models.spec.images import describe_images
 from quantserve.models.spec.inventory import Inventory
 from quantserve.models.spec.rope import rope_settings
@@ -21,12 +20,22 @@ _TOWER_NAMES = ("model.visual", "visual")
 
 
 def text_config(config: Config) -> Config:
-    """The language model's settings, which stand under `text_config` or at the top."""
+    """The language model's settings. With a `text_config`, copies of them at the top count for nothing."""
     if not config.has("text_config"):
         return config
     text = config.section("text_config")
     tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    return replace(text, values={**config.values, **text.values, "tie_word_embeddings": tied})
+    return replace(text, values={**text.values, "tie_word_embeddings": tied})
+
+
+def vision_config(config: Config) -> Config:
+    """The tower's settings. transformers lets a language model's names for two of them override their own."""
+    vision = config.section("vision_config")
+    values = dict(vision.values)
+    for alias, key in (("num_attention_heads", "num_heads"), ("num_hidden_layers", "depth")):
+        if vision.has(alias):
+            values[key] = values[alias]
+    return replace(vision, values=values)
 
 
 def text_prefix(inventory: Inventory) -> str:
@@ -81,7 +90,8 @@ class Tower:
         vision, hidden, heads = self.vision, self.hidden_size, self.vision.size("num_heads", 16)
         vision.require(hidden % (4 * heads) == 0, "hidden_size", "a multiple of four times num_heads")
         vision.require(vision.size("out_hidden_size", 3584) == text_width, "out_hidden_size", "the text's hidden_size")
-        images = describe_images(self.config, vision, self._processor().with_defaults(**processor_defaults))
+        processor = read_image_processor(self.config, self.inventory, processor_defaults)
+        images = describe_images(self.config, vision, processor)
         merged, patch = hidden * images.merge_size**2, images.patch_size
         layers = [self._layer(index, heads, window(index), mlp) for index in range(vision.size("depth", most=1024))]
         return VisionSpec(
@@ -117,20 +127,3 @@ class Tower:
         out = self.matrix(f"{block}.attn.proj", hidden, hidden)
         attention = AttentionSpec(self._name(block), heads, heads, hidden // heads, q, k, v, out, window=window)
         return LayerSpec(index, self._norm(f"{block}.norm1"), attention, self._norm(f"{block}.norm2"), mlp(block))
-
-    def _processor(self) -> Config:
-        checkpoint = self.inventory.checkpoint
-        folder = side_files(checkpoint.name, checkpoint.commit)
-        for name, section in (("processor_config.json", "image_processor"), ("preprocessor_config.json", None)):
-            if not (folder / name).is_file():
-                continue
-            try:
-                found = Config(dict(json.loads((folder / name).read_bytes())), name, problems=self.config.problems)
-            except (OSError, ValueError, TypeError, RecursionError) as error:
-                message = f"{name} is not a JSON object ({error}). Restore it, or pass --language-model-only."
-                raise CheckpointError.of("invalid_config", message) from error
-            if section is None or found.has(section):
-                return found.section(section) if section else found
-        message = "There is no preprocessor_config.json, so images are scaled as in Qwen's own release of this model."
-        self.inventory.warnings.append(Problem("no_image_processor", message))
-        return Config({}, problems=self.config.problems)

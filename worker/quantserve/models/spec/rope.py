@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from quantserve.models.spec.config import Config
 
+_USUAL_THETA = 10000
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -17,17 +19,32 @@ class RopeSpec:
 
 
 def rope_settings(config: Config) -> Config:
-    """Both spellings as one section."""
-    top_level = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    merged = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
-    values = {key: config.values[key] for key in top_level if config.has(key)}
-    for name in ("rope_parameters", "rope_scaling"):
-        section = {key: value for key, value in config.section(name).values.items() if value is not None}
-        values |= {"rope_type": section["type"]} if "type" in section else {}
-        values |= section
+    """Both spellings as one section, with transformers' precedence."""
+    name = "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
+    section = config.section(name)
+    values = {key: config.values[key] for key in ("rope_theta", "partial_rotary_factor") if config.has(key)}
+    if section.has("type"):
+        values["rope_type"] = section.values["type"]
+    values |= {key: value for key, value in section.values.items() if value is not None}
+    if "truncate" in section.values and not section.has("truncate"):
+        values["truncate"] = False  # the one null that does not mean the default
+    if config.has("original_max_position_embeddings"):  # the one key that wins from the top level
+        values["original_max_position_embeddings"] = config.values["original_max_position_embeddings"]
     if any(isinstance(value, dict) for value in values.values()):
-        config.refuse("rope_parameters", "all layers must share one. Choose another model", "unsupported_rope")
-    return replace(merged, values=values, path=merged.path if merged.values else config.path)
+        config.refuse(name, "all layers must share one. Choose another model", "unsupported_rope")
+    if name == "rope_scaling" and not section.has("rope_theta"):
+        _check_hidden_base(config.section("rope_parameters"), values.get("rope_theta", _USUAL_THETA))
+    return replace(section, values=values, path=section.path if section.values else config.path)
+
+
+def _check_hidden_base(parameters: Config, theta: object) -> None:
+    """Whoever adds rope_scaling to a newer config does not mean to change the base, but in transformers it does."""
+    if parameters.has("rope_theta") and parameters.values["rope_theta"] != theta:
+        why = (
+            f"rope_scaling replaces all of rope_parameters, which leaves a base of {theta}. "
+            "Move the keys of rope_scaling into rope_parameters"
+        )
+        parameters.refuse("rope_theta", why)
 
 
 def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> RopeSpec:
@@ -38,7 +55,7 @@ def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> Ro
         settings.refuse("partial_rotary_factor", why, "unsupported_rope")
     width = int(head_dim * share)
     config.require(width > 0 and width % 2 == 0, "head_dim", "such that an even number of dimensions is rotated")
-    theta = settings.number("rope_theta", 10000, above=1)
+    theta = settings.number("rope_theta", _USUAL_THETA, above=1)
     plain = RopeSpec(
         tuple(theta ** (-pair / width) for pair in range(0, width, 2)), config.size("max_position_embeddings", 2048)
     )
@@ -66,10 +83,11 @@ def _llama3(rope: RopeSpec, settings: Config) -> RopeSpec:
 def _yarn(rope: RopeSpec, settings: Config) -> RopeSpec:
     trained = settings.size("original_max_position_embeddings", rope.max_positions)
     factor = settings.number("factor", rope.max_positions / trained, most=4096)
+    theta = settings.number("rope_theta", _USUAL_THETA)
     pairs = len(rope.frequencies)
 
     def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained / (times * math.tau)) / math.log(settings.number("rope_theta", 10000))
+        return pairs * math.log(trained / (times * math.tau)) / math.log(theta)
 
     def sharpening(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from quantserve.checkpoint import side_files
 from quantserve.options import EngineOptions
 from quantserve.plan import make_plan
+from quantserve.plan.vocabulary import tokenizer_folder
 from quantserve.ranks.fetch import fetch
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
 from quantserve.replica.verification import Report, Verification
-from quantserve.text.generation import load_generation_defaults
+from quantserve.text.generation import GenerationDefaults, load_end_ids, load_generation_defaults, turn_end_ids
 from quantserve.text.template import load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
 
@@ -28,24 +31,26 @@ class Replica:
         options: EngineOptions,
         chat_template: str | None = None,
         *,
+        own_sampling: bool = True,
         wants_report: bool = False,
         members: Members | None = None,
         on_verifying: Callable[[], None] = lambda: None,
     ) -> None:
-        """`wants_report` verifies without acting on the result."""
+        """`wants_report` verifies without acting on the result.
+
+        `own_sampling` is false if the sampling defaults come from elsewhere, so that the model's need not be usable.
+        """
         plan = make_plan(options)
         for warning in plan.warnings:
             log.warning("%s", warning.message)
         plan.raise_problems()  # from headers alone, before any weight is downloaded
-        plan = self.plan = fetch(plan)
 
-        model_folder = side_files(options.model, plan.checkpoint.commit)
-        self.text_folder = model_folder
-        if options.tokenizer or options.tokenizer_revision:
-            self.text_folder = side_files(options.tokenizer or options.model, options.tokenizer_revision)
+        self.text_folder = tokenizer_folder(plan)
         self.tokenizer = load_tokenizer(self.text_folder)
         self.template = load_chat_template(self.text_folder, self.tokenizer, chat_template)
-        self.generation = load_generation_defaults(model_folder, self.tokenizer)
+        self.generation = self._load_generation(side_files(options.model, plan.checkpoint.commit), own_sampling)
+
+        plan = self.plan = fetch(plan)
         # Replicas that agree on this may finish each other's answers.
         identity = (
             plan.checkpoint.fingerprint,
@@ -80,6 +85,15 @@ class Replica:
         except BaseException:
             self.close()
             raise
+
+    def _load_generation(self, folder: Path, own_sampling: bool) -> GenerationDefaults:
+        if own_sampling:
+            defaults = load_generation_defaults(folder, self.tokenizer)
+        else:
+            defaults = GenerationDefaults(load_end_ids(folder, self.tokenizer), sampling={})
+        if self.template is None or self.tokenizer is None:
+            return defaults
+        return replace(defaults, stop_token_ids=defaults.stop_token_ids | turn_end_ids(self.template, self.tokenizer))
 
     def __enter__(self) -> Self:
         return self

@@ -2,14 +2,46 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantserve.errors import CheckpointError, InvalidRequest
 from quantserve.text.files import read_settings
+from quantserve.text.generation_file import GenerationFile, read_generation_file
+from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
 
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_MARK = re.compile(rb"<.+>|\[.+\]")
+_LARGEST_COUNT = 2**31 - 1
+_ANSWER = "1234"
+_ONE_TURN = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER})
+
+# What else makes transformers choose other tokens, with the value at which each does nothing.
+_NOT_APPLIED = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "constraints": None,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "token_healing": False,
+    "watermarking_config": None,
+}
+_NOT_APPLIED_TO_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+_NOT_APPLIED_TO_GREEDY = {"penalty_alpha": 0}
 
 
 @dataclass(frozen=True)
@@ -19,15 +51,96 @@ class GenerationDefaults:
 
 
 def load_generation_defaults(folder: Path, tokenizer: Tokenizer | None) -> GenerationDefaults:
-    generation, config = read_settings(folder / "generation_config.json"), read_settings(folder / "config.json")
-    # These files often disagree, and a model that misses its end token rambles on. So any of them counts.
-    stops = set(tokenizer.end_ids if tokenizer else ())
-    for settings in (generation, config, config.get("text_config") or {}):
-        ids = settings.get("eos_token_id")
-        stops.update(token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int))
-    sampling = {name: generation[name] for name in _SAMPLING if isinstance(generation.get(name), int | float)}
-    if "top_k" in sampling:
-        sampling["top_k"] = max(int(sampling["top_k"]), 0)
-    if isinstance(generation.get("max_new_tokens"), int):
-        sampling["max_tokens"] = generation["max_new_tokens"]
-    return GenerationDefaults(frozenset(token for token in stops if token >= 0), sampling)
+    file = read_generation_file(folder)
+    stop_token_ids = _end_ids(file, folder, tokenizer) | _stop_string_ids(file, tokenizer)
+    sampling = _sampling(file)
+    _refuse_the_rest(file)
+    if file.problems:
+        raise CheckpointError(file.problems)
+    return GenerationDefaults(stop_token_ids, sampling)
+
+
+def load_end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """For a server that takes its sampling defaults from elsewhere."""
+    file = read_generation_file(folder)
+    end_ids = _end_ids(file, folder, tokenizer)
+    if file.problems:
+        raise CheckpointError(file.problems)
+    return end_ids
+
+
+def turn_end_ids(template: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
+    """The mark that the template writes after an answer. Fine-tunes often list only their base model's end token."""
+    try:
+        ids = template.encode(_ONE_TURN, add_generation_prompt=False)
+    except InvalidRequest:
+        return frozenset()
+    text = b""
+    for token in ids:
+        if text.rstrip().endswith(_ANSWER.encode()) and _is_mark(tokenizer, token):
+            return frozenset([token])
+        text += tokenizer.token_bytes(token)
+    return frozenset()
+
+
+def _end_ids(file: GenerationFile, folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Those of transformers. A converter may leave any other source stale, so no word is taken from one."""
+    listed = file.token_ids("eos_token_id")
+    if tokenizer is None:
+        return listed or _config_end_ids(file, folder)
+    if listed:
+        return listed | _marks(tokenizer, tokenizer.end_ids)
+    return tokenizer.end_ids | _marks(tokenizer, _config_end_ids(file, folder))
+
+
+def _config_end_ids(file: GenerationFile, folder: Path) -> frozenset[int]:
+    config = GenerationFile.of_model_config(read_settings(folder / "config.json"), file.problems)
+    return config.token_ids("eos_token_id")
+
+
+def _marks(tokenizer: Tokenizer, ids: frozenset[int]) -> frozenset[int]:
+    return frozenset(token for token in ids if _is_mark(tokenizer, token))
+
+
+def _is_mark(tokenizer: Tokenizer, token: int) -> bool:
+    """By its spelling, since tokenizers disagree on which tokens to flag as special."""
+    return bool(_MARK.fullmatch(tokenizer.token_bytes(token).strip()))
+
+
+def _stop_string_ids(file: GenerationFile, tokenizer: Tokenizer | None) -> frozenset[int]:
+    strings = file.values.get("stop_strings") or []
+    special = tokenizer.special if tokenizer else {}
+    ids = set()
+    for string in strings if isinstance(strings, list) else [strings]:
+        if isinstance(string, str) and string in special:
+            ids.add(special[string])
+        else:
+            file.refuse_unapplied("stop_strings")
+    return frozenset(ids)
+
+
+def _sampling(file: GenerationFile) -> dict[str, Any]:
+    sampling: dict[str, Any] = {}
+    if file.has("temperature"):
+        sampling["temperature"] = file.number("temperature", least=0)
+    if not file.flag("do_sample", True):
+        sampling["temperature"] = 0.0
+    if file.has("top_p"):
+        sampling["top_p"] = min(file.number("top_p", least=0), 1.0)
+    if file.has("top_k"):
+        top_k = file.whole_number("top_k", least=-1)  # vLLM's word for no limit
+        sampling["top_k"] = min(max(top_k, 0), _LARGEST_COUNT)
+    if file.has("min_p"):
+        sampling["min_p"] = file.number("min_p", least=0, most=1)
+    if file.has("repetition_penalty"):
+        sampling["repetition_penalty"] = file.number("repetition_penalty", least=0.01, most=100)
+    if file.has("max_new_tokens"):
+        sampling["max_tokens"] = min(file.whole_number("max_new_tokens", least=1), _LARGEST_COUNT)
+    return sampling
+
+
+def _refuse_the_rest(file: GenerationFile) -> None:
+    by_mode = _NOT_APPLIED_TO_SAMPLING if file.flag("do_sample", False) else _NOT_APPLIED_TO_GREEDY
+    for key, neutral in (_NOT_APPLIED | by_mode).items():
+        if file.asks_for(key, neutral):
+            file.refuse_unapplied(key)

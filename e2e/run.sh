@@ -39,8 +39,8 @@ if [[ -n ${E2E_KUBECONFIG:-} ]]; then
 fi
 
 ((EUID == 0)) || die "the disposable cluster needs root; or set E2E_KUBECONFIG to use your own"
-have containerd ctr iptables nft ip busybox openssl nsenter sysctl jq prometheus ||
-  from_debian containerd iptables nftables iproute2 busybox-static openssl util-linux procps jq prometheus
+have containerd ctr iptables nft ip busybox openssl nsenter sysctl jq curl prometheus ||
+  from_debian containerd iptables nftables iproute2 busybox-static openssl util-linux procps jq curl prometheus
 have kube-apiserver kubelet kubectl helm etcd coredns runc cnitool grpcurl ||
   from_conda_forge kubernetes-{server,node,client}=1.34 kubernetes-helm etcd coredns runc cni-plugins grpcurl
 

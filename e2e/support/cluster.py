@@ -86,8 +86,11 @@ class Release:
 
     @property
     def api_key(self):
+        return self.key("default")
+
+    def key(self, name):
         secret = self._api.get(Kind("v1", "secrets"), "quantserve-gateway-keys", SYSTEM)
-        return base64.b64decode(secret["data"]["default"]).decode()
+        return base64.b64decode(secret["data"][name]).decode()
 
     @property
     def cluster_ip(self):
@@ -102,5 +105,5 @@ def _values():
     return {
         "image": dict.fromkeys(("control", "cpu", "cuda"), LOCAL_IMAGE),
         "workers": {"podTemplate": {"spec": {"containers": [worker]}}},
-        "gateway": {"drainDelaySeconds": 3},
+        "gateway": {"drainDelaySeconds": 3, "auth": {"keys": [{"name": "default"}, {"name": "second"}]}},
     }

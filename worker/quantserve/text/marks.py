@@ -17,8 +17,8 @@ from typing import Any
 from quantserve.text.tokenizer import ANSWER_MARKUP, Token, Tokenizer
 
 # A stand-in is two rare letters, which `repr`, `tojson`, `trim` and `lower` all leave alone.
-_LEAD = "\U0002a6d5"
-_FIRST_CODE = 0x20000
+_LEAD = "\u4db5"
+_FIRST_CODE = 0x3400
 # Templates look these keys up, so they must stay as they are.
 _STRUCTURE = {"type", "text", "id", "function", "name", "description", "arguments", "parameters", "properties"}
 
@@ -41,6 +41,9 @@ class Marks:
         brackets = sorted({edge for name in names for edge in (name[0], name[-1]) if _is_bracket(edge)})
         originals = [_LEAD, "", *brackets]
         self._stand_ins = {text: _LEAD + chr(_FIRST_CODE + code) for code, text in enumerate(originals)}
+        # The lead comes back last, or it could join what follows it. A template may write either as ASCII JSON.
+        self._originals = {stand_in: text for text, stand_in in reversed(self._stand_ins.items())}
+        self._originals |= {_as_ascii_json(key): _as_ascii_json(text) for key, text in self._originals.items()}
         self._bare_mark = any_of(name for name in names if not _is_bracket(name[0]))
         # A template that writes '<' + key + '>' would make a mark of these.
         self._middles = {name[start:-end] for name in names for start in (1, 2) for end in (1, 2)}
@@ -68,9 +71,8 @@ class Marks:
         return value
 
     def unescape(self, text: str) -> str:
-        for original, stand_in in reversed(self._stand_ins.items()):
+        for stand_in, original in self._originals.items():
             text = text.replace(stand_in, original)
-            text = text.replace(_as_ascii_json(stand_in), _as_ascii_json(original))
         return text
 
     def encode(self, rendered: str) -> list[int]:

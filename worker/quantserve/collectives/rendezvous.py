@@ -6,6 +6,7 @@ import fcntl
 import os
 import socket
 import struct
+import tempfile
 import time
 from datetime import timedelta
 
@@ -15,24 +16,43 @@ import torch.distributed as dist
 from quantserve.collectives.group import Group
 from quantserve.errors import RankFailure
 
-TIMEOUT = timedelta(minutes=10)  # a lost rank is noticed far sooner, by its heartbeat
+_TIMEOUT = timedelta(minutes=10)  # a lost rank is noticed far sooner, by its heartbeat
 _SIOCGIFADDR = 0x8915
 
 
-def join(store: dist.Store, own_address: str, rank: int, tensor: int, pipeline: int, device: torch.device) -> Group:
+Place = str | tuple[str, int]
+"""Where the ranks meet: a file, or a host and port."""
+
+
+def open_store(address: str, *, one_machine: bool) -> tuple[Place, object]:
+    """The meeting place, and what keeps it open."""
+    if one_machine and os.path.isdir("/proc/self/fd"):
+        # No port and no DNS query; and having no name, it is gone with this process.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        return f"/proc/{os.getpid()}/fd/{file.fileno()}", file
+    # Our own socket, because torch's would listen on every interface.
+    listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return (address, port), store
+
+
+def join(place: Place, own_address: str, rank: int, tensor: int, pipeline: int, device: torch.device) -> Group:
     if interface := interface_of(own_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=store,
+        store=dist.FileStore(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=_TIMEOUT),
         rank=rank,
         world_size=tensor * pipeline,
-        timeout=TIMEOUT,
+        timeout=_TIMEOUT,
     )
     stage = rank // tensor
     # Every rank has to take part in making every group.
-    stages = [dist.new_group(range(s * tensor, (s + 1) * tensor), TIMEOUT) for s in range(pipeline) if tensor > 1]
+    stages = [dist.new_group(range(s * tensor, (s + 1) * tensor), _TIMEOUT) for s in range(pipeline) if tensor > 1]
     return Group(
         tensor=stages[stage] if stages else None,
         previous=rank - tensor if stage > 0 else None,

@@ -26,7 +26,6 @@ from quantserve.plan.memory import CUDA_CONTEXT_BYTES, CUDA_GRAPH_BYTES
 from quantserve.plan.reference import reference_logprobs
 from quantserve.ranks import host
 from quantserve.ranks.capacity import Room
-from quantserve.ranks.store import StoreLocation, open_store
 from quantserve_kernels.backends import create_ops
 from quantserve_kernels.ops import Unusable
 
@@ -47,17 +46,16 @@ class Rank:
             self._ops = create_ops(plan.options.kernels, self._device, self._dtype(), threads)
         self._group = Group()
 
-    def open_store(self) -> StoreLocation | None:
+    def open_store(self) -> rendezvous.Place | None:
         if self._index:
             return None
         one_machine = self._neighbours == len(self._plan.ranks)
-        location, self._store_owner = open_store(self._address, one_machine=one_machine)
-        return location
+        place, self._store = rendezvous.open_store(self._address, one_machine=one_machine)
+        return place
 
-    def join(self, location: StoreLocation) -> float:
+    def join(self, store: rendezvous.Place) -> float:
         plan = self._plan
-        self._store = location.connect()  # kept, since torch does not keep a Python store alive
-        self._group = rendezvous.join(self._store, self._address, self._index, plan.tensor, plan.pipeline, self._device)
+        self._group = rendezvous.join(store, self._address, self._index, plan.tensor, plan.pipeline, self._device)
         return rendezvous.time_all_reduce(self._device)
 
     def reference(self, prompts: list[list[int]]) -> Any:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+import threading
+from collections.abc import Callable, Iterator, Mapping, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantserve.errors import InvalidRequest
-from quantserve.text.lark import ANY_TEXT, Rules, either, literal
+from quantserve.text.lark import ANY_TEXT, MAX_SYMBOLS, STACK_BYTES, GrammarError, Rules, failure, literal
 from quantserve.text.parser import END_THINK, THINK, Thinking
+from quantserve.text.schema.json_rules import JsonRules
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools.format import ToolFormat, Tools
+
+_TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
+_LEXER_STATES = 250_000  # of a kilobyte or so each
+_LEXER_STATES_A_TOKEN = 16
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 def answer_grammar(
@@ -25,39 +34,96 @@ def answer_grammar(
     one_call: bool,
 ) -> str:
     """Free reasoning, then calls of `tools` or, unless it must call, JSON under `schema` or else free text."""
-    rules, opener, answers = Rules(), tool_format.opener, []
-    if not must_call:
-        answers.append(rules.json(schema) if schema is not None else ANY_TEXT if opener else r"/\s*([^{\s](?s:.*))?/")
+    rules = Rules()
+    opener = tool_format.opener
+    is_free = schema is None and not must_call
+    answers = []
+    if is_free:
+        answers += [[], [rules.lexeme(ANY_TEXT if opener else _TEXT_BUT_NO_OBJECT)]]
+    elif not must_call:
+        with _refusing("response_format"):
+            answers.append([JsonRules(rules, schema or {}).value([schema])])
+            _check_satisfiable(answers[0][0], rules.matching())
+    param = "tools" if must_call or schema is None else "response_format"
     if tools:
-        call = rules.add(either([tool_format.grammar(rules, name, parameters) for name, parameters in tools.items()]))
-        first = rules.through(opener) if opener and schema is None and not must_call else _optional_literal(opener)
-        more = "" if one_call else f"({literal(chr(10) + opener)} {call})*"
-        answers.append(f"{first} {call} {more}")
+        call = _call(rules, tool_format, tools)
+        first = ""
+        if opener:
+            first = rules.through(opener) if is_free else literal(opener)
+        with _refusing("tools"):
+            answers.append([first, rules.separated(call, literal(f"\n{opener}"), 1, 1 if one_call else None)])
+    with _refusing(param):
+        return rules.grammar(rules.choice([_reasoning(rules, thinking, is_free), rules.choice(*answers)]))
+
+
+def _call(rules: Rules, tool_format: ToolFormat, tools: Tools) -> str:
+    calls = {}
+    for name, parameters in tools.items():
+        with _refusing("tools", name):
+            calls[name] = tool_format.grammar(rules, name, parameters)
+    matching = rules.matching()
+    for name, call in calls.items():
+        with _refusing("tools", name):
+            _check_satisfiable(call, matching)
+    with _refusing("tools"):
+        return rules.choice(*([call] for call in calls.values()))
+
+
+def _reasoning(rules: Rules, thinking: Thinking, is_free: bool) -> str:
+    """It begins and ends where the parser says so. If the two disagreed, a call could get past the grammar."""
     if thinking is Thinking.NO:
-        return rules.grammar(either(answers))
-    thought = f"{rules.through(END_THINK)} {literal(chr(10) * 2)}"
-    opening = thought if thinking is Thinking.ALREADY else f"({literal(THINK)} {thought})?"
-    return rules.grammar(f"{opening} {either(answers)}")
+        return ""
+    thought = [rules.through(END_THINK), literal("\n\n")]
+    if thinking is Thinking.ALREADY:
+        return rules.choice(thought)
+    opening = rules.through(THINK, r"/[ \t\r\n]*/") if is_free else literal(THINK)
+    return rules.choice([], [opening, *thought])
 
 
-def _optional_literal(text: str) -> str:
-    return literal(text) if text else ""
+def _check_satisfiable(rule: str, matching: set[str]) -> None:
+    if rule not in matching:
+        raise GrammarError(
+            "no answer can satisfy it. Look for keywords that contradict each other, "
+            "such as minimum and maximum or enum and type, and for a required $ref that never ends."
+        )
+
+
+@contextmanager
+def _refusing(param: str, tool: str = "") -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise _refusal(param, str(error), tool) from None
+    except RecursionError:
+        raise _refusal(param, "its $ref, unions or patterns nest too deeply. Flatten them.", tool) from None
+
+
+def _refusal(param: str, cause: str, tool: str = "") -> InvalidRequest:
+    where = f"of the tool {tool}" if tool else f"in {param}"
+    return InvalidRequest(f"The schema {where} cannot be enforced: {cause}", param)
 
 
 class GrammarConstraint:
     """The engine's Constraint."""
 
-    def __init__(self, matcher: LLMatcher, end_ids: Set[int], param: str) -> None:
+    def __init__(self, matcher: LLMatcher, anew: Callable[[int], LLMatcher], end_ids: Set[int], param: str) -> None:
         self._matcher = matcher
+        self._anew = anew  # gives a matcher at its start, with room for so many tokens
         self._param = param
         self._end_ids = end_ids
+        self._tokens: list[int] = []  # that the matcher has taken
         self._past_end = 0  # tokens that the matcher is not shown, because it cannot roll an end token back
 
     def copy(self) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher.deep_copy(), self._end_ids, self._param)
+        twin = GrammarConstraint(self._matcher.deep_copy(), self._anew, self._end_ids, self._param)
+        twin._tokens = list(self._tokens)
+        twin._past_end = self._past_end
+        return twin
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_bitmask()
+        if self._renew_if_full():
+            mask = self._matcher.compute_bitmask()
         self._check()
         return mask
 
@@ -65,19 +131,33 @@ class GrammarConstraint:
         if self._past_end or (token in self._end_ids and self._matcher.is_accepting()):
             self._past_end += 1
             return
+        self._tokens.append(token)
         self._matcher.consume_token(token)
+        self._renew_if_full()
         self._check()
 
     def rollback(self, tokens: int) -> None:
-        self._matcher.rollback(max(tokens - self._past_end, 0))
+        taken = max(tokens - self._past_end, 0)
+        self._matcher.rollback(taken)
+        del self._tokens[len(self._tokens) - taken :]
         self._past_end = max(self._past_end - tokens, 0)
         self._check()
+
+    def _renew_if_full(self) -> bool:
+        """The lexer keeps every state that a mask has tried, and a long string with a maxLength brings ever new ones.
+
+        A new matcher needs only those that the answer went through.
+        """
+        if not self._matcher.is_error() or "too many states" not in self._matcher.get_error():
+            return False
+        self._matcher = self._anew(len(self._tokens))
+        self._matcher.consume_tokens(self._tokens)
+        return True
 
     def _check(self) -> None:
         # A failed matcher allows the end token, which would pass half an answer off as whole.
         if self._matcher.is_error():
-            cause = _reason(self._matcher)
-            raise InvalidRequest(f"The schema in {self._param} cannot be enforced: {cause}", self._param)
+            raise _refusal(self._param, f"{failure(self._matcher.get_error())}. Simplify it.")
 
 
 class GrammarCompiler:
@@ -91,10 +171,35 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        constraint = GrammarConstraint(matcher, self._end_ids, param)
-        constraint.allowed()  # most faults show here, and an endless schema only while it is being followed
+        anew = partial(self._matcher, grammar)
+        constraint = GrammarConstraint(anew(0), anew, self._end_ids, param)
+        constraint.allowed()  # what llguidance refuses shows here
         return constraint
+
+    def _matcher(self, grammar: str, tokens: int) -> LLMatcher:
+        # A limit on a step would end an answer in its middle. The grammar's size bounds a step, and is checked first.
+        limits = LLParserLimits(
+            max_grammar_size=10 * MAX_SYMBOLS,
+            initial_lexer_fuel=20_000_000,
+            max_items_in_row=2**31,
+            step_max_items=2**31,
+            step_lexer_fuel=50_000_000,
+            max_lexer_states=_LEXER_STATES + _LEXER_STATES_A_TOKEN * tokens,
+            verbose_errors=False,
+        )
+        return _on_a_large_stack(partial(LLMatcher, self._vocabulary, grammar, log_level=0, limits=limits))
+
+
+def _on_a_large_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    """The caller's thread may have as little as 2 MB, which a few hundred nested rules overflow."""
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                built = pool.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
 
 
 class _Vocabulary:
@@ -119,11 +224,3 @@ class _Vocabulary:
             if b"".join(map(tokenizer.token_bytes, ids)) == raw and tokenizer.special_ids.isdisjoint(ids):
                 return ids
         return [self._single_bytes[byte] for byte in raw if byte in self._single_bytes]
-
-
-def _reason(matcher: LLMatcher) -> str:
-    first, *rest = matcher.get_error().split("\n")
-    if first == "NoExtensionBias":
-        return "no answer can satisfy it"
-    cause = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]  # of a bad pattern
-    return " ".join([first.split("): ", 1)[-1], *cause[:1]])

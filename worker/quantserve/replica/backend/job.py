@@ -20,6 +20,7 @@ from quantserve.replica.backend.prompts import Prompts, true_unless_set
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar import GrammarCompiler, GrammarConstraint, answer_grammar
 from quantserve.text.parser import AnswerParser, Thinking
+from quantserve.text.tools.beside_json import BesideJson
 from quantserve.text.tools.format import Schema, ToolFormat, Tools
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import ResumeState
@@ -171,7 +172,9 @@ class JobMaker:
         )
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         sampling = dataclasses.replace(job.sampling, stop_token_ids=job.sampling.stop_token_ids | self._end_ids)
-        return dataclasses.replace(job, sampling=sampling, constraint=self._compiler.compile(grammar, param))
+        constraint = self._compiler.compile(grammar, param)
+        tool_format = job.tool_format if schema is None or must_call else BesideJson(job.tool_format, tools)
+        return dataclasses.replace(job, sampling=sampling, tool_format=tool_format, constraint=constraint)
 
 
 def check_token_ids(tokens: Any, vocab_size: int, param: str) -> None:
@@ -192,7 +195,7 @@ def _parameters(tool: pb.Tool) -> Schema:
     schema = json.loads(tool.parameters_json or "{}") or {"properties": {}}
     if schema.get("properties") == {} and not any(schema[key] for key in schema.keys() - _ANNOTATIONS):
         schema.setdefault("additionalProperties", False)  # the usual way to say that it takes no arguments
-    return schema | {"type": "object"}
+    return schema
 
 
 def _sampling_defaults(flag: str, own: dict[str, Any]) -> dict[str, Any]:

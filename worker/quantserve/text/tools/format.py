@@ -3,10 +3,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from quantserve.text.lark import Rules
+from quantserve.text.lark import GrammarError, Rules
 from quantserve.text.reader import Reader, Step
+from quantserve.text.schema.keywords import Schema
+from quantserve.text.schema.shapes import Document, Shape
 
-Schema = Mapping[str, Any]
 Tools = Mapping[str, Schema]  # each tool's parameters, by its name
 
 
@@ -28,4 +29,12 @@ class ToolFormat(Protocol):
         """Read what follows the opener. If that is no call of one of `tools`, report nothing and return False."""
 
     def grammar(self, rules: Rules, name: str, parameters: Schema) -> str:
-        """What follows the opener in a call of this tool."""
+        """The rule for what follows the opener in a call of this tool."""
+
+
+def argument_shapes(parameters: Document) -> list[Shape]:
+    """A call's arguments are an object, whatever else the tool's schema admits."""
+    shapes = [shape for shape in parameters.shapes(parameters.root) if shape.kind == "object"]
+    if not shapes:
+        raise GrammarError('a call\'s arguments are an object, but it admits none. Give it "type": "object".')
+    return shapes

@@ -9,7 +9,8 @@ from typing import Any
 
 from quantserve.text.lark import Rules, literal
 from quantserve.text.reader import Reader, Step
-from quantserve.text.tools.format import Calls, Schema, Tools
+from quantserve.text.schema.json_rules import COMMA, JsonRules, json_key, spell
+from quantserve.text.tools.format import Calls, Schema, Tools, argument_shapes
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 
@@ -26,9 +27,14 @@ class JsonCall:
         return f"{self.opener}\n{call}\n{self.closer}".strip()
 
     def grammar(self, rules: Rules, name: str, parameters: Schema) -> str:
-        gap = "\n" if self.opener else ""
-        head = f'{gap}{{"name": "{name}", "{self.key}": '
-        return f"{literal(head)} {rules.json(parameters)} {literal('}' + gap + self.closer)}"
+        values = JsonRules(rules, parameters)
+        arguments = values.rule(argument_shapes(values.document))
+        # In the same lexemes as a JSON answer, which may begin alike. The lexer would drop it for a longer one.
+        named = [literal("{"), json_key("name"), literal(spell(name)), COMMA]
+        call = [*named, json_key(self.key), arguments, literal("}")]
+        if not self.opener:
+            return rules.choice(call)
+        return rules.choice([literal("\n"), *call, literal(f"\n{self.closer}")])
 
     def read(self, reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
         yield from reader.skip()
@@ -64,16 +70,40 @@ def _read_any_order(reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
     pieces: list[str] = []
     yield from reader.json_object(pieces.append)
     try:
-        call = json.loads("".join(pieces))
-        arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        members = _members("".join(pieces))
+        name = json.loads(members.get("name", "null"))
+        arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), "{}")
+        if arguments.startswith('"'):  # JSON in a string, as the API itself sends it
+            arguments = json.loads(arguments).encode(errors="backslashreplace").decode()  # a lone surrogate
+        is_object = isinstance(json.loads(arguments), dict)
     except (ValueError, RecursionError):
         return False
-    if not isinstance(call.get("name"), str) or call["name"] not in tools or not isinstance(arguments, dict):
+    if not isinstance(name, str) or name not in tools or not is_object:
         return False
-    calls.begin_call(call["name"])
-    calls.add_arguments(json.dumps(arguments))
+    calls.begin_call(name)
+    calls.add_arguments(arguments)
     return True
+
+
+def _members(text: str) -> dict[str, str]:
+    """An object's values as they are written. Writing them anew would round numbers and drop repeated keys."""
+    json.loads(text)  # from here on it is known to be valid
+    decoder = json.JSONDecoder()
+    members = {}
+    position = _next_token(text, len("{"))
+    while text[position] != "}":
+        key, end = decoder.raw_decode(text, position)
+        start = _next_token(text, end)
+        _, end = decoder.raw_decode(text, start)
+        members[key] = text[start:end]
+        position = _next_token(text, end)
+    return members
+
+
+def _next_token(text: str, position: int) -> int:
+    while text[position] in " \t\r\n:,":
+        position += 1
+    return position
 
 
 HERMES = JsonCall(sign="<tool_call>", key="arguments", opener="<tool_call>", closer="</tool_call>")

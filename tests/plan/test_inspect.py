@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -120,3 +121,11 @@ def test_70b_takes_no_torch_two_seconds_and_200_mb(seventy_b):
     assert done.returncode == 0, done.stderr
     assert sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before < 2
     assert int(done.stderr) * 1024 < 200e6
+
+
+def test_the_generation_config_is_checked_unless_the_defaults_come_from_elsewhere(inspect, tmp_path):
+    folder = shutil.copytree(TINY / "base", tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [3]}')
+    code, report = inspect(folder, "--json")
+    assert code == 1 and "suppress_tokens" in report["problems"][0]["message"]
+    assert inspect(folder, "--json", "--generation-config", "vllm")[0] == 0

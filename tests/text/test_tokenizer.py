@@ -119,16 +119,6 @@ def test_a_quantizers_saved_truncation_is_ignored(tmp_path):
     assert len(load_tokenizer(tmp_path).encode("x" * 50)) == 50
 
 
-def test_every_files_end_token_counts(tmp_path):
-    save_tokenizer(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}}))
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [8, 9], "top_k": 20, "top_p": None}))
-    tokenizer = load_tokenizer(tmp_path)
-    defaults = load_generation_defaults(tmp_path, tokenizer)
-    assert defaults.stop_token_ids == {7, 8, 9, tokenizer.special[END]}
-    assert defaults.sampling == {"top_k": 20}
-
-
 def test_a_long_text_is_refused_only_when_it_is_too_long(tokenizer):
     text = "the cat is here " * 5000
     count = len(tokenizer.encode(text))

@@ -12,7 +12,6 @@ from quantserve.errors import OptionError
 from quantserve.settings import flag_name, option, parse_size
 
 MIB = 1 << 20
-OWN_GENERATION_CONFIG = ("auto", "config")  # deployments in the wild say "config"
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
@@ -79,9 +78,14 @@ class ChatOptions:
     max_image_pixels: int = option(50_000_000, "The most pixels in an image, before it is scaled down.", minimum=1)
     max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)
 
+    @property
+    def own_sampling(self) -> bool:
+        """Whether the sampling defaults are the model's."""
+        return self.generation_config in ("auto", "config")  # deployments in the wild say "config"
+
     def __post_init__(self) -> None:
         """Here, so that a slip is found before the model loads."""
         flag = self.generation_config
-        if flag not in (*OWN_GENERATION_CONFIG, "vllm") and not os.path.isfile(f"{flag}/generation_config.json"):
+        if not (self.own_sampling or flag == "vllm" or os.path.isfile(f"{flag}/generation_config.json")):
             remedy = "Give auto, vllm, or a folder with a generation_config.json."
             raise OptionError(f"--generation-config {flag!r} is not there. {remedy}")

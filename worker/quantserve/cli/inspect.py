@@ -15,6 +15,7 @@ from quantserve.errors import CheckpointError, Problem
 from quantserve.escaping import escape_line
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan, make_plan
+from quantserve.plan.generation import check_generation_config
 from quantserve.plan.memory import assess_fit, fit_problem
 from quantserve.plan.report import full_report, short_report
 from quantserve.plan.tables import print_report
@@ -45,7 +46,7 @@ def inspect(
         fit = assess_fit(plan, options.device_memory, options.devices_per_node)
     if options.download and not plan.problems and (not fit or fit.fits or fit.smallest_layout):
         plan = make_plan(engine, download=True)
-    tokenizer_commit = _check_text_files(plan, has_own_template=bool(chat.chat_template))
+    tokenizer_commit = _check_text_files(plan, chat)
     if fit and plan.ranks and not fit.fits:
         plan.problems.append(fit_problem(plan, fit))
 
@@ -71,13 +72,14 @@ def _escaped(plan: Plan) -> Plan:
     )
 
 
-def _check_text_files(plan: Plan, *, has_own_template: bool) -> str | None:
+def _check_text_files(plan: Plan, chat: ChatOptions) -> str | None:
     """Look for a tokenizer and a template without loading them. Returns the tokenizer's commit, if it has one."""
     if plan.opened is None:
         return None
     try:
         folder = tokenizer_folder(plan)
-        has_template = has_own_template or "default" in find_templates(folder)
+        has_template = bool(chat.chat_template) or "default" in find_templates(folder)
+        check_generation_config(plan, own_sampling=chat.own_sampling)
     except CheckpointError as error:
         plan.problems += error.problems
         return None

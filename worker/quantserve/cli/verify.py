@@ -17,7 +17,8 @@ def verify(options: EngineOptions, _serve: ServeOptions, server: ServerOptions, 
     from quantserve.replica.verification.report import Report
 
     configure_logging(server.log_format)
-    with Replica(replace(options, verify=False), chat.chat_template, wants_report=True) as replica:
+    options = replace(options, verify=False)
+    with Replica(options, chat.chat_template, own_sampling=chat.own_sampling, wants_report=True) as replica:
         report = replica.report
     assert report is not None
     print(Report([replace(finding, detail=escape_line(finding.detail)) for finding in report.findings]))

@@ -55,7 +55,7 @@ class Engine:
     """A model, loaded and verified. Keywords are the names of `quantserve serve`'s flags. Threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._replica = Replica(make_options(model, **options))
+        self._replica = Replica(make_options(model, **options), own_sampling=False)
         self._close = weakref.finalize(self, self._replica.close)
 
     def score(self, prompt: Prompt) -> torch.Tensor:

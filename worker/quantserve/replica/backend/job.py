@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantserve.api.options import OWN_GENERATION_CONFIG, ChatOptions
+from quantserve.api.options import ChatOptions
 from quantserve.engine.request import ANY_SEED, Image, Sampling
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.images import ImageReader
@@ -70,7 +70,7 @@ class JobMaker:
         self._fingerprint = replica.fingerprint
         self._max_model_len, self._vocab_size = replica.engine.max_model_len, replica.engine.vocab_size
         self._end_ids = replica.generation.stop_token_ids
-        self._defaults = _NEUTRAL | _sampling_defaults(options.generation_config, replica.generation.sampling)
+        self._defaults = _NEUTRAL | _sampling_defaults(options, replica.generation.sampling)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -198,7 +198,9 @@ def _parameters(tool: pb.Tool) -> Schema:
     return schema
 
 
-def _sampling_defaults(flag: str, own: dict[str, Any]) -> dict[str, Any]:
-    if flag == "vllm":
+def _sampling_defaults(options: ChatOptions, own: dict[str, Any]) -> dict[str, Any]:
+    if options.own_sampling:
+        return own
+    if options.generation_config == "vllm":
         return {}
-    return own if flag in OWN_GENERATION_CONFIG else load_generation_defaults(Path(flag), None).sampling
+    return load_generation_defaults(Path(options.generation_config), None).sampling

@@ -18,6 +18,7 @@ import pytest
 
 from quantserve.errors import InvalidRequest
 from quantserve.text import grammar
+from quantserve.text.schema import regexes
 from tests.support.grammars import PLACES, allowed, holding, read, small_grammars, write
 from tests.support.random_schemas import KEYS, WORDS, random_parameters
 
@@ -86,6 +87,12 @@ EXACT = {
     "large multiple": ({"type": "integer", "multipleOf": 1000, "minimum": 2**63}, [10**30, 10**30 + 10, 1000]),
     "odd multiple": ({"type": "integer", "multipleOf": 7, "maximum": 2**63 - 1}, [-14, 7 * 10**17, 15, 7 * 10**19]),
     "quarter": ({"type": "number", "multipleOf": 0.25}, [1, 1.5, -1.75, 1.3]),
+    "few multiples": ({"type": "number", "multipleOf": 1.5, "minimum": 0, "maximum": 9}, [3, 3.0, 4.5, 4.0]),
+    "zod's two patterns": (
+        {"type": "string", "format": "ends_with", "allOf": [{"pattern": "^a"}, {"pattern": "b$"}]},
+        ["a b", "a"],
+    ),
+    "all characters": ({"type": "string", "pattern": r"^[\s\S]+$"}, ["a\n\x85\ufeff", ""]),
     "long string": ({"type": "string", "maxLength": 100_000}, ["", "a <b> é\n", 1]),
     "long pattern": ({"type": "string", "maxLength": 2**31 - 1, "pattern": "b$"}, ["a\nb", "ba"]),
     "anchors": ({"type": "string", "pattern": "^a|b$"}, ["ax", "xb", "xa", "bx"]),
@@ -130,6 +137,14 @@ EXACT_OBJECTS = {
     "counted and open": (objects(3, minProperties=1, maxProperties=2, additionalProperties=True), SUBSETS),
     "dependent": (objects(5, dependentRequired={"p0": ["p4"], "p2": ["p1"]}), SUBSETS),
     "exactly one": (objects(5, oneOf=[{"required": ["p0"]}, {"required": ["p1"]}]), SUBSETS),
+    "several options at once": (
+        objects(1, anyOf=[{"properties": {"p1": INTEGER}}, {"properties": {"p2": INTEGER}}]),
+        [{"p0": 1, "p1": 1, "p2": 1}, {"p0": "a"}],
+    ),
+    "tags with a default": (
+        {"oneOf": [tagged(tag) | {"required": keys} for tag, keys in (("a", ["n"]), ("b", ["n"]), ("c", []))]},
+        [{"tag": "a", "n": 1}, {"tag": "b", "n": 1}, {"tag": "c", "n": 1}, {"tag": "c"}, {"n": 1}],
+    ),
     "not both": (objects(5) | {"not": {"required": ["p0", "p1"]}}, SUBSETS),
     "patterns": (
         {"patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}, "additionalProperties": STRING},
@@ -191,6 +206,19 @@ def test_multiples_are_exact_in_decimal(grammars, step):
     for answer in walks(grammars, "response_format", schema, 10):
         number = json.loads(answer, parse_float=Fraction)["x"]
         assert number % Fraction(step) == 0 and -1e4 <= number < 1e6
+
+
+def test_multiples_with_no_bound_take_little_room(grammars):
+    properties = {f"p{index}": INTEGER | {"multipleOf": 5, "minimum": index} for index in range(20)}
+    constraint = grammars.compile(schema={"properties": properties})
+    assert grammars.accepts(constraint, '{"p6": 10}') and not grammars.accepts(constraint, '{"p6": 5}')
+
+
+def test_tools_that_repeat_a_format_have_it_checked_once(grammars, monkeypatch):
+    started, start = [], regexes._start
+    monkeypatch.setattr(regexes, "_start", lambda text: started.append(text) or start(text))
+    grammars.compile(tools={name: holding(STRING | {"format": "uri"}) for name in "fgh"})
+    assert started and len(started) == len(set(started))
 
 
 @pytest.mark.parametrize(
@@ -282,6 +310,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(grammars):
         ({"const": "\ud800"}, "surrogate"),
         ({"type": "wrong"}, "wrong"),
         ({"$ref": "#/no"}, "/no"),
+        ({"$ref": "\ud800"}, r"\\ud800"),
         ({"$ref": "#/properties/x"}, "leads back to itself"),
         ({"$ref": "#"}, "no answer can satisfy it"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no answer can satisfy it"),

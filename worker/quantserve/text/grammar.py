@@ -15,12 +15,16 @@ from quantserve.errors import InvalidRequest
 from quantserve.text.lark import ANY_TEXT, MAX_SYMBOLS, STACK_BYTES, GrammarError, Rules, failure, literal
 from quantserve.text.parser import END_THINK, THINK, Thinking
 from quantserve.text.schema.json_rules import JsonRules
+from quantserve.text.schema.regexes import Regexes
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools.format import ToolFormat, Tools
 
 _TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
 _LEXER_STATES = 250_000  # of a kilobyte or so each
 _LEXER_STATES_A_TOKEN = 16
+# Sets of tokens that a mask allows at once if a lexeme takes them all. These are llguidance's own, less the two line
+# separators that a pattern's `.` does not match.
+_SLICES = [each.replace(r"\x7F", r"\x7F\u2028\u2029") for each in LLTokenizer.general_slices()]
 _STACK_SIZE_LOCK = threading.Lock()
 
 
@@ -34,7 +38,7 @@ def answer_grammar(
     one_call: bool,
 ) -> str:
     """Free reasoning, then calls of `tools` or, unless it must call, JSON under `schema` or else free text."""
-    rules = Rules()
+    rules = Rules(Regexes())
     opener = tool_format.opener
     is_free = schema is None and not must_call
     answers = []
@@ -100,6 +104,7 @@ def _refusing(param: str, tool: str = "") -> Iterator[None]:
 
 def _refusal(param: str, cause: str, tool: str = "") -> InvalidRequest:
     where = f"of the tool {tool}" if tool else f"in {param}"
+    cause = cause.encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
     return InvalidRequest(f"The schema {where} cannot be enforced: {cause}", param)
 
 
@@ -168,7 +173,8 @@ class GrammarCompiler:
         if not ends:
             raise InvalidRequest("Structured output needs an end token, and this model names none.", "response_format")
         self._end_ids = end_ids
-        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
+        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends))
+        self._vocabulary = LLTokenizer(vocabulary, eos_token=ends, slices=_SLICES)
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
         anew = partial(self._matcher, grammar)

@@ -5,6 +5,10 @@ from __future__ import annotations
 import heapq
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from quantserve.text.schema.regexes import Regexes
 
 ANY_TEXT = "/(?s:.*)/"
 # For the tail of what is negated. llguidance sees at once that the opposite of this is empty. The opposite of ANY_TEXT
@@ -31,7 +35,8 @@ class GrammarError(Exception):
 class Rules:
     """Collects a grammar's rules, and names them."""
 
-    def __init__(self) -> None:
+    def __init__(self, regexes: Regexes) -> None:
+        self.regexes = regexes  # for all of the grammar's schemas, since tools repeat their formats and patterns
         self._options: dict[str, list[list[str]]] = {}  # of each rule
         self._lines: dict[str, str] = {}  # of each lexeme
         self._lengths: dict[str, int] = {}  # what each lexeme may force

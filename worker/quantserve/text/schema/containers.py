@@ -6,7 +6,6 @@ from typing import Any
 
 from quantserve.text.lark import ANY_TEXT, GrammarError, all_of
 from quantserve.text.schema.keywords import Parts, Schema, names, size_range, values
-from quantserve.text.schema.patterns import Pattern
 from quantserve.text.schema.regexes import Regexes
 
 MAX_KEY_CLASSES = 64
@@ -32,7 +31,7 @@ class Properties:
         self.required = dict.fromkeys(key for part in parts for key in names("required", part.get("required", [])))
         self._described = dict.fromkeys(key for each in values(parts, "properties", dict) for key in each)
         sources = (source for each in values(parts, "patternProperties", dict) for source in each)
-        self._patterns = {source: Pattern(source).lexeme for source in sources}
+        self._patterns = {source: regexes.pattern(source).lexeme for source in sources}
         self.key_schemas = [part["propertyNames"] for part in parts if "propertyNames" in part]
 
     @property
@@ -59,6 +58,8 @@ class Properties:
         """Whether the schema is silent on unlisted properties. Models invent some, and nobody means to get any."""
         if not self._described or not self.required.keys() <= self._described.keys():
             return False
+        if any(part.keys() >= {"anyOf", "properties"} for part in self._parts):
+            return False  # a value may have the properties of several options
         return not any("additionalProperties" in part or part.keys() & _COMBINING for part in self._parts)
 
     def _schemas(self, key: str | None, matched: set[str]) -> list[Any]:

@@ -43,7 +43,7 @@ class JsonRules:
 
     def __init__(self, rules: Rules, schema: Schema) -> None:
         self._rules = rules
-        self.document = Document(schema)
+        self.document = Document(schema, rules.regexes)
         self.validator = Validator(self.document)
         self._values: dict[int, str] = {}  # by the id of the list of shapes, which the document keeps
         self._pending: list[tuple[str, list[Shape]]] = []
@@ -68,12 +68,13 @@ class JsonRules:
     def other_keys(self, conditions: list[str], listed: list[str]) -> str | None:
         # A pattern is about the key itself, so it holds for the key's spelling only where that has no escapes.
         lexemes = [UNESCAPED, *conditions] if conditions else [_ANY_KEY]
-        if listed:
-            lexemes.append("~" + either([literal(spell(key)[1:-1]) for key in listed]))
-        if conditions and self.document.regexes.is_empty(all_of(lexemes)):
-            return None
         opening, closing = literal('"'), literal('": ')
-        return self._rules.lexeme(f"{opening} {all_of(lexemes)} {closing}")
+        keys = f"{opening} {all_of(lexemes)} {closing}"
+        if listed:  # outermost, where llguidance can still allow all plain tokens at once
+            keys = all_of([f"({keys})", "~" + either([json_key(key) for key in listed])])
+        if conditions and self.document.regexes.is_empty(keys):
+            return None
+        return self._rules.lexeme(keys)
 
     def open_shapes(self, shapes: Sequence[Shape]) -> Iterator[Shape]:
         """Those that list no constants, ready to be written as rules."""

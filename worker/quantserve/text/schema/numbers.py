@@ -107,12 +107,18 @@ class Numbers:
                 options.append(_ANY_FINITE)
             return either(options)
         low, high = self._multiples_range()
+        places = digits.decimal_places(self._step)
         if endings := digits.multiples(self._step):
-            return either(_signed(low, high, digits.decimal_places(self._step), endings))
+            # With no bound, the last multiple is 99...95, which takes a megabyte to tell from 99...99.
+            low, high = (low, high) if places else self._integer_range()
+            return either(_signed(low, high, places, endings))
         count = (high - low) // self._step + 1
-        if count <= _MAX_LISTED:
-            return either([literal(_spell(low + index * self._step)) for index in range(count)])
-        return None
+        if count > _MAX_LISTED:
+            return None
+        texts = [_spell(low + index * self._step) for index in range(count)]
+        if places:  # or a model that means 3.0 is led on to 3.3
+            texts += [f"{text}.0" for text in texts if "." not in text and abs(int(text)) < _EXACT_IN_A_FLOAT]
+        return either([literal(text) for text in texts])
 
     def _decimals(self) -> list[str]:
         stated = [_as_written(bound.value) for bound in self._floors + self._ceilings]

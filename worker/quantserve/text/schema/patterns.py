@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from quantserve.text.lark import ANY_BYTES, ANY_TEXT, GrammarError, either
 
@@ -24,6 +25,7 @@ _IN_ALL = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\t-\r\p{Z}"}
 _IN_ANY = {"d": r"\p{Nd}", "w": r"\p{L}\p{M}\p{N}\p{Pc}", "s": r"\t-\r\p{Z}\x1c-\x1f\x85\uFEFF"}
 _ANYWHERE = {"/": r"\x2F", r"\/": r"\x2F", "\n": r"\n", "\\\n": r"\n", "\r": r"\r", r"\<": "<", r"\>": ">"}
 _OUTSIDE_CLASS = {r"\A": "^", r"\z": "$", r"\Z": "$", "[^]": "(?s:.)", r"\0": r"\x00"}
+_OUTSIDE_CLASS |= dict.fromkeys([r"[\s\S]", r"[\S\s]"], "(?s:.)")
 _INSIDE_CLASS = {"[": r"\[", "]": r"\]", "&": r"\&", "~": r"\~", r"\b": r"\x08", r"\0": r"\x00"}
 _LOOKAHEADS = ("(?=", "(?!")
 
@@ -37,16 +39,16 @@ class Pattern:
         if sum(token[0] in "?*+{(" for token in self._tokens) > MAX_OPERATORS:
             raise GrammarError(f"a pattern has over {MAX_OPERATORS:,} groups and repetitions. Shorten it.")
 
-    @property
+    @cached_property
     def regex(self) -> str:
         return self._flags + "".join(self._tokens)
 
-    @property
+    @cached_property
     def lexeme(self) -> str:
         """All the texts in which it finds a match."""
         return self._search(self._tokens)
 
-    @property
+    @cached_property
     def longest_run(self) -> int:
         """An upper bound on the characters that it can force in a row."""
         return self._run(self._tokens)

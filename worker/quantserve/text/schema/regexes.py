@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from quantserve.text.lark import NO_FORCING, GrammarError, failure
+from quantserve.text.schema.patterns import Pattern
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -20,10 +21,12 @@ _HEADER = f"{NO_FORCING}\nstart: TEXT\nTEXT: "
 
 
 class Regexes:
-    """One for each schema: a cache that requests shared would tell one of them, by its speed, what another sent."""
+    """One for each request: a cache that requests shared would tell one of them, by its speed, what another sent."""
 
     def __init__(self) -> None:
         self._matchers: dict[str, LLMatcher | None] = {}
+        self.pattern = cache(Pattern)
+        self.compiles = cache(_compiles)
 
     def is_empty(self, lexeme: str) -> bool:
         return self._matcher(lexeme) is None
@@ -44,7 +47,7 @@ class Regexes:
         return self._matchers[lexeme]
 
 
-def compiles(rule: str) -> bool:
+def _compiles(rule: str) -> bool:
     return not _start(f"start: {rule}").is_error()
 
 

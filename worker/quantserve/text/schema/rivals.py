@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from quantserve.text.lark import GrammarError
 from quantserve.text.schema.containers import Items, Properties
@@ -32,6 +33,10 @@ def _apart(document: Document, shape: Shape, rival: Shape) -> list[Shape]:
         return []
     if shape.kind == "object":
         own, theirs = (Properties(each.parts, document.regexes) for each in (shape, rival))
+        # pydantic does not require a union's tag if it has a default.
+        for key in own.listed:
+            if key in theirs.listed and _are_other_constants(document, own.schemas(key), theirs.schemas(key)):
+                return [replace(shape, parts=(*shape.parts, {"required": [key]}))]
         optional = [key for key in theirs.required if key not in own.required]
         unlisted = [key for key in optional if key not in own.listed]
         if optional:  # it cannot fit the rival without one of these
@@ -44,6 +49,13 @@ def _apart(document: Document, shape: Shape, rival: Shape) -> list[Shape]:
         f"a value of type {shape.kind} may fit two options of a oneOf, or fit a `not`. "
         "Use anyOf, or give each option a required property with a const of its own."
     )
+
+
+def _are_other_constants(document: Document, own: list[Any], theirs: list[Any]) -> bool:
+    for shapes in (document.shapes(*own), document.shapes(*theirs)):
+        if not shapes or any(shape.constants is None for shape in shapes):
+            return False
+    return not document.shapes(*own, *theirs)
 
 
 def _holds_whole_kind(shape: Shape, *besides: str) -> bool:

@@ -7,8 +7,7 @@ import json
 from quantserve.text.lark import GrammarError, Rules, all_of, literal
 from quantserve.text.schema import formats
 from quantserve.text.schema.keywords import Parts, Schema, size_range, values
-from quantserve.text.schema.patterns import Pattern
-from quantserve.text.schema.regexes import Regexes, compiles
+from quantserve.text.schema.regexes import Regexes
 
 # Beside a pattern, llguidance may try every length to see whether a string can still be finished.
 MAX_COUNTED_LENGTH = 2**17
@@ -19,11 +18,11 @@ UNESCAPED = r'/[^"\\\x00-\x1f]*/'
 class Strings:
     def __init__(self, parts: Parts, regexes: Regexes) -> None:
         self._regexes = regexes
-        self._patterns = [Pattern(source) for source in values(parts, "pattern", str)]
+        self._patterns = [regexes.pattern(source) for source in values(parts, "pattern", str)]
         lengths = list(parts)
         for part in parts:
-            if name := _format_to_enforce(part):
-                self._patterns.append(Pattern(f"^(?:{formats.FORMATS[name]})$"))
+            if name := _format_to_enforce(part, parts):
+                self._patterns.append(regexes.pattern(f"^(?:{formats.FORMATS[name]})$"))
             if name in formats.LONGEST:
                 lengths.append({"maxLength": formats.LONGEST[name]})
         self.shortest, self.longest = size_range(lengths, "Length")
@@ -66,7 +65,7 @@ class Strings:
         if self._patterns:
             schema["allOf"] = [{"type": "string", "pattern": pattern.regex} for pattern in self._patterns]
         rule = "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
-        if not self._patterns or compiles(rule):
+        if not self._patterns or self._regexes.compiles(rule):
             return rules.subgrammar(rule, self.longest_run)
         # Only %json can match a pattern through escapes. Where it gives up, strings that need none remain.
         unescaped = all_of([self.lexeme, UNESCAPED])
@@ -76,12 +75,12 @@ class Strings:
         return rules.lexeme(f"{quote} {unescaped} {quote}", self.longest_run)
 
 
-def _format_to_enforce(part: Schema) -> str | None:
+def _format_to_enforce(part: Schema, parts: Parts) -> str | None:
     for name in values([part], "format", str):
         if name in formats.FORMATS:
             return name
-        # zod names formats of its own, and says in a pattern what they mean.
-        is_spelled_out = "pattern" in part and name not in formats.UNSUPPORTED
+        # zod names formats of its own, and says in a pattern, or an allOf of several, what they mean.
+        is_spelled_out = any("pattern" in each for each in parts) and name not in formats.UNSUPPORTED
         if name not in formats.FREE_TEXT and not is_spelled_out:
             raise GrammarError(f"format {name[:80]} is not supported. Put a pattern in its place, or leave it out.")
     return None

@@ -29,7 +29,7 @@ class BareRules:
     def __init__(self, rules: Rules, parameters: Schema) -> None:
         self._rules = rules
         self._json = JsonRules(rules, parameters)
-        self._regexes = self._json.document.regexes
+        self._regexes = rules.regexes
 
     def arguments(self) -> str:
         shapes = self._json.open_shapes(object_shapes(argument_shapes(self._json.document)))

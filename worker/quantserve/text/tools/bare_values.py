@@ -17,8 +17,10 @@ from quantserve.text.schema.validator import Validator
 
 # The family's templates print these as Python does, so its models write them so.
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
-_PYTHON_MARKS = _PYTHON_WORDS | {"(": "[", ")": "]"}
-_PYTHON_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|\w+|[()]|,(?=\s*+[\])}])""", re.DOTALL)
+_PYTHON_MARKS = _PYTHON_WORDS | {"(": "[", ")": "]", ",": "", "+": "", ".": "0."}
+_PYTHON_STRING = r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?"""
+_LOOSE_MARK = r",(?=\s*+[\])}])|(?<![\w.])[+.](?=\.?\d)"  # as in [1,], +1 and .5
+_PYTHON_TOKEN = re.compile(rf"{_PYTHON_STRING}|\w+|[()]|{_LOOSE_MARK}", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _IMPLIED_KINDS = {"properties": "object", "items": "array"}
 # A tool that is not strict may have any schema, or none that is valid.
@@ -95,10 +97,13 @@ class BareValues:
         return list(distinct.values()) or [self._document.shapes()]
 
     def _shapes(self, properties: Properties, key: str) -> list[Shape]:
+        schemas = []
         try:
-            return bare_shapes(self._document, properties.schemas(key))
+            schemas = properties.schemas(key)
+            return bare_shapes(self._document, schemas)
         except _UNDECIDED:
-            return self._document.shapes()
+            is_string = any(isinstance(each, dict) and each.get("type") == "string" for each in schemas)
+            return [Shape("string")] if is_string else self._document.shapes()
 
     def _as_json(self, text: str, shapes: list[Shape]) -> str:
         """Numbers keep the digits that the model wrote, and strings their white space."""
@@ -161,8 +166,6 @@ def _from_python(text: str) -> str:
     """Token by token, so that no number is rounded and no key is lost."""
 
     def translate(token: re.Match[str]) -> str:
-        if token[0] == ",":
-            return ""
         if token[0][0] not in "'\"":
             return _PYTHON_MARKS.get(token[0], token[0])
         try:

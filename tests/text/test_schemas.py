@@ -209,9 +209,9 @@ def test_multiples_are_exact_in_decimal(grammars, step):
 
 
 def test_multiples_with_no_bound_take_little_room(grammars):
-    properties = {f"p{index}": INTEGER | {"multipleOf": 5, "minimum": index} for index in range(20)}
+    properties = {f"p{index}": INTEGER | {"multipleOf": 5, "minimum": 5 * index} for index in range(20)}
     constraint = grammars.compile(schema={"properties": properties})
-    assert grammars.accepts(constraint, '{"p6": 10}') and not grammars.accepts(constraint, '{"p6": 5}')
+    assert grammars.accepts(constraint, '{"p2": 10}') and not grammars.accepts(constraint, '{"p2": 5}')
 
 
 def test_tools_that_repeat_a_format_have_it_checked_once(grammars, monkeypatch):

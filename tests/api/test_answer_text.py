@@ -127,3 +127,15 @@ def test_tokens_that_are_declared_beside_tokenizer_json_mean_what_they_mean_to_t
     assert ids == theirs.encode(text)
     assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     assert ours.end_ids == {theirs.eos_token_id}
+
+
+@pytest.mark.parametrize("config", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}], ids=str)
+def test_llamas_config_decides_where_a_space_goes(tmp_path, config):
+    save_tokenizer(tmp_path, sentencepiece=True)
+    config = config | {"tokenizer_class": "LlamaTokenizer", "eos_token": END, "unk_token": "<s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    text = f"the end{END}\nthe other"
+    assert ours.encode(text) == theirs.encode(text)
+    word = theirs.convert_tokens_to_ids("▁the")
+    assert ours.opening_bytes(word).decode() == theirs.decode([word])

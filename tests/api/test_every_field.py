@@ -86,7 +86,7 @@ SAID = 'one two <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool_c
 SAMPLES = {
     **{name: [3] for name in ("max_tokens", "max_completion_tokens", "n", "seed", "top_k", "top_logprobs", "index")},
     **{name: [0.25] for name in ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")},
-    **{name: [True, False] for name in ("stream", "strict", "echo", "ignore_eos", "include_usage")},
+    **{name: [True, False] for name in ("stream", "echo", "ignore_eos", "include_usage")},
     **{name: [True, False] for name in ("add_generation_prompt", "add_special_tokens", "parallel_tool_calls")},
     **{name: [[50]] for name in ("stop_token_ids", "tokens", "token_ids")},
     **{name: [{"type": "object", "properties": {"b": {"const": 1}}}] for name in ("parameters", "schema")},
@@ -94,6 +94,7 @@ SAMPLES = {
     "json_schema": ['{"type": "array"}', {"schema": {"type": "string"}}],
     "repetition_penalty": [1.5],
     "best_of": [3],
+    "strict": [True],
     "return_token_ids": [True],
     "logprobs": [False, 2],
     "logit_bias": [{"9": 1}],

@@ -258,3 +258,10 @@ def test_a_pngs_gamma_is_applied():
     assert_shows(png(GREY, 8, [0, 51, 255], gamma(100_000)), [grey(0, FIFTH, 255)], within=1)
     assert_shows(png(GREY, 8, [51], gamma(45_455)), [grey(51)])
     assert_shows(png(GREY, 8, [51], chunk(b"sRGB", b"\0") + gamma(100_000)), [grey(51)])
+
+
+@pytest.mark.parametrize("title", ["gamma", "transparency", "icc_profile"])
+def test_a_comment_is_no_setting(title):
+    comments = PngImagePlugin.PngInfo()
+    comments.add_text(title, "high")
+    assert_shows(saved(Image.new("RGB", (1, 1), "red"), "PNG", pnginfo=comments), [[RED]])

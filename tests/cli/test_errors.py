@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from quantserve.cli.main import normalize
+from quantserve.errors import OptionError
 from tests.support.fixtures import TINY
 
 BASE = TINY / "base"
@@ -67,3 +68,9 @@ def test_verify_prints_each_check_and_fails_over_a_limit():
 )
 def test_vllm_spellings(typed, meant):
     assert normalize(typed.split()) == meant.split()
+
+
+@pytest.mark.parametrize("rest", ["--host 0.0.0.0", "--served_model_name=chat", "-tp 2"])
+def test_the_flag_after_a_missing_key_is_no_key(rest):
+    with pytest.raises(OptionError, match="--api-key has no value"):
+        normalize(f"serve m --api-key {rest}".split())

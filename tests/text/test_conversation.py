@@ -111,3 +111,5 @@ def test_a_variable_that_the_template_does_not_read_is_refused_unless_it_is_a_sw
     assert prompt(only("user"), messages, variables={"enable_thinking": False}) == "[user: Hi]"
     with pytest.raises(InvalidRequest, match=r"chat_template_kwargs\.documents"):
         prompt(only("user"), messages, variables=documents)
+    with pytest.raises(InvalidRequest, match=r"chat_template_kwargs\.m\b"):  # the name of its loop's variable
+        prompt(only("user"), messages, variables={"m": "A fact."})

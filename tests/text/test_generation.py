@@ -8,13 +8,13 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from quantserve.api.options import ChatOptions
 from quantserve.errors import CheckpointError
-from quantserve.options import make_options
 from quantserve.plan.generation import check_generation_config
-from quantserve.replica.replica import Replica
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.tokenizer import load_tokenizer
 from tests.support.fixtures import TINY
+from tests.support.scripted import HELLO, scripted_server
 from tests.support.threaded_ranks import plan_for
 from tests.support.tiny_models import edit_config
 
@@ -57,10 +57,23 @@ def test_the_tokenizers_end_mark_counts_too_but_no_word_does(folder):
     assert defaults_with(folder).stop_token_ids == {OTHER_MARK, END_OF_TEXT}
 
 
-def test_a_replica_stops_at_the_mark_that_ends_the_templates_turn(folder):
+@pytest.mark.parametrize(
+    ("template", "in_a_chat"),
+    [(TEMPLATE, {END_OF_TEXT, END_OF_TURN}), (TEMPLATE.replace("<|im_end|>", ""), {END_OF_TEXT})],
+)
+def test_the_mark_that_ends_the_templates_turn_ends_a_chat_and_no_completion(folder, template, in_a_chat):
     defaults_with(folder, eos_token_id=END_OF_TEXT)
-    with Replica(make_options(str(folder), device="cpu", kernels="reference", verify=False), TEMPLATE) as replica:
-        assert replica.generation.stop_token_ids == {END_OF_TEXT, END_OF_TURN}
+    with scripted_server(folder, ChatOptions(chat_template=template)) as running:
+        running.engine.script = [END_OF_TEXT]
+        running.http.post("/v1/chat/completions", json={"messages": HELLO})
+        running.http.post("/v1/completions", json={"prompt": [WORD]})
+        chat, completion = (request.sampling.stop_token_ids for request in running.engine.requests)
+    assert (chat, completion) == (in_a_chat, {END_OF_TEXT})
+
+
+def test_a_sampling_key_that_is_not_applied_is_refused_wherever_we_would_sample(folder):
+    with pytest.raises(CheckpointError, match="typical_p"):
+        defaults_with(folder, typical_p=0.5, temperature=0.7)
 
 
 def test_numbers_may_be_written_as_text_or_with_a_point(folder):

@@ -6,13 +6,14 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
 
 import typer
 
-from quantserve.errors import QuantServeError
+from quantserve.errors import OptionError, QuantServeError
 from quantserve.escaping import escape_controls, escape_entry
 
 _COMMANDS = {
@@ -25,15 +26,16 @@ _COMMANDS = {
     "operator": "Run the Kubernetes operator.",
 }
 _TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains", "--allowed-origins")
+_FLAG = re.compile(r"--[a-z-]+|-[a-z]{1,2}")
 _CLIENTS = ("chat", "bench")  # a word after their one key is a question or a URL
 
 
 def main() -> None:
-    arguments = normalize(sys.argv[1:])
     # Plain help, because the rich kind cuts long flag names short.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Serve quantized language models.")(lambda: None)
     try:
+        arguments = normalize(sys.argv[1:])
         for name, summary in _COMMANDS.items():
             if arguments[:1] == [name]:
                 module = importlib.import_module(f"quantserve.cli.{name}")
@@ -59,6 +61,8 @@ def normalize(arguments: list[str]) -> list[str]:
     takes_lists = model_is_named and names[0] not in _CLIENTS
     normal: list[str] = []
     for argument, name in zip(arguments, names, strict=True):
+        if normal[-1:] == ["--api-key"] and _FLAG.fullmatch(name):  # as after `--api-key $UNSET`
+            raise OptionError(f"--api-key has no value, and would take the flag {name} for the key. Give it one.")
         if argument.startswith("--"):
             argument = name + argument[len(name) :]
         elif takes_lists and len(normal) > 1 and normal[-2] in _TAKE_SEVERAL and not argument.startswith("-"):

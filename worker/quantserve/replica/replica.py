@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 from quantserve.checkpoint import side_files
@@ -48,7 +46,11 @@ class Replica:
         self.text_folder = tokenizer_folder(plan)
         self.tokenizer = load_tokenizer(self.text_folder)
         self.template = load_chat_template(self.text_folder, self.tokenizer, chat_template)
-        self.generation = self._load_generation(side_files(options.model, plan.checkpoint.commit), own_sampling)
+        model_folder = side_files(options.model, plan.checkpoint.commit)
+        if own_sampling:
+            self.generation = load_generation_defaults(model_folder, self.tokenizer)
+        else:
+            self.generation = GenerationDefaults(load_end_ids(model_folder, self.tokenizer), sampling={})
 
         plan = self.plan = fetch(plan)
         # Replicas that agree on this may finish each other's answers.
@@ -71,7 +73,8 @@ class Replica:
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
             verification = None
             if options.verify or wants_report:
-                verification = Verification(plan, ranks, self.tokenizer, self.template, self.generation.stop_token_ids)
+                end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
+                verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
             self.engine = assemble(plan, ranks, device)
             self.close = self.engine.close
             if verification is not None:
@@ -85,15 +88,6 @@ class Replica:
         except BaseException:
             self.close()
             raise
-
-    def _load_generation(self, folder: Path, own_sampling: bool) -> GenerationDefaults:
-        if own_sampling:
-            defaults = load_generation_defaults(folder, self.tokenizer)
-        else:
-            defaults = GenerationDefaults(load_end_ids(folder, self.tokenizer), sampling={})
-        if self.template is None or self.tokenizer is None:
-            return defaults
-        return replace(defaults, stop_token_ids=defaults.stop_token_ids | turn_end_ids(self.template, self.tokenizer))
 
     def __enter__(self) -> Self:
         return self

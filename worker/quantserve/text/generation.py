@@ -69,16 +69,21 @@ def load_end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     return end_ids
 
 
-def turn_end_ids(template: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
+def turn_end_ids(template: ChatTemplate | None, tokenizer: Tokenizer | None) -> frozenset[int]:
     """The mark that the template writes after an answer. Fine-tunes often list only their base model's end token."""
+    if template is None or tokenizer is None:
+        return frozenset()
     try:
         ids = template.encode(_ONE_TURN, add_generation_prompt=False)
     except InvalidRequest:
         return frozenset()
     text = b""
+    opener = None
     for token in ids:
-        if text.rstrip().endswith(_ANSWER.encode()) and _is_mark(tokenizer, token):
-            return frozenset([token])
+        if _is_mark(tokenizer, token):
+            if text.rstrip().endswith(_ANSWER.encode()):
+                return frozenset([token]) - {opener}  # that would be the next answer's beginning
+            opener = token
         text += tokenizer.token_bytes(token)
     return frozenset()
 
@@ -140,7 +145,12 @@ def _sampling(file: GenerationFile) -> dict[str, Any]:
 
 
 def _refuse_the_rest(file: GenerationFile) -> None:
-    by_mode = _NOT_APPLIED_TO_SAMPLING if file.flag("do_sample", False) else _NOT_APPLIED_TO_GREEDY
-    for key, neutral in (_NOT_APPLIED | by_mode).items():
+    # Where the file does not say, we sample and transformers is greedy, so both kinds count.
+    not_applied = dict(_NOT_APPLIED)
+    if file.flag("do_sample", True):
+        not_applied |= _NOT_APPLIED_TO_SAMPLING
+    if not file.flag("do_sample", False):
+        not_applied |= _NOT_APPLIED_TO_GREEDY
+    for key, neutral in not_applied.items():
         if file.asks_for(key, neutral):
             file.refuse_unapplied(key)

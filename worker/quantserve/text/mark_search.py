@@ -10,11 +10,11 @@ from typing import Any
 
 from quantserve.text.marks import Marks, any_of
 from quantserve.text.sandbox import SandboxedTemplate
-from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tokenizer import ANSWER_MARKUP, Tokenizer
 from quantserve.text.tools.prompt import CALL_MARKS, RESULT_MARKS
 
 # Such as <|user|>, <<SYS>> and [/INST], which older vocabularies spell in several tokens.
-_TAG = re.compile(r"<+[^\s<>]+>+|\[/?[A-Z][A-Z_]+\]|\[\|\w+\|\]")
+_TAG = re.compile(r"<\|[^\n<>]+\|>|<+[^\s<>=]+>+|\[[/|]?[A-Za-z]\w+\|?\]")
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "A question"}
@@ -29,20 +29,44 @@ _TOOLS = [{"type": "function", "function": {"name": "f", "description": "A tool"
 
 def find_marks(tokenizer: Tokenizer, templates: Iterable[SandboxedTemplate]) -> Marks:
     """Reads each template's own strings, and renders samples too, since some marks are put together from a role."""
-    turn_texts, answer_texts, other_texts = [*RESULT_MARKS], [], [*CALL_MARKS, *tokenizer.roles.values()]
+    chats, turns, answers, literals = [], [*RESULT_MARKS], [], []
+    others = [*CALL_MARKS, *tokenizer.roles.values()]
     for template in templates:
         sample = _Sampler(template, tokenizer)
-        turn_texts += [sample([_USER]), sample([_SYSTEM, _USER])]
-        turn_texts += [sample.added_by(_USER, [_USER, _ANSWER]), sample.added_by(_RESULT, [_USER, _CALLING])]
-        answer_texts += [sample([_USER], add_generation_prompt=True), sample([_USER, _ANSWER, _USER])]
-        other_texts += [sample([_USER, _CALLING, _RESULT], tools=_TOOLS), *template.literals]
+        chats.append(sample([_USER, _ANSWER, _USER]))
+        turns += [chats[-1], sample([_USER]), sample([_SYSTEM, _USER]), sample.added_by(_RESULT, [_USER, _CALLING])]
+        answers += [sample([_USER], add_generation_prompt=True), sample([_USER, _CALLING])]
+        others.append(sample([_USER, _CALLING, _RESULT], tools=_TOOLS))
+        literals += template.literals
 
-    written = "\0".join([*turn_texts, *answer_texts, *other_texts])
+    written = "\0".join([*turns, *answers, *others, *literals])
     tokens = {name for name in tokenizer.added if name in written and not _is_ordinary_text(name)}
     tokens |= tokenizer.special.keys()
-    between_tokens = any_of(tokens).sub(" ", " ".join([*turn_texts, *answer_texts]))
-    names = tokens | set(_TAG.findall(between_tokens))
-    return Marks(tokenizer, names, turn_marks=set(any_of(names).findall("\0".join(turn_texts))))
+    # The tags of a tool's definition are left out: <name> and <type> are in any XML that a user pastes.
+    names = tokens | _tags_in([*turns, *answers], tokens)
+    worded = _worded_turns(chats, names)
+    names |= worded
+
+    turn_marks = set(any_of(names).findall("\0".join(turns))) - ANSWER_MARKUP
+    # A template may look for tags in a message, as for the </think> up to which it drops an old answer.
+    sought = {tag for tag in _tags_in(literals, tokens) if not any(tag in name for name in names)}
+    assistants = sought | (names - tokenizer.special.keys() - turn_marks)
+    # Instructions may show the model how thoughts, calls and results look, as the template's own do.
+    instructors = assistants | (set(RESULT_MARKS) - tokenizer.special.keys())
+    kept = {"user": sought, "assistant": assistants, "system": instructors, "developer": instructors}
+    return Marks(tokenizer, names, kept)
+
+
+def _tags_in(texts: list[str], tokens: set[str]) -> set[str]:
+    between_tokens = any_of(tokens).sub("\n", "\n".join(texts))
+    return set(_TAG.findall(between_tokens))
+
+
+def _worded_turns(chats: list[str], names: set[str]) -> set[str]:
+    """What stands between two turns where no token or tag does, such as `ASSISTANT:`."""
+    contents, any_mark = any_of([_USER["content"], _ANSWER["content"]]), any_of(names)
+    gaps = [gap.strip() for chat in chats for gap in contents.split(chat)[2:-1:2]]
+    return {gap for gap in gaps if len(gap) > 1 and not any_mark.search(gap)}
 
 
 class _Sampler:

@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from quantserve.text.tokenizer import ANSWER_MARKUP, Token, Tokenizer
+from quantserve.text.tokenizer import Token, Tokenizer
 
 # A stand-in is two rare letters, which `repr`, `tojson`, `trim` and `lower` all leave alone.
 _LEAD = "\u4db5"
@@ -24,27 +24,23 @@ _STRUCTURE = {"type", "text", "id", "function", "name", "description", "argument
 
 
 class Marks:
-    def __init__(self, tokenizer: Tokenizer, names: Collection[str], turn_marks: Collection[str]) -> None:
-        """A name is a token, or a tag that takes several. `turn_marks` frame what others than the assistant say."""
+    def __init__(self, tokenizer: Tokenizer, names: Collection[str], kept: Mapping[str, Collection[str]]) -> None:
+        """A name is a token, or a text that takes several. `kept` has, by role, what its messages may write."""
         self._tokenizer = tokenizer
         self._ids = {name: tokenizer.added[name] for name in names if name in tokenizer.added}
         self._mark_ids = frozenset(self._ids.values())
         self._any_mark = any_of(names)
         self._any_tag = any_of(name for name in names if name not in self._ids)
-
-        answer_markup = ANSWER_MARKUP.intersection(names)
-        assistants_own = answer_markup | (set(names) - tokenizer.special.keys() - set(turn_marks))
-        # Instructions may show the model how to mark up its answer, as the template's own do.
-        self._kept = {"assistant": any_of(assistants_own)}
-        self._kept |= dict.fromkeys(("system", "developer"), any_of(answer_markup))
+        self._kept = {role: any_of(texts) for role, texts in kept.items()}
 
         brackets = sorted({edge for name in names for edge in (name[0], name[-1]) if _is_bracket(edge)})
         originals = [_LEAD, "", *brackets]
         self._stand_ins = {text: _LEAD + chr(_FIRST_CODE + code) for code, text in enumerate(originals)}
         # The lead comes back last, or it could join what follows it. A template may write either as ASCII JSON.
-        self._originals = {stand_in: text for text, stand_in in reversed(self._stand_ins.items())}
-        self._originals |= {_as_ascii_json(key): _as_ascii_json(text) for key, text in self._originals.items()}
-        self._bare_mark = any_of(name for name in names if not _is_bracket(name[0]))
+        plain = {stand_in: text for text, stand_in in reversed(self._stand_ins.items())}
+        self._originals = {_as_ascii_json(key): _as_ascii_json(text) for key, text in plain.items()} | plain
+        # These get an empty stand-in after their first character.
+        self._unbracketed = any_of([_as_ascii_json(_LEAD), *(name for name in names if not _is_bracket(name[0]))])
         # A template that writes '<' + key + '>' would make a mark of these.
         self._middles = {name[start:-end] for name in names for start in (1, 2) for end in (1, 2)}
 
@@ -128,7 +124,7 @@ class Marks:
         for original, stand_in in self._stand_ins.items():
             if original:
                 text = text.replace(original, stand_in)
-        return self._bare_mark.sub(lambda mark: mark[0][0] + self._stand_ins[""] + mark[0][1:], text)
+        return self._unbracketed.sub(lambda found: found[0][0] + self._stand_ins[""] + found[0][1:], text)
 
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:

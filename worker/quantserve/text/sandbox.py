@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -30,11 +30,11 @@ class SandboxedTemplate:
     def __init__(self, source: str) -> None:
         environment = _Environment()
         tree = environment.parse(source)
-        self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
         self.literals = [node.data for node in tree.find_all(nodes.TemplateData)]
         self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-        tree = _AddChecks().visit(tree)
-        self._template = environment.from_string(tree.set_environment(environment))
+        tree = _AddChecks().visit(tree).set_environment(environment)
+        self._template = environment.from_string(tree)
+        self.variables = meta.find_undeclared_variables(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
         pieces, size = [], 0

@@ -70,7 +70,7 @@ class ChatTemplate:
             if name in ("messages", "tools", "add_generation_prompt", *self._tokenizer.roles):
                 raise InvalidRequest(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
             # Clients send switches such as enable_thinking to every model. Anything else is content.
-            if name not in read and not isinstance(value, bool) and value not in (None, "", [], {}):
+            if name not in read and value not in (True, False, None, "", [], {}):
                 message = f"The chat template does not read chat_template_kwargs.{name}. Leave it out."
                 raise InvalidRequest(message, "chat_template_kwargs")
 

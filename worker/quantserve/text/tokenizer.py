@@ -16,6 +16,7 @@ from quantserve.text import meta
 from quantserve.text.byte_level import unspell
 from quantserve.text.files import read_settings
 from quantserve.text.merges import convert_merges, has_merges
+from quantserve.text.spacing import with_llamas_spacing
 
 # The parsers read these, so they count as text even where a tokenizer calls them special.
 ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
@@ -188,7 +189,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 def _read_tokenizer(folder: Path) -> Tokenizer:
     settings = _read_settings(folder)
     if (path := folder / "tokenizer.json").is_file():
-        inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        inner = tokenizers.Tokenizer.from_str(with_llamas_spacing(path.read_text("utf-8-sig"), settings))
     else:
         inner = convert_merges(folder, settings)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []

@@ -15,14 +15,17 @@ IGNORED: dict[type[schema.Object], tuple[str, ...]] = {
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),
     ),
     # Clients send back the messages that they got, with what their library added.
-    schema.Message: ("id", "parsed", "annotations", "provider_specific_fields", *_CACHE_HINTS),
+    schema.Message: (
+        *("id", "index", "type", "status", "timestamp", "metadata"),
+        *("parsed", "annotations", "provider_specific_fields", *_CACHE_HINTS),
+    ),
     schema.Part: ("id", "index", "uuid", "annotations", *_CACHE_HINTS),
     schema.ImageUrl: ("detail",),
     schema.ToolCall: ("index", "provider_specific_fields", *_CACHE_HINTS),
     schema.FunctionCall: ("parsed_arguments",),
     schema.Tool: _CACHE_HINTS,
     schema.ResponseFormat: ("strict",),
-    schema.JsonSchema: ("name", "description", "strict"),
+    schema.JsonSchema: ("name", "title", "description", "strict"),
     schema.StreamOptions: ("include_obfuscation", "continuous_usage_stats"),
 }
 # We lack these, or lack them on some route, but clients send them with the value that asks for nothing.
@@ -31,7 +34,7 @@ _NEUTRAL = {
     **dict.fromkeys(("min_tokens", "priority", "top_a", "top_logprobs"), 0),
     **dict.fromkeys(("echo", "continue_final_message", "include_stop_str_in_output"), False),
     **dict.fromkeys(("early_stopping", "use_beam_search", "return_token_strs", "return_tokens_as_token_ids"), False),
-    **dict.fromkeys(("prefix", "partial", "is_error", "defer_loading"), False),
+    **dict.fromkeys(("prefix", "partial", "is_error", "defer_loading", "strict"), False),
     **dict.fromkeys(("include_reasoning", "skip_special_tokens", "spaces_between_special_tokens"), True),
     **dict.fromkeys(("function_call", "tool_choice"), "none"),
     "modalities": ["text"],

@@ -17,7 +17,7 @@ from quantserve.engine.request import ANY_SEED, Image, Sampling
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import Prompts, true_unless_set
-from quantserve.text.generation import load_generation_defaults
+from quantserve.text.generation import load_generation_defaults, turn_end_ids
 from quantserve.text.grammar import GrammarCompiler, GrammarConstraint, answer_grammar
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools.beside_json import BesideJson
@@ -70,6 +70,7 @@ class JobMaker:
         self._fingerprint = replica.fingerprint
         self._max_model_len, self._vocab_size = replica.engine.max_model_len, replica.engine.vocab_size
         self._end_ids = replica.generation.stop_token_ids
+        self._chat_end_ids = self._end_ids | turn_end_ids(self.prompts.template, replica.tokenizer)
         self._defaults = _NEUTRAL | _sampling_defaults(options, replica.generation.sampling)
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
@@ -132,6 +133,7 @@ class JobMaker:
     def _sampling(self, settings: pb.GenerateRequest) -> Sampling:
         is_greedy = min(settings.temperature, settings.top_p) < _GREEDY_BELOW
         logprobs = min(settings.logprobs, self._vocab_size) if settings.HasField("logprobs") else None
+        end_ids = self._chat_end_ids if settings.messages else self._end_ids
         return Sampling(
             max_tokens=settings.max_tokens,
             seed=settings.seed % 2**63,
@@ -143,7 +145,7 @@ class JobMaker:
             frequency_penalty=settings.frequency_penalty,
             repetition_penalty=settings.repetition_penalty,
             logit_bias=dict(settings.logit_bias),
-            stop_token_ids=frozenset(settings.stop_token_ids).union(() if settings.ignore_eos else self._end_ids),
+            stop_token_ids=frozenset(settings.stop_token_ids).union(() if settings.ignore_eos else end_ids),
             logprobs=logprobs,
             prompt_logprobs=logprobs if settings.echo else None,
         )
@@ -165,13 +167,15 @@ class JobMaker:
         param = "tools" if must_call or schema is None else "response_format"
         with self._compiler_lock:
             if self._compiler is None:
-                self._compiler = GrammarCompiler(self.prompts.need_tokenizer(param), self._vocab_size, self._end_ids)
+                self._compiler = GrammarCompiler(
+                    self.prompts.need_tokenizer(param), self._vocab_size, self._chat_end_ids
+                )
         tools = {name: each if name in enforced else _ANY_ARGUMENTS for name, each in job.tools.items()}
         grammar = answer_grammar(
             job.thinking, schema, job.tool_format, tools, must_call=must_call, one_call=job.one_call
         )
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
-        sampling = dataclasses.replace(job.sampling, stop_token_ids=job.sampling.stop_token_ids | self._end_ids)
+        sampling = dataclasses.replace(job.sampling, stop_token_ids=job.sampling.stop_token_ids | self._chat_end_ids)
         constraint = self._compiler.compile(grammar, param)
         tool_format = job.tool_format if schema is None or must_call else BesideJson(job.tool_format, tools)
         return dataclasses.replace(job, sampling=sampling, tool_format=tool_format, constraint=constraint)

@@ -17,6 +17,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _SRGB_GAMMA = 1 / 2.2
 _GREY_LAYOUTS = ("1", "L;2", "L;4", "L", "LA", "I;16B", "LA;16B")  # Pillow's names for how a PNG stores samples
 _GREY_STEPS = {"L;2": 85, "L;4": 17}  # what one step of a short sample is worth in 8 bits
+_SETTINGS = ("gamma", "srgb", "transparency", "icc_profile")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -39,6 +40,9 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
     frame_box = image.tile[0].extents if image.tile else None
     layout = str(image.tile[0].args) if image.format == "PNG" else image.mode
     image.load()
+    for key in _SETTINGS:
+        if isinstance(image.info.get(key), str):  # a PNG's comment with that title, which Pillow files alike
+            del image.info[key]
 
     colours = _to_srgb(_colours(image, layout), image)
     alpha: Image.Image | None

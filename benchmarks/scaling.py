@@ -30,7 +30,7 @@ def streams(replica: Replica) -> Figures:
                 time.sleep(0.05)
             marks.append((engine.stats.steps, engine.stats.step_seconds, engine.stats.kernel_seconds))
         for stream in running:
-            engine.cancel(stream.request)
+            engine.cancel(stream.request.id)
         taken, seconds, in_kernels = (after - before for before, after in zip(*marks, strict=True))
         host_ms = 1000 * (seconds - in_kernels) / taken
         figures[str(count)] = {"tokens_per_s": round(count * taken / seconds, 1), "host_ms": round(host_ms, 2)}
@@ -44,7 +44,7 @@ def context(replica: Replica) -> Figures:
     bystander = Stream(engine, random_prompt(16), 1000)
     bystander.started.wait()
     prefill = Stream(engine, long_prompt, 1).wait()
-    engine.cancel(bystander.request)
+    engine.cancel(bystander.request.id)
     meanwhile = [moment for moment in bystander.times if prefill.sent < moment < prefill.times[0]]
 
     short, long = (Stream(engine, long_prompt[:length], 40).wait() for length in (400, 4000))
@@ -53,7 +53,7 @@ def context(replica: Replica) -> Figures:
         "first_token_s": {"cold": round(cold.first_token_seconds, 3), "cached": round(cached.first_token_seconds, 3)},
         "bystander": {"tokens": len(meanwhile), "longest_gap_s": round(max(b - a for a, b in pairwise(meanwhile)), 2)},
         "step_ms": {"400": round(1000 * short.step_seconds, 2), "4000": round(1000 * long.step_seconds, 2)},
-        "cache_mb": {str(length): round(length * rank.kv_elements_per_token * 2 / 1e6) for length in (400, 4000)},
+        "cache_mb": {str(length): round(length * rank.spec.kv_elements_per_token * 2 / 1e6) for length in (400, 4000)},
     }
 
 

@@ -6,9 +6,10 @@ import threading
 import time
 from itertools import pairwise
 
-from quantserve.engine.request import Output, Request, Sampling, TokenEngine
+from quantserve.engine.messages import Output, Request, TokenEngine
 from quantserve.options import make_options
 from quantserve.replica.replica import Replica
+from quantserve.sampling import Sampling
 
 
 def start(model: str, **options: object) -> Replica:
@@ -24,13 +25,14 @@ class Stream:
 
     def __init__(self, engine: TokenEngine, prompt: list[int], tokens: int, ends: frozenset[int] = frozenset()) -> None:
         self.times: list[float] = []
-        self.request = Request(prompt, Sampling(tokens, temperature=0, stop_token_ids=ends), self._deliver)
+        self.request = Request(prompt=prompt, sampling=Sampling(tokens, temperature=0, stop_token_ids=ends))
         self.started, self._ended = threading.Event(), threading.Event()
         self._error: Exception | None = None
         self.sent = time.perf_counter()
-        engine.submit(self.request)
+        engine.submit(self.request, self._deliver)
 
-    def _deliver(self, output: Output) -> None:
+    def _deliver(self, outputs: list[Output]) -> None:
+        (output,) = outputs
         self.times += [time.perf_counter()] * len(output.token_ids)
         self._error = output.error
         if not self.started.is_set():  # this runs inside the step that is being timed

@@ -13,11 +13,12 @@ import pytest
 from quantserve.api.options import ServerOptions
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
-from quantserve.engine.request import Output, Sampling
+from quantserve.engine.messages import Output
 from quantserve.gateway import replica as gateway_replica
 from quantserve.gateway.discovery import Endpoint
 from quantserve.ranks.remote import RemoteRanks
 from quantserve.replica.offline import Job, run_jobs
+from quantserve.sampling import Sampling
 
 PATIENCE = 20
 
@@ -63,11 +64,15 @@ def test_a_signal_reaches_a_leader_that_waits_for_its_ranks():
 
 
 def test_a_signal_reaches_a_caller_that_waits_for_tokens():
-    submitted, cancelled = [], []
-    engine = SimpleNamespace(submit=submitted.append, cancel=cancelled.append)
-    with ended_by_a_quiet_signal(lambda: submitted[0].deliver(Output(finish_reason="length"))):
+    submitted, cancelled = {}, []
+    engine = SimpleNamespace(
+        submit=lambda request, outbox: submitted.update({request.id: outbox}), cancel=cancelled.append
+    )
+    with ended_by_a_quiet_signal(
+        lambda: [outbox([Output(id, finish_reason="length")]) for id, outbox in submitted.items()]
+    ):
         run_jobs(engine, [Job([1], Sampling(max_tokens=1))])
-    assert cancelled == submitted
+    assert cancelled == list(submitted)
 
 
 @pytest.mark.parametrize("turns", range(1, 9))

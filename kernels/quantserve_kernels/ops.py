@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
 
@@ -152,6 +153,10 @@ class Ops(ABC):
 
         `qkv` holds the query heads, as many key heads, then the value heads; a and b are [T, value heads].
         """
+
+    def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
+        """As `penalties.penalize` defines it."""
+        penalize(logits, counts, penalized)
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         """One token for each row of float32 logits, as `sampling.sample` defines it."""

@@ -124,7 +124,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     reasoning = "{% for message in messages %}{{ message.reasoning_content }}{% endfor %}"
     save_tokenizer(folder, reasoning + TEMPLATES["hermes"], sentencepiece=True)
-    images = SimpleNamespace(token_id=3, preprocess=lambda image: (None, (1, 1)))
+    images = SimpleNamespace(token_id=3, grid=lambda *_: (1, 1), resize=lambda image: None)
     with scripted_server(folder, vision=SimpleNamespace(images=images)) as running:
         running.engine.say(SAID)
         running.engine.script += [GenerationError("The script is over.")]  # reached under ignore_eos
@@ -137,7 +137,7 @@ def given_to_the_engine(served):
     return [
         (request.prompt, dataclasses.asdict(request.sampling), [image.digest for image in request.images], grammar)
         for request in requests
-        for grammar in [request.constraint and longest_answer(request.constraint)]
+        for grammar in [request.grammar and longest_answer(served.engine.grammars.start(request.grammar))]
     ]
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from quantserve.api.options import ChatOptions
-from quantserve.models.spec.images import ImageSpec
+from quantserve.models.describe.images import ImageSpec
 from quantserve_proto.relay_pb2 import RelayRequest
 from quantserve_proto.relay_pb2_grpc import RelayStub
 from tests.support.scripted import scripted_server
@@ -89,7 +89,7 @@ def test_a_clear_ground_reaches_the_model_as_white(seeing):
     clear = io.BytesIO()
     Image.new("RGBA", (84, 56), (0, 0, 0, 0)).save(clear, "PNG")
     ask(seeing, data_url(clear.getvalue()))
-    assert (seeing.engine.requests[-1].images[0].patches == 1).all()
+    assert (seeing.engine.requests[-1].images[0].pixels == 255).all()
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])

@@ -153,7 +153,7 @@ def test_a_strict_tool_does_not_make_the_others_strict(tmp_path, family):
         {"function": {"name": "g", "parameters": {"properties": properties}}},
     ]
     with scripted_server(tmp_path, ChatOptions(tool_call_parser=family)) as running:
-        constraint = submitted(running, CHAT, messages=HELLO, tools=tools).constraint
+        constraint = running.engine.grammars.start(submitted(running, CHAT, messages=HELLO, tools=tools).grammar)
         for token in running.tokenizer.encode(FORMATS[family].render("g", {"b": "first", "a": [1]})):
             constraint.advance(token)
         assert int.from_bytes(constraint.allowed(), "little") >> running.tokenizer.special[END] & 1
@@ -176,7 +176,8 @@ def test_llama_gets_its_parallel_calls_back_one_a_turn(tmp_path):
 @pytest.mark.parametrize("parameters", [None, {"type": "object", "properties": {}, "required": []}])
 def test_a_tool_without_parameters_gets_no_arguments(scripted, parameters):
     tools = [{"function": {"name": "f", "parameters": parameters}}]
-    constraint = submitted(scripted, CHAT, messages=HELLO, tools=tools, tool_choice="required").constraint
+    request = submitted(scripted, CHAT, messages=HELLO, tools=tools, tool_choice="required")
+    constraint = scripted.engine.grammars.start(request.grammar)
     with pytest.raises(InvalidRequest):
         for token in scripted.tokenizer.encode('<tool_call>\n{"name": "f", "arguments": {"a'):
             constraint.advance(token)

@@ -34,7 +34,7 @@ def test_a_long_constant_keeps_its_digits(server, family):
     server.engine.say(right)
     message = ask(server, holding({"enum": [1234567890123456789]})).json()["choices"][0]["message"]
     assert message["tool_calls"][0]["function"]["arguments"] == '{"x": 1234567890123456789}'
-    grammars, constraint = Grammars(server.tokenizer), server.engine.requests[-1].constraint
+    grammars, constraint = Grammars(server.tokenizer), server.engine.grammars.start(server.engine.requests[-1].grammar)
     assert grammars.accepts(constraint, right) and not grammars.accepts(constraint, rounded)
 
 

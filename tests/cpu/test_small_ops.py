@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.sampling import NO_TOKEN, SamplingRows
 from tests.support.native import int32, make_batch, strided
 
@@ -100,6 +101,26 @@ def test_sampling_draws_the_reference_tokens(ops, reference, vocabulary):
     logits[50:150, 1::3] = -torch.inf  # as a grammar leaves them
     assert torch.equal(ops.sample(logits, rows), reference.sample(logits, rows))
     assert torch.equal(ops.sample(logits, None), reference.sample(logits, None))
+
+
+@pytest.mark.parametrize("vocabulary", [1, 13, 1003])
+def test_penalties(ops, reference, vocabulary):
+    logits = strided(9, vocabulary)
+    logits[2, 0] = torch.nan
+    counts = torch.randint(-40, 8, (5, vocabulary), dtype=torch.int32).clamp(min=0)
+    counts[:, -1] = 5
+    penalized = PenalizedRows(
+        rows=torch.tensor([7, 2, 3], dtype=torch.int32),
+        request_indexes=torch.tensor([4, 0, 4], dtype=torch.int32),
+        repetition=torch.tensor([1.3, 1.0, 0.5]),
+        presence=torch.tensor([0.0, 0.5, -1.0]),
+        frequency=torch.tensor([0.25, 0.0, 2.0]),
+    )
+    wanted = logits.clone()
+    reference.penalize(wanted, counts, penalized)
+    assert not torch.equal(wanted[7], logits[7])
+    ops.penalize(logits, counts, penalized)
+    torch.testing.assert_close(logits, wanted, equal_nan=True)
 
 
 def test_non_finite_logits_are_never_sampled(ops):

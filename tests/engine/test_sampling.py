@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers as tf
 
-from quantserve.engine.request import Sampling
 from quantserve.engine.sampler import adjust, sampling_rows
 from quantserve.engine.step import Work
+from quantserve.sampling import Sampling
 from quantserve_kernels.sampling import NO_TOKEN, sample
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 2

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 from quantserve.engine.blocks import BLOCK_SIZE, blocks_for
 from quantserve.engine.core import EngineCore
-from quantserve.engine.request import EngineStats, Image, Request, Sampling
+from quantserve.engine.messages import EngineStats, Image, Request
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator, StepCosts
 from quantserve.engine.step import Capacity, StepResult
 from quantserve.options import Speculation
+from quantserve.sampling import Sampling
 
 LONGEST = 96
 STOP = 6
@@ -97,11 +98,20 @@ def make_core(mode="plain", *, blocks=64, seats=8, step_tokens=64, prefix_cachin
     return EngineCore(ranks, scheduler, stats, stages + (mode == "ahead"), speculator)
 
 
+OUTPUTS = {}
+
+
+def publish(outputs):
+    for output in outputs:
+        OUTPUTS[output.request_id].append(output)
+
+
 class Client:
     def __init__(self, core, prompt, max_tokens, stops=(), images=()):
         self.outputs = []
         sampling = Sampling(max_tokens, stop_token_ids=frozenset(stops))
-        self.request = Request(prompt, sampling, self.outputs.append, images=images)
+        self.request = Request(prompt=prompt, sampling=sampling, images=images)
+        OUTPUTS[self.request.id] = self.outputs
         core.add(self.request)
 
     @property
@@ -117,7 +127,7 @@ def drain(core):
     for _ in range(20_000):
         if not core.busy:
             return
-        core.turn()
+        core.turn(publish)
     raise AssertionError("the engine is stuck")
 
 
@@ -147,11 +157,11 @@ def test_every_answer_is_right_and_nothing_leaks(mode, blocks, seats, step_token
         prompt = random.Random(family).choices(range(7), k=length)
         clients.append(Client(core, prompt, max_tokens, [STOP] * stops))
         for _ in range(turns):
-            core.turn()
+            core.turn(publish)
             held = {block for sequence in core.scheduler.running for block in sequence.blocks}
             assert len(held) + core.scheduler.pool.available == blocks
         if leaver is not None and leaver < len(clients):
-            core.cancel(clients[leaver].request)
+            core.cancel(clients[leaver].request.id)
             left.add(clients[leaver])
     drain(core)
 
@@ -171,7 +181,7 @@ def test_a_large_request_is_not_starved_by_endless_small_ones(mode, length, seed
     large = Client(core, luck.choices(range(7), k=length), LONGEST)
     for _ in range(8 * LONGEST):
         Client(core, luck.choices(range(7), k=5), 20)
-        core.turn()
+        core.turn(publish)
         if large.finished:
             break
     assert large.tokens == true_answer(large.request.prompt, large.request.sampling)
@@ -180,10 +190,10 @@ def test_a_large_request_is_not_starved_by_endless_small_ones(mode, length, seed
 def test_streams_get_a_token_in_every_step_of_a_long_prefill():
     core = make_core(step_tokens=11)
     stream = Client(core, [1], 40)
-    core.turn()
+    core.turn(publish)
     Client(core, [2] * 90, 1)
     for _ in range(9):
-        core.turn()
+        core.turn(publish)
     assert core.ranks.steps[1:] == [[1, 10]] * 9
     assert len(stream.tokens) == 10
 
@@ -192,7 +202,7 @@ def test_pipeline_stages_get_different_micro_batches():
     core = make_core("pipeline")
     for first in range(6):
         Client(core, [first], 5)
-    core.turn()
+    core.turn(publish)
     assert core.ranks.steps == [[1, 1]] * 3
 
 
@@ -207,7 +217,7 @@ def test_equal_prompts_share_blocks_from_their_first_step():
 def test_the_prefix_cache_tells_images_apart():
     core, hits = make_core(), []
     for digest in (b"cat", b"dog", b"cat"):
-        client = Client(core, [3] * 50, 1, images=[Image(20, 16, (4, 4), digest, None)])
+        client = Client(core, [3] * 50, 1, images=[Image(start=20, length=16, grid=(4, 4), digest=digest, pixels=None)])
         drain(core)
         hits.append(client.outputs[0].cached_tokens)
     assert hits == [0, 16, 48]

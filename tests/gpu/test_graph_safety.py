@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from quantserve.collectives import Group
 from quantserve.engine.forward import Forward
-from quantserve.engine.request import Sampling
 from quantserve.engine.step import Capacity, Work
 from quantserve.options import make_options
 from quantserve.plan import make_plan
 from quantserve.plan.load import load_model
+from quantserve.sampling import Sampling
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import Gpu
 from tests.support.gpu_inputs import SCHEMES

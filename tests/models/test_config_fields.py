@@ -132,7 +132,8 @@ class Subject:
         ranks = ThreadedRanks(plan)
         if not self.sees:
             return ranks.head(ranks.hidden(TOKENS, [len(TOKENS)]))
-        patches, (rows, columns) = plan.vision.images.preprocess(IMAGE)
+        pixels = plan.vision.images.resize(IMAGE)
+        rows, columns = plan.vision.images.grid(IMAGE.height, IMAGE.width)
         tokens = prompt_with_image(rows * columns)
         after = 1 + max(rows, columns)
         positions = [(0, 0, 0)]
@@ -141,7 +142,7 @@ class Subject:
         step = {
             "positions": torch.tensor(positions, dtype=torch.int32).T,
             "image_rows": (torch.tensor(tokens) == plan.vision.images.token_id).nonzero()[:, 0],
-            "image_embeddings": ranks.models[0].encode_image(patches, (rows, columns)),
+            "image_embeddings": ranks.models[0].encode_image(pixels),
         }
         return ranks.head(ranks.hidden(tokens, [len(tokens)], step))
 

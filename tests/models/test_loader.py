@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from quantserve.formats.dense import DenseWeight
-from quantserve.models.layers import loader
-from quantserve.models.spec import inventory
+from quantserve.models.describe import inventory
+from quantserve.models.run import loader
 from quantserve.plan.reference import reference_logprobs
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.reference import ReferenceOps
@@ -146,6 +146,7 @@ def test_rotations_and_adaptors(tmp_path, monkeypatch, size, tensor):
 
 def test_an_fp8_cache_takes_the_checkpoints_scales():
     plan = plan_for(Path(__file__).parents[1] / "fixtures/tiny/modelopt-fp8-kv", kv_cache_dtype="fp8")
-    cache = ThreadedRanks(plan).models[0].new_cache(1, 16, 0)[1]
+    model = ThreadedRanks(plan).models[0]
+    cache = model.new_cache(dict.fromkeys(model.cache_kinds, 1))[1]
     assert cache.keys.dtype == torch.float8_e4m3fn
     assert cache.value_scale == float(plan.checkpoint.read("model.layers.1.self_attn.v_proj.v_scale"))

@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers as tf
 
-from quantserve.engine.request import Image, Request, Sampling
+from quantserve.engine.messages import Image, Request
 from quantserve.options import make_options
 from quantserve.replica.replica import Replica
+from quantserve.sampling import Sampling
 from tests.support.tiny_models import (
     IMAGE_END,
     IMAGE_START,
@@ -36,8 +37,10 @@ def saved(request, tmp_path_factory):
 def illustrated(vision):
     tokens, images = [7], []
     for number, picture in enumerate(PICTURES):
-        patches, grid = vision.images.preprocess(picture)
-        images.append(Image(len(tokens) + 1, grid[0] * grid[1], grid, bytes([number]), patches))
+        pixels, grid = vision.images.resize(picture), vision.images.grid(picture.height, picture.width)
+        images.append(
+            Image(start=len(tokens) + 1, length=grid[0] * grid[1], grid=grid, digest=bytes([number]), pixels=pixels)
+        )
         tokens += [IMAGE_START, *[IMAGE_TOKEN] * images[-1].length, IMAGE_END, *random_tokens(3, number)]
     return tokens, images
 
@@ -47,9 +50,9 @@ def run_together(engine, prompts):
     sampling = Sampling(max_tokens=6, temperature=0, logit_bias={IMAGE_TOKEN: -100, IMAGE_START: -100})
     inboxes = [queue.SimpleQueue() for _ in prompts]
     for (tokens, images), inbox in zip(prompts, inboxes, strict=True):
-        engine.submit(Request(tokens, sampling, inbox.put, images=images, wants_distributions=True))
+        engine.submit(Request(prompt=tokens, sampling=sampling, images=images, wants_distributions=True), inbox.put)
     for (tokens, _), inbox in zip(prompts, inboxes, strict=True):
-        for output in iter(partial(inbox.get, timeout=120), None):
+        for (output,) in iter(partial(inbox.get, timeout=120), None):
             assert output.error is None
             tokens = tokens + output.token_ids
             if output.finish_reason:

@@ -39,7 +39,8 @@ def test_preprocessing(seeing, size, mode):
     folder, _, processor = seeing
     image = noise_image(*size).convert(mode)
     truth = processor(images=[image], return_tensors="np")
-    patches, grid = plan_for(folder).vision.images.preprocess(image)
+    images = plan_for(folder).vision.images
+    patches, grid = images.patches(images.resize(image))
     assert [1, 2 * grid[0], 2 * grid[1]] == truth["image_grid_thw"][0].tolist()
     assert patches.dtype == np.float32
     np.testing.assert_allclose(patches, truth["pixel_values"], atol=1e-5)
@@ -49,22 +50,24 @@ def test_preprocessing(seeing, size, mode):
 def test_the_trial_image_is_as_large_as_any(seeing, most_tokens):
     ranks = ThreadedRanks(plan_for(seeing[0]))
     images = ranks.plan.vision.images
-    real, _ = images.preprocess(noise_image(900, 900))
-    patches, (rows, columns) = images.largest(most_tokens)
+    real, _ = images.patches(images.resize(noise_image(900, 900)))
+    pixels = images.largest(most_tokens)
+    patches, (rows, columns) = images.patches(pixels)
     assert min(len(real), 4 * most_tokens) <= len(patches) < 8 * min(len(real) // 4, most_tokens)
-    assert len(ranks.on_stage(0, lambda rank: rank.encode_image(patches, (rows, columns)))) == rows * columns
+    assert len(ranks.on_stage(0, lambda rank: rank.encode_image(pixels))) == rows * columns
 
 
 def test_a_sliver_is_refused(seeing):
     with pytest.raises(InvalidRequest, match="402x2"):
-        plan_for(seeing[0]).vision.images.preprocess(noise_image(402, 2))
+        plan_for(seeing[0]).vision.images.resize(noise_image(402, 2))
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (1, 2)])
 def test_a_prompt_with_an_image(seeing, tensor, pipeline):
     folder, model, processor = seeing
     ranks, image = ThreadedRanks(plan_for(folder, tensor, pipeline)), noise_image(150, 90)
-    patches, (rows, columns) = ranks.plan.vision.images.preprocess(image)
+    resized = ranks.plan.vision.images.resize(image)
+    rows, columns = ranks.plan.vision.images.grid(image.height, image.width)
     assert (rows, columns) == (3, 5), "the edge windows must be partial"
     tokens = [7, 8, IMAGE_START, *[IMAGE_TOKEN] * 15, IMAGE_END, *random_tokens(5)]
     is_image = torch.tensor(tokens) == IMAGE_TOKEN
@@ -76,7 +79,7 @@ def test_a_prompt_with_an_image(seeing, tensor, pipeline):
     step = {
         "positions": torch.tensor(positions, dtype=torch.int32).T,
         "image_rows": is_image.nonzero()[:, 0],
-        "image_embeddings": ranks.on_stage(0, lambda rank: rank.encode_image(patches, (rows, columns))),
+        "image_embeddings": ranks.on_stage(0, lambda rank: rank.encode_image(resized)),
     }
     torch.testing.assert_close(ranks.head(ranks.hidden(tokens, [len(tokens)], step)), truth, atol=2e-3, rtol=0)
 
@@ -102,9 +105,9 @@ def test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each(tmp_path, kind):
     save_tiny_model(tmp_path, kind)
     with editing_json(tmp_path) as config:
         config["vision_config"]["num_heads"] = 2
-    patches, grid = plan_for(tmp_path).vision.images.preprocess(noise_image(150, 90))
+    pixels = plan_for(tmp_path).vision.images.resize(noise_image(150, 90))
     alone, copied = (
-        ThreadedRanks(plan_for(tmp_path, tensor)).on_stage(0, lambda rank: rank.encode_image(patches, grid))
+        ThreadedRanks(plan_for(tmp_path, tensor)).on_stage(0, lambda rank: rank.encode_image(pixels))
         for tensor in (1, 3)
     )
     torch.testing.assert_close(copied, alone)

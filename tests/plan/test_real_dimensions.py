@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from quantserve.collectives import Group
-from quantserve.models.spec.tensors import Matrix, views
+from quantserve.models.describe.tensors import Matrix, views
 from quantserve.plan.load import load_model
 from quantserve_kernels.reference import ReferenceOps
 from tests.support import real_sizes

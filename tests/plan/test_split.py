@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantserve.models.spec.split import split_heads, split_width
+from quantserve.models.describe.split import split_heads, split_width
 
 
 def test_the_awkward_cases():

@@ -132,7 +132,7 @@ def test_the_liveness_probe_fails_only_while_a_step_is_stuck(monkeypatch):
 
         answers(200)  # still loading
         leader._replica, freed = engine._replica, threading.Event()
-        monkeypatch.setattr(engine._replica.engine._core, "turn", lambda: freed.wait(30))
+        monkeypatch.setattr(engine._replica.engine._core, "turn", lambda _: freed.wait(30))
         answers(500)
         freed.set()
         answers(200)

@@ -8,8 +8,8 @@ import torch
 
 import quantserve
 from quantserve import Engine, QuantServeError
-from quantserve.engine.request import Sampling
 from quantserve.replica.offline import Job, run_jobs
+from quantserve.sampling import Sampling
 from tests.support.checkpoints import editing_tensors
 from tests.support.fixtures import EXACT, QUICK, SMOL, TINY, expected
 from tests.support.tiny_models import save_tiny_model

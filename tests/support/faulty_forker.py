@@ -1,7 +1,7 @@
 """Starts ranks that skip every all-reduce but the embedding's."""
 
 from quantserve.collectives import Group
-from quantserve.models.layers.linear import Embedding
+from quantserve.models.run.linear import Embedding
 from quantserve.ranks import forker
 
 all_reduce = Group.all_reduce

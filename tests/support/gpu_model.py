@@ -7,13 +7,13 @@ import torch
 from quantserve.collectives import Group
 from quantserve.engine.blocks import blocks_for
 from quantserve.engine.forward import Forward
-from quantserve.engine.request import Sampling
 from quantserve.engine.runner import Runner
 from quantserve.engine.step import Capacity, Work
-from quantserve.models.layers.loader import Loader
-from quantserve.models.layers.model import LanguageModel
+from quantserve.models.run.loader import Loader
+from quantserve.models.run.model import LanguageModel
 from quantserve.options import make_options
 from quantserve.plan import make_plan
+from quantserve.sampling import Sampling
 from tests.support.checkpoints import write_sparse
 from tests.support.gpu_inputs import random_weight
 

@@ -12,9 +12,10 @@ import httpx
 from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
-from quantserve.engine.request import EngineStats, Logprobs, Output
+from quantserve.engine.messages import EngineStats, Logprobs, Output
 from quantserve.replica.backend import LocalBackend
-from quantserve.text.generation import load_generation_defaults
+from quantserve.text.generation import load_generation_defaults, turn_end_ids
+from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.template import load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import END
@@ -27,7 +28,8 @@ class ScriptedEngine:
 
     max_model_len, vocab_size, failure = 4096, 400, None
 
-    def __init__(self, tokenizer):
+    def __init__(self, tokenizer, grammars):
+        self.grammars = grammars
         self.stats = EngineStats(block_size=16, total_blocks=64)
         self.script, self.requests, self.held = [], [], set()
         self._tokenizer = tokenizer
@@ -35,40 +37,44 @@ class ScriptedEngine:
     def say(self, text, end=END):
         self.script = self._tokenizer.encode(text + end, add_special_tokens=False)
 
-    def submit(self, request):
+    def submit(self, request, outbox):
         self.requests.append(request)
-        self.held.add(request)
-        threading.Thread(target=self._answer, args=(request, list(self.script)), daemon=True).start()
+        self.held.add(request.id)
+        threading.Thread(target=self._answer, args=(request, outbox, list(self.script)), daemon=True).start()
 
-    def cancel(self, request):
-        self.held.discard(request)
+    def cancel(self, request_id):
+        self.held.discard(request_id)
 
-    def _answer(self, request, script):
+    def _answer(self, request, outbox, script):
         sampling = request.sampling
         for count, token in enumerate(script[len(request.resumed) :], len(request.resumed) + 1):
-            if request not in self.held:
+            if request.id not in self.held:
                 return
             if isinstance(token, Exception):
-                output = Output(error=token)
+                output = Output(request.id, error=token)
             else:
                 ending = "stop" if token in sampling.stop_token_ids else None
                 ending = ending or ("length" if count == sampling.max_tokens else None)
                 logprobs = None if sampling.logprobs is None else [Logprobs(-0.5, [(token, -0.5)][: sampling.logprobs])]
-                output = Output([token], logprobs, finish_reason=ending)
+                output = Output(request.id, [token], logprobs=logprobs, finish_reason=ending)
             if output.error or output.finish_reason:
-                self.held.discard(request)
-            request.deliver(output)
+                self.held.discard(request.id)
+            outbox([output])
             time.sleep(0.0002)
 
 
 def scripted_replica(folder, vision=None, fingerprint="scripted"):
     tokenizer = load_tokenizer(folder)
+    template, generation = load_chat_template(folder, tokenizer), load_generation_defaults(folder, tokenizer)
+    end_ids = generation.stop_token_ids | turn_end_ids(template, tokenizer)
+    grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size, end_ids)
     return SimpleNamespace(
-        engine=ScriptedEngine(tokenizer),
+        engine=ScriptedEngine(tokenizer, grammars),
+        grammars=grammars,
         fingerprint=fingerprint,
         tokenizer=tokenizer,
-        template=load_chat_template(folder, tokenizer),
-        generation=load_generation_defaults(folder, tokenizer),
+        template=template,
+        generation=generation,
         text_folder=folder,
         plan=SimpleNamespace(vision=vision),
     )

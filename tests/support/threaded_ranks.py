@@ -1,6 +1,7 @@
 """Run every rank of a plan in this process, a thread each, so that a layout costs milliseconds to try."""
 
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -51,7 +52,7 @@ def step_inputs(tokens, start, stop):
     blocks = ints(range(len(tokens) // BLOCK_SIZE + 1))[None]
     reads, writes = ints([0 if start else -1]), ints([-1] * (count - 1) + [0])
     batch = Batch(positions, ints([0, count]), ints([stop]), blocks, reads, writes, count)
-    return ModelInputs(ints(tokens[start:stop]), positions, batch)
+    return ModelInputs(token_ids=ints(tokens[start:stop]), positions=positions, batches=defaultdict(lambda: batch))
 
 
 class ThreadedRanks:
@@ -84,7 +85,8 @@ class ThreadedRanks:
 
     def hidden(self, tokens, steps, first_step=None):
         """The last stage's output, fed in steps that end at `steps`. `first_step` overrides that one's inputs."""
-        caches = {model: model.new_cache(len(tokens) // BLOCK_SIZE + 1, BLOCK_SIZE, 1) for model in self.models}
+        size = len(tokens) // BLOCK_SIZE + 1
+        caches = {model: model.new_cache(dict.fromkeys(model.cache_kinds, size)) for model in self.models}
         outputs = []
         for start, stop in zip([0, *steps], steps, strict=False):
             inputs, hidden = step_inputs(tokens, start, stop), None

@@ -15,6 +15,7 @@ from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, Recording
 from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.sampling import SamplingRows
 from quantserve_kernels.weight import QuantWeight, Weight
 
@@ -184,6 +185,22 @@ class NativeOps(Ops):
             *(key_heads, heads, key_dim, value_dim),
         )
         return out.view(tokens, heads, value_dim)
+
+    def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
+        requests, count = counts.shape[0], penalized.rows.shape[0]
+        self._call(
+            "penalize",
+            *operands.rows(logits, logits.shape),
+            *logits.shape,
+            operands.whole(counts, (requests, logits.shape[1]), torch.int32),
+            requests,
+            count,
+            operands.indices(penalized.rows, count),
+            operands.indices(penalized.request_indexes, count),
+            operands.checked(penalized.repetition, (count,)),
+            operands.checked(penalized.presence, (count,)),
+            operands.checked(penalized.frequency, (count,)),
+        )
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         count, vocabulary = logits.shape

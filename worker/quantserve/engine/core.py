@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections import deque
 
-from quantserve.engine.request import EngineStats, Output, Request
+from quantserve.engine.constraints import Constraint
+from quantserve.engine.messages import EngineStats, Outbox, Output, Request
 from quantserve.engine.scheduler import Scheduler, Step
 from quantserve.engine.sequence import NonFiniteLogits, Sequence
 from quantserve.engine.speculation import Speculator
@@ -24,34 +25,36 @@ class EngineCore:
         self.stats = stats
         self._depth = depth
         self._speculator = speculator
-        self._sequences: dict[Request, Sequence] = {}
+        self._sequences: dict[int, Sequence] = {}
+        self._outputs: list[Output] = []
+        self.max_model_len = scheduler.capacity.max_model_len
         self._in_flight: deque[Step] = deque()
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences or self._in_flight)
 
-    def add(self, request: Request) -> None:
-        sequence = self._sequences[request] = Sequence(request, self.scheduler.capacity.max_model_len)
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        sequence = self._sequences[request.id] = Sequence(request, self.max_model_len, constraint)
         self.scheduler.waiting.append(sequence)
         self._count()
 
-    def cancel(self, request: Request) -> None:
-        if sequence := self._sequences.pop(request, None):
+    def cancel(self, request_id: int) -> None:
+        if sequence := self._sequences.pop(request_id, None):
             self.scheduler.remove(sequence)
             self._count()
 
-    def fail_all(self, error: QuantServeError) -> None:
-        for request in list(self._sequences):
-            self._end(request, Output(error=error))
+    def flush(self, publish: Outbox) -> None:
+        outputs, self._outputs = self._outputs, []
+        publish(outputs)
 
-    def turn(self) -> None:
+    def turn(self, publish: Outbox) -> None:
         began = time.perf_counter()
         while len(self._in_flight) < self._depth and (step := self.scheduler.schedule()):
             if self._speculator is not None:
                 self._speculator.add_drafts(step)
             for sequence, work in step:
-                if work.samples and sequence.request.constraint is not None:
+                if work.samples and sequence.constraint is not None:
                     self._add_masks(sequence, work)
             self.ranks.submit([work for _, work in step])
             self._in_flight.append(step)
@@ -60,10 +63,11 @@ class EngineCore:
             self._deliver(self._in_flight.popleft(), self.ranks.result())
             self.stats.steps += 1
             self.stats.step_seconds += time.perf_counter() - began
+        self.flush(publish)
 
     def _add_masks(self, sequence: Sequence, work: Work) -> None:
         """Walk the grammar along the drafts, and drop them from the first one that it forbids."""
-        constraint = sequence.request.constraint
+        constraint = sequence.constraint
         assert constraint is not None
         try:
             masks = [constraint.allowed()]
@@ -75,7 +79,7 @@ class EngineCore:
             if len(masks) > 1:
                 constraint.rollback(len(masks) - 1)
         except QuantServeError as error:
-            self._end(sequence.request, Output(error=error))
+            self._end(sequence.request, Output(sequence.request.id, error=error))
             return
         if dropped := work.samples - len(masks):
             del work.tokens[-dropped:]
@@ -97,7 +101,7 @@ class EngineCore:
                 output = sequence.absorb(work, sampled, result, index)
             except QuantServeError as error:
                 self.stats.nonfinite_logits += isinstance(error, NonFiniteLogits)
-                self._end(sequence.request, Output(error=error))
+                self._end(sequence.request, Output(sequence.request.id, error=error))
                 continue
             if output is None:
                 continue
@@ -106,12 +110,12 @@ class EngineCore:
             if output.finish_reason:
                 self._end(sequence.request, output)
             else:
-                sequence.request.deliver(output)
+                self._outputs.append(output)
 
     def _end(self, request: Request, output: Output) -> None:
         # Freed first, so that whoever sees the last output also sees the counts without it.
-        self.cancel(request)
-        request.deliver(output)
+        self.cancel(request.id)
+        self._outputs.append(output)
 
     def _count(self) -> None:
         stats, scheduler = self.stats, self.scheduler

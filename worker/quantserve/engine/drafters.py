@@ -11,9 +11,9 @@ from torch import Tensor
 
 from quantserve.engine.forward import Forward
 from quantserve.engine.inputs import upload
-from quantserve.engine.request import Image
+from quantserve.engine.messages import Image
 from quantserve.engine.sampler import sampling_rows
-from quantserve.engine.step import Capacity, Work
+from quantserve.engine.step import NO_PIXELS, Capacity, Work
 from quantserve_kernels.ops import Ops
 
 
@@ -87,7 +87,7 @@ class MtpDrafter(Drafter):
         for work, output in zip(works, outputs, strict=True):
             kept = work.samples or 1
             self._outputs[work.seat] = work.start + work.rows - kept, output[-kept:].clone()
-            self._images[work.seat] = [replace(image, patches=None) for image in work.images]
+            self._images[work.seat] = [replace(image, pixels=NO_PIXELS) for image in work.images]
 
     def _last_hidden(self, works: Sequence[Work]) -> Tensor:
         held = [self._outputs[work.seat] for work in works]

@@ -6,15 +6,15 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.engine.blocks import BLOCK_SIZE
 from quantserve.engine.inputs import InputBuffers, image_positions, upload
 from quantserve.engine.step import Capacity, Work
-from quantserve.models.interface import Model, ModelInputs
+from quantserve.models.interface import ModelInputs
 from quantserve_kernels.ops import Ops
 
 _LARGEST_GRAPH = 256
@@ -30,7 +30,7 @@ def graph_sizes(largest: int, device: torch.device) -> list[int]:
 class Forward:
     def __init__(
         self,
-        model: Model,
+        model: Any,
         ops: Ops,
         capacity: Capacity,
         *,
@@ -42,7 +42,9 @@ class Forward:
         self.kernel_seconds = 0.0  # of the last run
         self._ops = ops
         slots = capacity.seats * (capacity.draft_tokens + 1)
-        self._cache = model.new_cache(capacity.blocks, BLOCK_SIZE, slots if recurrent else 0)
+        self._cache = model.new_cache(
+            {kind: slots if kind.recurrent else capacity.blocks for kind in model.cache_kinds}
+        )
         self._hidden = ops.empty(capacity.step_tokens, model.hidden_size).zero_() if takes_hidden else None
         self._images: dict[bytes, Tensor] = {}
 
@@ -78,7 +80,7 @@ class Forward:
         """
         counts = [len(work.tokens) or 1 for work in works]
         rows, longest = sum(counts), max(counts)
-        shows_image = any(image.patches is not None for work in works if work.images for image in work.images)
+        shows_image = any(image.pixels is not None for work in works if work.images for image in work.images)
         place = bisect_left(self._sizes, rows)
         replay = None
         if place < len(self._sizes) and longest <= self._longest_in_graph and not shows_image and not observe:
@@ -130,11 +132,11 @@ class Forward:
         first_row = 0
         for work in works:
             for image in work.images:
-                if image.patches is None:
+                if image.pixels is None:
                     continue
                 encoded = self._images.get(image.digest, earlier.get(image.digest))
                 if encoded is None:
-                    encoded = self.model.encode_image(image.patches, image.grid)
+                    encoded = self.model.encode_image(image.pixels)
                 self._images[image.digest] = encoded
                 start, end = max(image.start, work.start), min(image.start + image.length, work.start + work.rows)
                 rows += range(first_row + start - work.start, first_row + end - work.start)

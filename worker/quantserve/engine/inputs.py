@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.blocks import BLOCK_SIZE, blocks_for
-from quantserve.engine.request import Image
+from quantserve.engine.messages import Image
 from quantserve.engine.step import Capacity, Work
 from quantserve.models.interface import ModelInputs
 from quantserve_kernels.ops import Batch
@@ -64,7 +65,7 @@ class InputBuffers:
             state_writes=state_writes[:rows],
             longest_query=longest_query,
         )
-        return ModelInputs(tokens[:rows], positions[:rows], batch)
+        return ModelInputs(token_ids=tokens[:rows], positions=positions[:rows], batches=defaultdict(lambda: batch))
 
     def write(self, works: Sequence[Work], padding: int = 0) -> None:
         """A token that is still being sampled is written as `-1 - seat`."""

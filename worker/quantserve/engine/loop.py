@@ -1,4 +1,4 @@
-"""The engine's thread, and the door through which other threads reach it."""
+"""The engine's thread. Requests reach it through an inbox, and outputs leave through each caller's outbox."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ import logging
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
+from quantserve.engine.constraints import Constraint, ForcedAnswer
 from quantserve.engine.core import EngineCore
-from quantserve.engine.request import Request
+from quantserve.engine.messages import Outbox, Output, Request
 from quantserve.errors import InvalidRequest, QuantServeError, RankFailure
+from quantserve.text.grammar_cache import Grammar
 
 log = logging.getLogger(__name__)
 
 _IDLE_CHECK_SECONDS = 0.25
+_GRAMMAR_THREADS = 4
 
 
 class EngineLoop:
     """Implements `TokenEngine`."""
 
-    def __init__(self, core: EngineCore, vocab_size: int) -> None:
+    def __init__(self, core: EngineCore, vocab_size: int, start_grammar: Callable[[Grammar], Constraint]) -> None:
         self.stats = core.stats
-        self.max_model_len = core.scheduler.capacity.max_model_len
+        self.max_model_len = core.max_model_len
         self.vocab_size = vocab_size
         self.failure: QuantServeError | None = None
         self._core = core
+        self._start_grammar = start_grammar
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._door = threading.Lock()  # nothing may enter the inbox after its last emptying
+        self._outboxes: dict[int, Outbox] = {}  # by the id of each request that has not ended
+        self._failure_lock = threading.Lock()  # no request may enter the inbox after its last emptying
         self._last_turn = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -36,15 +45,15 @@ class EngineLoop:
     def stalled_seconds(self) -> float:
         return time.monotonic() - self._last_turn
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, outbox: Outbox) -> None:
         self._validate(request)
-        with self._door:
+        with self._failure_lock:
             if self.failure is not None:
                 raise RankFailure(str(self.failure))
-            self._inbox.put(lambda: self._core.add(request))
+            self._inbox.put(partial(self._receive, request, outbox))
 
-    def cancel(self, request: Request) -> None:
-        self._inbox.put(lambda: self._core.cancel(request))
+    def cancel(self, request_id: int) -> None:
+        self._inbox.put(partial(self._cancel, request_id))
 
     def wait_until_idle(self) -> None:
         """Returns once no step is in flight. A cancelled request's last one may be."""
@@ -52,7 +61,7 @@ class EngineLoop:
 
         def finish_steps() -> None:
             while self.failure is None and self._core.busy:
-                self._core.turn()
+                self._core.turn(self._publish)
             idle.set()
 
         self._inbox.put(finish_steps)
@@ -73,14 +82,16 @@ class EngineLoop:
                 self._last_turn = time.monotonic()
                 self._empty_inbox(wait=not self._core.busy)
                 self._core.ranks.check()
-                self._core.turn()
+                self._core.turn(self._publish)
         except QuantServeError as error:
             self._fail(error)
         except Exception as error:
             log.exception("The engine failed")
             self._fail(RankFailure(f"The engine failed with {error!r}. Restart it, and please report this."))
+        self._core.flush(self._publish)
         self._empty_inbox(wait=False)
-        self._core.fail_all(RankFailure(str(self.failure)))
+        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+        self._publish([Output(request_id, error=RankFailure(str(self.failure))) for request_id in self._outboxes])
 
     def _empty_inbox(self, *, wait: bool) -> None:
         try:
@@ -90,15 +101,61 @@ class EngineLoop:
         while not self._inbox.empty():
             self._inbox.get()()
 
+    def _receive(self, request: Request, outbox: Outbox) -> None:
+        self._outboxes[request.id] = outbox
+        if self.failure is not None:
+            return
+        if request.grammar is not None:
+            # Compiling may take seconds, which the running streams must not wait for.
+            compiling = self._grammar_threads.submit(self._follow_grammar, request.grammar, request.resumed)
+            compiling.add_done_callback(lambda done: self._inbox.put(partial(self._add_compiled, request, done)))
+        elif request.forced_answer:
+            self._core.add(request, ForcedAnswer(request.forced_answer, self.vocab_size))
+        else:
+            self._core.add(request)
+
+    def _follow_grammar(self, grammar: Grammar, answer: Collection[int]) -> Constraint:
+        constraint = self._start_grammar(grammar)
+        for token in answer:
+            constraint.advance(token)
+        return constraint
+
+    def _add_compiled(self, request: Request, compiled: Future[Constraint]) -> None:
+        if self.failure is not None or request.id not in self._outboxes:
+            return
+        try:
+            self._core.add(request, compiled.result())
+        except QuantServeError as error:
+            self._publish([Output(request.id, error=error)])
+
+    def _cancel(self, request_id: int) -> None:
+        if self._outboxes.pop(request_id, None) is not None and self.failure is None:
+            self._core.cancel(request_id)
+
+    def _publish(self, outputs: list[Output]) -> None:
+        batches: dict[Outbox, list[Output]] = defaultdict(list)
+        for output in outputs:
+            outbox = self._outboxes.get(output.request_id)
+            if outbox is None:
+                continue
+            batches[outbox].append(output)
+            if output.finish_reason or output.error:
+                del self._outboxes[output.request_id]
+        for outbox, batch in batches.items():
+            outbox(batch)
+
     def _fail(self, error: QuantServeError) -> None:
-        with self._door:
+        with self._failure_lock:
             self.failure = self.failure or error
 
     def _validate(self, request: Request) -> None:
         if not request.prompt:
             raise InvalidRequest("The prompt is empty. Give it at least one token.", "prompt")
         length = len(request.prompt) + len(request.resumed)
-        if length + (request.sampling.max_tokens > len(request.resumed)) > self.max_model_len:
+        longest = self.max_model_len
+        if request.sampling.max_tokens > len(request.resumed):
+            longest -= 1  # room for one token of the answer
+        if length > longest:
             raise InvalidRequest(
                 f"The prompt has {length} tokens, but this model's maximum context length is {self.max_model_len}, "
                 "the answer included. Shorten the prompt, or raise --max-model-len.",
@@ -109,7 +166,9 @@ class EngineLoop:
         self._check_ids(request.sampling.logit_bias, "logit_bias")
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
+        if not ids:
+            return
+        for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocab_size:
                 raise InvalidRequest(
                     f"Token id {token} in {param} is outside the vocabulary. Use ids from 0 to {self.vocab_size - 1}.",

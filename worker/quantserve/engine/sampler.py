@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.inputs import upload
-from quantserve.engine.request import Sampling
 from quantserve.engine.step import Work
+from quantserve.sampling import Sampling
 from quantserve_kernels.sampling import SamplingRows
 
 _LARGEST_TOP_K = 2**31 - 1

@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 from quantserve.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from quantserve.engine.request import EngineStats
+from quantserve.engine.messages import EngineStats
 from quantserve.engine.sequence import Sequence
 from quantserve.engine.step import Capacity, Work
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.inputs import upload
-from quantserve.engine.request import Logprobs
+from quantserve.engine.messages import Logprobs
 from quantserve.engine.step import StepResult, Work
 from quantserve.models.interface import Model
 

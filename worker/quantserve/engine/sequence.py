@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from quantserve.engine.blocks import BLOCK_SIZE
-from quantserve.engine.request import Logprobs, Output, Request
-from quantserve.engine.step import StepResult, Work
+from quantserve.engine.constraints import Constraint
+from quantserve.engine.messages import Logprobs, Output, Request
+from quantserve.engine.step import NO_PIXELS, StepResult, Work
 from quantserve.errors import GenerationError
 
 
@@ -25,7 +26,8 @@ class NonFiniteLogits(GenerationError):
 
 
 class Sequence:
-    def __init__(self, request: Request, max_model_len: int) -> None:
+    def __init__(self, request: Request, max_model_len: int, constraint: Constraint | None) -> None:
+        self.constraint = constraint
         sampling = request.sampling
         self.request = request
         self.tokens = [*request.prompt, *request.resumed]
@@ -35,7 +37,7 @@ class Sequence:
             sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         )
         # A step for such a sequence can be prepared only once the last one's token is known.
-        self.needs_last_token = self.penalized or request.constraint is not None
+        self.needs_last_token = self.penalized or constraint is not None
 
         self.seat = -1
         self.blocks: list[int] = []
@@ -84,7 +86,7 @@ class Sequence:
             work.following = tokens[end]
         if request.images:
             work.images = [
-                image if start < image.start + image.length and image.start < end else replace(image, patches=None)
+                image if start < image.start + image.length and image.start < end else replace(image, pixels=NO_PIXELS)
                 for image in request.images
             ]
         if self.penalized and samples:
@@ -95,7 +97,7 @@ class Sequence:
 
     def absorb(self, work: Work, sampled: list[int], result: StepResult, index: int) -> Output | None:
         """Take in a finished step. Returns what the request should hear of it, if anything."""
-        output = Output([], cached_tokens=self.cached_tokens, scheduled_at=self.scheduled_at)
+        output = Output(self.request.id, [], cached_tokens=self.cached_tokens, scheduled_at=self.scheduled_at)
         for row, token in enumerate(sampled):
             self._append(token, output)
             # A draft stands only if it is the very token that the target sampled.
@@ -121,8 +123,8 @@ class Sequence:
             output.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             output.finish_reason = "length"
-        elif self.request.constraint is not None:
-            self.request.constraint.advance(token)
+        elif self.constraint is not None:
+            self.constraint.advance(token)
 
     def _collect_scores(self, work: Work, result: StepResult, index: int, output: Output) -> None:
         # Assigning by position discards rejected drafts, and rows that a preemption made us read twice.

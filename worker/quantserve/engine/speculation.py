@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantserve.engine.request import EngineStats
+from quantserve.engine.messages import EngineStats
 from quantserve.engine.scheduler import Scheduler, Step
 from quantserve.engine.sequence import Sequence
 from quantserve.engine.step import Ranks, Work

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from quantserve.engine.request import Image, Logprobs, Sampling
+from quantserve.engine.messages import Image, Logprobs
+from quantserve.sampling import Sampling
+
+NO_PIXELS: Any = None
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,65 @@
-"""One rank's share of a model, as the engine drives it."""
+"""One rank's share of a model, as the runner drives it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
+from quantserve.models.describe.caches import CacheKind
 from quantserve_kernels.ops import Batch
 
+Observer = Callable[[int, Tensor], None]
+"""Told each layer's index and the residual after it."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInputs:
     token_ids: Tensor  # int32 [T]
-    positions: Tensor  # int32 [T] for RoPE; [3, T] (time, height, width) in a step that holds image tokens
-    batch: Batch
+    positions: Tensor  # int32 [T]; [axes, T] in a step that holds image tokens
+    batches: Mapping[CacheKind, Batch]  # for each kind of cache, where the step's tokens sit in it
     image_rows: Tensor | None = None  # int64 [I]: the rows whose embeddings are replaced
     image_embeddings: Tensor | None = None  # [I, hidden]
 
 
-class Model(Protocol):
-    hidden_size: int
-    fallbacks: int  # weights that the backend declined, and that run on the reference
-    mtp: Model | None  # on the last stage, when asked for; its `forward` takes the target's output as `hidden`
+class ImageSpan(NamedTuple):
+    """Where an image's tokens stand in a prompt."""
 
-    def new_cache(self, blocks: int, block_size: int, state_slots: int) -> Any:
-        """KV pages and recurrent state for this rank's layers."""
+    start: int
+    length: int
+    grid: tuple[int, int]
+
+
+class Stage(Protocol):
+    """Consecutive layers with their caches: a pipeline stage of a model, or an MTP head."""
+
+    hidden_size: int
+    cache_kinds: Sequence[CacheKind]
+
+    def new_cache(self, sizes: Mapping[CacheKind, int]) -> Any:
+        """`sizes` counts pages, or state slots for the recurrent kind."""
 
     def forward(
-        self,
-        inputs: ModelInputs,
-        cache: Any,
-        hidden: Tensor | None = None,
-        observe: Callable[[int, Tensor], None] | None = None,  # told each layer's index and the stream after it
+        self, inputs: ModelInputs, cache: Any, hidden: Tensor | None = None, observe: Observer | None = None
     ) -> Tensor:
         """[T, hidden]. Later stages take what the stage before returned; the last applies the final norm."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Last stage only: float32 [rows, vocabulary], whole on each of its ranks."""
 
-    def encode_image(self, patches: Any, grid: tuple[int, int]) -> Tensor:
-        """First stage only, on all of its ranks at once: [grid[0] * grid[1], hidden]."""
+
+class Model(Stage, Protocol):
+    fallbacks: int  # weights that the backend declined, and that run on the reference
+    mtp: Stage | None  # on the last stage, when asked for; its `forward` takes the target's output as `hidden`
+
+    def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
+        """On any stage: [axes, count] positions of a prompt's first tokens.
+
+        All axes agree on a token of text, and text after the last image counts up by one.
+        """
+
+    def encode_image(self, pixels: np.ndarray) -> Tensor:
+        """First stage only, on all of its ranks at once: [the image's tokens, hidden]."""

@@ -3,7 +3,8 @@
 Only `load` and `reference`, which act on a plan, import torch.
 """
 
+from quantserve.plan.layout import RankPlan
 from quantserve.plan.make import make_plan
-from quantserve.plan.plan import Plan, RankPlan
+from quantserve.plan.plan import Plan
 
 __all__ = ["Plan", "RankPlan", "make_plan"]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from quantserve.collectives import Group
-from quantserve.models.layers.loader import Loader
-from quantserve.models.layers.model import LanguageModel
-from quantserve.models.spec.tensors import Matrix, views
+from quantserve.models.describe.tensors import Matrix, views
+from quantserve.models.run.loader import Loader
+from quantserve.models.run.model import LanguageModel
 from quantserve.plan.plan import Plan
 from quantserve_kernels.ops import Ops
 

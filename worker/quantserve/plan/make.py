@@ -10,11 +10,12 @@ from quantserve.checkpoint import open_checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import check_quantization
 from quantserve.models.architectures import find_architecture
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.shared_keys import check_shared_keys
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.shared_keys import check_shared_keys
 from quantserve.options import EngineOptions, Speculation
-from quantserve.plan.plan import Plan, lay_out
+from quantserve.plan.layout import lay_out
+from quantserve.plan.plan import Plan
 from quantserve.plan.vocabulary import check_draft_vocabulary
 
 _REPEATS_SHOWN = 4

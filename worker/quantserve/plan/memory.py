@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from quantserve.errors import Problem
-from quantserve.models.spec.model import ModelSpec
-from quantserve.plan.plan import Plan, RankPlan, lay_out
+from quantserve.models.describe.model import ModelSpec
+from quantserve.plan.layout import RankPlan, lay_out
+from quantserve.plan.plan import Plan
 
 CUDA_GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
 CUDA_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
@@ -83,8 +84,10 @@ def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
     room = []
     for rank in ranks:
         held = [rank, *draft] if rank.spec.head else [rank]  # a draft runs beside the head
-        free = budget - _workspace_bytes(plan, rank.spec) - sum(r.weight_bytes + r.state_bytes_per_slot for r in held)
-        per_token = kv_bytes_per_token(plan, sum(r.kv_elements_per_token for r in held))
+        free = (
+            budget - _workspace_bytes(plan, rank.spec) - sum(r.weight_bytes + r.spec.state_bytes_per_slot for r in held)
+        )
+        per_token = kv_bytes_per_token(plan, sum(r.spec.kv_elements_per_token for r in held))
         cache = plan.options.kv_cache_memory_bytes or max(free, 0)
         if cache > free:
             room.append(0)
@@ -96,7 +99,7 @@ def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
 def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
     """An estimate of the largest step's activations and logits."""
     tokens = plan.options.max_num_batched_tokens or min(plan.max_model_len, _USUAL_STEP_TOKENS)
-    activations = tokens * (4 * spec.hidden_size + 3 * len(spec.layers[0].mlp.up.rows)) * plan.dtype_bytes
+    activations = tokens * spec.workspace_elements * plan.dtype_bytes
     drafts = plan.options.speculative_config.num_speculative_tokens if plan.options.speculative_config else 0
     samples = min(plan.options.max_num_seqs * (drafts + 1), tokens) if spec.head else 0
     logit_bytes = _CPU_BYTES_A_LOGIT if plan.options.device == "cpu" else _GPU_BYTES_A_LOGIT

@@ -8,32 +8,11 @@ from dataclasses import dataclass, field
 from quantserve.checkpoint import Checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.stored import StoredWeight
-from quantserve.models.spec.model import ModelSpec
-from quantserve.models.spec.split import split_evenly
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.caches import RECURRENT
+from quantserve.models.describe.model import ModelSpec
+from quantserve.models.describe.vision import VisionSpec
 from quantserve.options import EngineOptions
-
-
-@dataclass(frozen=True)
-class RankPlan:
-    stage: int
-    tensor_index: int
-    layers: range
-    spec: ModelSpec  # this rank's share
-    weight_bytes: int
-    kv_elements_per_token: int
-    state_bytes_per_slot: int
-
-
-def lay_out(model: ModelSpec, tensor: int, pipeline: int) -> list[RankPlan]:
-    """Rank `stage * tensor + index` is a stage's tensor rank `index`."""
-    ranks = []
-    for stage, layers in enumerate(split_evenly(len(model.layers), pipeline)):
-        for index in range(tensor):
-            spec = model.stage(layers).shard(index, tensor)
-            sizes = spec.weight_bytes, spec.kv_elements_per_token, spec.state_bytes_per_slot
-            ranks.append(RankPlan(stage, index, layers, spec, *sizes))
-    return ranks
+from quantserve.plan.layout import RankPlan
 
 
 @dataclass
@@ -92,7 +71,7 @@ class Plan:
 
     @property
     def has_recurrent_state(self) -> bool:
-        return self.model.state_bytes_per_slot > 0
+        return RECURRENT in self.model.cache_elements
 
     @property
     def vision(self) -> VisionSpec | None:

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantserve.models.layers.loader import read_vector, row_chunks, to_dense
-from quantserve.models.layers.rope import rotary_angles
-from quantserve.models.spec.blocks import AttentionSpec, DeltaNetSpec, MlpSpec
-from quantserve.models.spec.tensors import Matrix, Norm, Vector
+from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, MlpSpec
+from quantserve.models.describe.tensors import Matrix, Norm, Vector
+from quantserve.models.run.loader import read_vector, row_chunks, to_dense
+from quantserve.models.run.rope import rotary_angles
 from quantserve.plan.plan import Plan
 from quantserve_kernels.ops import Batch
 from quantserve_kernels.reference.ops import ReferenceOps, rotate

@@ -16,7 +16,6 @@ from quantserve.collectives import Group, rendezvous
 from quantserve.engine.blocks import BLOCK_SIZE, blocks_for
 from quantserve.engine.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.engine.forward import Forward
-from quantserve.engine.request import Sampling
 from quantserve.engine.runner import Runner
 from quantserve.engine.step import Capacity, StepResult, Work
 from quantserve.errors import OptionError, OutOfMemory
@@ -26,6 +25,7 @@ from quantserve.plan.memory import CUDA_CONTEXT_BYTES, CUDA_GRAPH_BYTES
 from quantserve.plan.reference import reference_logprobs
 from quantserve.ranks import host
 from quantserve.ranks.capacity import Room
+from quantserve.sampling import Sampling
 from quantserve_kernels.backends import create_ops
 from quantserve_kernels.ops import Unusable
 
@@ -84,9 +84,9 @@ class Rank:
         plan = self._plan
         shares = [self._share, plan.draft.ranks[0]] if plan.draft and self._draft else [self._share]
         element_bytes = 1 if plan.options.kv_cache_dtype == "fp8" else self._ops.cache_dtype.itemsize
-        block_bytes = sum(share.kv_elements_per_token for share in shares) * element_bytes * BLOCK_SIZE
+        block_bytes = sum(share.spec.kv_elements_per_token for share in shares) * element_bytes * BLOCK_SIZE
         free = self._profile(wanted) if self._device.type == "cuda" else host.available_memory() // self._neighbours
-        return Room(free, block_bytes, sum(share.state_bytes_per_slot for share in shares))
+        return Room(free, block_bytes, sum(share.spec.state_bytes_per_slot for share in shares))
 
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
@@ -167,7 +167,7 @@ class Rank:
             runner.launch(works)
         if vision := self._share.spec.vision:
             with _advising("encoding a trial image", "Lower --max-model-len, or use --language-model-only"):
-                self._model.encode_image(*vision.images.largest(wanted.max_model_len))
+                self._model.encode_image(vision.images.largest(wanted.max_model_len))
         torch.cuda.synchronize()
         # The allocator still holds the step's peak, so the driver's count includes it.
         free, total = torch.cuda.mem_get_info(self._device)

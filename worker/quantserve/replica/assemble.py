@@ -7,19 +7,20 @@ import logging
 from quantserve.engine.blocks import BLOCK_SIZE
 from quantserve.engine.core import EngineCore
 from quantserve.engine.loop import EngineLoop
-from quantserve.engine.request import EngineStats
+from quantserve.engine.messages import EngineStats
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator, StepCosts
 from quantserve.engine.step import Capacity, Ranks
 from quantserve.plan import Plan
 from quantserve.ranks.capacity import fit_capacity, wanted_capacity
+from quantserve.text.grammar_cache import GrammarCache
 
 log = logging.getLogger(__name__)
 
 _TIMED_ROWS = {"cpu": (1, 2, 4, 8, 32), "cuda": (1, 4, 16, 64, 256)}
 
 
-def assemble(plan: Plan, ranks: Ranks, device: str) -> EngineLoop:
+def assemble(plan: Plan, ranks: Ranks, device: str, grammars: GrammarCache) -> EngineLoop:
     options = plan.options
     wanted = wanted_capacity(options, plan.max_model_len, device)
     loaded = ranks.call("load", wanted.step_tokens)
@@ -48,7 +49,7 @@ def assemble(plan: Plan, ranks: Ranks, device: str) -> EngineLoop:
     else:
         scheduler = Scheduler(capacity, stats, prefix_caching=prefix_caching, stages=plan.pipeline, runs_ahead=ahead)
         core = EngineCore(ranks, scheduler, stats, plan.pipeline + ahead)
-    return EngineLoop(core, plan.vocab_size)
+    return EngineLoop(core, plan.vocab_size, grammars.start)
 
 
 def runs_ahead(plan: Plan, device: str) -> bool:

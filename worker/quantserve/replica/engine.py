@@ -13,11 +13,11 @@ from typing import Any, Self
 
 import torch
 
-from quantserve.engine.request import ANY_SEED, Sampling
 from quantserve.errors import InvalidRequest, OptionError
 from quantserve.options import make_options
 from quantserve.replica.offline import Job, run_jobs
 from quantserve.replica.replica import Replica
+from quantserve.sampling import ANY_SEED, Sampling
 from quantserve.settings import build, option
 from quantserve.text.stream import TextStream
 

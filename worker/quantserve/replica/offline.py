@@ -5,10 +5,10 @@ from __future__ import annotations
 import queue
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from quantserve.engine.request import Constraint, Logprobs, Output, Request, Sampling, TokenEngine
+from quantserve.engine.messages import Logprobs, Output, Request, TokenEngine
+from quantserve.sampling import Sampling
 from quantserve.text.stream import TextStream
 from quantserve.waiting import take
 
@@ -20,7 +20,7 @@ class Job:
     prompt: Sequence[int]
     sampling: Sampling
     stream: TextStream | None = None
-    constraint: Constraint | None = None
+    forced_answer: Sequence[int] = ()
     wants_distributions: bool = False
 
     text: str = ""
@@ -48,30 +48,26 @@ class Job:
 
 def run_jobs(engine: TokenEngine, jobs: Sequence[Job]) -> None:
     """Batch the jobs together. If one fails, or the caller is interrupted, all are cancelled."""
-    outputs: queue.SimpleQueue[tuple[int, Output]] = queue.SimpleQueue()
-
-    def deliver(index: int, output: Output) -> None:
-        outputs.put((index, output))
-
-    unfinished = {
-        index: Request(
-            job.prompt,
-            job.sampling,
-            partial(deliver, index),
-            constraint=job.constraint,
-            wants_distributions=job.wants_distributions,
-        )
-        for index, job in enumerate(jobs)
-    }
+    outbox: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
+    unfinished: dict[int, Job] = {}
     try:
-        for request in unfinished.values():
-            engine.submit(request)
+        for job in jobs:
+            request = Request(
+                prompt=job.prompt,
+                sampling=job.sampling,
+                forced_answer=job.forced_answer,
+                wants_distributions=job.wants_distributions,
+            )
+            unfinished[request.id] = job
+            engine.submit(request, outbox.put)
         while unfinished:
-            index, output = take(outputs)
-            if index in unfinished:
-                jobs[index].absorb(output)
-                if jobs[index].finish_reason:
-                    engine.cancel(unfinished.pop(index))
+            for output in take(outbox):
+                if output.request_id in unfinished:
+                    job = unfinished[output.request_id]
+                    job.absorb(output)
+                    if job.finish_reason:
+                        del unfinished[output.request_id]
+                        engine.cancel(output.request_id)
     finally:
-        for request in unfinished.values():
-            engine.cancel(request)
+        for request_id in unfinished:
+            engine.cancel(request_id)

@@ -17,6 +17,7 @@ from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
 from quantserve.replica.verification import Report, Verification
 from quantserve.text.generation import GenerationDefaults, load_end_ids, load_generation_defaults, turn_end_ids
+from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.template import load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
 
@@ -64,6 +65,9 @@ class Replica:
         self.all_reduce_gbps: float | None = None
         self.report: Report | None = None
 
+        end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
+        self.grammars = GrammarCache(self.tokenizer, plan.vocab_size, end_ids)
+
         device = choose_device(options)
         ranks = start_ranks(plan, device, members)
         self.close = ranks.close
@@ -73,9 +77,8 @@ class Replica:
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
             verification = None
             if options.verify or wants_report:
-                end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
-            self.engine = assemble(plan, ranks, device)
+            self.engine = assemble(plan, ranks, device, self.grammars)
             self.close = self.engine.close
             if verification is not None:
                 on_verifying()

@@ -24,6 +24,7 @@
     X(attention, Attention) \
     X(causal_conv, CausalConv) \
     X(gated_delta, GatedDelta) \
+    X(penalize, Penalize) \
     X(sample, Sample)
 
 // NULL, or what went wrong.

@@ -7,7 +7,7 @@ import pkgutil
 from types import ModuleType
 
 from quantserve.errors import CheckpointError
-from quantserve.models.spec.config import Config
+from quantserve.models.describe.config import Config
 
 
 def find_architecture(config: Config) -> ModuleType:

@@ -1,9 +1,9 @@
 """Llama 1 to 3, and the many models that share its layout, such as SmolLM."""
 
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
 
 NAMES = ("LlamaForCausalLM",)
 MODEL_TYPES = ("llama",)

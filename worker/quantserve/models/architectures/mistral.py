@@ -1,9 +1,9 @@
 """Mistral: Llama with a sliding window."""
 
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
 
 NAMES = ("MistralForCausalLM",)
 MODEL_TYPES = ("mistral", "ministral")  # the second is transformers' name for a Mistral with layer_types

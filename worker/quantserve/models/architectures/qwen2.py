@@ -1,9 +1,9 @@
 """Qwen1.5, Qwen2 and Qwen2.5: Llama with biases on q, k and v."""
 
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
 
 NAMES = ("Qwen2ForCausalLM",)
 MODEL_TYPES = ("qwen2",)

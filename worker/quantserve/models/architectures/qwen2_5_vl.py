@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from quantserve.models.architectures.qwen2 import describe_qwen
-from quantserve.models.spec.blocks import MlpSpec
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
-from quantserve.models.spec.multimodal import (
+from quantserve.models.describe.blocks import MlpSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
+from quantserve.models.describe.multimodal import (
     Tower,
     position_sections,
     text_config,
@@ -16,7 +16,7 @@ from quantserve.models.spec.multimodal import (
     tower_is_wanted,
     vision_config,
 )
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.vision import VisionSpec
 
 NAMES = ("Qwen2_5_VLForConditionalGeneration",)
 MODEL_TYPES = ("qwen2_5_vl", "qwen2_5_vl_text")

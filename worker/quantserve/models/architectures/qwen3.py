@@ -1,10 +1,10 @@
 """Qwen3: Llama with a norm on each query and key head."""
 
 from quantserve.models.architectures.qwen2 import describe_qwen
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
 
 NAMES = ("Qwen3ForCausalLM",)
 MODEL_TYPES = ("qwen3",)

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from quantserve.models.spec.blocks import DeltaNetSpec, MlpSpec
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.decoder import Decoder
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec, MtpSpec
-from quantserve.models.spec.multimodal import (
+from quantserve.models.describe.blocks import DeltaNetSpec, MlpSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec, MtpSpec
+from quantserve.models.describe.multimodal import (
     Tower,
     position_sections,
     text_config,
@@ -16,7 +16,7 @@ from quantserve.models.spec.multimodal import (
     tower_is_wanted,
     vision_config,
 )
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.vision import VisionSpec
 
 NAMES = ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM")
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")

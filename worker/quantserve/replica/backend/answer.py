@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-from quantserve.engine.request import Logprobs, Output
+from quantserve.engine.messages import Logprobs, Output
 from quantserve.replica.backend.job import Job
 from quantserve.replica.backend.prompts import true_unless_set
 from quantserve.text.parser import END_THINK, THINK, Thinking

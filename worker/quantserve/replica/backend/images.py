@@ -12,7 +12,7 @@ import httpx
 import PIL.Image
 
 from quantserve.api.options import ChatOptions
-from quantserve.engine.request import Image
+from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend import pixels
 from quantserve_proto import inference_pb2 as pb
@@ -50,8 +50,16 @@ class ImageReader:
                 widened.append(token)
                 continue
             file = files[len(images)]
-            patches, (rows, columns) = self._images.preprocess(self._open(file))
-            images.append(Image(len(widened), rows * columns, (rows, columns), hashlib.sha256(file).digest(), patches))
+            picture = self._open(file)
+            rows, columns = self._images.grid(picture.height, picture.width)
+            image = Image(
+                start=len(widened),
+                length=rows * columns,
+                grid=(rows, columns),
+                digest=hashlib.sha256(file).digest(),
+                pixels=self._images.resize(picture),
+            )
+            images.append(image)
             widened += [placeholder] * (rows * columns)
             if len(widened) > self._max_model_len:
                 message = f"The images exceed the maximum context length of {self._max_model_len} tokens."

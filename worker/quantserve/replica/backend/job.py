@@ -6,19 +6,20 @@ import dataclasses
 import hashlib
 import json
 import secrets
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantserve.api.options import ChatOptions
-from quantserve.engine.request import ANY_SEED, Image, Sampling
+from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import Prompts, true_unless_set
+from quantserve.sampling import ANY_SEED, Sampling
 from quantserve.text.generation import load_generation_defaults, turn_end_ids
-from quantserve.text.grammar import GrammarCompiler, GrammarConstraint, answer_grammar
+from quantserve.text.grammar import answer_grammar
+from quantserve.text.grammar_cache import Grammar
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools.beside_json import BesideJson
 from quantserve.text.tools.format import Schema, ToolFormat, Tools
@@ -48,7 +49,7 @@ class Job:
     tool_format: ToolFormat
     tools: Tools  # those that may be called
     cache_salt: bytes
-    constraint: GrammarConstraint | None = None  # at its start: each choice takes a copy
+    grammar: Grammar | None = None
 
     @property
     def one_call(self) -> bool:
@@ -72,8 +73,7 @@ class JobMaker:
         self._end_ids = replica.generation.stop_token_ids
         self._chat_end_ids = self._end_ids | turn_end_ids(self.prompts.template, replica.tokenizer)
         self._defaults = _NEUTRAL | _sampling_defaults(options, replica.generation.sampling)
-        self._compiler: GrammarCompiler | None = None
-        self._compiler_lock = threading.Lock()
+        self._grammars = replica.grammars
 
     def make(
         self, request: pb.GenerateRequest, files: Sequence[bytes], resumed: ResumeState | None, cache_salt: bytes
@@ -165,20 +165,14 @@ class JobMaker:
             return job
         schema = json.loads(request.json_schema) if request.json_schema else None
         param = "tools" if must_call or schema is None else "response_format"
-        with self._compiler_lock:
-            if self._compiler is None:
-                self._compiler = GrammarCompiler(
-                    self.prompts.need_tokenizer(param), self._vocab_size, self._chat_end_ids
-                )
         tools = {name: each if name in enforced else _ANY_ARGUMENTS for name, each in job.tools.items()}
-        grammar = answer_grammar(
-            job.thinking, schema, job.tool_format, tools, must_call=must_call, one_call=job.one_call
-        )
+        lark = answer_grammar(job.thinking, schema, job.tool_format, tools, must_call=must_call, one_call=job.one_call)
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         sampling = dataclasses.replace(job.sampling, stop_token_ids=job.sampling.stop_token_ids | self._chat_end_ids)
-        constraint = self._compiler.compile(grammar, param)
+        grammar = Grammar(lark=lark, param=param, cache_salt=job.cache_salt)
+        self._grammars.start(grammar)  # so that a bad one is refused before the answer begins
         tool_format = job.tool_format if schema is None or must_call else BesideJson(job.tool_format, tools)
-        return dataclasses.replace(job, sampling=sampling, tool_format=tool_format, constraint=constraint)
+        return dataclasses.replace(job, sampling=sampling, tool_format=tool_format, grammar=grammar)
 
 
 def check_token_ids(tokens: Any, vocab_size: int, param: str) -> None:

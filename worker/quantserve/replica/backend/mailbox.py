@@ -2,10 +2,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Callable
 
-from quantserve.engine.request import Output
+from quantserve.engine.messages import Output
 
 
 class Mailbox:
@@ -13,18 +12,13 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._letters: deque[tuple[Callable[[Output], None], Output]] = deque()
-        self._is_woken = False
+        self.readers: dict[int, Callable[[Output], None]] = {}  # by request id
 
-    def post(self, reader: Callable[[Output], None], output: Output) -> None:
-        self._letters.append((reader, output))
-        if not self._is_woken:
-            self._is_woken = True
-            with contextlib.suppress(RuntimeError):  # the engine can outlive the loop
-                self._loop.call_soon_threadsafe(self._deliver)
+    def post(self, outputs: list[Output]) -> None:
+        with contextlib.suppress(RuntimeError):  # the engine can outlive the loop
+            self._loop.call_soon_threadsafe(self._deliver, outputs)
 
-    def _deliver(self) -> None:
-        self._is_woken = False
-        while self._letters:
-            reader, output = self._letters.popleft()
-            reader(output)
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if reader := self.readers.get(output.request_id):
+                reader(output)

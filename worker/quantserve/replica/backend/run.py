@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from quantserve.api.backend import HEARTBEAT_SECONDS, Events
-from quantserve.engine.request import Output, Request, TokenEngine
+from quantserve.engine.messages import Output, Request, TokenEngine
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.answer import Answer
 from quantserve.replica.backend.job import Job, check_token_ids
@@ -54,28 +54,31 @@ class Run:
             answer.tokens = len(resumed)
             return
         sampling = dataclasses.replace(job.sampling, choice=answer.choice)
-        constraint = job.constraint.copy() if job.constraint else None
         if resumed:
             sampling = dataclasses.replace(sampling, prompt_logprobs=None)
             check_token_ids(resumed, self._engine.vocab_size, "progress")
-            answer.read(Output(resumed), pb.Delta())
+            answer.read(Output(-1, resumed), pb.Delta())
             if answer.finish_reason or len(resumed) >= sampling.max_tokens:
                 raise InvalidRequest("The answer to be resumed has already ended.", "progress")
-            if constraint:
-                for token in resumed:
-                    constraint.advance(token)
-        deliver = partial(self._mailbox.post, partial(self._read, answer))
         self._unfinished[answer.choice] = Request(
-            job.prompt_ids, sampling, deliver, resumed, constraint, job.images, cache_salt=job.cache_salt
+            prompt=job.prompt_ids,
+            sampling=sampling,
+            resumed=resumed,
+            grammar=job.grammar,
+            images=job.images,
+            cache_salt=job.cache_salt,
         )
 
     def submit(self) -> None:
-        for request in self._unfinished.values():
-            self._engine.submit(request)
+        for choice, request in self._unfinished.items():
+            self._mailbox.readers[request.id] = partial(self._read, self._answers[choice])
+            self._engine.submit(request, self._mailbox.post)
 
     def cancel(self) -> None:
         while self._unfinished:
-            self._engine.cancel(self._unfinished.popitem()[1])
+            _, request = self._unfinished.popitem()
+            self._mailbox.readers.pop(request.id, None)
+            self._engine.cancel(request.id)
 
     async def events(self) -> Events:
         heartbeat = asyncio.create_task(self._beat())
@@ -130,5 +133,6 @@ class Run:
         if answer.finish_reason:
             self._stopwatch.finish(answer.choice, answer.finish_reason, len(self.job.prompt_ids))
             request = self._unfinished.pop(answer.choice)
+            del self._mailbox.readers[request.id]
             if not output.finish_reason:
-                self._engine.cancel(request)
+                self._engine.cancel(request.id)

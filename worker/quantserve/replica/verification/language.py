@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantserve.engine.request import Sampling, TokenEngine
+from quantserve.engine.messages import TokenEngine
 from quantserve.errors import InvalidRequest
 from quantserve.options import Check
 from quantserve.replica.offline import Job, run_jobs
 from quantserve.replica.verification import texts
 from quantserve.replica.verification.report import Finding
+from quantserve.sampling import Sampling
 from quantserve.text.stream import TextStream
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantserve.engine.loop import EngineLoop
-from quantserve.engine.request import Sampling
 from quantserve.engine.step import Ranks
 from quantserve.errors import GenerationError
 from quantserve.plan import Plan
 from quantserve.replica.offline import Job, run_jobs
 from quantserve.replica.verification.report import Finding
+from quantserve.sampling import Sampling
 
 # Unequal, so that the batch is ragged and its requests cross a block's edge at different steps.
 _PROMPT_LENGTHS = (37, 13, 26)
@@ -26,23 +26,6 @@ _DIVERGED = 0.1  # a layer's relative error; rounding alone stays well under it
 def _divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
     """The KL of each row of log-probabilities."""
     return (np.exp(truth) * (truth - found)).sum(1)
-
-
-class _Dictation:
-    """A constraint that allows only the next token of a given text, so that decoding follows the reference's."""
-
-    def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
-        self._tokens, self._mask_bytes = tokens, -(-vocab_size // 8)
-        self._at = 0
-
-    def allowed(self) -> bytes:
-        return (1 << self._tokens[min(self._at, len(self._tokens) - 1)]).to_bytes(self._mask_bytes, "little")
-
-    def advance(self, token: int) -> None:
-        self._at += 1
-
-    def rollback(self, tokens: int) -> None:
-        self._at -= tokens
 
 
 class Numerics:
@@ -62,9 +45,8 @@ class Numerics:
         for whole in self._texts:
             text = whole[: engine.max_model_len]
             prompt = text[: max(1, len(text) - _DECODED)]
-            dictation = _Dictation(text[len(prompt) :], engine.vocab_size)
             sampling = Sampling(len(text) - len(prompt), temperature=0)
-            jobs.append(Job(prompt, sampling, constraint=dictation, wants_distributions=True))
+            jobs.append(Job(prompt, sampling, forced_answer=text[len(prompt) :], wants_distributions=True))
         try:
             run_jobs(engine, jobs)
             drift = self._drift(engine)
@@ -76,7 +58,7 @@ class Numerics:
         return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(jobs, drift)]
 
     def _drift(self, engine: EngineLoop) -> float:
-        """Free decoding against a rereading of its tokens. Dictated ones never pass between steps on the device."""
+        """Free decoding against a rereading of its tokens. Forced ones never pass between steps on the device."""
         prompts = [text[: min(_FREE_PROMPT, engine.max_model_len - 1)] for text in self._texts]
         decoded = [Job(prompt, Sampling(_FREE_TOKENS, temperature=0), wants_distributions=True) for prompt in prompts]
         run_jobs(engine, decoded)

@@ -6,6 +6,7 @@
 #include "hadamard.h"
 #include "kv_cache.h"
 #include "pack.h"
+#include "penalize.h"
 #include "quantized.h"
 #include "recurrent.h"
 #include "rowwise.h"

@@ -8,8 +8,8 @@ from typing import Any
 from quantserve.checkpoint import open_side_files
 from quantserve.checkpoint.own_code import find_own_code
 from quantserve.errors import Problem
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.inventory import Inventory
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.inventory import Inventory
 
 _QWEN_PROCESSOR = re.compile(r"Qwen[\d_]+(VL)?(ImageProcessor|FeatureExtractor)(Fast|Pil)?")
 _AUTO_CLASSES = ("AutoImageProcessor", "AutoFeatureExtractor", "AutoProcessor")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantserve.errors import InvalidRequest
-from quantserve.models.spec.config import Config
+from quantserve.models.describe.config import Config
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -47,24 +47,30 @@ class ImageSpec:
             return math.ceil(height * grow / side), math.ceil(width * grow / side)
         return rows, columns
 
-    def largest(self, most_tokens: int) -> tuple[ndarray, tuple[int, int]]:
-        """What `preprocess` gives for a blank picture that is as large as any can be."""
+    def largest(self, most_tokens: int) -> ndarray:
+        """What `resize` gives for a blank picture that is as large as any can be."""
         import numpy as np
 
-        pixels = max(self.min_pixels, self.max_pixels)
-        tokens = max(1, min(most_tokens, pixels // (self.patch_size * self.merge_size) ** 2))
+        side = self.patch_size * self.merge_size
+        tokens = max(1, min(most_tokens, max(self.min_pixels, self.max_pixels) // side**2))
         rows = math.isqrt(tokens)
         columns = math.ceil(tokens / rows)
-        shape = rows * columns * self.merge_size**2, 3 * self.frames * self.patch_size**2
-        return np.zeros(shape, np.float32), (rows, columns)
+        return np.zeros((rows * side, columns * side, 3), np.uint8)
 
-    def preprocess(self, image: Image) -> tuple[ndarray, tuple[int, int]]:
-        """float32 [patches, channels * frames * patch_size ** 2], token by token, and the grid of tokens."""
+    def resize(self, image: Image) -> ndarray:
+        """uint8 [height, width, 3], which `grid` covers exactly."""
         import numpy as np
 
         rows, columns = self.grid(image.height, image.width)
+        side = self.patch_size * self.merge_size
+        return np.asarray(image.convert("RGB").resize((columns * side, rows * side), self.resample))
+
+    def patches(self, resized: ndarray) -> tuple[ndarray, tuple[int, int]]:
+        """float32 [patches, channels * frames * patch_size ** 2], token by token, and the grid of tokens."""
+        import numpy as np
+
         patch, merge = self.patch_size, self.merge_size
-        resized = image.convert("RGB").resize((columns * merge * patch, rows * merge * patch), self.resample)
+        rows, columns = resized.shape[0] // (patch * merge), resized.shape[1] // (patch * merge)
         mean, std = np.array([self.mean, self.std], np.float32)
         pixels = (np.asarray(resized, np.float32) / 255 - mean) / std
         patches = pixels.reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantserve.models.layers.loader import Loader
-from quantserve.models.spec.blocks import AttentionSpec, DeltaNetSpec, MlpSpec
-from quantserve.models.spec.tensors import Norm
+from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, MlpSpec
+from quantserve.models.describe.caches import BLOCK_SIZE, RECURRENT, CacheKind
+from quantserve.models.describe.tensors import Norm
+from quantserve.models.run.loader import Loader
 from quantserve_kernels.ops import Batch, KVCache
 
 
@@ -41,10 +42,11 @@ class Attention:
         self.out = loader.linear(spec.out)
         self.q_norm = RmsNorm(spec.q_norm, loader) if spec.q_norm else None
         self.k_norm = RmsNorm(spec.k_norm, loader) if spec.k_norm else None
+        self.cache_kind = CacheKind(spec.window)
         self.cache_scales = loader.cache_scales(spec.module)
 
-    def new_cache(self, blocks: int, block_size: int, state_slots: int) -> KVCache:
-        return self.ops.new_cache(blocks, block_size, self.spec.kv_heads, self.spec.head_dim, self.cache_scales)
+    def new_cache(self, blocks: int) -> KVCache:
+        return self.ops.new_cache(blocks, BLOCK_SIZE, self.spec.kv_heads, self.spec.head_dim, self.cache_scales)
 
     def __call__(self, x: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         spec = self.spec
@@ -65,6 +67,8 @@ class RecurrentCache:
 
 
 class DeltaNet:
+    cache_kind = RECURRENT
+
     def __init__(self, spec: DeltaNetSpec, loader: Loader) -> None:
         self.ops, self.spec = loader.ops, spec
         self.project = loader.linear(*spec.qkv, spec.z)
@@ -74,7 +78,7 @@ class DeltaNet:
         self.norm = RmsNorm(spec.norm, loader)
         self.out = loader.linear(spec.out)
 
-    def new_cache(self, blocks: int, block_size: int, state_slots: int) -> RecurrentCache:
+    def new_cache(self, state_slots: int) -> RecurrentCache:
         shapes = self.spec.history_shape, self.spec.state_shape
         return RecurrentCache(*(torch.zeros(state_slots, *shape, device=self.ops.device) for shape in shapes))
 

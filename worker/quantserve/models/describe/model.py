@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from quantserve.models.spec.blocks import AttentionSpec, DeltaNetSpec, LayerSpec
-from quantserve.models.spec.rope import RopeSpec
-from quantserve.models.spec.split import split_width
-from quantserve.models.spec.tensors import Matrix, Norm, views
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, LayerSpec
+from quantserve.models.describe.caches import RECURRENT, CacheKind
+from quantserve.models.describe.rope import RopeSpec
+from quantserve.models.describe.split import split_width
+from quantserve.models.describe.tensors import Matrix, Norm, views
+from quantserve.models.describe.vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,28 @@ class ModelSpec:
         return min(mixer.heads for mixer in self.mixers)
 
     @property
+    def cache_elements(self) -> dict[CacheKind, int]:
+        """For each kind of cache, the values of one token, or of one recurrent state, over all layers."""
+        elements: Counter[CacheKind] = Counter()
+        for mixer in self.mixers:
+            if isinstance(mixer, AttentionSpec):
+                elements[CacheKind(mixer.window)] += 2 * mixer.kv_heads * mixer.head_dim
+            else:
+                elements[RECURRENT] += math.prod(mixer.history_shape) + math.prod(mixer.state_shape)
+        return dict(elements)
+
+    @property
     def kv_elements_per_token(self) -> int:
-        return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in self.mixers if isinstance(mixer, AttentionSpec))
+        return sum(elements for kind, elements in self.cache_elements.items() if not kind.recurrent)
 
     @property
     def state_bytes_per_slot(self) -> int:
-        recurrent = (mixer for mixer in self.mixers if isinstance(mixer, DeltaNetSpec))
-        return sum(4 * (math.prod(mixer.history_shape) + math.prod(mixer.state_shape)) for mixer in recurrent)
+        return 4 * self.cache_elements.get(RECURRENT, 0)
+
+    @property
+    def workspace_elements(self) -> int:
+        """About the most activations that a token of a step needs at once."""
+        return 4 * self.hidden_size + 3 * len(self.layers[0].mlp.up.rows)
 
     @property
     def weight_bytes(self) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantserve.models.spec.blocks import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.model import ModelSpec
-from quantserve.models.spec.rope import describe_rope
-from quantserve.models.spec.tensors import Matrix, Norm
+from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.model import ModelSpec
+from quantserve.models.describe.rope import describe_rope
+from quantserve.models.describe.tensors import Matrix, Norm
 
 _MOST_LAYERS = 1024
 _LARGEST_HEAD = 4096

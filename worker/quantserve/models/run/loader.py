@@ -13,8 +13,8 @@ from torch import Tensor
 from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
 from quantserve.formats import kv_scales
-from quantserve.models.layers.linear import Embedding, Hadamard, Linear, Part
-from quantserve.models.spec.tensors import Matrix, Norm, Vector
+from quantserve.models.describe.tensors import Matrix, Norm, Vector
+from quantserve.models.run.linear import Embedding, Hadamard, Linear, Part
 from quantserve_kernels.ops import Declined, Ops, Packed
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, stack

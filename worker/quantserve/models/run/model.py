@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from quantserve.errors import InvalidRequest
-from quantserve.models.interface import ModelInputs
-from quantserve.models.layers.blocks import Attention, DeltaNet, Mlp, RmsNorm
-from quantserve.models.layers.loader import Loader
-from quantserve.models.layers.rope import Rope
-from quantserve.models.layers.vision import VisionTower
-from quantserve.models.spec.blocks import AttentionSpec, LayerSpec
-from quantserve.models.spec.model import ModelSpec, MtpSpec
-from quantserve.models.spec.tensors import Norm
-
-Observer = Callable[[int, Tensor], None]
+from quantserve.models.describe.blocks import AttentionSpec, LayerSpec
+from quantserve.models.describe.caches import CacheKind
+from quantserve.models.describe.model import ModelSpec, MtpSpec
+from quantserve.models.describe.tensors import Norm
+from quantserve.models.interface import ImageSpan, ModelInputs, Observer
+from quantserve.models.run.blocks import Attention, DeltaNet, Mlp, RmsNorm
+from quantserve.models.run.loader import Loader
+from quantserve.models.run.rope import Rope
+from quantserve.models.run.vision import VisionTower
 
 
 class Layer:
@@ -36,17 +36,18 @@ class Stack:
     def __init__(self, layers: Sequence[LayerSpec], norm: Norm | None, rope: Rope, loader: Loader) -> None:
         self.ops, self.group, self.rope = loader.ops, loader.group, rope
         self.layers = [Layer(layer, loader) for layer in layers]
+        self.cache_kinds: Sequence[CacheKind] = list(dict.fromkeys(layer.mixer.cache_kind for layer in self.layers))
         self.norm = RmsNorm(norm, loader) if norm else None
 
-    def new_cache(self, blocks: int, block_size: int, state_slots: int) -> list[Any]:
-        return [layer.mixer.new_cache(blocks, block_size, state_slots) for layer in self.layers]
+    def new_cache(self, sizes: Mapping[CacheKind, int]) -> list[Any]:
+        return [layer.mixer.new_cache(sizes[layer.mixer.cache_kind]) for layer in self.layers]
 
     def __call__(self, stream: Tensor, inputs: ModelInputs, caches: list[Any], observe: Observer | None) -> Tensor:
         angles = self.rope(inputs.positions)
         update = None  # the last block's output: the next norm adds it to the stream, in the same kernel
         for layer, cache in zip(self.layers, caches, strict=True):
             stream, x = layer.mixer_norm.of_sum(stream, update)
-            update = self.group.all_reduce(layer.mixer(x, angles, cache, inputs.batch))
+            update = self.group.all_reduce(layer.mixer(x, angles, cache, inputs.batches[layer.mixer.cache_kind]))
             stream, x = layer.mlp_norm.of_sum(stream, update)
             update = self.group.all_reduce(layer.mlp(x))
             if observe:
@@ -63,14 +64,15 @@ class LanguageModel:
         self.group, self.hidden_size, self.vocab_widths = loader.group, spec.hidden_size, spec.vocab_widths
         self.embed = loader.embedding(spec.embedding) if spec.embedding else None
         self.stack = Stack(spec.layers, spec.norm, Rope(spec.rope, positions, loader.ops), loader)
+        self.cache_kinds = self.stack.cache_kinds
         tied_to = self.embed if spec.tied else None
         self.head = loader.head(spec.head, tied_to, may_round=may_round_head) if spec.head else None
         self.vision = VisionTower(spec.vision, loader) if spec.vision else None
         self.mtp: Any = MtpHead(spec.mtp, self, loader) if spec.mtp else None
         self.fallbacks = len(loader.declined)
 
-    def new_cache(self, blocks: int, block_size: int, state_slots: int) -> list[Any]:
-        return self.stack.new_cache(blocks, block_size, state_slots)
+    def new_cache(self, sizes: Mapping[CacheKind, int]) -> list[Any]:
+        return self.stack.new_cache(sizes)
 
     def forward(
         self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None = None, observe: Observer | None = None
@@ -88,25 +90,34 @@ class LanguageModel:
         assert self.head, "only the last stage has the head"
         return self.group.all_gather(self.head(hidden, torch.float32), self.vocab_widths)
 
-    def encode_image(self, patches: Any, grid: tuple[int, int]) -> Tensor:
+    def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
+        """Time, height and width. An image takes up only its longer side."""
+        index = np.arange(count)
+        positions = np.stack([index] * 3)
+        for image in images:
+            offset = index - image.start
+            inside = (offset >= 0) & (offset < image.length)
+            row, column = np.divmod(offset[inside], image.grid[1])
+            positions[:, inside] += np.stack([0 * row, row, column]) - offset[inside]
+            positions[:, offset >= image.length] -= image.length - max(image.grid)
+        return positions
+
+    def encode_image(self, pixels: np.ndarray) -> Tensor:
         if self.vision is None:
             raise InvalidRequest("This model is served without a vision tower. Send text only.")
-        return self.vision(patches, grid)
+        return self.vision(*self.vision.spec.images.patches(pixels))
 
 
 class MtpHead:
     """Given the target's output at position t and the token at t + 1, it predicts the token at t + 2."""
 
-    mtp = None
-    fallbacks = 0  # the target counts them
-
     def __init__(self, spec: MtpSpec, target: LanguageModel, loader: Loader) -> None:
         self.ops, self.hidden_size = loader.ops, target.hidden_size
-        self.embed, self.logits, self.encode_image = target.embed, target.logits, target.encode_image
+        self.embed, self.logits = target.embed, target.logits
         self.embedding_norm, self.hidden_norm = RmsNorm(spec.embedding_norm, loader), RmsNorm(spec.hidden_norm, loader)
         self.join = loader.linear(spec.join)
         self.stack = Stack([spec.layer], spec.norm, target.stack.rope, loader)
-        self.new_cache = self.stack.new_cache
+        self.new_cache, self.cache_kinds = self.stack.new_cache, self.stack.cache_kinds
 
     def forward(
         self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None = None, observe: Observer | None = None

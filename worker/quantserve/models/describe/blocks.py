@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from quantserve.models.spec.split import scale, split_heads, split_width
-from quantserve.models.spec.tensors import Matrix, Norm, Vector
+from quantserve.models.describe.split import scale, split_heads, split_width
+from quantserve.models.describe.tensors import Matrix, Norm, Vector
 
 
 @dataclass(frozen=True)

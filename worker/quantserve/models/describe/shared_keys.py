@@ -1,6 +1,6 @@
 """Keys that no family's config declares, and that transformers' shared code applies to every model."""
 
-from quantserve.models.spec.config import Config
+from quantserve.models.describe.config import Config
 
 
 def check_shared_keys(config: Config) -> None:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantserve.collectives import Group
-from quantserve.models.layers.blocks import Mlp
-from quantserve.models.layers.loader import Loader
-from quantserve.models.spec.blocks import AttentionSpec, LayerSpec
-from quantserve.models.spec.tensors import Norm
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.blocks import AttentionSpec, LayerSpec
+from quantserve.models.describe.tensors import Norm
+from quantserve.models.describe.vision import VisionSpec
+from quantserve.models.run.blocks import Mlp
+from quantserve.models.run.loader import Loader
 from quantserve_kernels.reference.ops import rotate
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from quantserve.models.spec.blocks import LayerSpec, MlpSpec
-from quantserve.models.spec.images import ImageSpec
-from quantserve.models.spec.tensors import Norm, Vector
+from quantserve.models.describe.blocks import LayerSpec, MlpSpec
+from quantserve.models.describe.images import ImageSpec
+from quantserve.models.describe.tensors import Norm, Vector
 
 
 @dataclass(frozen=True)

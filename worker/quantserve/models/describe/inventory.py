@@ -12,7 +12,7 @@ from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import describe_weight, kv_scale_tensors
 from quantserve.formats.dense import DenseWeight
 from quantserve.formats.stored import StoredWeight
-from quantserve.models.spec.tensors import Matrix, Vector
+from quantserve.models.describe.tensors import Matrix, Vector
 
 _RECOMPUTED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 

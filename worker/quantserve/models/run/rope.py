@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from quantserve.models.spec.rope import RopeSpec
+from quantserve.models.describe.rope import RopeSpec
 from quantserve_kernels.ops import Ops
 
 

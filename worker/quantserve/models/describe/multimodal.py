@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantserve.errors import Problem
-from quantserve.models.spec.blocks import AttentionSpec, LayerSpec, MlpSpec
-from quantserve.models.spec.config import Config
-from quantserve.models.spec.image_processor import read_image_processor
-from quantserve.models.spec.images import describe_images
-from quantserve.models.spec.inventory import Inventory
-from quantserve.models.spec.rope import rope_settings
-from quantserve.models.spec.tensors import Matrix, Norm, Vector
-from quantserve.models.spec.vision import VisionSpec
+from quantserve.models.describe.blocks import AttentionSpec, LayerSpec, MlpSpec
+from quantserve.models.describe.config import Config
+from quantserve.models.describe.image_processor import read_image_processor
+from quantserve.models.describe.images import describe_images
+from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.rope import rope_settings
+from quantserve.models.describe.tensors import Matrix, Norm, Vector
+from quantserve.models.describe.vision import VisionSpec
 
 _TOWER_NAMES = ("model.visual", "visual")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from quantserve.models.spec.config import Config
+from quantserve.models.describe.config import Config
 
 _USUAL_THETA = 10000
 

@@ -1,0 +1,111 @@
+"""What crosses between a server and its engine: requests in, outputs and counters out.
+
+All of it is plain data, so the engine could run in another process. The engine knows token ids, never text.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from quantserve.errors import QuantServeError
+from quantserve.sampling import Sampling
+from quantserve.text.grammar_cache import Grammar
+
+_request_ids = itertools.count()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Image:
+    start: int  # its first placeholder token in the prompt
+    length: int
+    grid: tuple[int, int]  # rows and columns of those tokens
+    digest: bytes  # images with equal digests are taken for the same
+    pixels: np.ndarray  # uint8 [height, width, 3], already resized for the vision tower
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling
+    id: int = field(default_factory=_request_ids.__next__)
+    priority: int = 0  # lower goes first
+    resumed: Sequence[int] = ()  # the answer so far, from another replica
+    grammar: Grammar | None = None
+    forced_answer: Sequence[int] = ()  # decode these tokens, whatever the model would choose
+    images: Sequence[Image] = ()
+    wants_distributions: bool = False
+    cache_salt: bytes = b""  # requests share cached blocks only if these are equal
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before penalties, masks and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step gave a request. The last one has a `finish_reason` or an `error`."""
+
+    request_id: int
+    token_ids: list[int] = field(default_factory=list)  # a stop token is included
+    cached_tokens: int = 0
+    scheduled_at: float = 0.0  # time.monotonic() when it first ran
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # in the first output, from the second prompt token on
+    distributions: np.ndarray | None = None  # in the last output: float32 log-probabilities [tokens read, vocabulary]
+    finish_reason: str | None = None  # stop or length
+    error: QuantServeError | None = None
+
+
+@dataclass
+class EngineStats:
+    """Written by the engine's thread, and read by anyone without a lock."""
+
+    block_size: int
+    total_blocks: int
+    used_blocks: int = 0
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    nonfinite_logits: int = 0
+    kernel_fallbacks: int = 0
+    step_seconds: float = 0.0  # from scheduling a step to taking in its result
+    kernel_seconds: float = 0.0  # the part of that spent in the forward pass and sampling; on a GPU, in launching them
+
+    def restart(self) -> None:
+        """Forget the work done so far, so that verification does not show as traffic."""
+        fresh = EngineStats(self.block_size, self.total_blocks, kernel_fallbacks=self.kernel_fallbacks)
+        vars(self).update(vars(fresh))
+
+
+Outbox = Callable[[list[Output]], None]
+"""A caller's way back. The engine's thread gives it each step's outputs in one call, so it must not block."""
+
+
+class TokenEngine(Protocol):
+    """The running engine, as its callers see it. Any thread may call it."""
+
+    stats: EngineStats
+    max_model_len: int
+    vocab_size: int
+    failure: QuantServeError | None  # set once, when the engine has died
+
+    def submit(self, request: Request, outbox: Outbox) -> None:
+        """Queue a request, or raise InvalidRequest (empty, too long, ids out of range) or RankFailure."""
+
+    def cancel(self, request_id: int) -> None:
+        """Free what it holds. An output already on its way may still arrive. Harmless when it has ended."""

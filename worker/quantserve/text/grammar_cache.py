@@ -1,0 +1,51 @@
+"""Compiled grammars, shared by the server, which checks a request's grammar, and the engine, which follows it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Set
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from quantserve.errors import InvalidRequest
+from quantserve.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from quantserve.text.grammar import GrammarCompiler, GrammarConstraint
+
+_GRAMMARS_KEPT = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grammar:
+    lark: str = field(repr=False)
+    param: str  # the request's field that an error names
+    cache_salt: bytes = b""  # or the time saved by a hit would tell one key what another sent
+
+
+class GrammarCache:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, end_ids: Set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
+        self._compiler: GrammarCompiler | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def start(self, grammar: Grammar) -> GrammarConstraint:
+        """A new constraint at the grammar's start. It may take seconds, and raises InvalidRequest for a bad one."""
+        compiled = self._compiled(grammar)
+        with self._lock:
+            return compiled.copy()
+
+    def _compile(self, grammar: Grammar) -> GrammarConstraint:
+        from quantserve.text.grammar import GrammarCompiler  # a bare GPU machine has no llguidance
+
+        if self._tokenizer is None:
+            message = f"This model has no tokenizer, which {grammar.param} needs. Serve it with --tokenizer."
+            raise InvalidRequest(message, grammar.param, "no_tokenizer")
+        with self._lock:
+            if self._compiler is None:
+                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size, self._end_ids)
+        return self._compiler.compile(grammar.lark, grammar.param)

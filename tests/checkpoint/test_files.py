@@ -28,7 +28,7 @@ TENSORS = {
 
 def problems_of(folder):
     try:
-        return open_checkpoint(str(folder), download=False).problems
+        return open_checkpoint(str(folder)).problems
     except CheckpointError as error:
         return error.problems
 
@@ -51,7 +51,7 @@ def entry(start, stop, shape=None, dtype="U8"):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_tensors_and_slices_read_back(shards, tmp_path):
     save(tmp_path, {}, TENSORS, shards)
-    checkpoint = open_checkpoint(str(tmp_path), download=False)
+    checkpoint = open_checkpoint(str(tmp_path))
     assert all(torch.equal(checkpoint.read(name), tensor) for name, tensor in TENSORS.items())
     assert torch.equal(checkpoint.read("a_b.weight", range(1, 3), range(2, 4)), TENSORS["a_b.weight"][1:3, 2:4])
     assert set(checkpoint.under("a")) == {"weight", "scale"}
@@ -61,7 +61,7 @@ def test_tensors_and_slices_read_back(shards, tmp_path):
 
 def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
     def fingerprint(name):
-        return open_checkpoint(str(tmp_path / name), download=False).fingerprint
+        return open_checkpoint(str(tmp_path / name)).fingerprint
 
     for name, shards in [("one", 1), ("copy", 2), ("changed", 1)]:
         save(tmp_path / name, {}, TENSORS, shards)
@@ -84,7 +84,7 @@ def test_every_bad_shard_is_reported_at_once(tmp_path):
 def test_shards_are_counted_even_without_an_index(tmp_path):
     save(tmp_path, {}, TENSORS, 3)
     (tmp_path / INDEX).unlink()
-    assert set(open_checkpoint(str(tmp_path), download=False).tensors) == set(TENSORS)
+    assert set(open_checkpoint(str(tmp_path)).tensors) == set(TENSORS)
     (tmp_path / "model-00003-of-00003.safetensors").unlink()
     assert_refused(tmp_path, "missing_file", "model-00003-of-00003.safetensors")
 
@@ -146,12 +146,12 @@ def test_a_pipe_in_place_of_a_file_does_not_hang(tmp_path):
     (tmp_path / "model-00001-of-00002.safetensors").unlink()
     os.mkfifo(tmp_path / "model-00001-of-00002.safetensors")
     assert_refused(tmp_path, "missing_file", "model-00001")
-    assert open_checkpoint(str(tmp_path), download=False).unreadable == {"a.weight", "a.scale"}
+    assert open_checkpoint(str(tmp_path)).unreadable == {"a.weight", "a.scale"}
 
 
 def test_a_file_that_shrinks_after_it_was_checked_is_an_error(tmp_path):
     save(tmp_path, {}, TENSORS)
-    checkpoint = open_checkpoint(str(tmp_path), download=False)
+    checkpoint = open_checkpoint(str(tmp_path))
     os.truncate(tmp_path / "model.safetensors", checkpoint.tensors["a.weight"].offset + 1)
     with pytest.raises(CheckpointError, match="ends early"):
         checkpoint.read("a.weight")
@@ -187,7 +187,7 @@ def test_fuzzed_headers_are_refused_or_agree_with_safetensors(tmp_path):
             at, token = rng.randrange(len(data)), rng.choice([*tokens, rng.randbytes(1)])
             data[at : at + rng.choice([len(token)] * 8 + [0, len(data)])] = token
         file.write_bytes(data)
-        checkpoint = open_checkpoint(str(tmp_path), download=False)
+        checkpoint = open_checkpoint(str(tmp_path))
         assert all(file.name in problem.message for problem in checkpoint.problems)
         ours = {name: checkpoint.read_bytes(name, info.nbytes) for name, info in checkpoint.tensors.items()}
         try:
@@ -206,7 +206,7 @@ import sys
 from quantserve.checkpoint import open_checkpoint
 from quantserve.formats import check_quantization, describe_weight
 for folder in sys.argv[1:]:
-    checkpoint = open_checkpoint(folder, download=False)
+    checkpoint = open_checkpoint(folder)
     assert not check_quantization(checkpoint, None)[1] and checkpoint.fingerprint
     describe_weight(checkpoint, "model.layers.0.self_attn.o_proj", (128, 128), "int4")
 assert not {"torch", "numpy", "huggingface_hub"} & set(sys.modules)

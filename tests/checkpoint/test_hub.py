@@ -13,7 +13,8 @@ import pytest
 import torch
 from huggingface_hub import constants, file_download, hf_hub_download
 
-from quantserve.checkpoint import open_checkpoint, side_files
+from quantserve.checkpoint import fetch_checkpoint, open_checkpoint, side_files
+from quantserve.checkpoint.hub import download_model
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
 from tests.support.hub import REPO, Hub
@@ -33,28 +34,27 @@ def write_model(folder, value):
 def hub(tmp_path, monkeypatch):
     with Hub() as hub:
         hub.publish(write_model(tmp_path / "first", 1.0))
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
+        hub.stand_in(monkeypatch, tmp_path)
         yield hub
 
 
-def failure(model=REPO, revision=None, download=True):
+def fetched(model=REPO, revision=None):
+    checkpoint = open_checkpoint(model, revision)
+    checkpoint.warnings += fetch_checkpoint(checkpoint)
+    return checkpoint
+
+
+def failure(model=REPO, revision=None):
     with pytest.raises(CheckpointError) as caught:
-        open_checkpoint(model, revision, download=download)
+        fetched(model, revision)
     return caught.value.problems[0].code
 
 
 def test_headers_are_read_by_range_and_nothing_is_stored(hub, tmp_path):
-    checkpoint = open_checkpoint(REPO, download=False)
+    checkpoint = open_checkpoint(REPO)
     assert (checkpoint.commit, checkpoint.config, set(checkpoint.tensors)) == (hub.head, {"value": 1.0}, {"a", "b"})
     assert hub.bytes_sent < 150_000 and not (tmp_path / "cache").exists()
-    assert checkpoint.fingerprint == open_checkpoint(REPO, download=True).fingerprint
+    assert checkpoint.fingerprint == fetched().fingerprint
 
 
 @pytest.mark.parametrize("name", ["tiny/gptq-4bit", "tiny/bnb-nf4-double", "meta/qlora"])
@@ -70,12 +70,12 @@ def test_a_plan_from_the_hub_equals_one_from_the_folder(hub, name, ignores_range
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub, caplog):
     with caplog.at_level("INFO", "quantserve"):
-        assert open_checkpoint(REPO, download=True).read("b").eq(1).all()
+        assert fetched().read("b").eq(1).all()
     assert f"Downloading {SHARD} (6 of 6, 1.0 MB)" in caplog.messages
     assert not [path for path in hub.requests if path.endswith((".bin", ".py"))]
     hub.requests.clear()
     assert (side_files(REPO) / "chat_template.jinja").exists()
-    open_checkpoint(REPO, download=True)
+    fetched()
     assert not [path for path in hub.requests if "/resolve/" in path]
 
 
@@ -88,9 +88,9 @@ def test_side_files_come_without_the_weights(hub):
 
 
 def test_a_cached_commit_starts_without_a_single_request(hub):
-    commit = open_checkpoint(REPO, download=True).commit
+    commit = fetched().commit
     hub.requests.clear()
-    assert open_checkpoint(REPO, commit, download=True).warnings == []
+    assert fetched(REPO, commit).warnings == []
     assert side_files(REPO, commit).name == commit
     assert hub.requests == []
 
@@ -100,20 +100,20 @@ def test_a_cached_branch_outlives_an_outage(hub, outage):
     hub.outage = outage
     assert failure() == "hub_unreachable"
     hub.outage = None
-    open_checkpoint(REPO, download=True)
+    fetched()
     hub.outage = outage
-    checkpoint = open_checkpoint(REPO, download=True)
+    checkpoint = fetched()
     assert checkpoint.read("b").eq(1).all() and [warning.code for warning in checkpoint.warnings] == ["using_cache"]
 
 
 def test_offline_mode_uses_the_cache_or_says_why_it_cannot(hub, monkeypatch):
-    open_checkpoint(REPO, download=True)
+    fetched()
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_checkpoint(REPO, download=True).warnings == []
+    assert fetched().warnings == []
     assert (side_files(REPO) / "tokenizer.json").exists()
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
-        open_checkpoint("org/other", download=True)
+        fetched("org/other")
     assert hub.requests == []
 
 
@@ -121,31 +121,31 @@ def test_a_mirrors_password_stays_out_of_messages(hub, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", hub.url.replace("//", "//me:secret@"))
     hub.outage = 503
     with pytest.raises(CheckpointError, match=hub.url) as caught:
-        open_checkpoint(REPO, download=False)
+        open_checkpoint(REPO)
     assert "secret" not in str(caught.value)
 
 
 def test_a_failed_update_leaves_the_cached_commit_in_place(hub, tmp_path):
-    old = open_checkpoint(REPO, download=True).commit
+    old = fetched().commit
     new = hub.publish(write_model(tmp_path / "second", 2.0))
     hub.refused_files = {SHARD}
     assert failure() == "hub_unreachable"
     side_files(REPO)
     hub.outage = 503
-    assert open_checkpoint(REPO, download=True).commit == old
+    assert fetched().commit == old
     assert failure(revision=new) == "hub_unreachable"
     hub.outage, hub.refused_files = None, set()
-    assert open_checkpoint(REPO, download=True).read("b").eq(2).all()
+    assert fetched().read("b").eq(2).all()
 
 
 def test_a_shard_that_the_hub_lacks_is_named_before_any_weight_is_fetched(hub):
     del hub.commits[hub.head][SHARD]
-    (problem,) = open_checkpoint(REPO, download=True).problems
-    assert problem.code == "missing_file" and SHARD in problem.message
+    with pytest.raises(CheckpointError, match=SHARD) as caught:
+        fetched()
+    assert [problem.code for problem in caught.value.problems] == ["missing_file"]
     assert hub.bytes_sent < 150_000
 
 
-@pytest.mark.parametrize("download", [False, True])
 @pytest.mark.parametrize(
     ("model", "revision", "token", "code"),
     [
@@ -159,12 +159,12 @@ def test_a_shard_that_the_hub_lacks_is_named_before_any_weight_is_fetched(hub):
         (REPO, None, "stranger", "hub_licence_not_accepted"),
     ],
 )
-def test_refusals_are_told_apart(hub, model, revision, token, code, download, monkeypatch):
+def test_refusals_are_told_apart(hub, model, revision, token, code, monkeypatch):
     hub.gated = True
     monkeypatch.setenv("HF_TOKEN", token or "")
-    assert failure(model, revision, download) == code
+    assert failure(model, revision) == code
     monkeypatch.setenv("HF_TOKEN", "accepted")
-    assert open_checkpoint(REPO, download=download).problems == []
+    assert fetched().problems == []
 
 
 def test_a_full_disk_is_seen_beforehand(hub, monkeypatch):
@@ -188,7 +188,7 @@ def test_a_cache_that_cannot_be_written_is_told_from_an_outage(hub, tmp_path):
 
 def fetch_in_a_new_process(tmp_path, **variables):
     """Mirrors, proxies and CAs are set in the environment, which the client reads once."""
-    script = f"from quantserve.checkpoint import *; open_checkpoint({REPO!r}, download=True)"
+    script = f"from quantserve.checkpoint import *; fetch_checkpoint(open_checkpoint({REPO!r}))"
     environment = {"HF_HOME": str(tmp_path / "home"), "PYTHONPATH": os.pathsep.join(sys.path), **variables}
     return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
 
@@ -231,7 +231,7 @@ def test_further_chat_templates_are_downloaded(hub, pinned, cached_before):
     if cached_before:
         fill_the_cache_as_another_program_does(hub)
     revision = hub.head if pinned else None
-    open_checkpoint(REPO, revision, download=True)
+    fetched(REPO, revision)
     hub.outage = 503
     assert (side_files(REPO, revision) / TOOL_TEMPLATE).read_text() == "with tools"
 
@@ -244,7 +244,7 @@ def test_a_cache_without_a_listing_opens_without_the_hub(hub, monkeypatch, pinne
     hub.outage = 503
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     revision = hub.head if pinned else None
-    checkpoint = open_checkpoint(REPO, revision, download=True)
+    checkpoint = fetched(REPO, revision)
     assert checkpoint.problems == [] and checkpoint.read("b").eq(1).all()
     assert (side_files(REPO, revision) / "tokenizer.json").exists()
 
@@ -253,7 +253,7 @@ def test_a_cache_without_a_listing_does_not_hide_an_adapter(hub, monkeypatch):
     hub.commits[hub.head]["adapter_config.json"] = b"{}"
     fill_the_cache_as_another_program_does(hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    [problem] = open_checkpoint(REPO, download=True).problems
+    [problem] = open_checkpoint(REPO).problems
     assert problem.code == "unmerged_adapter" and "start once with the hub" in problem.message
 
 
@@ -272,10 +272,12 @@ def test_files_that_stay_on_the_hub_count_in_the_cache_too(
     if not is_leftover:
         hub.commits[hub.head][unused_file] = b"anything"
 
-    def codes(download):
-        return [problem.code for problem in open_checkpoint(REPO, download=download).problems]
+    def codes():
+        return [problem.code for problem in open_checkpoint(REPO).problems]
 
     expected = [] if is_leftover else [code]
-    assert codes(download=False) == codes(download=True) == expected
+    assert codes() == expected
+    download_model(REPO, None, hub.head)
+    assert codes() == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert codes(download=True) == expected
+    assert codes() == expected

@@ -18,7 +18,7 @@ FIXTURES = sorted(path.name for path in TINY.iterdir())
 
 @pytest.mark.parametrize("name", FIXTURES)
 def test_decoded_weights_give_the_makers_logits(name):
-    checkpoint = pickle.loads(pickle.dumps(open_checkpoint(str(TINY / name), download=False)))
+    checkpoint = pickle.loads(pickle.dumps(open_checkpoint(str(TINY / name))))
     assert checkpoint.problems == []
     assert check_quantization(checkpoint, None) == (None, [], [])
 
@@ -49,7 +49,7 @@ def test_decoded_weights_give_the_makers_logits(name):
     ],
 )
 def test_each_module_is_named_for_its_own_tensors(name, module, shape, format, group_size):
-    weight = describe_weight(open_checkpoint(str(TINY / name), download=False), f"model.layers.0.{module}", shape)
+    weight = describe_weight(open_checkpoint(str(TINY / name)), f"model.layers.0.{module}", shape)
     assert (weight.format, weight.group_size) == (format, group_size)
 
 
@@ -64,7 +64,7 @@ def test_each_module_is_named_for_its_own_tensors(name, module, shape, format, g
     ],
 )
 def test_activation_schemes_are_carried(name, dtype, group_size):
-    checkpoint = open_checkpoint(str(TINY / name), download=False)
+    checkpoint = open_checkpoint(str(TINY / name))
     scheme = (
         describe_weight(checkpoint, "model.layers.0.mlp.down_proj", (128, 384)).load(range(8), range(384)).activations
     )
@@ -78,5 +78,5 @@ def test_activation_schemes_are_carried(name, dtype, group_size):
 def test_kv_scales_are_found_under_either_name(name, key, value):
     attention, stored = "model.layers.1.self_attn", load_file(TINY / name / "model.safetensors")
     expected = stored[f"{attention}.{key}"].item(), stored[f"{attention}.{value}"].item()
-    assert kv_scales(open_checkpoint(str(TINY / name), download=False), attention) == expected
-    assert kv_scales(open_checkpoint(str(TINY / "base"), download=False), attention) is None
+    assert kv_scales(open_checkpoint(str(TINY / name)), attention) == expected
+    assert kv_scales(open_checkpoint(str(TINY / "base")), attention) is None

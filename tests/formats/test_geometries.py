@@ -46,7 +46,7 @@ def test_any_rectangle_equals_the_truth(case, tmp_path):
     stored, truth, settings = encode({f"{MODULE}.weight": matrix}, format)
     save(tmp_path, {"quantization_config": settings}, stored, shards=min(2, len(stored)))
 
-    checkpoint = open_checkpoint(str(tmp_path), download=False)
+    checkpoint = open_checkpoint(str(tmp_path))
     assert check_quantization(checkpoint, None) == (None, [], [])
     weight = describe_weight(checkpoint, MODULE, shape)
     assert weight.tensors == set(stored)
@@ -60,13 +60,13 @@ def test_a_group_size_that_the_shapes_leave_open_is_not_guessed(tmp_path):
     stored, _, settings = encode({f"{MODULE}.weight": torch.randn(8, 192)}, e.awq(128))
     save(tmp_path, {"quantization_config": settings | {"group_size": None}}, stored)
     with pytest.raises(CheckpointError, match="group_size"):
-        describe_weight(open_checkpoint(str(tmp_path), download=False), MODULE, (8, 192))
+        describe_weight(open_checkpoint(str(tmp_path)), MODULE, (8, 192))
 
 
 @pytest.mark.parametrize("name", e.FORMATS)
 def test_a_70b_matrix_stays_near_its_stored_size(name, tmp_path):
     shape = (8192, 29568)
     write_sparse(tmp_path, {}, {f"{MODULE}.weight": shape}, name)
-    weight = describe_weight(open_checkpoint(str(tmp_path), download=False), MODULE, shape)
+    weight = describe_weight(open_checkpoint(str(tmp_path)), MODULE, shape)
     assert 4 < weight.bits_per_weight < 8.1
     assert 0.99 < weight.resident_bits / weight.bits_per_weight < 1.15

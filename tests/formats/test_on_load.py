@@ -17,12 +17,12 @@ TINY = Path(__file__).parents[1] / "fixtures" / "tiny"
 
 
 def tiny(name):
-    return open_checkpoint(str(TINY / name), download=False)
+    return open_checkpoint(str(TINY / name))
 
 
 def rounded(folder, matrix, scheme):
     save(folder, {}, {"m.weight": matrix})
-    return describe_weight(open_checkpoint(str(folder), download=False), "m", tuple(matrix.shape), scheme)
+    return describe_weight(open_checkpoint(str(folder)), "m", tuple(matrix.shape), scheme)
 
 
 def normal(*shape):

@@ -35,7 +35,7 @@ def copy(tmp_path):
 
 
 def decode(folder):
-    checkpoint = open_checkpoint(str(folder), download=False)
+    checkpoint = open_checkpoint(str(folder))
     if problems := check_quantization(checkpoint, None)[1]:
         raise CheckpointError(problems)
     return load_whole(describe_weight(checkpoint, MODULE, SHAPE))
@@ -120,12 +120,12 @@ def test_an_odd_tensor_is_named(name, suffix, value, words, copy):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_tensor_that_goes_missing_or_changes_shape_is_named_or_was_not_needed(name):
-    checkpoint = open_checkpoint(str(TINY / name), download=False)
+    checkpoint = open_checkpoint(str(TINY / name))
     intact, whole = checkpoint.tensors, decode(TINY / name)
     for tensor in describe_weight(checkpoint, MODULE, SHAPE).tensors:
         info = intact[tensor]
         for changed in (None, info.view(info.numel + 1), info.view(2, 1, info.numel), info.view(0, 0)):
-            checkpoint = open_checkpoint(str(TINY / name), download=False)
+            checkpoint = open_checkpoint(str(TINY / name))
             checkpoint.tensors = {key: value for key, value in (intact | {tensor: changed}).items() if value}
             try:
                 assert torch.equal(load_whole(describe_weight(checkpoint, MODULE, SHAPE)), whole)

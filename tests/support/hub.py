@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants
+
 REPO = "org/model"
 
 
@@ -30,6 +32,16 @@ class Hub(ThreadingHTTPServer):
         self.head = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         self.commits[self.head] = files
         return self.head
+
+    def stand_in(self, monkeypatch, home):
+        """Be this process's hub, with an empty cache under `home` and no token."""
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "no-token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
 
     def __exit__(self, *_):
         self.shutdown()

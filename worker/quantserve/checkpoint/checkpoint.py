@@ -28,10 +28,15 @@ class Checkpoint:
     config: dict[str, Any]  # as transformers spells it
     quantization: dict[str, Any]  # see `read_quantization`
     tensors: dict[str, TensorInfo]
-    commit: str | None = None  # on the hub
+    revision: str | None = None  # the hub's branch, tag or commit, as the user typed it
+    commit: str | None = None  # what the revision stood for; None for a folder
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     unreadable: frozenset[str] = frozenset()  # tensors of the index whose absence `problems` explains
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fingerprint travels with it, since on another machine the same paths may hold other files."""
+        return vars(self) | {"fingerprint": self.fingerprint}
 
     def read(self, tensor: str | TensorInfo, rows: range | None = None, columns: range | None = None) -> Tensor:
         """A tensor in its stored type, or slices of its first two dimensions."""

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
-from quantserve.checkpoint.shards import SINGLE_FILE, read_tensors, weight_files
+from quantserve.checkpoint.shards import SINGLE_FILE, weight_files
 from quantserve.errors import CheckpointError, Problem
 
 logger = logging.getLogger(__name__)
@@ -98,8 +98,8 @@ class CachedFiles(LocalFiles):
         return self.listing is not None and all(map(self.has, _side_files(self.listing)))
 
 
-def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
-    """The model's files: local ones if they are cached, or if they are sound and `download` is set."""
+def find_model(repo: str, revision: str | None) -> Snapshot:
+    """The model's files: in the cache if they are all there, and otherwise on the hub."""
     cache = _Cache(repo, revision or "main")
     cached = cache.snapshot()
     whole = cached if cached and _has_weights(cached) else None
@@ -116,13 +116,23 @@ def find_model(repo: str, revision: str | None, *, download: bool) -> Snapshot:
     # Cached shards do not stand for a commit that has the single file too.
     has_weights = _has_weights(local) and local.has(SINGLE_FILE) == remote.has(SINGLE_FILE)
     if not (has_weights and local.is_complete):
-        # A checkpoint whose headers already show a fault is not worth downloading.
-        if not download or read_tensors(remote).problems:
-            return Snapshot(remote, remote.commit)
-        cache.download(remote, _side_files(remote.sizes) + weight_files(remote))
+        return Snapshot(remote, remote.commit)
     cache.save_listing(remote)
     cache.point_to(remote.commit)
     return Snapshot(local, remote.commit)
+
+
+def download_model(repo: str, revision: str | None, commit: str) -> Snapshot:
+    """The cached files of the commit that `revision` stood for. A branch may have moved on since then."""
+    cache = _Cache(repo, revision or "main")
+    snapshot = find_model(repo, commit)
+    if isinstance(snapshot.files, HubFiles):
+        remote = snapshot.files
+        cache.download(remote, _side_files(remote.sizes) + weight_files(remote))
+        cache.save_listing(remote)
+        snapshot = Snapshot(CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes)), remote.commit)
+    cache.point_to(snapshot.commit)
+    return snapshot
 
 
 def fetch_side_files(repo: str, revision: str | None) -> CachedFiles:
@@ -201,11 +211,12 @@ class _Cache:
             missing = [name for name in names if not (folder / name).is_file()]
             if not missing:
                 return
+            needed = sum(remote.sizes[name] for name in missing)
+            free = shutil.disk_usage(folder).free
             # Blobs count as room: they may be these very files, half downloaded or from another commit.
-            needed, free = sum(remote.sizes[name] for name in missing), shutil.disk_usage(folder).free
             if needed > free and needed > free + sum(blob.stat().st_size for blob in self._root.glob("blobs/*")):
                 raise CheckpointError.of(*disk_full(self.repo, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free"))
-            # Only a terminal gets the client's progress bars.
+            # One at a time, so that the tokenizer follows the other side files, and a pod's log shows progress.
             for number, name in enumerate(missing, 1):
                 logger.info("Downloading %s (%d of %d, %.1f MB)", name, number, len(missing), remote.sizes[name] / 1e6)
                 hf_hub_download(self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT)

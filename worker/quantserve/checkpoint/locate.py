@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 from pathlib import Path
 
 from quantserve.checkpoint.checkpoint import Checkpoint
@@ -12,13 +13,13 @@ from quantserve.checkpoint.meta import read_meta_checkpoint
 from quantserve.checkpoint.settings import read_quantization
 from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, unsupported_file, weight_files
 from quantserve.checkpoint.unused_files import check_unused_files
-from quantserve.errors import CheckpointError
+from quantserve.errors import CheckpointError, Problem
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def open_checkpoint(model: str, revision: str | None = None, *, download: bool) -> Checkpoint:
-    """Read the config and headers of a folder or hub model. Without `download`, weights stay on the hub.
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """Read the config and headers of a folder or hub model. Nothing is downloaded.
 
     Faults in single weight files are collected in `problems`; any other fault raises CheckpointError.
     """
@@ -26,11 +27,50 @@ def open_checkpoint(model: str, revision: str | None = None, *, download: bool) 
         return _read(model, LocalFiles(folder))
     from quantserve.checkpoint.hub import find_model
 
-    snapshot = find_model(model, revision, download=download)
+    snapshot = find_model(model, revision)
     checkpoint = _read(model, snapshot.files)
+    checkpoint.revision = revision
     checkpoint.commit = snapshot.commit
     checkpoint.warnings += snapshot.warnings
     return checkpoint
+
+
+def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
+    """Point a checkpoint at this machine's copy of its files, downloading them if need be. Returns warnings.
+
+    It may have been opened on another machine, so the copy is found by name and commit, and then compared.
+    """
+    if checkpoint.problems:
+        raise CheckpointError(checkpoint.problems)
+    copy = _open_copy(checkpoint)
+    if copy.problems:
+        raise CheckpointError(copy.problems)
+    # The fingerprint leaves out each tensor's file and offset, and the described weights hold on to those.
+    if copy.tensors != checkpoint.tensors or copy.fingerprint != checkpoint.fingerprint:
+        raise CheckpointError.of(
+            "checkpoint_differs",
+            f"The files of {checkpoint.name} on {socket.gethostname()} differ from those that the leader checked. "
+            "Give every machine the same files, and leave them unchanged while the replica starts.",
+        )
+    checkpoint.files = copy.files
+    return copy.warnings
+
+
+def _open_copy(checkpoint: Checkpoint) -> Checkpoint:
+    name = checkpoint.name
+    if checkpoint.commit is None:
+        folder = Path(os.path.expanduser(name)).absolute()
+        if not os.path.isdir(folder):
+            message = f"There is no folder {folder} on {socket.gethostname()}. Put the model there on every machine."
+            raise CheckpointError.of("model_not_found", message)
+        return _read(name, LocalFiles(folder))
+    from quantserve.checkpoint.hub import download_model
+
+    snapshot = download_model(name, checkpoint.revision, checkpoint.commit)
+    copy = _read(name, snapshot.files)
+    copy.commit = snapshot.commit
+    copy.warnings += snapshot.warnings
+    return copy
 
 
 def side_files(model: str, revision: str | None = None) -> Path:

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from quantserve.cli.main import main
-from quantserve.plan import make_plan
 from tests.support import real_sizes
 from tests.support.checkpoints import editing_tensors, random_llama, write_checkpoint
 from tests.support.encoders import bnb_nf4
@@ -97,14 +96,9 @@ def test_the_smallest_layout_fits_and_none_smaller_does(inspect, seventy_b):
 @pytest.mark.parametrize(("memory", "downloads"), [("80Gi", True), ("16Gi", True), ("1Gi", False)])
 def test_only_what_can_fit_is_downloaded(inspect, seventy_b, monkeypatch, memory, downloads):
     asked = []
-
-    def plan_without_downloading(options, download=False):
-        asked.append(download)
-        return make_plan(options)
-
-    monkeypatch.setattr("quantserve.cli.inspect.make_plan", plan_without_downloading)
+    monkeypatch.setattr("quantserve.cli.inspect.fetch_weights", asked.append)
     inspect(seventy_b, "--json", "--download", "--device-memory", memory)
-    assert any(asked) == downloads
+    assert bool(asked) == downloads
 
 
 @pytest.mark.parametrize(("memory", "flags"), [("1Gi", []), ("4Gi", ["--kv-cache-memory-bytes", "3Gi"])])

@@ -11,6 +11,7 @@ import transformers as tf
 from quantserve import Engine
 from quantserve.options import make_options
 from quantserve.plan import make_plan
+from quantserve.plan.fetch import fetch_weights
 from tests.support.fixtures import EXACT, QUICK, SMOL, layout, mean_kl
 
 LAYOUTS = [(1, 1), (2, 1), (3, 1), (1, 2), (2, 2)]
@@ -39,7 +40,9 @@ def float_truth(passages):
 @pytest.fixture(scope="module")
 def int4_truths(passages):
     model = tf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    for module, stored in make_plan(make_options(SMOL, quantization="int4"), download=True).weights.items():
+    plan = make_plan(make_options(SMOL, quantization="int4"))
+    fetch_weights(plan)
+    for module, stored in plan.weights.items():
         if stored.format == "int4":
             model.get_submodule(module).weight.data = stored.load(*map(range, stored.shape)).dequantize()
     return truths(model, passages)

@@ -15,6 +15,7 @@ from quantserve.errors import CheckpointError, Problem
 from quantserve.escaping import escape_line
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan, make_plan
+from quantserve.plan.fetch import fetch_weights
 from quantserve.plan.generation import check_generation_config
 from quantserve.plan.memory import assess_fit, fit_problem
 from quantserve.plan.report import full_report, short_report
@@ -45,7 +46,10 @@ def inspect(
     if options.device_memory and plan.ranks:
         fit = assess_fit(plan, options.device_memory, options.devices_per_node)
     if options.download and not plan.problems and (not fit or fit.fits or fit.smallest_layout):
-        plan = make_plan(engine, download=True)
+        try:
+            fetch_weights(plan)
+        except CheckpointError as error:
+            plan.problems += error.problems
     tokenizer_commit = _check_text_files(plan, chat)
     if fit and plan.ranks and not fit.fits:
         plan.problems.append(fit_problem(plan, fit))

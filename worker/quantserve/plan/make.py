@@ -21,11 +21,11 @@ from quantserve.plan.vocabulary import check_draft_vocabulary
 _REPEATS_SHOWN = 4
 
 
-def make_plan(options: EngineOptions, *, download: bool = False) -> Plan:
+def make_plan(options: EngineOptions) -> Plan:
     """A checkpoint's faults end in the plan's `problems`, and are never raised."""
     plan = Plan(options)
     try:
-        _describe(plan, download)
+        _describe(plan)
     except CheckpointError as error:
         plan.problems += error.problems
     if plan.described is not None:
@@ -33,14 +33,14 @@ def make_plan(options: EngineOptions, *, download: bool = False) -> Plan:
         _place_ranks(plan)
     speculation = options.speculative_config
     if speculation and speculation.method == "draft_model":
-        _plan_draft(plan, speculation, download)
+        _plan_draft(plan, speculation)
     plan.problems, plan.warnings = _fold_repeats(plan.problems), _fold_repeats(plan.warnings)
     return plan
 
 
-def _describe(plan: Plan, download: bool) -> None:
+def _describe(plan: Plan) -> None:
     options = plan.options
-    checkpoint = plan.opened = open_checkpoint(options.model, options.revision, download=download)
+    checkpoint = plan.opened = open_checkpoint(options.model, options.revision)
     quantize, problems, warnings = check_quantization(checkpoint, options.quantization)
     plan.problems += [*checkpoint.problems, *problems]
     plan.warnings += [*checkpoint.warnings, *warnings]
@@ -96,7 +96,7 @@ def _place_ranks(plan: Plan) -> None:
         plan.ranks = lay_out(plan.model, plan.tensor, plan.pipeline)
 
 
-def _plan_draft(plan: Plan, speculation: Speculation, download: bool) -> None:
+def _plan_draft(plan: Plan, speculation: Speculation) -> None:
     options = replace(
         plan.options,
         model=speculation.model or "",
@@ -110,10 +110,10 @@ def _plan_draft(plan: Plan, speculation: Speculation, download: bool) -> None:
         language_model_only=True,
         speculative_config=None,
     )
-    draft = make_plan(options, download=download)
+    draft = make_plan(options)
     if plan.options.quantization and not (speculation.quantization or draft.problems):
         # A draft pays by being small, and rounding it cannot change the output. A quantized one refuses this.
-        rounded = make_plan(replace(options, quantization=plan.options.quantization), download=download)
+        rounded = make_plan(replace(options, quantization=plan.options.quantization))
         draft = draft if rounded.problems else rounded
     plan.draft = draft
     draft.max_model_len = plan.max_model_len  # past its own limit a draft only guesses worse

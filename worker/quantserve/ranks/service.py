@@ -13,9 +13,8 @@ from typing import Any, NoReturn
 
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.escaping import EscapingFormatter
-from quantserve.plan import Plan
+from quantserve.plan.fetch import fetch_weights
 from quantserve.ranks.channel import Channel
-from quantserve.ranks.fetch import fetch
 from quantserve.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,8 @@ def serve_rank(leader: tuple[str, int], key: str, index: int, device: str) -> No
         method, arguments = orders.get()
         if rank is None:
             plan, hosts = arguments
-            plan = plan if hosts["leader"] == hosts[index] else _plan_again(plan)
+            if hosts[index] != hosts["leader"]:
+                fetch_weights(plan)
             neighbours = sum(hosts[other] == hosts[index] for other in range(len(plan.ranks)))
             rank = Rank(plan, index, device, neighbours=neighbours, address=channel.own_address)
             channel.send(("reply", None))
@@ -65,16 +65,6 @@ def serve_rank(leader: tuple[str, int], key: str, index: int, device: str) -> No
             launched.put(wait)
 
     repeat(obey)
-
-
-def _plan_again(plan: Plan) -> Plan:
-    """The leader's paths mean nothing on another machine, which fetches the same commits for itself."""
-    own = fetch(plan)
-    if own.checkpoint.fingerprint != plan.checkpoint.fingerprint:
-        raise RankFailure(
-            f"{plan.options.model} differs between {socket.gethostname()} and the leader. Make them equal."
-        )
-    return own
 
 
 def _report(channel: Channel, index: int, error: BaseException) -> NoReturn:

@@ -10,8 +10,8 @@ from typing import Self
 from quantserve.checkpoint import side_files
 from quantserve.options import EngineOptions
 from quantserve.plan import make_plan
+from quantserve.plan.fetch import fetch_weights
 from quantserve.plan.vocabulary import tokenizer_folder
-from quantserve.ranks.fetch import fetch
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
@@ -53,7 +53,8 @@ class Replica:
         else:
             self.generation = GenerationDefaults(load_end_ids(model_folder, self.tokenizer), sampling={})
 
-        plan = self.plan = fetch(plan)
+        fetch_weights(plan)
+        self.plan = plan
         # Replicas that agree on this may finish each other's answers.
         identity = (
             plan.checkpoint.fingerprint,

@@ -45,6 +45,22 @@ def test_code_in_a_pickle_is_refused_and_never_run(protocol, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "pickled",
+    [
+        # pickle.Unpickler overflows the C stack while it hashes this key, a tuple nested 300,000 deep.
+        pytest.param(b"\x80\x02})" + b"\x85" * 300_000 + b"Ns.", id="deep key"),
+        # Each level holds the last one twice, so hashing it would take 2**64 steps.
+        pytest.param(b"\x80\x02})" + b"q\x00h\x00\x86" * 64 + b"Ns.", id="doubling key"),
+    ],
+)
+def test_a_pickle_that_needs_no_class_to_do_harm_is_refused(pickled, tmp_path):
+    with zipfile.ZipFile(tmp_path / "w.pth", "w") as archive:
+        archive.writestr("w/data.pkl", pickled)
+    with pytest.raises(CheckpointError, match="its pickle is malformed"):
+        read_all(tmp_path)
+
+
 def test_other_containers_are_refused(tmp_path):
     file = tmp_path / "w.pth"
     torch.save(state(), file, _use_new_zipfile_serialization=False)

@@ -1,4 +1,8 @@
-"""Reads the pickle inside a PyTorch file as plain data. Nothing that it names is imported or called."""
+"""Reads the pickle inside a PyTorch file as plain data. Nothing that it names is imported or called.
+
+`pickle.Unpickler` is not safe here even with a strict `find_class`: a dict key of deeply nested tuples crashes the
+process while it is hashed. This reader makes lists of tuples, so such a key is an error.
+"""
 
 from __future__ import annotations
 

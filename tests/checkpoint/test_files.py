@@ -59,6 +59,23 @@ def test_tensors_and_slices_read_back(shards, tmp_path):
         checkpoint.read("a.weight", range(2, 5))
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "columns"),
+    [
+        ("matrix", range(0, 4, 2), None),
+        ("matrix", None, range(5, 0, -1)),
+        ("matrix", range(-1, 2), None),
+        ("matrix", None, range(7)),
+        ("vector", range(4), range(1)),
+        ("scalar", range(1), None),
+    ],
+)
+def test_a_range_that_is_no_slice_of_the_tensor_is_refused(tmp_path, name, rows, columns):
+    save(tmp_path, {}, {"matrix": torch.ones(4, 6), "vector": torch.ones(4), "scalar": torch.ones(())})
+    with pytest.raises(IndexError):
+        open_checkpoint(str(tmp_path)).read(name, rows, columns)
+
+
 def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
     def fingerprint(name):
         return open_checkpoint(str(tmp_path / name)).fingerprint

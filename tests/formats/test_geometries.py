@@ -56,6 +56,19 @@ def test_any_rectangle_equals_the_truth(case, tmp_path):
     assert_rectangles_match(weight, whole, random.Random(case))
 
 
+@pytest.mark.parametrize("bad", [range(0, 8, 2), range(8, 0, -1), range(-1, 8), range(8, 4), range(300, 305)], ids=str)
+@pytest.mark.parametrize("name", [*e.FORMATS, "dense", "int4", "nf4"])
+def test_a_range_with_a_step_or_out_of_bounds_is_refused(name, bad, tmp_path):
+    shape = (136, 304)  # the last word and the last group of a row are padded
+    stored, _, settings = encode({f"{MODULE}.weight": torch.randn(shape)}, e.FORMATS.get(name))
+    save(tmp_path, {"quantization_config": settings}, stored)
+    scheme = name if name in ("int4", "nf4") else None
+    weight = describe_weight(open_checkpoint(str(tmp_path)), MODULE, shape, scheme)
+    for rows, columns in [(bad, range(8)), (range(8), bad)]:
+        with pytest.raises(IndexError, match="consecutive indices"):
+            weight.load(rows, columns)
+
+
 def test_a_group_size_that_the_shapes_leave_open_is_not_guessed(tmp_path):
     stored, _, settings = encode({f"{MODULE}.weight": torch.randn(8, 192)}, e.awq(128))
     save(tmp_path, {"quantization_config": settings | {"group_size": None}}, stored)

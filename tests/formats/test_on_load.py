@@ -8,8 +8,8 @@ import torch
 
 from quantserve.checkpoint import open_checkpoint
 from quantserve.errors import CheckpointError
-from quantserve.formats import check_quantization, describe_weight, rounding
-from quantserve.formats.on_load import SCHEMES
+from quantserve.formats import check_quantization, describe_weight
+from quantserve.formats.on_load import SCHEMES, decode
 from tests.support.checkpoints import save
 from tests.support.weights import assert_rectangles_match, load_whole
 
@@ -34,7 +34,7 @@ def normal(*shape):
 def test_a_shard_equals_that_part_of_the_whole(scheme, shape, tmp_path, monkeypatch):
     weight = rounded(tmp_path, normal(*shape).bfloat16(), scheme)
     whole = load_whole(weight)
-    monkeypatch.setattr(rounding, "_CHUNK_ELEMENTS", 2000)
+    monkeypatch.setattr(decode, "_CHUNK_ELEMENTS", 2000)
     assert_rectangles_match(weight, whole, random.Random(0))
 
 

@@ -39,8 +39,12 @@ class Checkpoint:
         return vars(self) | {"fingerprint": self.fingerprint}
 
     def read(self, tensor: str | TensorInfo, rows: range | None = None, columns: range | None = None) -> Tensor:
-        """A tensor in its stored type, or slices of its first two dimensions."""
-        return read_tensor(self.files, self.tensors[tensor] if isinstance(tensor, str) else tensor, rows, columns)
+        """A tensor in its stored type, or slices of its first two dimensions.
+
+        A range that has a step, or reaches outside the tensor, raises IndexError.
+        """
+        info = self.tensors[tensor] if isinstance(tensor, str) else tensor
+        return read_tensor(self.files, info, rows, columns)
 
     def read_bytes(self, name: str, limit: int) -> bytes:
         """The start of a tensor, without torch. On the hub each call is a request."""

@@ -86,14 +86,17 @@ def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: ran
     """Slices of the first two dimensions. Files are read, not mapped, so that only the result stays in memory."""
     import torch
 
-    height, width = (*info.shape, 1, 1)[:2]
-    rows, columns = _within(rows, height), _within(columns, width)
+    rows = _range_of(info, 0, rows)
+    columns = _range_of(info, 1, columns)
     if info.paired_head_dim:
         return _read_unpaired(files, info, info.paired_head_dim, rows, columns)
     if info.strided:
         return _read_strided(files, info, info.strided, rows, columns)
+    width = len(_range_of(info, 1, None))
     cell = math.prod(info.shape[2:]) * info.itemsize
-    stride, start, stop = width * cell, columns.start * cell, columns.stop * cell
+    stride = width * cell
+    start = columns.start * cell
+    stop = columns.stop * cell
     shape = (len(rows), len(columns), *info.shape[2:])[: len(info.shape)]
     result = torch.empty(shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device="cpu")
     if result.numel() == 0:
@@ -116,11 +119,20 @@ def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: ran
     return result
 
 
-def _within(span: range | None, size: int) -> range:
-    if span is None:
-        return range(size)
+def check_range(span: range, size: int) -> None:
     if span.step != 1 or not 0 <= span.start <= span.stop <= size:
-        raise IndexError(f"{span} is not a slice of {size} elements")
+        raise IndexError(f"{span} is not a run of consecutive indices below {size}")
+
+
+def _range_of(info: TensorInfo, dimension: int, span: range | None) -> range:
+    """None stands for the whole dimension. One that the tensor lacks counts as a single element."""
+    if dimension >= len(info.shape):
+        if span is not None:
+            raise IndexError(f"{info} has no dimension {dimension} to take {span} of")
+        return range(1)
+    if span is None:
+        return range(info.shape[dimension])
+    check_range(span, info.shape[dimension])
     return span
 
 
@@ -133,7 +145,8 @@ def _read_strided(files: Files, info: TensorInfo, layout: Strided, rows: range, 
 
 def _read_unpaired(files: Files, info: TensorInfo, head_dim: int, rows: range, columns: range) -> Tensor:
     """Each head's even rows and then its odd ones, which is the order that half-split RoPE needs."""
-    heads = range(rows.start // head_dim * head_dim, -(-rows.stop // head_dim) * head_dim)
-    stored = read_tensor(files, replace(info, paired_head_dim=None), heads, columns)
+    heads = range(rows.start // head_dim * head_dim, math.ceil(rows.stop / head_dim) * head_dim)
+    is_matrix = len(info.shape) > 1
+    stored = read_tensor(files, replace(info, paired_head_dim=None), heads, columns if is_matrix else None)
     reordered = stored.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     return reordered[rows.start - heads.start : rows.stop - heads.start].contiguous()

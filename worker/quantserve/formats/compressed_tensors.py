@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from quantserve.checkpoint import TensorInfo
+from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
-from quantserve.formats.module import Module, ceil_div, fitting_bits, matches, names, section
+from quantserve.formats.format import Format
+from quantserve.formats.module import Module, ceil_div, fitting_bits, matches, matrix_shape, names, section
 from quantserve.formats.scaled import (
     POWERS_OF_TWO,
     SCALAR,
@@ -49,7 +50,9 @@ def describe(module: Module) -> ScaledWeight | None:
         codes, bits = _claim_packed(module, weights.get("num_bits"))
     block = weights.get("block_structure") or USUAL_BLOCK
     scales = Scales.claim(module, "weight_scale", FLOATS, group=weights.get("group_size"), block=block)
-    zeros = _claim_zeros(module, scales, bits) if "weight_zero_point" in module or _is_asymmetric(weights) else None
+    zeros = None
+    if "weight_zero_point" in module or _is_asymmetric(weights):
+        zeros = _claim_zeros(module, scales, bits)
     reordered = weights.get("actorder") is True or _word(weights, "actorder") in ("group", "dynamic")
     column_groups = None
     if reordered or "weight_g_idx" in module:
@@ -82,20 +85,25 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
     return None
 
 
-def weight_types(settings: dict[str, Any]) -> set[str]:
-    """Such as int4 and fp8."""
-    weights = filter(None, (section(scheme, "weights") for scheme in _schemes(settings)))
-    return {f"{'fp' if _word(each, 'type') == 'float' else 'int'}{each.get('num_bits')}" for each in weights}
+def weight_types(checkpoint: Checkpoint) -> set[str]:
+    types = set()
+    for scheme in _schemes(checkpoint.quantization):
+        if weights := section(scheme, "weights"):
+            kind = "fp" if _word(weights, "type") == "float" else "int"
+            types.add(f"{kind}{weights.get('num_bits')}")
+    return types
 
 
 def _describe_fp4(module: Module) -> ScaledWeight:
     outputs, inputs = module.shape
     codes = module.claim("weight_packed", ["U8"], (outputs, ceil_div(inputs, 2)))
     if module.dtype_of("weight_scale") in POWERS_OF_TWO:
-        name, divisor = "mxfp4", None
+        name = "mxfp4"
+        divisor = None
         scales = Scales.claim(module, "weight_scale", POWERS_OF_TWO, group=32)
     else:
-        name, divisor = "nvfp4", module.claim("weight_global_scale", FLOATS, *SCALAR)
+        name = "nvfp4"
+        divisor = module.claim("weight_global_scale", FLOATS, *SCALAR)
         scales = Scales.claim(module, "weight_scale", ("F8_E4M3",), group=16)
     return ScaledWeight(**summary(module, f"compressed-tensors-{name}", 4, scales), codes=codes, divisor=divisor)
 
@@ -103,7 +111,7 @@ def _describe_fp4(module: Module) -> ScaledWeight:
 def _claim_packed(module: Module, declared_bits: Any) -> tuple[TensorInfo, int]:
     outputs, inputs = module.shape
     codes = module.claim("weight_packed", ["I32"])
-    height, words = codes.shape if len(codes.shape) == 2 else (0, 0)
+    height, words = matrix_shape(codes)
     bits = fitting_bits(inputs, words, declared_bits, range(2, 9))
     # Other widths than the declared one are believed only where no padding could explain them.
     if bits is None or height != outputs or (bits != declared_bits and 32 % bits):
@@ -152,3 +160,13 @@ def _is_asymmetric(arguments: dict[str, Any]) -> bool:
 
 def _word(arguments: dict[str, Any], key: str) -> str:
     return str(arguments.get(key) or "").lower()
+
+
+FORMAT = Format(
+    method="compressed-tensors",
+    marker="weight_packed",
+    describe=describe,
+    weight_types=weight_types,
+    unsupported_feature=unsupported_feature,
+    may_quantize_only_kv_cache=True,
+)

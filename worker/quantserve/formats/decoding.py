@@ -1,4 +1,4 @@
-"""Steps that the formats share while they decode. This module imports torch, so they import it only to load."""
+"""Steps that the formats' `decode` modules share. Only they and this module import torch."""
 
 from __future__ import annotations
 
@@ -100,7 +100,8 @@ def integer_weight(
     codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, groups: Groups, **rest: Any
 ) -> QuantWeight:
     """From unsigned codes and zero points of any width. No zero points means the middle of the range."""
-    middle, wide = 2 ** (bits - 1), widened(bits)
+    middle = 2 ** (bits - 1)
+    wide = widened(bits)
     if wide != bits:
         codes += 2 ** (wide - 1) - middle
     if zeros is not None:
@@ -115,7 +116,8 @@ def block_weight(
 
     `scales` has those of the blocks that cover the whole of these rows.
     """
-    groups = Groups.consecutive(columns, size := math.gcd(width, block))
+    size = math.gcd(width, block)
+    groups = Groups.consecutive(columns, size)
     per_group = scales if size == block else scales.repeat_interleave(block // size)
     first = rows.start * width % block // size
     per_row = per_group[first : first + len(rows) * width // size].view(len(rows), -1)

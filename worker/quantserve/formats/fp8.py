@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from quantserve.checkpoint.tensors import FLOATS
+from quantserve.formats.format import Format
 from quantserve.formats.module import Module
 from quantserve.formats.scaled import (
     POWERS_OF_TWO,
@@ -29,3 +30,6 @@ def describe(module: Module) -> ScaledWeight | None:
     activations = Activations("float8_e4m3fn", group_size)
     name = "modelopt-fp8" if module.method == "modelopt" else "fp8"
     return ScaledWeight(**summary(module, name, 8, scales), codes=codes, activations=activations)
+
+
+FORMAT = Format(method="fp8", describe=describe, weight_types=lambda checkpoint: {"fp8"})

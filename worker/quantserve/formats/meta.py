@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantserve.checkpoint import TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
+from quantserve.formats.format import Format
 from quantserve.formats.module import Module
 from quantserve.formats.scaled import ScaledWeight, Scales, summary
 
@@ -23,8 +24,9 @@ class AdaptedWeight(ScaledWeight):
     adaptor_scale: float
 
     def load_low_rank(self, rows: range, columns: range) -> tuple[Tensor, Tensor]:
-        read = self.checkpoint.read
-        return read(self.down, None, columns).float(), read(self.up, rows).float() * self.adaptor_scale
+        down = self.checkpoint.read(self.down, None, columns).float()
+        up = self.checkpoint.read(self.up, rows).float()
+        return down, up * self.adaptor_scale
 
 
 def describe(module: Module) -> ScaledWeight | None:
@@ -40,7 +42,7 @@ def describe(module: Module) -> ScaledWeight | None:
 
     outputs, inputs = module.shape
     is_rotated = module.settings.get("spinquant") and module.name.endswith(".down_proj")
-    if is_rotated and inputs & (inputs - 1):
+    if is_rotated and inputs.bit_count() != 1:
         raise module.unsupported(f"needs SpinQuant's Hadamard rotation at a width that is no power of two, {inputs}")
     rest: dict[str, Any] = {"codes": codes, "hadamard_size": inputs if is_rotated else None}
     if module.settings.get("lora_scale") is None:
@@ -62,3 +64,11 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
     if not isinstance(settings.get("lora_scale"), int | float | None):
         return f"the adaptor scale {settings['lora_scale']!r:.60}"
     return None
+
+
+FORMAT = Format(
+    method="meta",
+    describe=describe,
+    weight_types=lambda checkpoint: {"int4"},
+    unsupported_feature=unsupported_feature,
+)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.tensors import FLOATS
+from quantserve.formats.format import Format
 from quantserve.formats.module import Module, ceil_div, section
 from quantserve.formats.scaled import SCALAR, ScaledWeight, Scales, summary
 
@@ -26,11 +28,21 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
     return f"ModelOpt's algorithm {unknown[0].upper()}" if unknown else None
 
 
-def weight_types(settings: dict[str, Any]) -> set[str]:
-    return {_WEIGHT_TYPES.get(algorithm, algorithm) for algorithm in _algorithms(settings)}
+def weight_types(checkpoint: Checkpoint) -> set[str]:
+    return {_WEIGHT_TYPES.get(algorithm, algorithm) for algorithm in _algorithms(checkpoint.quantization)}
 
 
 def _algorithms(settings: dict[str, Any]) -> set[str]:
     layers = section(settings, "quantized_layers")
     found = [settings.get("quant_algo"), *(section(layers, name).get("quant_algo") for name in layers)]
     return {str(algorithm).lower() for algorithm in found} - {"none", "mixed_precision"}
+
+
+FORMAT = Format(
+    method="modelopt",
+    aliases=("modelopt-fp4", "modelopt-mixed"),
+    describe=describe,
+    weight_types=weight_types,
+    unsupported_feature=unsupported_feature,
+    may_quantize_only_kv_cache=True,
+)

@@ -87,11 +87,19 @@ class Module:
 def a_few_modules(checkpoint: Checkpoint, suffix: str) -> list[str]:
     """Of the modules that have this tensor, those whose values are looked at before loading."""
     modules = [name.removesuffix(f".{suffix}") for name in checkpoint.tensors if name.endswith(f".{suffix}")]
-    return modules[:: ceil_div(len(modules), _SAMPLED_MODULES) or 1]
+    step = max(1, ceil_div(len(modules), _SAMPLED_MODULES))
+    return modules[::step]
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def matrix_shape(info: TensorInfo) -> tuple[int, int]:
+    """(0, 0) unless it has two dimensions, so that the caller's check of the sizes refuses it."""
+    if len(info.shape) != 2:
+        return 0, 0
+    return info.shape[0], info.shape[1]
 
 
 def widened(bits: int) -> int:
@@ -105,8 +113,11 @@ def fitting_group_size(size: int, groups: int, declared: Any) -> int | None:
         return size
     if type(declared) is int and declared > 0 and ceil_div(size, declared) == groups:
         return declared
+    if groups == 0 or size % groups:
+        return None
     # 192 columns in two groups may be 96 + 96 or 128 + 64, so only a power of two is taken on trust.
-    return size // groups if groups and size % groups == 0 and (size // groups).bit_count() == 1 else None
+    even_size = size // groups
+    return even_size if even_size.bit_count() == 1 else None
 
 
 def fitting_bits(count: int, words: int, declared: Any, choices: Sequence[int]) -> int | None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import pkgutil
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
+
+from quantserve.checkpoint.tensors import check_range
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,8 +15,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredWeight(ABC):
+class StoredWeight:
     """Made from headers alone, without torch. It can be pickled."""
+
+    decoder: ClassVar[str]
+    """`module:function`, called with the weight, rows and columns. It is named, not imported, since it needs torch."""
 
     module: str
     shape: tuple[int, int]  # outputs, inputs
@@ -26,9 +31,11 @@ class StoredWeight(ABC):
     hadamard_size: int | None = None  # the input must first go through `Ops.hadamard`
     has_low_rank: bool = False
 
-    @abstractmethod
     def load(self, rows: range, columns: range) -> Weight:
-        """Any rectangle of the matrix, reading little more than that."""
+        """Any rectangle of the matrix, reading little more than that. Any other range raises IndexError."""
+        check_range(rows, self.shape[0])
+        check_range(columns, self.shape[1])
+        return pkgutil.resolve_name(self.decoder)(self, rows, columns)
 
     def load_low_rank(self, rows: range, columns: range) -> tuple[Tensor, Tensor]:
         """A [rank, columns] and B [rows, rank], scaled so that the layer adds `B @ A @ x`."""

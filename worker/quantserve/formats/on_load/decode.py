@@ -12,6 +12,7 @@ from torch import Tensor
 from quantserve.formats.decoding import Groups, block_weight, covering, finite, standard_weight
 from quantserve.formats.dense import DenseWeight
 from quantserve.formats.module import ceil_div
+from quantserve.formats.on_load import INT4_GROUP, LOOKUP_BLOCK, QuantizedOnLoad
 from quantserve_kernels.weight import Codes, QuantWeight
 
 _CHUNK_ELEMENTS = 1 << 18
@@ -30,52 +31,57 @@ _TABLES = {  # as bitsandbytes has them
 }
 # fmt: on
 
-Rounder = Callable[[Tensor], tuple[Tensor, Tensor]]
+Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From float32 [groups, size], which it may overwrite, to uint8 codes of that shape and scales [groups, 1]."""
 
 
-def to_int4(source: DenseWeight, rows: range, columns: range, size: int) -> QuantWeight:
-    codes, scales = _round_groups(source, rows, columns, size, _round_int4)
-    return standard_weight(Codes.INTEGER, 4, codes, scales, Groups.consecutive(columns, size))
+def decode(weight: QuantizedOnLoad, rows: range, columns: range) -> QuantWeight:
+    source = weight.source
+    if weight.format in _TABLES:
+        return _to_lookup(source, rows, columns, torch.tensor(_TABLES[weight.format]))
+    if weight.format == "int4":
+        codes, scales = _quantize_groups(source, rows, columns, INT4_GROUP, _quantize_int4)
+        return standard_weight(Codes.INTEGER, 4, codes, scales, Groups.consecutive(columns, INT4_GROUP))
+    width = source.shape[1]  # the 8-bit types have one scale a row
+    if weight.format == "int8":
+        codes, scales = _quantize_groups(source, rows, columns, width, _quantize_int8)
+        return standard_weight(Codes.INTEGER, 8, codes, scales, Groups.consecutive(columns, width))
+    codes, scales = _quantize_groups(source, rows, columns, width, _quantize_fp8)
+    return standard_weight(Codes.E4M3, 8, codes, scales, Groups.consecutive(columns, width))
 
 
-def to_8_bits(source: DenseWeight, rows: range, columns: range, scheme: str) -> QuantWeight:
-    """One scale a row."""
-    kind, rounder = (Codes.INTEGER, _round_int8) if scheme == "int8" else (Codes.E4M3, _round_fp8)
-    codes, scales = _round_groups(source, rows, columns, source.shape[1], rounder)
-    return standard_weight(kind, 8, codes, scales, Groups.consecutive(columns, source.shape[1]))
-
-
-def to_lookup(source: DenseWeight, rows: range, columns: range, scheme: str, block: int) -> QuantWeight:
+def _to_lookup(source: DenseWeight, rows: range, columns: range, table: Tensor) -> QuantWeight:
     """As bitsandbytes does it: in blocks of the flattened matrix."""
-    table = torch.tensor(_TABLES[scheme])
     height, width = source.shape
-    period = block // math.gcd(width, block)  # every so many rows, a block starts where a row does
+    period = LOOKUP_BLOCK // math.gcd(width, LOOKUP_BLOCK)  # every so many rows, a block starts where a row does
     step = period * ceil_div(_CHUNK_ELEMENTS, period * width)
-    wide = range(rows.start // period * period, min(ceil_div(rows.stop, period) * period, height))
-    codes, scales = torch.empty(len(wide), len(columns), dtype=torch.uint8), []
+    periods = covering(rows, period)
+    wide = range(periods.start * period, min(periods.stop * period, height))
+    codes = torch.empty(len(wide), len(columns), dtype=torch.uint8)
+    scales = []
     for start in range(0, len(wide), step):
         values = source.load(wide[start : start + step], range(width))
-        part_codes, part_scales = _round_lookup(_grouped(values.view(-1), block), table)
-        codes[start : start + step] = part_codes.view(-1)[: values.numel()].view(-1, width)[
-            :, columns.start : columns.stop
-        ]
+        part_codes, part_scales = _quantize_lookup(_grouped(values.view(-1), LOOKUP_BLOCK), table)
+        whole_rows = part_codes.view(-1)[: values.numel()].view(-1, width)
+        codes[start : start + step] = whole_rows[:, columns.start : columns.stop]
         scales.append(part_scales.view(-1))
     skipped = rows.start - wide.start
-    kept = finite(torch.cat(scales)[skipped * width // block :], source.module)
-    return block_weight(codes[skipped : skipped + len(rows)], table, kept, block, rows, columns, width)
+    kept = finite(torch.cat(scales)[skipped * width // LOOKUP_BLOCK :], source.module)
+    return block_weight(codes[skipped : skipped + len(rows)], table, kept, LOOKUP_BLOCK, rows, columns, width)
 
 
-def _round_groups(
-    source: DenseWeight, rows: range, columns: range, size: int, rounder: Rounder
+def _quantize_groups(
+    source: DenseWeight, rows: range, columns: range, size: int, quantize: Quantizer
 ) -> tuple[Tensor, Tensor]:
-    """Groups that the rectangle cuts are rounded whole."""
+    """Groups that the rectangle cuts are quantized whole."""
     groups = covering(columns, size)
     wide = range(groups.start * size, min(groups.stop * size, source.shape[1]))
-    codes, scales = torch.empty(len(rows), len(columns), dtype=torch.uint8), []
-    for start in range(0, len(rows), step := ceil_div(_CHUNK_ELEMENTS, len(wide))):
+    step = ceil_div(_CHUNK_ELEMENTS, len(wide))
+    codes = torch.empty(len(rows), len(columns), dtype=torch.uint8)
+    scales = []
+    for start in range(0, len(rows), step):
         part = rows[start : start + step]
-        part_codes, part_scales = rounder(_grouped(source.load(part, wide), size))
+        part_codes, part_scales = quantize(_grouped(source.load(part, wide), size))
         codes[start : start + step] = part_codes.view(len(part), -1).narrow(1, columns.start % size, len(columns))
         scales.append(part_scales.view(len(part), -1))
     return codes, finite(torch.cat(scales), source.module)
@@ -87,12 +93,13 @@ def _grouped(values: Tensor, size: int) -> Tensor:
     return values.float().view(-1, size)
 
 
-def _round_int4(values: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_int4(values: Tensor) -> tuple[Tensor, Tensor]:
     """A scale's sign is chosen so that the largest value gets -8, the code that has no opposite.
 
     Once the codes are fixed, least squares gives the scale that suits them best.
     """
-    high, low = values.amax(1, keepdim=True), values.amin(1, keepdim=True)
+    high = values.amax(1, keepdim=True)
+    low = values.amin(1, keepdim=True)
     factors = torch.where(high + low > 0, high, low).reciprocal_().mul_(-8).nan_to_num_(posinf=0, neginf=0)
     levels = (values * factors).round_().clamp_(max=7)
     codes = levels.to(torch.int8).add_(8).view(torch.uint8)
@@ -100,17 +107,17 @@ def _round_int4(values: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales.bfloat16()
 
 
-def _round_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_int8(values: Tensor) -> tuple[Tensor, Tensor]:
     scales = _largest(values) / 127
     return values.div_(scales).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128), scales
 
 
-def _round_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
     scales = _largest(values) / 448
     return values.div_(scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
-def _round_lookup(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_lookup(values: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
     scales = _largest(values)
     scaled = values.mul_(1 / scales).numpy()
     levels, order = table.sort(stable=True)

@@ -3,47 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
-from quantserve.formats.module import Module, ceil_div, fitting_group_size
+from quantserve.formats.format import Format
+from quantserve.formats.module import Module, ceil_div, fitting_group_size, matrix_shape
 from quantserve.formats.stored import StoredWeight
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from quantserve_kernels.weight import QuantWeight
-
-_OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AwqWeight(StoredWeight):
+    decoder = "quantserve.formats.awq.decode:decode"
+
     checkpoint: Checkpoint
     columns_per_group: int
     qweight: TensorInfo
     qzeros: TensorInfo
     scales: TensorInfo
-
-    def load(self, rows: range, columns: range) -> QuantWeight:
-        from quantserve.formats.decoding import Groups, finite, integer_weight
-
-        groups = Groups.consecutive(columns, self.columns_per_group)
-        scales = finite(self.checkpoint.read(self.scales, groups.stored, rows).T, f"{self.module}.scales")
-        codes, zeros = self._nibbles(self.qweight, rows, columns), self._nibbles(self.qzeros, rows, groups.stored)
-        return integer_weight(codes, 4, scales, zeros, groups)
-
-    def _nibbles(self, packed: TensorInfo, rows: range, columns: range) -> Tensor:
-        import torch
-
-        from quantserve.formats.decoding import covering, trim
-
-        words = self.checkpoint.read(packed, columns, covering(rows, 8)).T.contiguous()
-        nibbles = torch.empty(len(words), 8, len(columns), dtype=torch.uint8)
-        for nibble, output in enumerate(_OUTPUT_OF_NIBBLE):
-            nibbles[:, output] = words >> 4 * nibble
-        return trim(nibbles.bitwise_and_(15).flatten(0, 1), rows, 8, dim=0)
 
 
 def describe(module: Module) -> AwqWeight | None:
@@ -58,7 +35,7 @@ def describe(module: Module) -> AwqWeight | None:
         raise module.unsupported("is AWQ in the GEMV layout")
     qweight = module.claim("qweight", ["I32"], (inputs, ceil_div(outputs, 8)))
     scales = module.claim("scales", FLOATS)
-    count, width = scales.shape if len(scales.shape) == 2 else (0, 0)
+    count, width = matrix_shape(scales)
     size = fitting_group_size(inputs, count, module.settings.get("group_size"))
     if size is None or width != outputs:
         raise module.mismatch("scales", f"[{inputs} / group_size, {outputs}] (AWQ's GEMM layout; GEMV is unsupported)")
@@ -76,3 +53,13 @@ def unsupported_feature(settings: dict[str, Any]) -> str | None:
     if str(settings.get("bits", 4)) != "4":
         return f"AWQ at {settings['bits']} bits"
     return None
+
+
+FORMAT = Format(
+    method="awq",
+    aliases=("awq-marlin", "marlin"),
+    marker="qweight",
+    describe=describe,
+    weight_types=lambda checkpoint: {"int4"},
+    unsupported_feature=unsupported_feature,
+)

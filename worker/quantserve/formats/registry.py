@@ -1,0 +1,14 @@
+"""The table of formats."""
+
+from quantserve.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq, meta, modelopt
+
+# A module belongs to the first format that describes it, so the more particular come first.
+FORMATS = (
+    meta.FORMAT,
+    bitsandbytes.FORMAT,
+    awq.FORMAT,
+    gptq.FORMAT,
+    compressed_tensors.FORMAT,
+    modelopt.FORMAT,
+    fp8.FORMAT,
+)

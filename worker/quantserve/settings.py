@@ -15,6 +15,7 @@ from quantserve.errors import OptionError
 Settings = TypeVar("Settings")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _KINDS = {int: "a whole number", float: "a number", str: "text", bool: "True or False"}
 
 
@@ -45,23 +46,32 @@ def build(kind: type[Settings], values: Mapping[str, Any], spell: Callable[[str]
     checked = {}
     for name, value in values.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            remedy = f"Did you mean {spell(close[0])}?" if close else f"Choose from {', '.join(map(spell, known))}."
-            raise OptionError(f"There is no option {spell(name)}. {remedy}")
-        if value is not None:
-            try:
-                checked[name] = _check(value, hints[name], known[name].metadata.get("rules", Rules("")))
-            except ValueError as error:
-                raise OptionError(f"{spell(name)} {error}, not {value!r:.200}.") from None
+            raise _unknown_option(name, list(known), spell)
+        if value is None:
+            continue
+        rules = known[name].metadata.get("rules", Rules(""))
+        try:
+            checked[name] = _check(value, hints[name], rules)
+        except ValueError as error:
+            raise OptionError(f"{spell(name)} {error}, not {value!r:.200}.") from None
     return kind(**checked)
+
+
+def _unknown_option(name: str, known: list[str], spell: Callable[[str], str]) -> OptionError:
+    if close := difflib.get_close_matches(name, known, 1):
+        remedy = f"Did you mean {spell(close[0])}?"
+    else:
+        remedy = f"Choose from {', '.join(map(spell, known))}."
+    return OptionError(f"There is no option {spell(name)}. {remedy}")
 
 
 def parse_size(value: int | str) -> int:
     """Bytes, from a number or from text such as 4Gi or 500M."""
     if not (match := _SIZE.fullmatch(str(value).strip())):
         raise ValueError("must be a size such as 4Gi, 500M or a number of bytes")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** ("kmgt".find(prefix.lower()) + 1 if prefix else 0))
+    number, prefix, binary = match.groups(default="")
+    base = 1024 if binary else 1000
+    return int(float(number) * base ** _POWERS[prefix.lower()])
 
 
 def _check(value: Any, hint: Any, rules: Rules) -> Any:

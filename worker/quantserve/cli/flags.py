@@ -49,22 +49,27 @@ def _parameters(group: type) -> Iterator[inspect.Parameter]:
             yield _parameter("model", str | None, typer.Argument(metavar="MODEL", help="A folder, or a hub id."), None)
             yield _parameter(_MODEL_FLAG, str | None, typer.Option("--model", hidden=True), None)
             continue
-        rules: Rules = each.metadata["rules"]
-        hint, default, flag = hints[each.name], each.default, flag_name(each.name)
-        if hint == tuple[str, ...]:
-            hint, default = list[str] | None, list(default) or None  # type: ignore[arg-type]
-        elif rules.parse is not None:
-            hint, default = str | None, default or None
-        elif hint is bool:
-            flag += f"/--no-{flag[2:]}" if default else ""
-        info = typer.Option(
-            flag,
-            *filter(None, [rules.short]),
-            help=rules.help + (f" One of: {', '.join(rules.choices)}." if rules.choices else ""),
-            hidden=rules.hidden,
-            show_default=default not in (None, False),
-        )
-        yield _parameter(each.name, hint, info, default)
+        yield _flag(each.name, hints[each.name], each.default, each.metadata["rules"])
+
+
+def _flag(name: str, hint: Any, default: Any, rules: Rules) -> inspect.Parameter:
+    spelling = flag_name(name)
+    if hint == tuple[str, ...]:  # typer repeats a flag only for a list
+        hint = list[str] | None
+        default = list(default) or None
+    elif rules.parse is not None:  # `build` parses the text
+        hint = str | None
+        default = default or None
+    elif hint is bool and default:
+        spelling += "/" + flag_name(f"no_{name}")
+    spellings = [spelling]
+    if rules.short:
+        spellings.append(rules.short)
+    help = rules.help
+    if rules.choices:
+        help += f" One of: {', '.join(rules.choices)}."
+    info = typer.Option(*spellings, help=help, hidden=rules.hidden, show_default=default not in (None, False))
+    return _parameter(name, hint, info, default)
 
 
 def _parameter(name: str, hint: Any, info: Any, default: Any) -> inspect.Parameter:

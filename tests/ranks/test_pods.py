@@ -16,7 +16,7 @@ LEADER = PodGroup(2, 0, "127.0.0.1", "127.0.0.1", "secret")
 @pytest.fixture(autouse=True)
 def free_port(monkeypatch):
     with listen("127.0.0.1") as taken:
-        monkeypatch.setattr(pods, "TETHER_PORT", taken.getsockname()[1])
+        monkeypatch.setattr(pods, "HEARTBEAT_PORT", taken.getsockname()[1])
 
 
 def test_a_member_asked_to_stop_has_the_leader_drain_and_leaves_with_it():
@@ -44,7 +44,7 @@ def test_a_member_fails_when_its_leader_does():
 def test_a_silent_stranger_holds_up_neither_members_nor_heartbeats(monkeypatch):
     monkeypatch.setattr(channel, "_HANDSHAKE_SECONDS", 3600)
     members = Members(LEADER, lambda: None)
-    address = "127.0.0.1", pods.TETHER_PORT
+    address = "127.0.0.1", pods.HEARTBEAT_PORT
     with socket.create_connection(address) as stranger:
         assert stranger.recv(1)  # the leader now waits for its proof
         member = Channel.connect(address, LEADER.key)

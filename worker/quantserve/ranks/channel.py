@@ -1,4 +1,8 @@
-"""Python objects over a TCP connection whose two ends have proved that they share a key."""
+"""Python objects over a TCP connection whose two ends have proved that they share a key.
+
+`multiprocessing.connection` would do less. On Python 3.11 it has no IPv6 and its handshake no timeout, and its proof
+does not say which end made it, so a false listener could have one caller answer another's challenge.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import select
 import signal
@@ -10,7 +9,7 @@ import sys
 import traceback
 from typing import Any
 
-from quantserve.ranks.launcher import tell_parent
+from quantserve.ranks.launcher import read_from_parent, tell_parent
 from quantserve.ranks.service import serve_rank
 
 _POLL_SECONDS = 0.5
@@ -21,37 +20,44 @@ def main() -> None:
     children: list[int] = []
     try:
         while True:
-            if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-                if not (line := sys.stdin.readline()):
-                    return
-                job = json.loads(line)
-                children += (_fork(job, index) for index in range(job["ranks"]))
-            for pid in list(children):
-                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    children.remove(pid)
-                    if os.waitstatus_to_exitcode(ended[1]) == _NEVER_CONNECTED:
-                        tell_parent(error=f"A rank (process {pid}) could not reach the leader. See its output.")
+            readable, _, _ = select.select([sys.stdin], [], [], _POLL_SECONDS)
+            if readable:
+                spec = read_from_parent()
+                for index in range(spec["ranks"]):
+                    children.append(_fork(spec, index))
+            _reap(children)
     finally:
-        _end(children)
+        _kill(children)
 
 
-def _fork(job: dict[str, Any], index: int) -> int:
+def _fork(spec: dict[str, Any], index: int) -> int:
     if pid := os.fork():
         return pid
     try:
         os.environ.clear()
-        os.environ.update(job["environment"])
-        os.chdir(job["folder"])
-        serve_rank(tuple(job["leader"]), job["key"], index, f"cuda:{index}" if job["device"] == "cuda" else "cpu")
+        os.environ.update(spec["environment"])
+        os.chdir(spec["folder"])
+        device = f"cuda:{index}" if spec["device"] == "cuda" else "cpu"
+        serve_rank(tuple(spec["leader"]), spec["key"], index, device)
     except BaseException:
         traceback.print_exc()
     os._exit(_NEVER_CONNECTED)
 
 
-def _end(children: list[int]) -> None:
-    while children:
-        os.kill(children[-1], signal.SIGKILL)
-        os.waitpid(children.pop(), 0)
+def _reap(children: list[int]) -> None:
+    for pid in list(children):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if not ended:
+            continue
+        children.remove(pid)
+        if os.waitstatus_to_exitcode(status) == _NEVER_CONNECTED:
+            tell_parent(error=f"A rank (process {pid}) could not reach the leader. See its output.")
+
+
+def _kill(children: list[int]) -> None:
+    for pid in reversed(children):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 if __name__ == "__main__":

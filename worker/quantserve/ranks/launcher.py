@@ -23,7 +23,9 @@ _EXIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchSpec:
+    """The ranks to start, and how they reach the leader."""
+
     leader: tuple[str, int]
     key: str
     ranks: int
@@ -31,7 +33,7 @@ class Job:
 
 
 class Launcher(Protocol):
-    def start(self, job: Job) -> None:
+    def start(self, spec: LaunchSpec) -> None:
         """Have each rank run `serve_rank`. Returns at once."""
 
     def check(self) -> None:
@@ -67,13 +69,13 @@ class Helper:
             print(json.dumps(message), file=self._process.stdin, flush=True)
 
     def check(self) -> None:
-        if self._error is None and (status := self._process.poll()) is not None:
-            self._reader.join(1)
-            self._error = (
-                self._error or f"The process that starts the ranks ended with status {status}. See its output."
-            )
+        status = self._process.poll()
+        if status is not None:
+            self._reader.join(1)  # it may have said why before it ended
         if self._error is not None:
             raise RankFailure(self._error)
+        if status is not None:
+            raise RankFailure(f"The process that starts the ranks ended with status {status}. See its output.")
 
     def stop(self) -> None:
         assert self._process.stdin is not None
@@ -96,19 +98,27 @@ class Helper:
                     self._on_message(message)
 
 
+def read_from_parent() -> dict[str, Any]:
+    """The next message that `Helper.send` sent. The helper exits if its input has closed."""
+    line = sys.stdin.readline()
+    if not line:
+        sys.exit()
+    return json.loads(line)
+
+
 def tell_parent(**message: Any) -> None:
     """The helper's side of its pipe."""
     os.write(int(sys.argv[1]), json.dumps(message).encode() + b"\n")
 
 
 class ProcessLauncher(Helper):
-    """Plain processes on this machine. It can start one job after another."""
+    """Plain processes on this machine. It can start one set of ranks after another."""
 
     def __init__(self, module: str = "quantserve.ranks.forker") -> None:
         super().__init__(module)
 
-    def start(self, job: Job) -> None:
-        self.send({**asdict(job), "environment": dict(os.environ), "folder": os.getcwd()})
+    def start(self, spec: LaunchSpec) -> None:
+        self.send({**asdict(spec), "environment": dict(os.environ), "folder": os.getcwd()})
 
 
 class RayLauncher(Helper):
@@ -118,5 +128,5 @@ class RayLauncher(Helper):
         super().__init__("quantserve.ranks.ray_driver", lambda message: on_started(message["address"]))
         self._cluster = {"address": address, "nodes": nodes}
 
-    def start(self, job: Job) -> None:
-        self.send({**asdict(job), **self._cluster})
+    def start(self, spec: LaunchSpec) -> None:
+        self.send({**asdict(spec), **self._cluster})

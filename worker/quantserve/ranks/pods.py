@@ -1,4 +1,4 @@
-"""A replica's pods live and die together: each member holds a tether to the leader."""
+"""A replica's pods live and die together: each member stays connected to the leader, which sends heartbeats."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from quantserve.ranks.launcher import Helper
 
 log = logging.getLogger(__name__)
 
-TETHER_PORT = 8002
-_BEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 60
+HEARTBEAT_PORT = 8002
+_HEARTBEAT_SECONDS = 0.5
+_HEARTBEAT_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,29 @@ class PodGroup:
         if env.get("QUANTSERVE_GROUP_SIZE", "1") == "1":
             return None
         try:
-            size, index = int(env["QUANTSERVE_GROUP_SIZE"]), int(env["QUANTSERVE_GROUP_INDEX"])
-            return cls(size, index, env["QUANTSERVE_LEADER_ADDRESS"], env["QUANTSERVE_POD_IP"], env["RAY_AUTH_TOKEN"])
+            return cls(
+                size=int(env["QUANTSERVE_GROUP_SIZE"]),
+                index=int(env["QUANTSERVE_GROUP_INDEX"]),
+                leader=env["QUANTSERVE_LEADER_ADDRESS"],
+                own_address=env["QUANTSERVE_POD_IP"],
+                key=env["RAY_AUTH_TOKEN"],
+            )
         except (KeyError, ValueError) as error:
             raise OptionError(f"The pod's group is described wrongly ({error!r}). Let the operator set it.") from None
 
 
 class Members:
-    """The leader's ends of the tethers."""
+    """The leader's connections to the other pods."""
 
     def __init__(self, group: PodGroup, on_drain: Callable[[], None]) -> None:
         self.group = group
         self.ray_address: str | None = None
         self._on_drain = on_drain
-        self._tethers: list[Channel] = []
+        self._channels: list[Channel] = []
         self._lost = False
         self._closed = threading.Event()
-        self._server = ChannelServer((group.own_address, TETHER_PORT), group.key, self._admit)
-        self._heartbeat = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._server = ChannelServer((group.own_address, HEARTBEAT_PORT), group.key, self._serve_member)
+        self._heartbeat = threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True)
         self._heartbeat.start()
 
     def check(self) -> None:
@@ -70,57 +75,60 @@ class Members:
         self._heartbeat.join()
         self._server.close()
         if clean:
-            self._tell("done", None)
-        for tether in self._tethers:
-            tether.close()
+            self._broadcast("done", None)
+        for channel in self._channels:
+            channel.close()
 
-    def _admit(self, tether: Channel) -> None:
-        self._tethers.append(tether)
+    def _serve_member(self, channel: Channel) -> None:
+        self._channels.append(channel)
         with contextlib.suppress(OSError):
-            while tether.receive() == "drain":
+            while channel.receive() == "drain":
                 self._on_drain()
         self._lost = True
 
-    def _beat(self) -> None:
-        while not self._closed.wait(_BEAT_SECONDS):
-            self._tell("alive", self.ray_address)
+    def _send_heartbeats(self) -> None:
+        while not self._closed.wait(_HEARTBEAT_SECONDS):
+            self._broadcast("alive", self.ray_address)
 
-    def _tell(self, kind: str, value: str | None) -> None:
-        for tether in self._tethers:
+    def _broadcast(self, kind: str, value: str | None) -> None:
+        for channel in self._channels:
             with contextlib.suppress(OSError):
-                tether.send((kind, value))
+                channel.send((kind, value))
 
 
 def follow_leader(group: PodGroup, ranks: int, stop_asked: Callable[[], bool]) -> None:
     """Be a member until the leader has drained. Asked to stop, it asks the leader to drain, and stays."""
     log.info("Pod %d of %d is calling its leader at %s", group.index, group.size, group.leader)
-    while (tether := _call(group)) is None:
+    while (channel := _connect(group)) is None:
         if stop_asked():
             return
-        time.sleep(_BEAT_SECONDS)
-    tether.set_timeout(_SILENCE_SECONDS)
+        time.sleep(_HEARTBEAT_SECONDS)
+    channel.set_timeout(_HEARTBEAT_TIMEOUT_SECONDS)
     node: Helper | None = None
-    asked = False
+    drain_sent = False
     try:
-        while (message := tether.receive())[0] != "done":
-            if message[1] and node is None:
+        while True:
+            kind, ray_address = channel.receive()
+            if kind == "done":
+                return
+            if ray_address and node is None:
                 node = Helper("quantserve.ranks.ray_node")
-                node.send({"address": message[1], "own_address": group.own_address, "ranks": ranks})
+                node.send({"address": ray_address, "own_address": group.own_address, "ranks": ranks})
             if node is not None:
                 node.check()
-            if stop_asked() and not asked:
-                asked = True
-                tether.send("drain")
+            if stop_asked() and not drain_sent:
+                drain_sent = True
+                channel.send("drain")
     except OSError as error:
         raise RankFailure(f"The leader went away ({error}). Its log says why.") from None
     finally:
-        tether.close()
+        channel.close()
         if node is not None:
             node.stop()
 
 
-def _call(group: PodGroup) -> Channel | None:
+def _connect(group: PodGroup) -> Channel | None:
     try:
-        return Channel.connect((group.leader, TETHER_PORT), group.key)
+        return Channel.connect((group.leader, HEARTBEAT_PORT), group.key)
     except OSError:
         return None

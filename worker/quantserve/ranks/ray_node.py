@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import sys
-
-from quantserve.ranks.launcher import tell_parent
+from quantserve.ranks.launcher import read_from_parent, tell_parent
 from quantserve.ranks.ray_sandbox import OBJECT_STORE_BYTES, RaySandbox
 
 
 def main() -> None:
-    node = json.loads(sys.stdin.readline() or sys.exit())
+    node = read_from_parent()
     sandbox = RaySandbox(node["own_address"])
     from ray.scripts.scripts import start
 

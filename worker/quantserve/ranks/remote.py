@@ -14,7 +14,7 @@ from quantserve.engine.step import StepResult, Work
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.plan import Plan
 from quantserve.ranks.channel import Channel, encode, listen
-from quantserve.ranks.launcher import Job, Launcher
+from quantserve.ranks.launcher import Launcher, LaunchSpec
 from quantserve.waiting import take
 
 _TICK_SECONDS = 0.5
@@ -38,7 +38,7 @@ class RemoteRanks:
         count, key = len(plan.ranks), secrets.token_hex()
         hosts: dict[int | str, str] = {"leader": socket.gethostname()}
         with listen(address) as listener:
-            self._launcher.start(Job(listener.getsockname()[:2], key, count, device))
+            self._launcher.start(LaunchSpec(listener.getsockname()[:2], key, count, device))
             while len(self._channels) < count:
                 self._launcher.check()
                 check_pods()

@@ -92,6 +92,15 @@ def test_a_warning_from_fetching_is_logged_and_kept(hub, caplog):
     assert warning.message in caplog.messages
 
 
+def test_an_outage_is_told_once_for_a_cache_without_a_listing(hub):
+    for name in ("config.json", WEIGHTS):
+        hf_hub_download(REPO, name)
+    hub.outage = 503
+    plan = plan_of(REPO)
+    fetch_weights(plan)
+    assert [warning.code for warning in plan.warnings] == ["using_cache"]
+
+
 def test_another_machine_fills_its_own_cache(hub, tmp_path, monkeypatch):
     plan = plan_of(REPO)
     fetch_weights(plan)

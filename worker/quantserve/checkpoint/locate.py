@@ -36,7 +36,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
 
 
 def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
-    """Point a checkpoint at this machine's copy of its files, downloading them if need be. Returns warnings.
+    """Point a checkpoint at this machine's copy of its files, downloading them if need be. Returns new warnings.
 
     It may have been opened on another machine, so the copy is found by name and commit, and then compared.
     """
@@ -53,7 +53,8 @@ def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
             "Give every machine the same files, and leave them unchanged while the replica starts.",
         )
     checkpoint.files = copy.files
-    return copy.warnings
+    known = {warning.code for warning in checkpoint.warnings}
+    return [warning for warning in copy.warnings if warning.code not in known]
 
 
 def _open_copy(checkpoint: Checkpoint) -> Checkpoint:

@@ -6,7 +6,8 @@ import torch
 
 from quantserve_kernels.cuda import TritonOps
 from tests.support.gpu_inputs import SCHEMES
-from tests.support.gpu_model import Streams, random_llama
+from tests.support.gpu_model import random_llama
+from tests.support.streams import Streams
 
 
 class CountingOps(TritonOps):
@@ -23,14 +24,14 @@ def time_decode(device, name, config, stream_counts, context, steps):
     ops = CountingOps(device, torch.bfloat16)
     model = random_llama(config, ops, SCHEMES.get(name))
     ops.prepare(max(stream_counts))
-    streams = Streams(model, ops, max(stream_counts), context + steps + 1, graphs=True)
+    streams = Streams(model, ops, max(stream_counts), context + steps + 1, vocab_size=config["vocab_size"], graphs=True)
     seconds = []
     for count in stream_counts:
-        seats = range(count)
-        streams.launch(seats, context, tokens=[1])()
+        indexes = range(count)
+        streams.launch(indexes, context, tokens=[1])()
         began, waiting = time.perf_counter(), []
         for step in range(1, steps + 1):  # as the engine does, launch a step before waiting for the one before
-            waiting.append(streams.launch(seats, context + step))
+            waiting.append(streams.launch(indexes, context + step))
             if len(waiting) == 2:
                 waiting.pop(0)()
         if min(waiting[0]().tokens) < 0:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from timing import Stream, random_prompt, start
 
+from quantserve.plan.memory import kv_bytes_per_token
 from quantserve.replica.replica import Replica
 
 CACHE_BYTES = 2**30
@@ -48,12 +49,14 @@ def context(replica: Replica) -> Figures:
     meanwhile = [moment for moment in bystander.times if prefill.sent < moment < prefill.times[0]]
 
     short, long = (Stream(engine, long_prompt[:length], 40).wait() for length in (400, 4000))
-    rank = replica.plan.ranks[0]
+    plan = replica.plan
     return {
         "first_token_s": {"cold": round(cold.first_token_seconds, 3), "cached": round(cached.first_token_seconds, 3)},
         "bystander": {"tokens": len(meanwhile), "longest_gap_s": round(max(b - a for a, b in pairwise(meanwhile)), 2)},
         "step_ms": {"400": round(1000 * short.step_seconds, 2), "4000": round(1000 * long.step_seconds, 2)},
-        "cache_mb": {str(length): round(length * rank.spec.kv_elements_per_token * 2 / 1e6) for length in (400, 4000)},
+        "cache_mb": {
+            str(length): round(length * kv_bytes_per_token(plan, plan.ranks[0].spec) / 1e6) for length in (400, 4000)
+        },
     }
 
 

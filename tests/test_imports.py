@@ -24,7 +24,7 @@ def run_without(missing, code):
 def test_the_control_plane_and_the_scheduler_need_no_torch():
     run_without(
         "torch ray triton transformers",
-        "import_all('quantserve_operator', 'quantserve.engine.loop', "
+        "import_all('quantserve_operator', 'quantserve.engine', 'quantserve.ranks.remote', "
         "*(f'quantserve.{name}' for name in 'api bench checkpoint cli gateway text'.split()))",
     )
 

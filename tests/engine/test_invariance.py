@@ -14,6 +14,11 @@ from tests.support.tiny_models import save_tiny_model
 VOCABULARY = 24
 PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (40, 3, 17, 33, 64, 16)]
 SETTINGS = [{"temperature": 0}, {"temperature": 0.9, "top_p": 0.9, "top_k": 10, "seed": 7}]
+MODELS = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},  # a full layer, then a window
+    "qwen3_5": {},
+}
 
 
 def answers(engine, prompts=PROMPTS):
@@ -23,11 +28,11 @@ def answers(engine, prompts=PROMPTS):
     ]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3_5"])
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     # So few tokens that n-grams recur, and that random drafts are sometimes right.
-    truth = save_tiny_model(folder, request.param, vocab_size=VOCABULARY)
+    truth = save_tiny_model(folder, request.param, vocab_size=VOCABULARY, **MODELS[request.param])
     with Engine(folder, **EXACT, **QUICK, max_num_seqs=1, enable_prefix_caching=False) as engine:
         alone = answers(engine)
     for prompt, answer in zip(PROMPTS, alone[0], strict=True):
@@ -40,36 +45,42 @@ def run(model, **options):
     folder, alone = model
     with Engine(folder, **EXACT, **QUICK, **options) as engine:
         assert answers(engine) == alone
-        return engine._replica.engine.stats, engine._replica.plan
+        return engine._replica.engine.stats
 
 
 def test_in_a_batch_and_after_a_prefix_hit(model):
-    stats, plan = run(model)
-    assert (stats.prefix_hits > 0) != plan.has_recurrent_state
+    assert run(model).prefix_hits > 0
 
 
 def test_in_chunks(model):
     run(model, max_num_batched_tokens=7)
 
 
-def test_after_preemption(model, monkeypatch):
+@pytest.fixture
+def eight_blocks(monkeypatch):
     fit = assemble.fit_capacity
-    monkeypatch.setattr(assemble, "fit_capacity", lambda *a: replace(fit(*a), blocks=8))
-    stats, _ = run(model, max_model_len=128)
+
+    def shrunk(*arguments):
+        capacity = fit(*arguments)
+        return replace(capacity, cache=capacity.cache | dict.fromkeys(capacity.pages, 8))
+
+    monkeypatch.setattr(assemble, "fit_capacity", shrunk)
+
+
+def test_after_preemption(model, eight_blocks):
+    stats = run(model, max_model_len=128)
     assert stats.preemptions > 0
 
 
-def test_after_preemption_with_drafts_accepted(model, monkeypatch):
+def test_after_preemption_with_drafts_accepted(model, eight_blocks):
     """The recomputation takes several chunks, which must hand on the state whichever slot was current before."""
-    fit = assemble.fit_capacity
-    monkeypatch.setattr(assemble, "fit_capacity", lambda *a: replace(fit(*a), blocks=8))
-    stats, _ = run(model, max_model_len=128, max_num_batched_tokens=16, speculative_config={"model": model[0]})
+    stats = run(model, max_model_len=128, max_num_batched_tokens=16, speculative_config={"model": model[0]})
     assert stats.preemptions > 0 < stats.accepted_tokens
 
 
-def test_when_the_host_runs_a_step_ahead(model, monkeypatch):
+def test_when_the_host_runs_a_step_ahead(model, eight_blocks, monkeypatch):
     monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
-    run(model, max_num_batched_tokens=32)
+    assert run(model, max_model_len=128, max_num_batched_tokens=32).preemptions > 0
 
 
 def test_in_micro_batches(model):
@@ -90,7 +101,7 @@ def test_with_speculation(model, method, ranks):
         with pytest.raises(QuantServeError, match="holds none"):
             run(model, speculative_config=config)
         return
-    stats, _ = run(model, speculative_config=config, max_num_batched_tokens=32, **layout(ranks, ranks))
+    stats = run(model, speculative_config=config, max_num_batched_tokens=32, **layout(ranks, ranks))
     assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 

@@ -1,223 +1,212 @@
-"""The scheduler against simulated ranks, whose answers are right only if every cached slot is."""
+"""The scheduler and the cache manager, over simulated ranks whose answers are right only if every cache entry is."""
 
 import random
-from collections import deque
+from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantserve.engine.blocks import BLOCK_SIZE, blocks_for
-from quantserve.engine.core import EngineCore
-from quantserve.engine.messages import EngineStats, Image, Request
-from quantserve.engine.scheduler import Scheduler
-from quantserve.engine.speculation import Speculator, StepCosts
-from quantserve.engine.step import Capacity, StepResult
-from quantserve.options import Speculation
-from quantserve.sampling import Sampling
+from quantserve.engine import scheduler
+from quantserve.engine.cache import recurrent
+from quantserve.errors import InvalidRequest
+from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
+from quantserve.plan.capacity import window_blocks
+from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, true_answer
 
-LONGEST = 96
+LONGEST = 128
 STOP = 6
 
 
-def next_token(context):
-    return hash(tuple(context)) % 7
+def noise(length, seed):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def true_answer(prompt, sampling):
-    tokens = list(prompt)
-    while len(tokens) < min(len(prompt) + sampling.max_tokens, LONGEST):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in sampling.stop_token_ids:
-            break
-    return tokens[len(prompt) :]
+@st.composite
+def setups(draw):
+    """Any mix of the three kinds of cache, down to the smallest that can serve a request."""
+    mode = draw(st.sampled_from(MODES))
+    drafts = DRAFTS if mode in ("ngram", "draft_model") else 0
+    window = draw(st.sampled_from([1, 7, 16, 17, 32, 47]))
+    least = {FULL: blocks_for(LONGEST), CacheKind(window): window_blocks(window, drafts), RECURRENT: drafts + 1}
+    kinds = draw(st.lists(st.sampled_from(list(least)), min_size=1, unique=True))
+    return {
+        "mode": mode,
+        "cache": {kind: least[kind] + draw(st.integers(0, 14)) for kind in kinds},
+        "requests": draw(st.integers(1, 6)),
+        "step_tokens": draw(st.integers(1, 48)),
+        "prefix_caching": draw(st.sampled_from([True, True, False])),
+        "longest": LONGEST,
+    }
 
 
-class Pages:
-    """A slot remembers the whole prefix that it was computed from, as keys and values do."""
-
-    def __init__(self):
-        self.slots = {}
-
-    def extend(self, blocks, start, tokens):
-        def slot(position):
-            return blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
-
-        context = self.slots[slot(start - 1)] if start else ()
-        assert len(context) == start
-        assert all(self.slots[slot(position)] == context[: position + 1] for position in range(start))
-        for position, token in enumerate(tokens, start):
-            context = self.slots[slot(position)] = (*context, token)
-        return context
-
-
-class SimulatedRanks:
-    def __init__(self, capacity):
-        self.capacity = capacity
-        self.pages, self.draft_pages = Pages(), Pages()
-        self.last_samples = {}
-        self.results = deque()
-        self.steps = []
-        self.luck = random.Random(0)
-
-    def submit(self, step):
-        assert sum(work.rows for work in step) <= self.capacity.step_tokens
-        assert len({work.seat for work in step}) == len(step) <= self.capacity.seats
-        self.steps.append([work.rows for work in step])
-        sampled = []
-        for work in step:
-            context = self.pages.extend(work.blocks, work.start, work.tokens or [self.last_samples[work.seat]])
-            sampled += [next_token(context[: len(context) - back]) for back in reversed(range(work.samples))]
-            if work.samples:
-                self.last_samples[work.seat] = sampled[-1]
-        self.results.append(StepResult(sampled))
-
-    def result(self):
-        return self.results.popleft()
-
-    def call(self, method, works, length):
-        drafts = []
-        for work in works:
-            context = self.draft_pages.extend(work.blocks, work.start, work.tokens)
-            guess = [*context]
-            for _ in range(length):
-                guess.append(next_token(guess) if self.luck.random() < 0.7 else 0)
-            self.draft_pages.extend(work.blocks, len(context), guess[len(context) : -1])
-            drafts.append(guess[len(context) :])
-        return [drafts]
-
-
-def make_core(mode="plain", *, blocks=64, seats=8, step_tokens=64, prefix_caching=True):
-    capacity = Capacity(blocks, seats, seats, step_tokens, LONGEST, 3)
-    stats, ranks = EngineStats(BLOCK_SIZE, blocks), SimulatedRanks(capacity)
-    stages = 3 if mode == "pipeline" else 1
-    scheduler = Scheduler(capacity, stats, prefix_caching=prefix_caching, stages=stages, runs_ahead=mode == "ahead")
-    speculator = None
-    if mode in ("ngram", "draft_model"):
-        costs = StepCosts([1, 64], [1.0, 1.0], [0.0, 0.0])
-        speculator = Speculator(Speculation(mode, 3, prompt_lookup_min=1), ranks, scheduler, stats, costs)
-    return EngineCore(ranks, scheduler, stats, stages + (mode == "ahead"), speculator)
-
-
-OUTPUTS = {}
-
-
-def publish(outputs):
-    for output in outputs:
-        OUTPUTS[output.request_id].append(output)
-
-
-class Client:
-    def __init__(self, core, prompt, max_tokens, stops=(), images=()):
-        self.outputs = []
-        sampling = Sampling(max_tokens, stop_token_ids=frozenset(stops))
-        self.request = Request(prompt=prompt, sampling=sampling, images=images)
-        OUTPUTS[self.request.id] = self.outputs
-        core.add(self.request)
-
-    @property
-    def tokens(self):
-        return [token for output in self.outputs for token in output.token_ids]
-
-    @property
-    def finished(self):
-        return bool(self.outputs and self.outputs[-1].finish_reason)
-
-
-def drain(core):
-    for _ in range(20_000):
-        if not core.busy:
-            return
-        core.turn(publish)
-    raise AssertionError("the engine is stuck")
+def impatient():
+    """Constants so small that short runs meet them."""
+    return patch.multiple(scheduler, GRACE_STEPS=2, MOST_TIMES_OUTRANKED=2)
 
 
 ARRIVALS = st.tuples(
     st.integers(0, 1),  # which of two prefixes the prompt repeats
-    st.integers(1, 70),
-    st.integers(0, 60),
+    st.integers(1, 110),
+    st.integers(0, 70),
     st.booleans(),
+    st.sampled_from([0, 0, 0, -1, 1]),
     st.integers(0, 6),  # turns until the next arrival
     st.none() | st.integers(0, 20),  # which earlier request then leaves
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(
-    st.sampled_from(["plain", "ahead", "pipeline", "ngram", "draft_model"]),
-    st.integers(blocks_for(LONGEST), 20),
-    st.integers(1, 6),
-    st.integers(1, 48),
-    st.booleans(),
-    st.lists(ARRIVALS, min_size=1, max_size=12),
-)
-def test_every_answer_is_right_and_nothing_leaks(mode, blocks, seats, step_tokens, prefix_caching, arrivals):
-    core = make_core(mode, blocks=blocks, seats=seats, step_tokens=step_tokens, prefix_caching=prefix_caching)
-    clients, left = [], set()
-    for family, length, max_tokens, stops, turns, leaver in arrivals:
-        prompt = random.Random(family).choices(range(7), k=length)
-        clients.append(Client(core, prompt, max_tokens, [STOP] * stops))
-        for _ in range(turns):
-            core.turn(publish)
-            held = {block for sequence in core.scheduler.running for block in sequence.blocks}
-            assert len(held) + core.scheduler.pool.available == blocks
-        if leaver is not None and leaver < len(clients):
-            core.cancel(clients[leaver].request.id)
-            left.add(clients[leaver])
-    drain(core)
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(setups(), st.lists(ARRIVALS, min_size=1, max_size=12))
+def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arrivals):
+    simulation, clients, left = Simulation(**setup), [], set()
+    with impatient(), patch.object(recurrent, "CHECKPOINT_TOKENS", 32):
+        for family, length, max_tokens, stops, priority, turns, leaver in arrivals:
+            clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, priority=priority))
+            simulation.turn(turns)
+            if leaver is not None and leaver < len(clients):
+                simulation.core.cancel(clients[leaver].request.id)
+                left.add(leaver)
+        simulation.drain()
 
-    for client in clients:
-        truth = true_answer(client.request.prompt, client.request.sampling)
-        assert client.tokens == (truth[: len(client.tokens)] if client in left else truth)
-        assert client.finished or client in left
-    assert (core.stats.used_blocks, core.stats.running, core.stats.waiting) == (0, 0, 0)
+    for number, client in enumerate(clients):
+        if number in left:
+            assert client.tokens == true_answer(client.request, LONGEST)[: len(client.tokens)]
+        else:
+            assert simulation.is_right(client)
+    stats = simulation.stats
+    assert (stats.used_blocks, stats.running, stats.waiting) == (0, 0, 0)
+    assert not simulation.ranks.requests.running
+    sent = [new.id for step in simulation.ranks.steps for new in step.new_requests]
+    assert sorted(sent) == sorted(id for step in simulation.ranks.steps for id in step.ended_requests)
+    assert len(set(sent)) == len(sent)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(["plain", "ahead", "pipeline", "ngram"]), st.integers(1, 60), st.integers(0, 1000))
-def test_a_large_request_is_not_starved_by_endless_small_ones(mode, length, seed):
-    core, luck = make_core(mode, blocks=blocks_for(LONGEST), step_tokens=16), random.Random(seed)
-    for _ in range(3):
-        Client(core, luck.choices(range(7), k=10), 20)
-    large = Client(core, luck.choices(range(7), k=length), LONGEST)
-    for _ in range(8 * LONGEST):
-        Client(core, luck.choices(range(7), k=5), 20)
-        core.turn(publish)
-        if large.finished:
-            break
-    assert large.tokens == true_answer(large.request.prompt, large.request.sampling)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(setups(), st.integers(1, 120), st.sampled_from([0, -1]), st.integers(0, 1000))
+def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, their_priority, seed):
+    simulation, luck = Simulation(**setup), random.Random(seed)
+
+    def crowd():
+        while len(simulation.scheduler.waiting) < 4:
+            prompt = noise(luck.randint(1, 12), luck.random())
+            simulation.send(prompt, luck.randint(1, 20), priority=their_priority)
+
+    with impatient():
+        for _ in range(5):
+            crowd()
+            simulation.turn()
+        large = simulation.send(noise(length, seed), LONGEST)
+        for _ in range(24 * LONGEST):
+            crowd()
+            simulation.turn()
+            if large.finished:
+                break
+    assert simulation.is_right(large)
 
 
 def test_streams_get_a_token_in_every_step_of_a_long_prefill():
-    core = make_core(step_tokens=11)
-    stream = Client(core, [1], 40)
-    core.turn(publish)
-    Client(core, [2] * 90, 1)
-    for _ in range(9):
-        core.turn(publish)
-    assert core.ranks.steps[1:] == [[1, 10]] * 9
+    simulation = Simulation(step_tokens=11)
+    stream = simulation.send([1], 40)
+    simulation.turn()
+    simulation.send([2] * 90, 1)
+    simulation.turn(9)
+    assert simulation.rows()[1:] == [[1, 10]] * 9
     assert len(stream.tokens) == 10
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_short_prompt_passes_a_long_prefill(mode):
+    simulation = Simulation(mode, cache={FULL: 200}, step_tokens=32, longest=3000)
+    long = simulation.send(noise(2000, 0), 1)
+    simulation.turn(3)
+    short = simulation.send([1, 2, 3], 1)
+    simulation.turn(4)
+    assert simulation.is_right(short) and not long.tokens
+
+
+def test_a_prompt_that_is_mostly_cached_counts_as_short():
+    simulation = Simulation(cache={FULL: 200}, step_tokens=32, longest=3000)
+    simulation.send(noise(1000, 0), 1)
+    simulation.drain()
+    simulation.send(noise(900, 1), 1)
+    simulation.turn()
+    next_turn = simulation.send(noise(1005, 0), 1)
+    simulation.turn()
+    assert simulation.is_right(next_turn)
+
+
+def test_equal_prompts_are_read_one_after_another():
+    simulation = Simulation(step_tokens=32)
+    for seed in range(3):
+        simulation.send(noise(64, seed), 1)
+    simulation.drain()
+    assert simulation.rows() == [[32]] * 6
+
+
+def test_a_prompt_that_cannot_be_admitted_holds_nobody_back_until_it_can():
+    simulation = Simulation(cache={FULL: 64}, longest=1024)
+    stream = simulation.send(noise(100, 0), 200)
+    simulation.turn(3)
+    large = simulation.send(noise(1000, 1), 1)
+    for seed in range(90):
+        small = simulation.send(noise(3, seed), 2)
+        simulation.turn(2)
+        assert simulation.is_right(small)
+    endless = simulation.send(noise(40, 2), 900)
+    while not stream.finished:
+        simulation.turn()
+    assert not large.tokens and not simulation.stats.preemptions
+
+    simulation.turn(scheduler.GRACE_STEPS + 17)
+    assert simulation.is_right(large) and simulation.stats.preemptions == 1
+    simulation.drain()
+    assert simulation.is_right(endless)
+
+
+@pytest.mark.parametrize(("uses_priority", "order"), [(True, [3, 1, 4, 0, 2]), (False, [0, 1, 2, 3, 4])])
+def test_a_lower_priority_goes_first_and_arrival_breaks_ties(uses_priority, order):
+    simulation = Simulation(requests=1, uses_priority=uses_priority)
+    arrivals = [(5, 9), (0, 30), (5, 2), (-3, 50), (0, 3)]
+    sent = [simulation.send(noise(length, length), 2, priority=priority).request for priority, length in arrivals]
+    simulation.drain()
+    assert [sent.index(request) for request in simulation.finished] == order
+
+
+def test_the_least_urgent_is_preempted_though_it_came_first():
+    simulation = Simulation(cache={FULL: 6})
+    batch = simulation.send(noise(30, 0), 60, priority=1)
+    simulation.turn()
+    urgent = simulation.send(noise(30, 1), 60)
+    simulation.turn(60)
+    assert simulation.stats.preemptions == 1 and simulation.is_right(urgent) and not batch.finished
+
+
+def test_a_backlog_of_low_priority_gets_a_small_share():
+    simulation = Simulation(requests=1)
+    for _ in range(50):
+        simulation.send([1], 1, priority=1)
+    for _ in range(3 * scheduler.MOST_TIMES_OUTRANKED + 10):
+        simulation.send([2], 1)
+        simulation.turn()
+    assert sum(request.priority for request in simulation.finished) == 3
+
+
 def test_pipeline_stages_get_different_micro_batches():
-    core = make_core("pipeline")
+    simulation = Simulation("pipeline")
     for first in range(6):
-        Client(core, [first], 5)
-    core.turn(publish)
-    assert core.ranks.steps == [[1, 1]] * 3
+        simulation.send([first], 5)
+    simulation.turn()
+    assert simulation.rows() == [[1, 1]] * 3
 
 
-def test_equal_prompts_share_blocks_from_their_first_step():
-    core = make_core()
-    first, second = Client(core, [3] * 40, 2), Client(core, [3] * 40, 2)
-    drain(core)
-    assert core.ranks.steps[0] == [40, 8]
-    assert [client.outputs[0].cached_tokens for client in (first, second)] == [0, 32]
+def test_a_grammar_that_fails_spoils_no_block_that_another_shares():
+    class Broken:
+        def allowed(self):
+            raise InvalidRequest("too complex")
 
-
-def test_the_prefix_cache_tells_images_apart():
-    core, hits = make_core(), []
-    for digest in (b"cat", b"dog", b"cat"):
-        client = Client(core, [3] * 50, 1, images=[Image(start=20, length=16, grid=(4, 4), digest=digest, pixels=None)])
-        drain(core)
-        hits.append(client.outputs[0].cached_tokens)
-    assert hits == [0, 16, 48]
+    simulation = Simulation()
+    failing, sibling = simulation.send([3] * 40, 2, constraint=Broken()), simulation.send([3] * 40, 2)
+    simulation.drain()
+    assert isinstance(failing.error, InvalidRequest)
+    assert simulation.is_right(sibling) and sibling.cached_tokens == 32

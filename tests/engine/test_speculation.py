@@ -1,6 +1,7 @@
 import pytest
 
-from quantserve.engine.speculation import Pacer, StepCosts, look_up
+from quantserve.engine.ngram import look_up
+from quantserve.engine.pacer import Pacer, StepCosts
 from quantserve.replica.assemble import timed_rows
 
 # One row is bound by memory, and from eight on each row costs its share of arithmetic.
@@ -18,7 +19,7 @@ COSTS = StepCosts([1, 4, 8, 32], [0.040, 0.044, 0.060, 0.230], [0.004, 0.005, 0.
     ],
 )
 def test_look_up_prefers_the_longest_match(tokens, drafts):
-    assert look_up(tokens, 2, 4, 3) == drafts
+    assert look_up(tokens, shortest=2, longest=4, count=3) == drafts
 
 
 def test_it_drafts_for_one_stream_and_not_for_sixteen():
@@ -38,6 +39,6 @@ def test_it_backs_off_when_drafts_are_rejected_and_later_tries_again():
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("drafts", [1, 2, 4])
-def test_a_replica_with_one_seat_learns_that_rows_are_nearly_free(device, drafts):
+def test_a_replica_with_one_request_learns_that_rows_are_nearly_free(device, drafts):
     rows = timed_rows(device, drafts + 1)
     assert Pacer(StepCosts(rows, [0.04] * len(rows), [0.002] * len(rows)), drafts).length(1, 1) == drafts

@@ -11,7 +11,8 @@ from quantserve_kernels.cuda import TritonOps, vendor
 from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.reference.ops import ReferenceOps
 from tests.support.gpu_inputs import SCHEMES
-from tests.support.gpu_model import Streams, llama_config, random_llama
+from tests.support.gpu_model import llama_config, random_llama
+from tests.support.streams import Streams
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 ON_GPU = torch.cuda.is_available()
@@ -124,9 +125,9 @@ def test_graphs_decode_exactly_as_eager_steps_do(ops, name):
     ops.prepare(16)
     answers = []
     for graphs in False, True:
-        streams = Streams(model, ops, 4, 320, graphs=graphs)
-        for seat in range(4):
-            streams.launch([seat], 0, tokens=range(seat, seat + 250))()
+        streams = Streams(model, ops, 4, 320, vocab_size=1000, graphs=graphs)
+        for index in range(4):
+            streams.launch([index], 0, tokens=range(index, index + 250))()
         answers.append([streams.launch(range(4 if at < 280 else 2), at)().tokens for at in range(250, 300)])
     assert answers[0] == answers[1]
     assert min(map(min, answers[0])) >= 0 and len({tokens[0] for tokens in answers[0]}) > 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -10,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from quantserve.collectives import Group
-from quantserve.engine.forward import Forward
-from quantserve.engine.step import Capacity, Work
+from quantserve.engine.step import Chunk, StateSlots
+from quantserve.models.describe.caches import FULL, RECURRENT
 from quantserve.options import make_options
 from quantserve.plan import make_plan
+from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
-from quantserve.sampling import Sampling
+from quantserve.runner.forward import Forward
+from quantserve.runner.rows import Rows
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import Gpu
 from tests.support.gpu_inputs import SCHEMES
@@ -97,9 +100,13 @@ class TracingOps(TritonOps):
 
 def decode(model, ops, **settings):
     """Steps that differ in all that a graph's inputs can. Returns the kernels that were launched."""
-    forward = Forward(model, ops, Capacity(100, 4, 4, 16, 400), graphs=True, **settings)
-    for seats, position in (3, 0), (4, 17), (3, 390):
-        forward.run([Work(seat, [position], position, list(range(25)), Sampling(1), 1) for seat in range(seats)])
+    cache = {FULL: 100, RECURRENT: 4}
+    capacity = Capacity(cache=cache, max_requests=4, step_chunks=4, step_tokens=16, max_model_len=400)
+    forward = Forward(model, ops, capacity, {FULL: np.arange(100).reshape(4, 25)}, graphs=True, **settings)
+    for streams, position in (3, 0), (4, 17), (3, 390):
+        chunks = [Chunk(index, position, position + 1, [], 1) for index in range(streams)]
+        states = [StateSlots(index, {0: index}) for index in range(streams)]
+        forward.prepare(Rows.of(chunks, [position] * streams, states)).run()
     assert ops.replays == 3
     return {what for what, _ in ops.gpu.calls if isinstance(what, str)}
 
@@ -119,7 +126,7 @@ def test_so_can_a_recurrent_model_and_its_mtp_head(tmp_path):
     settings = {"language_model_only": True, "kv_cache_dtype": "fp8", "speculative_config": {"method": "mtp"}}
     ops = TracingOps()
     model = load_model(make_plan(make_options(str(tmp_path), **settings)), 0, ops, Group())
-    assert {"_causal_conv", "_gated_delta", "_attend"} <= decode(model, ops, recurrent=True)
+    assert {"_causal_conv", "_gated_delta", "_attend"} <= decode(model, ops)
     ops.replays = 0
     assert "_attend" in decode(model.mtp, ops, takes_hidden=True)
 

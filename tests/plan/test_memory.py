@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from quantserve.plan.memory import kv_bytes_per_token
 from quantserve_kernels.cpu.ops import NativeOps
 from tests.support.checkpoints import encode, random_llama, save
 from tests.support.encoders import FORMATS
@@ -31,4 +30,4 @@ def test_floats_are_planned_in_the_type_that_is_served_and_not_the_stored_one(ll
     save(tmp_path, config, {name: tensor.to(stored) for name, tensor in llama.state_dict().items()})
     plan = plan_for(tmp_path, **options)
     assert plan.ranks[0].weight_bytes == pytest.approx(size * llama.num_parameters(), rel=0.01)
-    assert kv_bytes_per_token(plan, 1) == size
+    assert plan.cache_value_bytes == size

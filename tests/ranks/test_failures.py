@@ -52,9 +52,9 @@ def flags(tmp_path_factory):
 @pytest.mark.parametrize(("blow", "message"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "has been silent")])
 def test_a_lost_rank_fails_requests_within_ten_seconds(blow, message):
     with Engine(TINY / "base", device="cpu", **QUICK, **layout(2, 1)) as engine:
-        engine.score([1, 2])
-        name = engine._replica.engine._core.ranks._names[1]
-        victim = psutil.Process(int(name.split()[3]))
+        if blow == signal.SIGKILL:  # the other is frozen before its first step
+            engine.score([1, 2])
+        victim = psutil.Process(engine._replica.engine._core.ranks._peers[1].hello.process)
         victim.send_signal(blow)
         began = time.monotonic()
         try:

@@ -9,13 +9,13 @@ import transformers as tf
 
 from quantserve import Engine
 from quantserve.checkpoint import side_files
-from quantserve.engine.forward import Forward
 from quantserve.errors import VerificationError
 from quantserve.options import make_options
 from quantserve.ranks import start
 from quantserve.ranks.launcher import ProcessLauncher
 from quantserve.replica import assemble
 from quantserve.replica.replica import Replica
+from quantserve.runner.runner import Runner
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.weight import QuantWeight
 from tests.support import encoders
@@ -114,14 +114,9 @@ def test_a_fault_in_recorded_steps_alone_fails(monkeypatch):
 
 
 def test_a_token_lost_between_steps_fails(monkeypatch):
-    run = Forward.run
     monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
     assert outcomes(TINY / "ct-w4a16")["reference"] == "passed"
-    monkeypatch.setattr(
-        Forward,
-        "run",
-        lambda self, works, last=None, **rest: run(self, works, last if last is None else 0 * last, **rest),
-    )
+    monkeypatch.setattr(Runner, "_keep_samples", lambda *_: None)
     assert outcomes(TINY / "ct-w4a16")["reference"] == "failed"
 
 

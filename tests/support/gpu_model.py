@@ -1,19 +1,14 @@
-"""A Llama of any size with random weights made on the device, and the engine's own runner over it."""
+"""A Llama of any size with random weights made on the device."""
 
 import tempfile
 
 import torch
 
 from quantserve.collectives import Group
-from quantserve.engine.blocks import blocks_for
-from quantserve.engine.forward import Forward
-from quantserve.engine.runner import Runner
-from quantserve.engine.step import Capacity, Work
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.model import LanguageModel
 from quantserve.options import make_options
 from quantserve.plan import make_plan
-from quantserve.sampling import Sampling
 from tests.support.checkpoints import write_sparse
 from tests.support.gpu_inputs import random_weight
 
@@ -80,23 +75,3 @@ def random_llama(config, ops, scheme):
         plan.raise_problems()
         loader = RandomLoader(plan.checkpoint, ops, scheme)
         return LanguageModel(plan.ranks[0].spec, loader, plan.max_model_len, may_round_head=False)
-
-
-class Streams:
-    """Greedy sequences that decode side by side, each in its own blocks."""
-
-    def __init__(self, model, ops, seats, longest, *, graphs):
-        self._blocks_each = blocks_for(longest)
-        capacity = Capacity(seats * self._blocks_each, seats, seats, max(seats, longest), longest)
-        forward = Forward(model, ops, capacity, graphs=graphs)
-        self._runner = Runner(forward, ops, Group(), seats, first=True, last=True, runs_ahead=True)
-
-    def launch(self, seats, position, tokens=()):
-        """Without tokens, each seat goes on from its last sample. Returns a function that waits for the step."""
-        each, greedy = self._blocks_each, Sampling(1, temperature=0)
-        return self._runner.launch(
-            [
-                Work(seat, list(tokens), position, list(range(seat * each, (seat + 1) * each)), greedy, 1)
-                for seat in seats
-            ]
-        )

@@ -85,3 +85,14 @@ class InvalidRequest(QuantServeError):
 
 class GenerationError(QuantServeError):
     """One request failed; the engine goes on."""
+
+
+class NonFiniteLogits(GenerationError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits were not finite, so nothing was sampled. If it runs in float16, use "
+            "--dtype bfloat16; otherwise check the checkpoint with `quantserve verify`."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()

@@ -110,6 +110,9 @@ class EngineOptions:
     max_num_batched_tokens: int | None = option(
         None, "The most tokens in one step. Default: 2048 on a GPU, 256 on a CPU.", minimum=1
     )
+    scheduling_policy: str = option(
+        "priority", "Whether a request's priority counts, or only its arrival (fcfs).", choices=("priority", "fcfs")
+    )
     gpu_memory_utilization: float = option(0.9, "The share of each GPU's memory to use.", minimum=0.01, maximum=1)
     kv_cache_memory_bytes: int | None = option(None, "Each rank's KV cache, such as 4Gi.", minimum=1, parse=parse_size)
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")

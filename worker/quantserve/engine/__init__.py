@@ -1,1 +1,1 @@
-"""Continuous batching: the scheduler and its loop, which need no torch, and the runner on each rank."""
+"""The leader: continuous batching, the KV cache's bookkeeping and speculation. No torch."""

@@ -1,123 +1,168 @@
-"""One turn of the engine: schedule steps, hand them to the ranks, and deliver what comes back."""
+"""One turn of the engine: schedule steps, hand them to the ranks, and take in what comes back."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
+from typing import NamedTuple
 
-from quantserve.engine.constraints import Constraint
+from quantserve.engine.constraints import Constraint, masks_along
 from quantserve.engine.messages import EngineStats, Outbox, Output, Request
-from quantserve.engine.scheduler import Scheduler, Step
-from quantserve.engine.sequence import NonFiniteLogits, Sequence
+from quantserve.engine.ranks import Ranks
+from quantserve.engine.scheduler import Scheduler
+from quantserve.engine.sequence import Sequence
 from quantserve.engine.speculation import Speculator
-from quantserve.engine.step import Ranks, StepResult, Work
-from quantserve.errors import QuantServeError
+from quantserve.engine.step import Step, StepResult
+from quantserve.engine.step_writer import StepWriter
+from quantserve.errors import NonFiniteLogits, QuantServeError
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    sequences: list[Sequence]  # of its chunks
 
 
 class EngineCore:
     """Single-threaded. `depth` is how many steps may be in flight."""
 
     def __init__(
-        self, ranks: Ranks, scheduler: Scheduler, stats: EngineStats, depth: int, speculator: Speculator | None = None
+        self,
+        ranks: Ranks,
+        scheduler: Scheduler,
+        stats: EngineStats,
+        *,
+        depth: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
         self.ranks = ranks
         self.scheduler = scheduler
         self.stats = stats
+        self.max_model_len = scheduler.capacity.max_model_len
         self._depth = depth
         self._speculator = speculator
-        self._sequences: dict[int, Sequence] = {}
+        self._cache = scheduler.cache
+        self._writer = StepWriter(scheduler.cache)
+        self._sequences: dict[int, Sequence] = {}  # by request id
+        self._in_flight: deque[_InFlight] = deque()
         self._outputs: list[Output] = []
-        self.max_model_len = scheduler.capacity.max_model_len
-        self._in_flight: deque[Step] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._in_flight)
+        return bool(self._sequences or self._in_flight or self._outputs or self._writer.owes_step)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        sequence = self._sequences[request.id] = Sequence(request, self.max_model_len, constraint)
-        self.scheduler.waiting.append(sequence)
+        sequence = Sequence(request, self.max_model_len, constraint)
+        self._sequences[request.id] = sequence
+        self.scheduler.add(sequence)
         self._count()
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
+            sequence.ended = True
             self.scheduler.remove(sequence)
+            self._writer.forget(sequence)
             self._count()
 
-    def flush(self, publish: Outbox) -> None:
-        outputs, self._outputs = self._outputs, []
-        publish(outputs)
-
     def turn(self, publish: Outbox) -> None:
+        """Submit what can be, and take in the oldest step's result.
+
+        The last turn's outputs are published only once the ranks have their next step. The server then makes text of
+        them while the kernels run, instead of taking the interpreter lock from the scheduler.
+        """
         began = time.perf_counter()
-        while len(self._in_flight) < self._depth and (step := self.scheduler.schedule()):
-            if self._speculator is not None:
-                self._speculator.add_drafts(step)
-            for sequence, work in step:
-                if work.samples and sequence.constraint is not None:
-                    self._add_masks(sequence, work)
-            self.ranks.submit([work for _, work in step])
-            self._in_flight.append(step)
+        if self._speculator is not None:  # drafting may take long
+            self.flush(publish)
+        while len(self._in_flight) < self._depth and (rows := self.scheduler.schedule()):
+            self._submit(rows)
+        if not self._in_flight and self._writer.owes_step:
+            self._submit({})
         self._count()
-        if self._in_flight:
-            self._deliver(self._in_flight.popleft(), self.ranks.result())
+        self.flush(publish)
+        if not self._in_flight:
+            return
+
+        step, sequences = self._in_flight.popleft()
+        self._take_in(step, sequences, self.ranks.result())
+        if sequences:
             self.stats.steps += 1
             self.stats.step_seconds += time.perf_counter() - began
-        self.flush(publish)
+        elif not self._sequences:
+            self._cache.audit(running=[])
 
-    def _add_masks(self, sequence: Sequence, work: Work) -> None:
-        """Walk the grammar along the drafts, and drop them from the first one that it forbids."""
-        constraint = sequence.constraint
-        assert constraint is not None
-        try:
-            masks = [constraint.allowed()]
-            for draft in work.tokens[len(work.tokens) - work.samples + 1 :]:
-                if not masks[-1][draft // 8] >> draft % 8 & 1 or draft in work.sampling.stop_token_ids:
-                    break
-                constraint.advance(draft)
-                masks.append(constraint.allowed())
-            if len(masks) > 1:
-                constraint.rollback(len(masks) - 1)
-        except QuantServeError as error:
-            self._end(sequence.request, Output(sequence.request.id, error=error))
-            return
-        if dropped := work.samples - len(masks):
-            del work.tokens[-dropped:]
-            work.samples -= dropped
-            sequence.scheduled -= dropped
-        work.masks = masks
+    def flush(self, publish: Outbox) -> None:
+        if self._outputs:
+            outputs = self._outputs
+            self._outputs = []
+            publish(outputs)
 
-    def _deliver(self, step: Step, result: StepResult) -> None:
+    def _submit(self, rows: dict[Sequence, int]) -> None:
+        drafts = {}
+        if self._speculator is not None:
+            drafts = self._speculator.propose(rows, self._writer)
+        masks, errors = self._follow_constraints(rows, drafts)
+        step = self._writer.write(rows, drafts, masks)
+        self.ranks.submit(step)
+        self._in_flight.append(_InFlight(step, list(rows)))
+        # They stayed in the step, because other sequences may already share the blocks that it fills for them.
+        for sequence, error in errors.items():
+            self._fail(sequence, error)
+
+    def _follow_constraints(
+        self, rows: dict[Sequence, int], drafts: dict[Sequence, list[int]]
+    ) -> tuple[dict[int, list[bytes]], dict[Sequence, QuantServeError]]:
+        """The masks of the rows that will be sampled. Drafts are cut off at the first that a grammar forbids."""
+        masks = {}
+        errors = {}
+        for sequence, count in rows.items():
+            if sequence.constraint is None or sequence.scheduled + count < len(sequence.tokens):
+                continue
+            own_drafts = drafts.get(sequence, [])
+            try:
+                found = masks_along(sequence.constraint, own_drafts, sequence.request.sampling.stop_token_ids)
+            except QuantServeError as error:
+                errors[sequence] = error
+                continue
+            masks[sequence.index] = found
+            del own_drafts[len(found) - 1 :]
+        return masks, errors
+
+    def _take_in(self, step: Step, sequences: list[Sequence], result: StepResult) -> None:
         self.stats.kernel_seconds += result.kernel_seconds
         row = 0
-        for index, (sequence, work) in enumerate(step):
-            sampled = result.tokens[row : row + work.samples]
-            row += work.samples
+        for sequence, chunk in zip(sequences, step.chunks, strict=True):
+            samples = chunk.samples
+            sampled = result.tokens[row : row + samples]
+            row += samples
             sequence.steps_in_flight -= 1
-            sequence.samples_in_flight -= work.samples > 0
+            if samples:
+                sequence.samples_in_flight -= 1
             if sequence.ended:
                 continue
             try:
-                output = sequence.absorb(work, sampled, result, index)
+                output = sequence.append_tokens(chunk, sampled, result)
             except QuantServeError as error:
-                self.stats.nonfinite_logits += isinstance(error, NonFiniteLogits)
-                self._end(sequence.request, Output(sequence.request.id, error=error))
+                self._fail(sequence, error)
                 continue
             if output is None:
                 continue
-            if work.samples > 1 and self._speculator is not None:
-                self._speculator.judge(work.samples - 1, len(output.token_ids) - 1)
+            if samples > 1:
+                self._judge_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
             if output.finish_reason:
-                self._end(sequence.request, output)
-            else:
-                self._outputs.append(output)
+                self.cancel(output.request_id)
+            self._outputs.append(output)
 
-    def _end(self, request: Request, output: Output) -> None:
-        # Freed first, so that whoever sees the last output also sees the counts without it.
-        self.cancel(request.id)
-        self._outputs.append(output)
+    def _judge_drafts(self, sequence: Sequence, *, drafted: int, accepted: int) -> None:
+        assert self._speculator is not None
+        self._speculator.judge(drafted, accepted)
+        self._cache.accept_drafts(sequence, accepted)
+
+    def _fail(self, sequence: Sequence, error: QuantServeError) -> None:
+        if isinstance(error, NonFiniteLogits):
+            self.stats.nonfinite_logits += 1
+        self.cancel(sequence.request.id)
+        self._outputs.append(Output(sequence.request.id, error=error))
 
     def _count(self) -> None:
-        stats, scheduler = self.stats, self.scheduler
-        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
-        stats.used_blocks = scheduler.pool.total - scheduler.pool.available
+        self.stats.running = len(self.scheduler.running)
+        self.stats.waiting = len(self.scheduler.waiting)
+        self.stats.used_blocks = self._cache.used_blocks

@@ -1,122 +1,251 @@
-"""Decides which rows each step computes: admission, chunking, prefix hits and preemption.
+"""Continuous batching with chunked prefill: which rows each step computes, and who is admitted or preempted.
 
-The oldest request always goes first, and only younger ones are preempted for it, so none starves.
+Requests are in order of priority, and then of arrival. That order decides who has a right to the cache and to a
+place in the batch. A later request may pass an earlier one, but only with what that one cannot use yet.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 import time
-from collections import deque
+from bisect import insort
+from operator import attrgetter
 
-from quantserve.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.messages import EngineStats
 from quantserve.engine.sequence import Sequence
-from quantserve.engine.step import Capacity, Work
+from quantserve.plan.capacity import Capacity
 
-Step = list[tuple[Sequence, Work]]
+FIRST_PREFILL_SHARE = 0.25  # of a step's prompt tokens, kept for the first in order while shorter prompts pass it
+GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
+MOST_TIMES_OUTRANKED = 64  # by later arrivals of a higher priority; then the oldest such request goes first
+
+_order = attrgetter("priority", "arrival")
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, stats: EngineStats, *, prefix_caching: bool, stages: int = 1, runs_ahead: bool = False
+        self,
+        capacity: Capacity,
+        cache: CacheManager,
+        stats: EngineStats,
+        *,
+        uses_priority: bool = True,
+        micro_batches: int = 1,
+        runs_ahead: bool = False,
     ) -> None:
         """With `runs_ahead`, a sequence's next step may be scheduled while its last token is still being sampled."""
         self.capacity = capacity
-        self.pool = BlockPool(capacity.blocks)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self._seats = list(reversed(range(capacity.seats)))
+        self.cache = cache
+        self.waiting: list[Sequence] = []  # both in order
+        self.running: list[Sequence] = []
+        self._free_indexes = list(reversed(range(capacity.max_requests)))
+        self._clock = itertools.count()
         self._stats = stats
-        self._prefix_caching = prefix_caching
-        self._stages = stages
+        self._uses_priority = uses_priority
+        self._micro_batches = micro_batches
         self._runs_ahead = runs_ahead
 
-    def schedule(self) -> Step:
-        step: Step = []
-        budget = self.capacity.step_tokens
-        # Each pipeline stage should have a micro-batch to work on.
-        width = -(-min(len(self.running) + len(self.waiting), self.capacity.seats) // self._stages)
-        crowded = False
-        index = 0
-        while budget and len(step) < width:
-            if index == len(self.running) and (crowded or not self._admit()):
-                break
-            sequence = self.running[index]
-            index += 1
-            rows = min(self._rows_ready(sequence), budget)
-            if not rows:
-                continue
-            while not self.reserve(sequence, sequence.scheduled + rows):
-                crowded = True
-                victim = self.running[-1]
-                if victim.steps_in_flight:
-                    return step
-                self._preempt(victim)
-                if victim is sequence:
-                    return step
-            step.append((sequence, sequence.take_rows(rows)))
-            self._remember(sequence)
-            budget -= rows
-        return step
-
-    def reserve(self, sequence: Sequence, length: int) -> bool:
-        """Give a sequence blocks for `length` positions, if they are free."""
-        if length > len(sequence.blocks) * BLOCK_SIZE:
-            blocks = self.pool.take(blocks_for(length) - len(sequence.blocks))
-            if blocks is None:
-                return False
-            sequence.blocks = sequence.blocks + blocks  # a new list: steps in flight hold the old one
-        return True
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._clock)
+        if self._uses_priority:
+            sequence.priority = sequence.request.priority
+        self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Safe with steps in flight: they reach each stage before any step that reuses the blocks."""
-        sequence.ended = True
-        if sequence.seat < 0:
+        if sequence.index < 0:
             self.waiting.remove(sequence)
         else:
             self._vacate(sequence)
 
-    def _rows_ready(self, sequence: Sequence) -> int:
-        if not sequence.samples_in_flight:
-            return len(sequence.tokens) - sequence.scheduled
-        return int(self._runs_ahead and not sequence.needs_last_token and sequence.scheduled + 1 < sequence.max_length)
+    def schedule(self) -> dict[Sequence, int]:
+        """The next step, as how many rows each sequence has in it. Decoding comes first, and prompts get the rest."""
+        # Each pipeline stage should have a micro-batch to work on.
+        active = min(len(self.running) + len(self.waiting), self.capacity.max_requests)
+        width = math.ceil(active / self._micro_batches)
+        preemptions = self._stats.preemptions
 
-    def _admit(self) -> bool:
-        if not self.waiting or not self._seats:
-            return False
-        sequence = self.waiting[0]
-        looks_up = self._prefix_caching and not sequence.must_read_prompt
-        # The last token is always computed, for its logits.
-        full_blocks = (len(sequence.tokens) - 1) // BLOCK_SIZE if looks_up else 0
-        shared = self.pool.find(map(sequence.digest, range(full_blocks)))
-        blocks = self.pool.take(blocks_for(len(sequence.tokens)) - len(shared), shared)
-        if blocks is None:
-            return False
-        self.running.append(self.waiting.popleft())
-        sequence.seat, sequence.blocks = self._seats.pop(), blocks
-        sequence.scheduled, sequence.remembered = len(shared) * BLOCK_SIZE, len(shared)
-        if not sequence.scheduled_at:
-            sequence.scheduled_at = time.monotonic()
-            sequence.cached_tokens = min(sequence.scheduled, sequence.prompt_length)
-            if looks_up:
-                self._stats.prefix_queries += len(sequence.tokens)
-                self._stats.prefix_hits += sequence.scheduled
+        may_admit = self._make_way_for_first()
+        rows, prefills = self._schedule_running(width)
+        candidates = {}
+        if may_admit and self._stats.preemptions == preemptions:
+            candidates = self._candidates()
+        if prefills or candidates:
+            self._schedule_prefills(rows, prefills, candidates, width)
+        return rows
+
+    def _schedule_running(self, width: int) -> tuple[dict[Sequence, int], list[Sequence]]:
+        """A row for each sequence that is decoding. Also returns those in prefill, which have room for a row too."""
+        rows: dict[Sequence, int] = {}
+        prefills = []
+        for sequence in self.running:  # preemption shortens it from the end
+            if not sequence.samples_in_flight:
+                ready = len(sequence.tokens) - sequence.scheduled
+            elif self._runs_ahead and not sequence.needs_last_token and sequence.scheduled + 1 < sequence.max_length:
+                ready = 1
+            else:
+                continue
+            if ready == 0 or (ready == 1 and len(rows) == width):
+                continue
+            if sequence.scheduled >= sequence.reserved and not self._reserve_next_row(sequence):
+                break
+            if ready == 1:
+                rows[sequence] = 1
+            else:
+                prefills.append(sequence)
+        return rows, prefills
+
+    def _reserve_next_row(self, sequence: Sequence) -> bool:
+        """Preempt the last in order until there is room. False if that came to the sequence itself."""
+        end = sequence.scheduled + 1
+        while self.cache.reserve(sequence, end) < end:
+            victim = self.running[-1]
+            self._preempt(victim)
+            if victim is sequence:
+                return False
         return True
 
-    def _remember(self, sequence: Sequence) -> None:
-        """Blocks can be shared as soon as they are scheduled, since a layer stores keys before it attends."""
-        if self._prefix_caching:
-            while (sequence.remembered + 1) * BLOCK_SIZE <= min(sequence.scheduled, len(sequence.tokens)):
-                self.pool.remember(sequence.blocks[sequence.remembered], sequence.digest(sequence.remembered))
-                sequence.remembered += 1
+    def _candidates(self) -> dict[Sequence, int]:
+        """The first waiting sequences that have room, each with how many running ones it must leave room to grow."""
+        candidates: dict[Sequence, int] = {}
+        growing = 0
+        too_long = math.inf
+        for sequence in self.waiting:
+            if len(candidates) == len(self._free_indexes):
+                break
+            if len(sequence.tokens) >= too_long:  # or a full cache would cost a lookup for each one in every step
+                continue
+            if self._has_room(sequence, growing):
+                candidates[sequence] = growing
+            else:
+                too_long = len(sequence.tokens)
+                growing = len(self.running)  # or the cache would fill with passers that are soon preempted
+        return candidates
+
+    def _schedule_prefills(
+        self, rows: dict[Sequence, int], prefills: list[Sequence], candidates: dict[Sequence, int], width: int
+    ) -> None:
+        """Shortest first, within a priority.
+
+        A candidate is admitted only when it gets rows, so that it hits all that was scheduled before it.
+        """
+        contenders = [*prefills, *candidates]
+        first = min(contenders, key=_order)
+        if first in candidates:
+            self._admit(first)
+        budget = self.capacity.step_tokens - len(rows)
+        first_share = min(_tokens_left(first), math.ceil(budget * FIRST_PREFILL_SHARE))
+        budget -= first_share
+        places = max(width - len(rows) - 1, 1)  # for the others
+
+        for sequence in sorted(contenders, key=lambda each: (each.priority, _tokens_left(each), each.arrival)):
+            if sequence is first:
+                budget += first_share
+            elif budget and places and self._is_running_or_admitted(sequence, candidates):
+                places -= 1
+            else:
+                continue
+            end = self.cache.reserve(sequence, min(len(sequence.tokens), sequence.scheduled + budget))
+            self.cache.share_prefill(sequence, end)
+            rows[sequence] = end - sequence.scheduled
+            budget -= rows[sequence]
+
+    def _is_running_or_admitted(self, sequence: Sequence, candidates: dict[Sequence, int]) -> bool:
+        if sequence in candidates:
+            if not self._has_room(sequence, candidates[sequence]):  # another candidate has taken it
+                return False
+            self._admit(sequence)
+        return True
+
+    def _make_way_for_first(self) -> bool:
+        """Keep the first waiting sequence from starving. Returns whether others may be admitted.
+
+        While earlier requests hold the room that it needs, others pass it freely. Once only those that passed it are
+        in its way, nobody else is admitted, and after a grace they are preempted.
+        """
+        if not self.waiting or not self._free_indexes:
+            return True
+        first = self.waiting[0]
+        if not self._has_room(first):
+            passers = [each for each in self.running if _has_passed(each, first)]
+            others = (each for each in self.running if not _has_passed(each, first))
+            if not passers or first.steps_in_flight or not self.cache.has_room_beside(first, others):
+                return True
+            first.steps_holding_queue += 1
+            if first.steps_holding_queue <= GRACE_STEPS:
+                return False
+            while not self._has_room(first):
+                self._preempt(passers.pop())
+        if first.steps_holding_queue:
+            self._admit(first)  # at once, or a shorter prompt would take its room again
+        return True
+
+    def _has_room(self, sequence: Sequence, growing: int = 0) -> bool:
+        # One that was preempted with a step in flight does not know all of its tokens yet.
+        return not sequence.steps_in_flight and self.cache.has_room(sequence, growing=growing)
+
+    def _admit(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_order)
+        sequence.index = self._free_indexes.pop()
+        sequence.is_announced = False
+        sequence.admitted_at = next(self._clock)
+        sequence.steps_holding_queue = 0
+        self.cache.admit(sequence)
+        if not sequence.scheduled_at:
+            self._count_first_admission(sequence)
+        self._age_outranked(sequence)
+
+    def _count_first_admission(self, sequence: Sequence) -> None:
+        sequence.scheduled_at = time.monotonic()
+        sequence.cached_tokens = min(sequence.scheduled, sequence.prompt_length)
+        if self.cache.prefix_caching and not sequence.must_read_prompt:
+            self._stats.prefix_queries += len(sequence.tokens)
+            self._stats.prefix_hits += sequence.scheduled
+
+    def _age_outranked(self, admitted: Sequence) -> None:
+        """Keep low priorities from starving. Only the oldest ages, so a backlog never turns urgent all at once."""
+        outranked = []
+        for queue in (self.waiting, self.running):
+            for sequence in reversed(queue):
+                if sequence.priority <= admitted.priority:
+                    break
+                is_decoding = sequence.index >= 0 and _tokens_left(sequence) <= 1
+                if sequence.arrival < admitted.arrival and not is_decoding:
+                    outranked.append(sequence)
+        if not outranked:
+            return
+        oldest = min(outranked, key=attrgetter("arrival"))
+        oldest.times_outranked += 1
+        if oldest.times_outranked == MOST_TIMES_OUTRANKED:
+            oldest.priority = -math.inf
+            self.waiting.sort(key=_order)
+            self.running.sort(key=_order)
 
     def _preempt(self, sequence: Sequence) -> None:
+        """It is recomputed later. A step in flight still gives it its token."""
         self._vacate(sequence)
-        self.waiting.appendleft(sequence)
+        self._queue(sequence)
         self._stats.preemptions += 1
+
+    def _queue(self, sequence: Sequence) -> None:
+        sequence.queued_at = next(self._clock)
+        sequence.expected_hit = self.cache.cached_tokens(sequence)
+        insort(self.waiting, sequence, key=_order)
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self.pool.release(sequence.blocks)
-        self._seats.append(sequence.seat)
-        sequence.seat, sequence.blocks, sequence.drafted = -1, [], 0
+        self.cache.release(sequence)
+        self._free_indexes.append(sequence.index)
+        sequence.index = -1
+
+
+def _tokens_left(sequence: Sequence) -> int:
+    if sequence.index < 0:
+        return len(sequence.tokens) - sequence.expected_hit
+    return len(sequence.tokens) - sequence.scheduled
+
+
+def _has_passed(running: Sequence, waiting: Sequence) -> bool:
+    return running.admitted_at > waiting.queued_at and _order(running) > _order(waiting)

@@ -1,40 +1,53 @@
-"""Log-probabilities for the requests that ask for them."""
+"""Gather the log-probabilities that a request asked for, over its chunks."""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+import math
 
-from quantserve.engine.inputs import upload
-from quantserve.engine.messages import Logprobs
-from quantserve.engine.step import StepResult, Work
-from quantserve.models.interface import Model
+import numpy as np
 
-_ROWS_AT_ONCE = 128  # a whole prompt's logits could take gigabytes
+from quantserve.engine.messages import Logprobs, Output, Request
+from quantserve.engine.step import Chunk, StepResult
+from quantserve.errors import NonFiniteLogits
 
 
-def report(distributions: Tensor, tokens: Tensor, alternatives: int) -> list[Logprobs]:
-    chosen = distributions.gather(1, tokens.long().clamp(min=0)[:, None]).flatten()
-    values, ids = distributions.topk(min(alternatives, distributions.shape[1]))
-    return [
-        Logprobs(value, list(zip(top_ids, top_values, strict=True)))
-        for value, top_ids, top_values in zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-    ]
+class Scores:
+    """Rows are stored by position, which discards rejected drafts, and rows that a preemption made us read twice."""
 
+    def __init__(self, request: Request) -> None:
+        self._prompt_length = len(request.prompt)
+        self._prompt_logprobs: list[Logprobs] | None = None  # None once they are delivered
+        self._distributions: list[np.ndarray] | None = None
+        if request.sampling.prompt_logprobs is not None:
+            self._prompt_logprobs = []
+        if request.wants_distributions:
+            self._distributions = []
 
-def score_rows(model: Model, hidden: Tensor, work: Work, result: StepResult, index: int) -> None:
-    """Add to `result` what a work wants to know about every one of its rows."""
-    known = work.tokens[1:] if work.following is None else [*work.tokens[1:], work.following]
-    prompt_logprobs: list[Logprobs] = []
-    parts = []
-    for first in range(0, len(hidden), _ROWS_AT_ONCE):
-        distributions = model.logits(hidden[first : first + _ROWS_AT_ONCE]).log_softmax(-1)
-        if work.scores_prompt and (tokens := known[first : first + _ROWS_AT_ONCE]):
-            targets = upload(tokens, torch.int64, hidden.device)
-            prompt_logprobs += report(distributions[: len(tokens)], targets, work.sampling.prompt_logprobs or 0)
-        if work.wants_distributions:
-            parts.append(distributions.cpu())
-    if work.scores_prompt:
-        result.prompt_logprobs[index] = prompt_logprobs
-    if parts:
-        result.distributions[index] = torch.cat(parts).numpy()
+    @staticmethod
+    def are_wanted(request: Request) -> bool:
+        sampling = request.sampling
+        return request.wants_distributions or sampling.logprobs is not None or sampling.prompt_logprobs is not None
+
+    @property
+    def needs_every_row(self) -> bool:
+        return self._prompt_logprobs is not None or self._distributions is not None
+
+    def collect(self, chunk: Chunk, result: StepResult, output: Output, length: int) -> None:
+        """Add to `output` what is due. The sequence now has `length` tokens."""
+        index = chunk.request_index
+        if index in result.logprobs:
+            output.logprobs = result.logprobs[index][: len(output.token_ids)]
+
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs[chunk.start :] = result.prompt_logprobs.get(index, [])
+            if output.token_ids or output.finish_reason:
+                output.prompt_logprobs = self._prompt_logprobs[: self._prompt_length - 1]
+                self._prompt_logprobs = None
+                if not all(math.isfinite(entry.chosen) for entry in output.prompt_logprobs):
+                    raise NonFiniteLogits
+
+        if self._distributions is not None:
+            self._distributions[chunk.start :] = result.distributions[index]
+            if output.finish_reason:
+                tokens_read = length - 1 if output.token_ids else length
+                output.distributions = np.stack(self._distributions[:tokens_read])

@@ -1,74 +1,89 @@
-"""What the leader sends to the ranks for each step, and what comes back."""
+"""What the leader sends to the ranks for each step, and what comes back.
+
+The ranks remember requests and page tables, so a step holds only what is new.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import NamedTuple
 
-from quantserve.engine.messages import Image, Logprobs
+import numpy as np
+
+from quantserve.engine.messages import Logprobs
+from quantserve.models.describe.caches import CacheKind
 from quantserve.sampling import Sampling
 
-NO_PIXELS: Any = None
+PENDING_TOKEN = -1  # stands for the token that the step before is still sampling
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """The sizes that the scheduler and every rank agree on."""
-
-    blocks: int
-    seats: int  # sequences that may run at once
-    step_sequences: int  # at least `seats`; trial steps put several sequences on one seat
-    step_tokens: int
-    max_model_len: int
-    draft_tokens: int = 0
+def has_penalties(sampling: Sampling) -> bool:
+    """Whether the ranks count its tokens, which the leader must then know before it writes the next step."""
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
-@dataclass(slots=True)
-class Work:
-    """One sequence's rows in a step."""
+class PlacedImage(NamedTuple):
+    start: int
+    length: int
+    grid: tuple[int, int]
+    digest: bytes  # names its pixels
 
-    seat: int  # names the sequence's recurrent state, and its last sample on the device
-    tokens: list[int]  # empty: one row, whose token the step before is still sampling
-    start: int  # the first row's position
-    blocks: list[int]
+
+@dataclass(frozen=True, kw_only=True)
+class NewRequest:
+    """Sent once, with the request's first chunk. The ranks keep it through preemptions."""
+
+    id: int
+    tokens: Sequence[int]  # the prompt, and any answer that is resumed
+    prompt_length: int
     sampling: Sampling
-    samples: int  # how many of the last rows are sampled: 0 inside a prompt, else 1 plus the drafts
-    state: int = 0  # which of the seat's state slots is current
-    new_state: int = 0  # where the state after the first sampled row goes; later rows take the next slots
-    following: int | None = None  # the known token after these, inside a prompt
-    images: Sequence[Image] = ()
-    masks: list[bytes] | None = None  # for each sampled row, the tokens that its grammar allows
-    history: tuple[list[int], list[int]] | None = None  # for penalties: the prompt, and the answer before any drafts
-    scores_prompt: bool = False
+    images: Sequence[PlacedImage] = ()
     wants_distributions: bool = False
 
-    @property
-    def rows(self) -> int:
-        return len(self.tokens) or 1
+
+class NewBlocks(NamedTuple):
+    kind: CacheKind
+    request_index: int
+    first: int  # their place in the page table
+    blocks: Sequence[int]
 
 
-@dataclass(slots=True)
+class Chunk(NamedTuple):
+    """One request's rows in a step: a piece of its prompt, or its last token and any drafts."""
+
+    request_index: int  # its row in the ranks' tables, for as long as it runs
+    start: int  # the first row's position
+    end: int
+    new_tokens: Sequence[int]  # of its last rows: those that `NewRequest` did not have
+    samples: int  # how many of the last rows are sampled: 0 inside a prompt, else 1 plus the drafts
+
+
+class StateSlots(NamedTuple):
+    read: int  # the recurrent state that a chunk starts from; -1 for zeros
+    writes: Mapping[int, int]  # by the chunk's row, where the state after it is kept
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The ranks apply these in order. With no chunks, a step only makes them forget."""
+
+    ended_requests: Sequence[int] = ()
+    dropped_pixels: Sequence[bytes] = ()
+    new_requests: Sequence[NewRequest] = ()
+    pixels: Mapping[bytes, np.ndarray] = field(default_factory=dict)  # by digest; only the first stage gets them
+    admitted: Mapping[int, int] = field(default_factory=dict)  # request ids, by their new index
+    new_blocks: Sequence[NewBlocks] = ()
+    chunks: Sequence[Chunk] = ()
+    states: Sequence[StateSlots] = ()  # for each chunk, if the model is recurrent
+    masks: Mapping[int, Sequence[bytes]] = field(default_factory=dict)  # by request index, one for each sampled row
+
+
+@dataclass(slots=True, kw_only=True)
 class StepResult:
-    tokens: list[int]  # one for each sampled row, in order; negative where the logits were not finite
+    tokens: list[int] = field(default_factory=list)  # for each sampled row; negative if its logits were not finite
     kernel_seconds: float = 0.0
-    # These are keyed by the work's index in the step.
+    # These are keyed by request index.
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
-    distributions: dict[int, Any] = field(default_factory=dict)
-
-
-class Ranks(Protocol):
-    """All of a replica's ranks. When one is lost, every method raises the error that says so."""
-
-    def submit(self, step: list[Work]) -> None: ...
-
-    def result(self) -> StepResult:
-        """Wait for the oldest step that has not been collected."""
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        """Run a method of `Rank` on each rank and wait. No step may be in flight."""
-
-    def check(self) -> None: ...
-
-    def close(self) -> None: ...
+    distributions: dict[int, np.ndarray] = field(default_factory=dict)

@@ -1,46 +1,88 @@
-"""Whether a plan fits its devices, and the smallest layout that would."""
+"""What a plan's caches cost, whether it fits its devices, and the smallest layout that would."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from quantserve.errors import Problem
+from quantserve.models.describe.caches import BLOCK_SIZE, FULL, RECURRENT, CacheKind
 from quantserve.models.describe.model import ModelSpec
+from quantserve.plan.capacity import CacheCosts, Capacity, fit_capacity, needed_context, wanted_capacity
 from quantserve.plan.layout import RankPlan, lay_out
 from quantserve.plan.plan import Plan
 
-CUDA_GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured after the cache is sized
 CUDA_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can measure
+DRAFT_STATE_SLOTS = 2  # a draft model's state after a request's known tokens, and after its guesses
+
+_CUDA_GRAPH_BYTES = 512 * 2**20
+_STATE_BYTES = 4  # recurrent state is float32
+_COUNT_BYTES = 4  # of a token's count for penalties
 _CPU_BYTES_A_LOGIT = 8
 _GPU_BYTES_A_LOGIT = 32  # there top-p sorts them
 _MOST_DEVICES = 64
-_USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cache, but less than this is no fit
-_USUAL_STEP_TOKENS = 2048
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     device_memory: int
-    cache_tokens: int  # on the rank that has room for the fewest
+    capacity: Capacity
     needed_tokens: int
     smallest_layout: tuple[int, int] | None  # tensor, pipeline
 
     @property
     def fits(self) -> bool:
-        return self.cache_tokens >= self.needed_tokens
+        return self.capacity.max_model_len >= self.needed_tokens
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.capacity.cache_tokens
 
 
-def kv_bytes_per_token(plan: Plan, elements: int) -> int:
-    return elements * (1 if plan.options.kv_cache_dtype == "fp8" else plan.dtype_bytes)
+def kv_bytes_per_token(plan: Plan, spec: ModelSpec) -> int:
+    paged = [elements for kind, elements in spec.cache_elements.items() if not kind.recurrent]
+    return sum(paged) * plan.cache_value_bytes
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    return spec.cache_elements.get(RECURRENT, 0) * _STATE_BYTES
+
+
+def cache_costs(plan: Plan, ranks: list[RankPlan]) -> list[CacheCosts]:
+    costs = []
+    for rank in ranks:
+        groups: Counter[CacheKind] = Counter()
+        for kind, elements in rank.spec.cache_elements.items():
+            if kind.recurrent:
+                groups[kind] = state_bytes(rank.spec)
+                continue
+            slides = kind.window is not None and kind.window < plan.max_model_len
+            groups[kind if slides else FULL] += elements * plan.cache_value_bytes * BLOCK_SIZE
+        draft_state = 0
+        if draft := _draft_on(plan, rank, ranks):
+            # It may fall any way behind its target, so it needs pages that no window frees.
+            groups[FULL] += kv_bytes_per_token(plan, draft.spec) * BLOCK_SIZE
+            draft_state = DRAFT_STATE_SLOTS * state_bytes(draft.spec)
+        costs.append(CacheCosts(groups=dict(groups), draft_state=draft_state))
+    return costs
+
+
+def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
+    """What a GPU allocates beside its cache, and no trial step shows: graphs, and the counts for penalties."""
+    if plan.options.device == "cpu":
+        return 0
+    graphs = 0 if plan.options.enforce_eager else _CUDA_GRAPH_BYTES
+    counts = wanted.max_requests * spec.vocab_size * _COUNT_BYTES if spec.head else 0
+    return graphs + counts
 
 
 def assess_fit(plan: Plan, device_memory: int, devices_per_node: int) -> Fit:
-    needed = plan.options.max_model_len or min(plan.max_model_len, _USEFUL_CONTEXT)
-    budget = int(device_memory * plan.options.gpu_memory_utilization)
-    if plan.options.device != "cpu":
-        budget -= CUDA_CONTEXT_BYTES + (0 if plan.options.enforce_eager else CUDA_GRAPH_BYTES)
-    smallest = _smallest_layout(plan, budget, needed, devices_per_node)
-    return Fit(device_memory, _cache_tokens(plan, plan.ranks, budget), needed, smallest)
+    return Fit(
+        device_memory=device_memory,
+        capacity=_estimate_capacity(plan, plan.ranks, device_memory),
+        needed_tokens=needed_context(plan.options, plan.max_model_len),
+        smallest_layout=_smallest_layout(plan, device_memory, devices_per_node),
+    )
 
 
 def fit_problem(plan: Plan, fit: Fit) -> Problem:
@@ -49,11 +91,14 @@ def fit_problem(plan: Plan, fit: Fit) -> Problem:
         remedy = f"Change --kv-cache-memory-bytes. {remedy}"
     if fit.smallest_layout:
         remedy = "Use --tensor-parallel-size {} --pipeline-parallel-size {}".format(*fit.smallest_layout)
+    weights = format_bytes(max(rank.weight_bytes for rank in plan.ranks))
+    usable = format_bytes(fit.device_memory)
+    if plan.options.device != "cpu":
+        usable = f"{plan.options.gpu_memory_utilization:.0%} of {usable}"
     return Problem(
         "does_not_fit",
-        f"The model does not fit: a rank's weights take up to {format_bytes(max(r.weight_bytes for r in plan.ranks))} "
-        f"of {plan.options.gpu_memory_utilization:.0%} of {format_bytes(fit.device_memory)}, which leaves cache for "
-        f"{fit.cache_tokens} tokens where {fit.needed_tokens} are needed. {remedy}.",
+        f"The model does not fit: a rank's weights take up to {weights} of {usable}, which leaves cache for "
+        f"{fit.capacity.max_model_len} tokens where {fit.needed_tokens} are needed. {remedy}.",
     )
 
 
@@ -65,42 +110,51 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def _smallest_layout(plan: Plan, budget: int, needed_tokens: int, devices_per_node: int) -> tuple[int, int] | None:
+def _smallest_layout(plan: Plan, device_memory: int, devices_per_node: int) -> tuple[int, int] | None:
     """Tensor ranks stay within a node. Beyond it, stages serve better."""
     model = plan.model
-    total = model.weight_bytes + needed_tokens * kv_bytes_per_token(plan, model.kv_elements_per_token)
-    for devices in range(max(total // max(budget, 1), 1), _MOST_DEVICES + 1):
+    needed = needed_context(plan.options, plan.max_model_len)
+    fewest = max(model.weight_bytes // device_memory, 1)
+    for devices in range(fewest, _MOST_DEVICES + 1):
         for tensor in range(min(devices, devices_per_node, model.most_tensor_ranks), 0, -1):
             pipeline, left_over = divmod(devices, tensor)
             if left_over or pipeline > len(model.layers):
                 continue
-            if _cache_tokens(plan, lay_out(model, tensor, pipeline), budget) >= needed_tokens:
+            ranks = lay_out(model, tensor, pipeline)
+            if _estimate_capacity(plan, ranks, device_memory).max_model_len >= needed:
                 return tensor, pipeline
     return None
 
 
-def _cache_tokens(plan: Plan, ranks: list[RankPlan], budget: int) -> int:
-    draft = plan.draft.ranks if plan.draft else []
-    room = []
+def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) -> Capacity:
+    """What `serve` would decide, if its ranks measured the memory that we expect them to."""
+    options = plan.options
+    costs = cache_costs(plan, ranks)
+    wanted = wanted_capacity(options, plan.max_model_len, costs)
+    usable = device_memory
+    if options.device != "cpu":
+        usable = int(device_memory * options.gpu_memory_utilization) - CUDA_CONTEXT_BYTES
+    free_bytes = []
     for rank in ranks:
-        held = [rank, *draft] if rank.spec.head else [rank]  # a draft runs beside the head
-        free = (
-            budget - _workspace_bytes(plan, rank.spec) - sum(r.weight_bytes + r.spec.state_bytes_per_slot for r in held)
-        )
-        per_token = kv_bytes_per_token(plan, sum(r.spec.kv_elements_per_token for r in held))
-        cache = plan.options.kv_cache_memory_bytes or max(free, 0)
-        if cache > free:
-            room.append(0)
-        elif per_token:
-            room.append(cache // per_token)
-    return min(room, default=plan.max_model_len)
+        taken = rank.weight_bytes + _workspace_bytes(plan, rank.spec, wanted) + set_aside_bytes(plan, rank.spec, wanted)
+        if draft := _draft_on(plan, rank, ranks):
+            taken += draft.weight_bytes
+        free_bytes.append(usable - taken)
+    return fit_capacity(wanted, costs, free_bytes, options)
 
 
-def _workspace_bytes(plan: Plan, spec: ModelSpec) -> int:
+def _workspace_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     """An estimate of the largest step's activations and logits."""
-    tokens = plan.options.max_num_batched_tokens or min(plan.max_model_len, _USUAL_STEP_TOKENS)
+    tokens = min(wanted.step_tokens, wanted.max_requests * wanted.max_model_len)
     activations = tokens * spec.workspace_elements * plan.dtype_bytes
-    drafts = plan.options.speculative_config.num_speculative_tokens if plan.options.speculative_config else 0
-    samples = min(plan.options.max_num_seqs * (drafts + 1), tokens) if spec.head else 0
+    if not spec.head:
+        return activations
     logit_bytes = _CPU_BYTES_A_LOGIT if plan.options.device == "cpu" else _GPU_BYTES_A_LOGIT
-    return activations + logit_bytes * samples * spec.vocab_size
+    return activations + wanted.step_chunks * spec.vocab_size * logit_bytes
+
+
+def _draft_on(plan: Plan, rank: RankPlan, ranks: list[RankPlan]) -> RankPlan | None:
+    """A draft model runs whole on the last rank."""
+    if plan.draft and plan.draft.ranks and rank is ranks[-1]:
+        return plan.draft.ranks[0]
+    return None

@@ -51,11 +51,27 @@ class Plan:
         return dict(Counter(weight.format for weight in self.weights.values()).most_common())
 
     @property
-    def dtype_bytes(self) -> int:
-        """Of a cached or unquantized value. `--dtype auto` takes no notice of the stored type."""
+    def dtype(self) -> str:
+        """Of activations and unquantized weights. `--dtype auto` takes no notice of the stored type."""
         options = self.options
-        is_cpu_reference = options.kernels == "reference" and options.device != "cuda"
-        return 4 if options.dtype == "float32" or (options.dtype == "auto" and is_cpu_reference) else 2
+        if options.dtype != "auto":
+            return options.dtype
+        if options.kernels == "reference" and options.device != "cuda":
+            return "float32"
+        return "bfloat16"
+
+    @property
+    def dtype_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def cache_value_bytes(self) -> int:
+        """Of one value of a key or a value in the KV cache."""
+        options = self.options
+        if options.kv_cache_dtype == "fp8":
+            return 1
+        uses_triton = options.kernels == "triton" or (options.kernels == "auto" and options.device == "cuda")
+        return 2 if uses_triton else self.dtype_bytes  # tensor cores take 16 bits
 
     @property
     def tensor(self) -> int:

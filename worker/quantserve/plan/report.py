@@ -25,7 +25,7 @@ def full_report(plan: Plan, fit: Fit | None) -> dict[str, Any]:
         {
             "layers": list(rank.layers),
             "weight_bytes": rank.weight_bytes,
-            "kv_bytes_per_token": kv_bytes_per_token(plan, rank.spec.kv_elements_per_token),
+            "kv_bytes_per_token": kv_bytes_per_token(plan, rank.spec),
         }
         for rank in plan.ranks
     ]

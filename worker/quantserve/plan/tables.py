@@ -15,7 +15,7 @@ from rich.text import Text
 
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.blocks import AttentionSpec
-from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token
+from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token, state_bytes
 from quantserve.plan.plan import Plan
 from quantserve.plan.report import bits_per_weight
 
@@ -71,8 +71,8 @@ def _ranks(plan: Plan) -> Table:
     for number, rank in enumerate(plan.ranks):
         attention = next((mixer for mixer in rank.spec.mixers if isinstance(mixer, AttentionSpec)), None)
         heads = (attention.heads, attention.kv_heads) if attention else ("-", "-")
-        sizes = [rank.weight_bytes, kv_bytes_per_token(plan, rank.spec.kv_elements_per_token)]
-        sizes += [rank.spec.state_bytes_per_slot] * len(state)
+        sizes = [rank.weight_bytes, kv_bytes_per_token(plan, rank.spec)]
+        sizes += [state_bytes(rank.spec)] * len(state)
         cells = number, rank.stage, _runs(rank.layers), *heads, len(rank.spec.layers[0].mlp.up.rows)
         table.add_row(*map(str, cells), *map(format_bytes, sizes))
     return table

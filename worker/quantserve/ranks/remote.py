@@ -7,14 +7,17 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Concatenate
 
-from quantserve.engine.step import StepResult, Work
+from quantserve.engine.ranks import Arguments, RankCalls, Reply
+from quantserve.engine.step import Step, StepResult
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.plan import Plan
 from quantserve.ranks.channel import Channel, encode, listen
 from quantserve.ranks.launcher import Launcher, LaunchSpec
+from quantserve.ranks.orders import Assignment, Hello, MethodCall, Returned
 from quantserve.waiting import take
 
 _TICK_SECONDS = 0.5
@@ -22,46 +25,66 @@ _SILENCE_WHILE_SERVING = 7
 _SILENCE_WHILE_LOADING = 300  # importing and compiling can hold a rank's interpreter for long
 
 
+@dataclass(kw_only=True)
+class _Peer:
+    hello: Hello
+    channel: Channel
+    replies: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
+    silent_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        return f"Rank {self.hello.index} (process {self.hello.process} on {self.hello.host})"
+
+
 class RemoteRanks:
+    """Implements `Ranks`."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
-        self._channels: dict[int, Channel] = {}
-        self._names: dict[int, str] = {}
-        self._replies: dict[int, queue.SimpleQueue[Any]] = {}
+        self._peers: list[_Peer] = []  # by rank, once all have called
+        self._first_stage = 0  # how many ranks it has
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._silence: dict[int, float] = {}
         self._patience = _SILENCE_WHILE_LOADING
         self._failure: QuantServeError | None = None
         self._failing = threading.Lock()
 
-    def start(self, plan: Plan, device: str, address: str, check_pods: Callable[[], None]) -> None:
-        count, key = len(plan.ranks), secrets.token_hex()
-        hosts: dict[int | str, str] = {"leader": socket.gethostname()}
+    def start(self, plan: Plan, address: str, check_pods: Callable[[], None]) -> None:
+        key = secrets.token_hex()
         with listen(address) as listener:
-            self._launcher.start(LaunchSpec(listener.getsockname()[:2], key, count, device))
-            while len(self._channels) < count:
+            self._launcher.start(LaunchSpec(listener.getsockname()[:2], key, len(plan.ranks), plan.options.device))
+            while len(self._peers) < len(plan.ranks):
                 self._launcher.check()
                 check_pods()
                 if channel := Channel.accept(listener, key, _TICK_SECONDS):
-                    index, hosts[index], pid = channel.receive()
-                    self._channels[index], self._replies[index] = channel, queue.SimpleQueue()
-                    self._names[index] = f"Rank {index} (process {pid} on {hosts[index]})"
-        self._silence = dict.fromkeys(self._channels, 0.0)
-        for index in self._channels:
-            threading.Thread(target=self._listen, args=(index,), name=f"rank-{index}", daemon=True).start()
+                    self._peers.append(_Peer(hello=channel.receive(), channel=channel))
+        self._peers.sort(key=lambda peer: peer.hello.index)
+        self._first_stage = plan.tensor
+        for peer in self._peers:
+            threading.Thread(target=self._listen, args=(peer,), name=f"rank-{peer.hello.index}", daemon=True).start()
         threading.Thread(target=self._watch, name="rank-watch", daemon=True).start()
-        self.call("create", plan, hosts)
+        hosts = [peer.hello.host for peer in self._peers]
+        self._ask(Assignment(plan=plan, leader_host=socket.gethostname(), hosts=hosts))
 
-    def submit(self, step: list[Work]) -> None:
-        self._patience = _SILENCE_WHILE_SERVING
-        self._broadcast("launch", (step,))
+    def submit(self, step: Step) -> None:
+        if not step.pixels:
+            self._send(step, self._peers)
+            return
+        self._send(step, self._peers[: self._first_stage])
+        self._send(replace(step, pixels={}), self._peers[self._first_stage :])
 
     def result(self) -> StepResult:
         return self._take(self._results)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        self._broadcast(method, arguments)
-        return [self._take(self._replies[index]) for index in range(len(self._replies))]
+    def call(
+        self,
+        method: Callable[Concatenate[RankCalls, Arguments], Reply],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> list[Reply]:
+        return self._ask(MethodCall(method=method.__name__, arguments=arguments, keywords=keywords))
+
+    def begin_serving(self) -> None:
+        self._patience = _SILENCE_WHILE_SERVING
 
     def check(self) -> None:
         if self._failure is not None:
@@ -72,12 +95,16 @@ class RemoteRanks:
         self._fail(RankFailure("The engine has been shut down."), before_hanging_up=self._launcher.stop)
         self._launcher.stop()
 
-    def _broadcast(self, method: str, arguments: tuple[Any, ...]) -> None:
+    def _ask(self, order: Assignment | MethodCall) -> list[Any]:
+        self._send(order, self._peers)
+        return [self._take(peer.replies) for peer in self._peers]
+
+    def _send(self, message: object, peers: Iterable[_Peer]) -> None:
         self.check()
-        frame = encode((method, arguments))
-        for channel in self._channels.values():
+        frame = encode(message)
+        for peer in peers:
             try:
-                channel.send_encoded(frame)
+                peer.channel.send_encoded(frame)
             except OSError:
                 return  # its listener is about to say why
 
@@ -86,40 +113,41 @@ class RemoteRanks:
         self.check()
         return value
 
-    def _listen(self, index: int) -> None:
+    def _listen(self, peer: _Peer) -> None:
         try:
             while True:
-                kind, value = self._channels[index].receive()
-                self._silence[index] = 0
-                if kind == "result":
-                    self._results.put(value)
-                elif kind == "reply":
-                    self._replies[index].put(value)
-                elif kind == "error":
-                    # A broken collective is usually the effect of another rank's death: let the cause speak first.
-                    time.sleep(_TICK_SECONDS if isinstance(value, RankFailure) else 0)
-                    return self._fail(value)
+                message = peer.channel.receive()
+                peer.silent_seconds = 0
+                if isinstance(message, StepResult):
+                    self._results.put(message)
+                elif isinstance(message, Returned):
+                    peer.replies.put(message.value)
+                elif isinstance(message, QuantServeError):
+                    if isinstance(message, RankFailure):
+                        # A broken collective is usually the effect of another rank's death: let the cause speak first.
+                        time.sleep(_TICK_SECONDS)
+                    self._fail(message)
+                    return
         except OSError:
-            self._fail(RankFailure(f"{self._names[index]} died. If it was killed for memory, give it more."))
+            self._fail(RankFailure(f"{peer} died. If it was killed for memory, give it more."))
 
     def _watch(self) -> None:
         # Counts its own ticks, not the clock, so that a leader that was itself paused blames nobody.
         while self._failure is None:
             time.sleep(_TICK_SECONDS)
-            for index in self._silence:
-                self._silence[index] += _TICK_SECONDS
-                if self._silence[index] > self._patience:
-                    self._fail(
-                        RankFailure(f"{self._names[index]} has been silent for {self._patience} s. Check its node.")
-                    )
+            for peer in self._peers:
+                peer.silent_seconds += _TICK_SECONDS
+                if peer.silent_seconds > self._patience:
+                    self._fail(RankFailure(f"{peer} has been silent for {self._patience} s. Check its node."))
 
     def _fail(self, error: QuantServeError, before_hanging_up: Callable[[], None] = lambda: None) -> None:
         with self._failing:
             if self._failure is not None:
                 return
             self._failure = error
-        for waiting in (self._results, *self._replies.values()):
-            waiting.put(None)
+        self._results.put(None)
+        for peer in self._peers:
+            peer.replies.put(None)
         before_hanging_up()
-        for channel in self._channels.values():
-            channel.close()
+        for peer in self._peers:
+            peer.channel.close()

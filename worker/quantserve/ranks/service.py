@@ -11,11 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from quantserve.engine.step import Step
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.escaping import EscapingFormatter
 from quantserve.plan.fetch import fetch_weights
 from quantserve.ranks.channel import Channel
-from quantserve.ranks.rank import Rank
+from quantserve.ranks.orders import Assignment, Heartbeat, Hello, MethodCall, Returned
+from quantserve.runner.rank import Rank
+from quantserve.runner.runner import Wait
 
 log = logging.getLogger(__name__)
 
@@ -27,52 +30,69 @@ def serve_rank(leader: tuple[str, int], key: str, index: int, device: str) -> No
     handler = logging.StreamHandler()
     handler.setFormatter(EscapingFormatter(f"rank {index}: %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    channel = Channel.connect(leader, key)
-    channel.send((index, socket.gethostname(), os.getpid()))
-    orders: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
-    launched: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+    _Service(Channel.connect(leader, key), index, device).run()
 
-    def beat() -> None:
-        channel.send(("alive", None))
+
+class _Service:
+    def __init__(self, channel: Channel, index: int, device: str) -> None:
+        self._channel = channel
+        self._index = index
+        self._device = device
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._launched: queue.SimpleQueue[Wait] = queue.SimpleQueue()
+
+    def run(self) -> NoReturn:
+        self._channel.send(Hello(index=self._index, host=socket.gethostname(), process=os.getpid()))
+        for action in (self._beat, self._receive_order, self._send_result):
+            threading.Thread(target=self._repeat, args=(action,), daemon=True).start()
+        self._repeat(self._obey)
+
+    def _beat(self) -> None:
+        self._channel.send(Heartbeat())
         time.sleep(_HEARTBEAT_SECONDS)
 
-    def repeat(action: Callable[[], None]) -> NoReturn:
+    def _receive_order(self) -> None:
+        self._orders.put(self._channel.receive())
+
+    def _send_result(self) -> None:
+        """On a thread of its own, so that the next step can be launched while this one is awaited."""
+        wait = self._launched.get()
+        self._channel.send(wait())
+
+    def _obey(self) -> None:
+        match order := self._orders.get():
+            case Step():
+                launch = self._rank.prepare(order)
+                wait = launch()
+                if self._rank.is_last:
+                    self._launched.put(wait)
+            case MethodCall():
+                method = getattr(self._rank, order.method)
+                self._channel.send(Returned(method(*order.arguments, **order.keywords)))
+            case Assignment():
+                self._become(order)
+                self._channel.send(Returned(None))
+
+    def _become(self, assignment: Assignment) -> None:
+        host = assignment.hosts[self._index]
+        plan = assignment.plan
+        if host != assignment.leader_host:  # the leader's paths mean nothing here
+            fetch_weights(plan)
+        neighbours = assignment.hosts.count(host)
+        self._rank: Rank = Rank(
+            plan, self._index, self._device, neighbours=neighbours, address=self._channel.own_address
+        )
+
+    def _repeat(self, action: Callable[[], None]) -> NoReturn:
         try:
             while True:
                 action()
+        except ConnectionError:
+            pass
+        except QuantServeError as error:
+            self._channel.send(error)
         except BaseException as error:
-            _report(channel, index, error)
-
-    # A thread waits for results, so that this one can launch the next step meanwhile.
-    for action in (beat, lambda: orders.put(channel.receive()), lambda: channel.send(("result", launched.get()()))):
-        threading.Thread(target=repeat, args=(action,), daemon=True).start()
-
-    rank: Rank | None = None
-
-    def obey() -> None:
-        nonlocal rank
-        method, arguments = orders.get()
-        if rank is None:
-            plan, hosts = arguments
-            if hosts[index] != hosts["leader"]:
-                fetch_weights(plan)
-            neighbours = sum(hosts[other] == hosts[index] for other in range(len(plan.ranks)))
-            rank = Rank(plan, index, device, neighbours=neighbours, address=channel.own_address)
-            channel.send(("reply", None))
-        elif method != "launch":
-            channel.send(("reply", getattr(rank, method)(*arguments)))
-        elif wait := rank.launch(*arguments):
-            launched.put(wait)
-
-    repeat(obey)
-
-
-def _report(channel: Channel, index: int, error: BaseException) -> NoReturn:
-    try:
-        if not isinstance(error, ConnectionError):
-            if not isinstance(error, QuantServeError):
-                log.error("Failed", exc_info=error)
-                error = RankFailure(f"Rank {index} on {socket.gethostname()} failed: {error!r}")
-            channel.send(("error", error))
-    finally:
-        os._exit(1)
+            log.exception("Failed")
+            self._channel.send(RankFailure(f"Rank {self._index} on {socket.gethostname()} failed: {error!r}"))
+        finally:
+            os._exit(1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import socket
 
-from quantserve.engine.step import Ranks
+from quantserve.engine.ranks import Ranks
 from quantserve.errors import OptionError
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan
@@ -22,16 +22,16 @@ def choose_device(options: EngineOptions) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def start_ranks(plan: Plan, device: str, members: Members | None) -> Ranks:
+def start_ranks(plan: Plan, members: Members | None) -> Ranks:
     options = plan.options
     if len(plan.ranks) == 1 and not options.ray_address:
         from quantserve.ranks.local import LocalRanks
 
-        return LocalRanks(plan, device)
+        return LocalRanks(plan)
     address = members.group.own_address if members else _address_towards(options.ray_address)
     ranks = RemoteRanks(_launcher(options, members))
     try:
-        ranks.start(plan, device, address, members.check if members else lambda: None)
+        ranks.start(plan, address, members.check if members else lambda: None)
     except BaseException:
         ranks.close()
         raise

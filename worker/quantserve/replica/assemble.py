@@ -1,60 +1,83 @@
-"""Bring started ranks to a running engine: load, size the cache, and choose how steps overlap."""
+"""Bring started ranks to a running engine: load, size the caches, and choose how steps overlap."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
-from quantserve.engine.blocks import BLOCK_SIZE
+from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
 from quantserve.engine.loop import EngineLoop
 from quantserve.engine.messages import EngineStats
+from quantserve.engine.pacer import StepCosts
+from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.scheduler import Scheduler
-from quantserve.engine.speculation import Speculator, StepCosts
-from quantserve.engine.step import Capacity, Ranks
+from quantserve.engine.speculation import Speculator
+from quantserve.errors import OutOfMemory
+from quantserve.models.describe.caches import BLOCK_SIZE
+from quantserve.options import EngineOptions
 from quantserve.plan import Plan
-from quantserve.ranks.capacity import fit_capacity, wanted_capacity
+from quantserve.plan.capacity import Capacity, fit_capacity, wanted_capacity
+from quantserve.plan.memory import cache_costs
 from quantserve.text.grammar_cache import GrammarCache
 
 log = logging.getLogger(__name__)
 
+_SHORTEST_CONTEXT = 256
 _TIMED_ROWS = {"cpu": (1, 2, 4, 8, 32), "cuda": (1, 4, 16, 64, 256)}
+_TIMINGS = 3
 
 
-def assemble(plan: Plan, ranks: Ranks, device: str, grammars: GrammarCache) -> EngineLoop:
+def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache) -> EngineLoop:
     options = plan.options
-    wanted = wanted_capacity(options, plan.max_model_len, device)
-    loaded = ranks.call("load", wanted.step_tokens)
-    rooms = ranks.call("measure", wanted)
-    capacity = fit_capacity(wanted, rooms, options, device)
-    ahead = runs_ahead(plan, device)
-    ranks.call("allocate", capacity, ahead)
+    costs = cache_costs(plan, plan.ranks)
+    wanted = wanted_capacity(options, plan.max_model_len, costs)
+    loaded = ranks.call(RankCalls.load, wanted.step_tokens)
+    free_bytes = ranks.call(RankCalls.free_memory, wanted)
+    capacity = fit_capacity(wanted, costs, free_bytes, options)
+    check_capacity(capacity, wanted, free_bytes, options)
+    ranks.call(RankCalls.allocate, capacity, runs_ahead(plan))
     log.info(
         "Loaded %.2f GiB of weights (%s) for the %s kernels. The KV cache holds %d tokens in %.2f GiB a rank.",
         sum(rank.weight_bytes for rank in plan.ranks) / 2**30,
         ", ".join(plan.formats),
-        loaded[0][0],
-        capacity.blocks * BLOCK_SIZE,
-        capacity.blocks * max(room.block_bytes for room in rooms) / 2**30,
+        loaded[0].kernels,
+        capacity.cache_tokens,
+        max(rank.of(capacity.cache, capacity.max_requests) for rank in costs) / 2**30,
     )
-
-    stats = EngineStats(BLOCK_SIZE, capacity.blocks, kernel_fallbacks=sum(fallbacks for _, fallbacks in loaded))
-    prefix_caching = options.enable_prefix_caching and not plan.has_recurrent_state
-    if prefix_caching != options.enable_prefix_caching:
-        log.info("Prefix caching is off: this model's recurrent state cannot be rebuilt from cached blocks.")
-    if speculation := options.speculative_config:
-        # Drafting needs every earlier result, so one step at a time passes through the pipeline.
-        scheduler = Scheduler(capacity, stats, prefix_caching=prefix_caching)
-        speculator = Speculator(speculation, ranks, scheduler, stats, _time_steps(ranks, capacity, device))
-        core = EngineCore(ranks, scheduler, stats, 1, speculator)
-    else:
-        scheduler = Scheduler(capacity, stats, prefix_caching=prefix_caching, stages=plan.pipeline, runs_ahead=ahead)
-        core = EngineCore(ranks, scheduler, stats, plan.pipeline + ahead)
+    fallbacks = sum(rank.fallbacks for rank in loaded)
+    stats = EngineStats(BLOCK_SIZE, sum(capacity.pages.values()), kernel_fallbacks=fallbacks)
+    core = _make_core(plan, ranks, capacity, stats)
+    ranks.begin_serving()
     return EngineLoop(core, plan.vocab_size, grammars.start)
 
 
-def runs_ahead(plan: Plan, device: str) -> bool:
+def check_capacity(capacity: Capacity, wanted: Capacity, free_bytes: Sequence[int], options: EngineOptions) -> None:
+    """The context may shrink to the cache, unless it was asked for or would be useless."""
+    asked = options.kv_cache_memory_bytes
+    if asked and asked > min(free_bytes):
+        raise OutOfMemory(
+            f"--kv-cache-memory-bytes asks for {asked / 2**30:.2f} GiB, but a rank has only "
+            f"{min(free_bytes) / 2**30:.2f} GiB left beside its weights. Lower it."
+        )
+    tokens = capacity.max_model_len
+    if tokens == wanted.max_model_len:
+        return
+    remedy = "raise --kv-cache-memory-bytes or the memory limit, or use --kv-cache-dtype fp8"
+    if options.device == "cuda" and not asked:
+        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use --kv-cache-dtype fp8 or add GPUs"
+    if options.max_model_len or tokens == 0 or tokens < min(_SHORTEST_CONTEXT, wanted.max_model_len // 8):
+        raise OutOfMemory(
+            f"The KV cache has room for {tokens} tokens, fewer than one request of {wanted.max_model_len}. "
+            f"Lower --max-model-len, or {remedy}."
+        )
+    message = "The KV cache limits requests to %d of the model's %d tokens. For more, %s."
+    log.warning(message, tokens, wanted.max_model_len, remedy)
+
+
+def runs_ahead(plan: Plan) -> bool:
     """Whether the host prepares a step while the last one runs. On a CPU they would only share the cores."""
-    return device == "cuda" and plan.pipeline == 1 and plan.options.speculative_config is None
+    return plan.options.device == "cuda" and plan.pipeline == 1 and plan.options.speculative_config is None
 
 
 def timed_rows(device: str, most: int) -> list[int]:
@@ -62,11 +85,30 @@ def timed_rows(device: str, most: int) -> list[int]:
     return sorted({min(rows, most) for rows in _TIMED_ROWS[device]})
 
 
-def _time_steps(ranks: Ranks, capacity: Capacity, device: str) -> StepCosts:
-    sizes = timed_rows(device, capacity.step_sequences)
-    target, draft = [], []
+def _make_core(plan: Plan, ranks: Ranks, capacity: Capacity, stats: EngineStats) -> EngineCore:
+    options = plan.options
+    speculation = options.speculative_config
+    # Drafting needs every earlier result, so one step at a time passes through the pipeline.
+    micro_batches = 1 if speculation else plan.pipeline
+    scheduler = Scheduler(
+        capacity,
+        CacheManager(capacity, prefix_caching=options.enable_prefix_caching),
+        stats,
+        uses_priority=options.scheduling_policy == "priority",
+        micro_batches=micro_batches,
+        runs_ahead=runs_ahead(plan),
+    )
+    if speculation:
+        costs = _time_steps(ranks, timed_rows(options.device, capacity.step_chunks))
+        return EngineCore(ranks, scheduler, stats, speculator=Speculator(speculation, ranks, scheduler, stats, costs))
+    return EngineCore(ranks, scheduler, stats, depth=2 if runs_ahead(plan) else micro_batches)
+
+
+def _time_steps(ranks: Ranks, sizes: list[int]) -> StepCosts:
+    target = []
+    draft = []
     for rows in sizes:
-        trials = [ranks.call("time_step", rows)[-1] for _ in range(3)]
-        target.append(min(seconds for seconds, _ in trials))
-        draft.append(min(seconds for _, seconds in trials))
+        timings = [ranks.call(RankCalls.time_step, rows)[-1] for _ in range(_TIMINGS)]
+        target.append(min(seconds.target for seconds in timings))
+        draft.append(min(seconds.draft for seconds in timings))
     return StepCosts(sizes, target, draft)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 from quantserve.checkpoint import side_files
+from quantserve.engine.ranks import RankCalls
 from quantserve.options import EngineOptions
 from quantserve.plan import make_plan
 from quantserve.plan.fetch import fetch_weights
@@ -39,6 +41,7 @@ class Replica:
 
         `own_sampling` is false if the sampling defaults come from elsewhere, so that the model's need not be usable.
         """
+        options = replace(options, device=choose_device(options))
         plan = make_plan(options)
         for warning in plan.warnings:
             log.warning("%s", warning.message)
@@ -69,17 +72,18 @@ class Replica:
         end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
         self.grammars = GrammarCache(self.tokenizer, plan.vocab_size, end_ids)
 
-        device = choose_device(options)
-        ranks = start_ranks(plan, device, members)
+        ranks = start_ranks(plan, members)
         self.close = ranks.close
         try:
             if len(plan.ranks) > 1:
-                self.all_reduce_gbps = min(ranks.call("join", ranks.call("open_store")[0]))
+                store = ranks.call(RankCalls.open_store)[0]
+                assert store is not None
+                self.all_reduce_gbps = min(ranks.call(RankCalls.join, store))
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
             verification = None
             if options.verify or wants_report:
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
-            self.engine = assemble(plan, ranks, device, self.grammars)
+            self.engine = assemble(plan, ranks, self.grammars)
             self.close = self.engine.close
             if verification is not None:
                 on_verifying()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantserve.engine.loop import EngineLoop
-from quantserve.engine.step import Ranks
+from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.errors import GenerationError
 from quantserve.plan import Plan
 from quantserve.replica.offline import Job, run_jobs
@@ -38,7 +38,13 @@ class Numerics:
             [next(source, noise.randrange(plan.vocab_size)) for _ in range(min(length + _DECODED, plan.max_model_len))]
             for length in _PROMPT_LENGTHS
         ]
-        self._logprobs, self._layers = ranks.call("reference", self._texts)[0]
+        self._residuals: dict[int, np.ndarray] = {}
+        hidden = None
+        for stage in range(plan.pipeline):
+            (part,) = filter(None, ranks.call(RankCalls.reference, stage, self._texts, hidden))
+            hidden = part.hidden
+            self._residuals |= part.residuals
+            self._logprobs = part.logprobs
 
     def run(self, engine: EngineLoop) -> list[Finding]:
         jobs = []
@@ -98,8 +104,8 @@ class Numerics:
 
     def _locate(self) -> str:
         """Name the first layer whose output strays from the reference's on any rank."""
-        traces = self._ranks.call("trace", self._texts[0])
-        for layer, truth in enumerate(self._layers):
+        traces = self._ranks.call(RankCalls.trace, self._texts[0])
+        for layer, truth in self._residuals.items():
             for ours in (trace[layer] for trace in traces if layer in trace):
                 with np.errstate(all="ignore"):
                     error = np.mean(np.linalg.norm(ours - truth, axis=1) / np.linalg.norm(truth, axis=1))

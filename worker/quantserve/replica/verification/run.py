@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantserve.engine.loop import EngineLoop
-from quantserve.engine.step import Ranks
+from quantserve.engine.ranks import Ranks
 from quantserve.errors import GenerationError, InvalidRequest
 from quantserve.plan import Plan
 from quantserve.replica.verification import texts

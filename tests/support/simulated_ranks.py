@@ -1,0 +1,188 @@
+"""Ranks with no model. A cache entry holds a hash of the prefix it was computed from, and every read checks it."""
+
+import random
+from collections import deque
+from itertools import accumulate
+from types import SimpleNamespace
+
+import numpy as np
+
+from quantserve.engine.cache.manager import CacheManager
+from quantserve.engine.core import EngineCore
+from quantserve.engine.messages import EngineStats, Request
+from quantserve.engine.pacer import StepCosts
+from quantserve.engine.scheduler import Scheduler
+from quantserve.engine.speculation import Speculator
+from quantserve.engine.step import PENDING_TOKEN, StepResult
+from quantserve.models.describe.caches import BLOCK_SIZE, FULL
+from quantserve.options import Speculation
+from quantserve.plan.capacity import Capacity
+from quantserve.runner.requests import RequestTable
+from quantserve.sampling import Sampling
+
+VOCABULARY = 7
+DRAFTS = 3
+MODES = ["plain", "ahead", "pipeline", "ngram", "draft_model"]
+
+
+def extend(prefix, token):
+    return hash((prefix, token))
+
+
+def prefixes(tokens):
+    return list(accumulate(tokens, extend, initial=0))[1:]
+
+
+def true_answer(request, longest):
+    answer, prefix = [], prefixes(request.prompt)[-1]
+    while len(answer) < min(request.sampling.max_tokens, longest - len(request.prompt)):
+        answer.append(prefix % VOCABULARY)
+        if answer[-1] in request.sampling.stop_token_ids:
+            break
+        prefix = extend(prefix, answer[-1])
+    return answer
+
+
+class SimulatedRanks:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.requests = RequestTable(SimpleNamespace(positions=lambda _, count: np.zeros((3, count))), capacity)
+        self.steps = []
+        self._pages, self._states, self._last_samples = {}, {}, {}
+        self._results = deque()
+        self._luck = random.Random(0)
+
+    def submit(self, step):
+        self.steps.append(step)
+        self.requests.apply(step)
+        assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.capacity.step_tokens
+        assert len({chunk.request_index for chunk in step.chunks}) == len(step.chunks)
+        contexts = [self._context(chunk) for chunk in step.chunks]
+        for kind in self.capacity.pages:
+            self._attend(kind, step.chunks, contexts)
+        self._recur(step, contexts)
+        sampled = []
+        for chunk, context in zip(step.chunks, contexts, strict=True):
+            sampled += [prefix % VOCABULARY for prefix in context[chunk.end - chunk.samples :]]
+            if chunk.samples:
+                self._last_samples[chunk.request_index] = sampled[-1]
+        self._results.append(StepResult(tokens=sampled))
+
+    def result(self):
+        return self._results.popleft()
+
+    def call(self, method, step, length):
+        self.steps.append(step)
+        self.requests.apply(step)
+        drafts = []
+        for chunk in step.chunks:
+            prefix, guesses = self._context(chunk)[-1], []
+            for _ in range(length):
+                guesses.append(prefix % VOCABULARY if self._luck.random() < 0.7 else 0)
+                prefix = extend(prefix, guesses[-1])
+            drafts.append(guesses)
+        return [drafts]
+
+    def _context(self, chunk):
+        assert chunk.start < chunk.end <= self.capacity.max_model_len
+        tokens = self.requests.running[chunk.request_index].tokens
+        if tokens[chunk.start] == PENDING_TOKEN:
+            tokens[chunk.start] = self._last_samples[chunk.request_index]
+        return prefixes(tokens[: chunk.end])
+
+    def _attend(self, kind, chunks, contexts):
+        """As a layer does: store all rows' keys, and then read."""
+
+        def slot(chunk, position):
+            block = int(self.requests.page_tables[kind][chunk.request_index, position // BLOCK_SIZE])
+            assert block < self.capacity.cache[kind]
+            return kind, block, position % BLOCK_SIZE
+
+        stores = [
+            (slot(chunk, position), context[position])
+            for chunk, context in zip(chunks, contexts, strict=True)
+            for position in range(chunk.start, chunk.end)
+        ]
+        assert len(dict(stores)) == len(stores), "two rows share a slot"
+        self._pages.update(stores)
+        for chunk, context in zip(chunks, contexts, strict=True):
+            oldest = max(chunk.start - kind.window + 1, 0) if kind.window else 0
+            assert [self._pages[slot(chunk, position)] for position in range(oldest, chunk.end)] == context[oldest:]
+
+    def _recur(self, step, contexts):
+        """Chunks run side by side, so none may write what another reads or writes."""
+        writers = {}
+        for number, slots in enumerate(step.states):
+            assert len(set(slots.writes.values())) == len(slots.writes)
+            for slot in slots.writes.values():
+                assert writers.setdefault(slot, number) == number
+        for number, (slots, chunk, context) in enumerate(zip(step.states, step.chunks, contexts, strict=False)):
+            assert writers.get(slots.read, number) == number
+            assert self._states[slots.read] == context[chunk.start - 1] if chunk.start else slots.read == -1
+            self._states.update({slot: context[chunk.start + row] for row, slot in slots.writes.items()})
+
+
+class Simulation:
+    """The real leader over simulated ranks."""
+
+    def __init__(self, mode="plain", *, cache=None, requests=8, step_tokens=64, longest=96, **policy):
+        capacity = Capacity(
+            cache=cache or {FULL: 64},
+            max_requests=min(requests, step_tokens),
+            step_chunks=step_tokens,
+            step_tokens=step_tokens,
+            max_model_len=longest,
+            draft_tokens=DRAFTS if mode in ("ngram", "draft_model") else 0,
+        )
+        self.stats = EngineStats(BLOCK_SIZE, sum(capacity.pages.values()))
+        self.ranks = SimulatedRanks(capacity)
+        self.cache = CacheManager(capacity, prefix_caching=policy.pop("prefix_caching", True))
+        stages = 3 if mode == "pipeline" else 1
+        self.scheduler = Scheduler(
+            capacity, self.cache, self.stats, micro_batches=stages, runs_ahead=mode == "ahead", **policy
+        )
+        speculator = None
+        if capacity.draft_tokens:
+            config, costs = Speculation(mode, DRAFTS, prompt_lookup_min=1), StepCosts([1, 64], [1.0, 1.0], [0.0, 0.0])
+            speculator = Speculator(config, self.ranks, self.scheduler, self.stats, costs)
+        depth = 2 if mode == "ahead" else stages
+        self.core = EngineCore(self.ranks, self.scheduler, self.stats, depth=depth, speculator=speculator)
+        self.clients = {}
+        self.finished = []  # in order
+
+    def send(self, prompt, max_tokens, stops=(), constraint=None, **fields):
+        sampling = Sampling(max_tokens=max_tokens, stop_token_ids=frozenset(stops))
+        request = Request(prompt=prompt, sampling=sampling, **fields)
+        client = SimpleNamespace(request=request, tokens=[], finished=False, cached_tokens=None, error=None)
+        self.clients[request.id] = client
+        self.core.add(request, constraint)
+        return client
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.core.turn(self._deliver)
+            self.core.flush(self._deliver)
+            self.cache.audit(self.scheduler.running)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.core.busy:
+                return
+            self.turn()
+        raise AssertionError("the engine is stuck")
+
+    def is_right(self, client):
+        return client.finished and client.tokens == true_answer(client.request, self.core.max_model_len)
+
+    def rows(self):
+        return [[chunk.end - chunk.start for chunk in step.chunks] for step in self.ranks.steps if step.chunks]
+
+    def _deliver(self, outputs):
+        for output in outputs:
+            client = self.clients[output.request_id]
+            assert not client.finished
+            client.tokens += output.token_ids
+            client.cached_tokens, client.error = output.cached_tokens, output.error
+            if output.finish_reason:
+                client.finished = True
+                self.finished.append(client.request)

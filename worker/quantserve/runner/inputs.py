@@ -1,0 +1,137 @@
+"""Lay a forward pass's rows out as the tensors that a model reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantserve.models.describe.caches import BLOCK_SIZE, CacheKind, blocks_for
+from quantserve.models.interface import ModelInputs
+from quantserve.plan.capacity import Capacity
+from quantserve.runner.rows import Rows
+from quantserve_kernels.ops import Batch
+
+_ALIGNMENT = 16  # elements, for vector loads
+_NOWHERE = -1
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    host = torch.as_tensor(values, dtype=dtype)
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+class _Buffer(NamedTuple):
+    host: np.ndarray
+    device: Tensor  # the same memory, on a CPU
+
+    def write(self, values: Any, *, padding: int, filler: int) -> None:
+        count = len(values)
+        self.host[:count] = values
+        if padding:
+            self.host[count : count + padding] = filler
+
+
+class _Pages(NamedTuple):
+    """One paged group's part of the inputs."""
+
+    slots: _Buffer
+    block_tables: _Buffer
+
+
+class InputBuffers:
+    """A pass's indices in buffers that never move, so that graphs can read them."""
+
+    def __init__(
+        self,
+        kinds: Sequence[CacheKind],
+        page_tables: Mapping[CacheKind, np.ndarray],
+        capacity: Capacity,
+        device: torch.device,
+    ) -> None:
+        """`page_tables` has the rank's own table for each paged kind in `kinds`."""
+        self._kinds = kinds
+        self._page_tables = page_tables
+        self._device = device
+        self._is_recurrent = any(kind.recurrent for kind in kinds)
+
+        # The small buffers are rows of one tensor, which a single copy takes to the device.
+        longest = max(capacity.step_tokens, capacity.step_chunks + 1)
+        width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        self._host = torch.zeros(6 + len(page_tables), width, dtype=torch.int32)
+        self._resident = self._host.to(device)
+        buffers = map(_Buffer, self._host.numpy(), self._resident)
+        self._token_ids = next(buffers)
+        self._positions = next(buffers)
+        self._query_starts = next(buffers)
+        self._context_lengths = next(buffers)
+        self._state_reads = next(buffers)
+        self._state_writes = next(buffers)
+        self._pages = {}
+        for kind in page_tables:
+            tables = torch.zeros(capacity.step_chunks, blocks_for(capacity.max_model_len), dtype=torch.int32)
+            self._pages[kind] = _Pages(next(buffers), _Buffer(tables.numpy(), tables.to(device)))
+        self._no_pages = torch.empty(0, dtype=torch.int32, device=device)
+
+    def view(self, *, rows: int, chunks: int, longest_query: int) -> ModelInputs:
+        batches = {}
+        for kind in self._kinds:
+            pages = self._pages.get(kind)
+            batches[kind] = Batch(
+                slots=pages.slots.device[:rows] if pages else self._no_pages,
+                block_tables=pages.block_tables.device[:chunks] if pages else self._no_pages,
+                query_starts=self._query_starts.device[: chunks + 1],
+                context_lengths=self._context_lengths.device[:chunks],
+                state_reads=self._state_reads.device[:chunks],
+                state_writes=self._state_writes.device[:rows],
+                longest_query=longest_query,
+            )
+        token_ids = self._token_ids.device[:rows]
+        return ModelInputs(token_ids=token_ids, positions=self._positions.device[:rows], batches=batches)
+
+    def write(self, rows: Rows, padding: int = 0) -> None:
+        """`padding` adds chunks of one row that touch no cache."""
+        self._token_ids.write(rows.token_ids, padding=padding, filler=0)
+        if rows.positions.ndim == 1:
+            self._positions.write(rows.positions, padding=padding, filler=0)
+        self._context_lengths.write(rows.ends, padding=padding, filler=0)
+        chunks = len(rows.counts)
+        self._query_starts.host[1 : chunks + 1] = rows.counts.cumsum()
+        if padding:
+            self._query_starts.host[chunks + 1 : chunks + padding + 1] = len(rows) + 1 + np.arange(padding)
+        if self._is_recurrent:
+            self._write_states(rows, padding)
+        for kind, pages in self._pages.items():
+            self._write_pages(self._page_tables[kind], pages, rows, padding)
+        if self._device.type == "cuda":
+            # Pinning makes a copy, so the next step can be written before this one has been sent.
+            self._resident.copy_(self._host.pin_memory(), non_blocking=True)
+
+    def _write_states(self, rows: Rows, padding: int) -> None:
+        writes = [_NOWHERE] * len(rows)
+        first_row = 0
+        for slots, count in zip(rows.states, rows.counts.tolist(), strict=True):
+            for row, slot in slots.writes.items():
+                writes[first_row + row] = slot
+            first_row += count
+        self._state_writes.write(writes, padding=padding, filler=_NOWHERE)
+        self._state_reads.write([slots.read for slots in rows.states], padding=padding, filler=_NOWHERE)
+
+    def _write_pages(self, page_table: np.ndarray, pages: _Pages, rows: Rows, padding: int) -> None:
+        places, offsets = np.divmod(rows.places, BLOCK_SIZE)
+        pages.slots.write(page_table[rows.owners, places] * BLOCK_SIZE + offsets, padding=padding, filler=_NOWHERE)
+        if not len(rows):
+            return
+        width = blocks_for(int(rows.ends.max()))
+        used = page_table[rows.request_indexes, :width]
+        if self._device.type == "cuda":
+            pinned = torch.from_numpy(used).pin_memory()
+            pages.block_tables.device[: len(used), :width].copy_(pinned, non_blocking=True)
+        else:
+            pages.block_tables.host[: len(used), :width] = used

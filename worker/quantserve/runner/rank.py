@@ -1,0 +1,179 @@
+"""One rank: its device, its share of the model, and the calls that the leader makes on it in turn."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantserve.collectives import Group, rendezvous
+from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
+from quantserve.engine.step import Step
+from quantserve.models.reference import run_reference
+from quantserve.plan import Plan
+from quantserve.plan.capacity import Capacity
+from quantserve.plan.load import load_model
+from quantserve.plan.memory import CUDA_CONTEXT_BYTES, set_aside_bytes
+from quantserve.runner import host
+from quantserve.runner.device import advising, claim_gpu, dtype_on
+from quantserve.runner.runner import Runner, Wait
+from quantserve.runner.trials import TRIAL_ID, heaviest_chunks, prefill, trial_capacity, trial_step
+from quantserve.sampling import Sampling
+from quantserve_kernels.backends import create_ops
+
+_STEP_REMEDY = "Lower --gpu-memory-utilization or --max-num-batched-tokens"
+
+
+class Rank:
+    """Implements `RankCalls`."""
+
+    def __init__(self, plan: Plan, index: int, device: str, *, neighbours: int = 1, address: str = "") -> None:
+        """`neighbours` counts the ranks that share this machine's cores and memory, itself included."""
+        self.is_last = index == len(plan.ranks) - 1  # the one that answers for a step
+        self._plan = plan
+        self._index = index
+        self._share = plan.ranks[index]
+        self._neighbours = neighbours
+        self._address = address
+        self._device = torch.device(device)
+        if self._device.type == "cuda":
+            claim_gpu(self._device)
+            self._free_at_start, _ = torch.cuda.mem_get_info(self._device)
+        threads = max(1, host.usable_cores() // neighbours)
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+        with advising("starting the kernels", "Free the device"):
+            self._ops = create_ops(plan.options.kernels, self._device, dtype_on(self._device, plan), threads)
+        self._group = Group()
+
+    def open_store(self) -> StoreAddress | None:
+        if self._index:
+            return None
+        one_machine = self._neighbours == len(self._plan.ranks)
+        address, self._store = rendezvous.open_store(self._address, one_machine=one_machine)
+        return address
+
+    def join(self, store: StoreAddress) -> float:
+        plan = self._plan
+        self._group = rendezvous.join(store, self._address, self._index, plan.tensor, plan.pipeline, self._device)
+        return rendezvous.time_all_reduce(self._device)
+
+    def reference(self, stage: int, prompts: list[list[int]], hidden: np.ndarray | None) -> ReferencePart | None:
+        if self._share.stage != stage or self._share.tensor_index:
+            return None
+        spec = self._plan.model.stage(self._share.layers)
+        before = None if hidden is None else torch.from_numpy(hidden)
+        with advising("computing the reference output", "Free the device, or skip verification with --no-verify"):
+            found = run_reference(self._plan.checkpoint, spec, prompts, before, self._device)
+        return ReferencePart(
+            hidden=found.hidden.numpy(),
+            logprobs=[rows.numpy() for rows in found.logprobs],
+            residuals={layer: rows[: len(prompts[0])].float().numpy() for layer, rows in found.residuals.items()},
+        )
+
+    def load(self, step_tokens: int) -> Loaded:
+        plan = self._plan
+        with advising("loading weights", "Raise --tensor-parallel-size, or use a checkpoint with fewer bits"):
+            self._model = load_model(plan, self._index, self._ops, self._group)
+            self._fallbacks = self._model.fallbacks
+            self._draft_model = None
+            if plan.draft and self.is_last:
+                self._draft_model = load_model(plan.draft, 0, self._ops, Group())
+                self._fallbacks += self._draft_model.fallbacks
+            self._ops.prepare(step_tokens)
+        return Loaded(kernels=self._ops.name, fallbacks=self._fallbacks)
+
+    def free_memory(self, wanted: Capacity) -> int:
+        if self._device.type == "cuda":
+            return max(0, self._profile(wanted) - set_aside_bytes(self._plan, self._share.spec, wanted))
+        return host.available_memory() // self._neighbours
+
+    def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
+        # A CPU recording holds native kernels only: neither Gloo's collectives nor the reference's ops.
+        recordable = self._device.type == "cuda" or (self._plan.tensor == 1 and not self._fallbacks)
+        graphs = recordable and not self._plan.options.enforce_eager
+        remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
+        with advising("allocating the KV cache and graphs", remedy):
+            self._runner = self._make_runner(capacity, graphs=graphs, runs_ahead=runs_ahead)
+        self._capacity = capacity
+
+    def prepare(self, step: Step) -> Callable[[], Wait]:
+        """As `Runner.prepare`."""
+        with advising("in a step", _STEP_REMEDY):
+            return advising("in a step", _STEP_REMEDY)(self._runner.prepare(step))
+
+    def draft(self, step: Step, length: int) -> list[list[int]]:
+        with advising("drafting", _STEP_REMEDY):
+            return self._runner.draft(step, length)
+
+    def time_step(self, rows: int) -> StepSeconds:
+        first = prefill(1, samples=1)
+        step = trial_step(self._capacity, [0, 0], Sampling(max_tokens=1, temperature=0), [first] * rows)
+        began = time.perf_counter()
+        self._launch_and_wait(self._runner, step)
+        target = time.perf_counter() - began
+
+        second = Step(chunks=[first._replace(start=1, end=2)] * rows)
+        self._runner.draft(Step(chunks=second.chunks[:1]), 1)  # a draft model catches up, which is not timed
+        began = time.perf_counter()
+        drafts = self._runner.draft(second, 2)
+        draft = (time.perf_counter() - began) / 2 if drafts else 0.0
+        self._launch_and_wait(self._runner, Step(ended_requests=[TRIAL_ID]))
+        return StepSeconds(target=target, draft=draft)
+
+    def trace(self, tokens: list[int]) -> dict[int, np.ndarray]:
+        length = len(tokens)
+        capacity = replace(trial_capacity(self._capacity, length), step_tokens=length, max_model_len=length)
+        residuals = {}
+
+        def observe(layer: int, residual: Tensor) -> None:
+            residuals[layer] = residual.float().cpu().numpy().copy()
+
+        step = trial_step(capacity, tokens, Sampling(max_tokens=0), [prefill(length, samples=0)])
+        launch = self._make_runner(capacity).prepare(step, observe)
+        launch()
+        return residuals
+
+    def _make_runner(self, capacity: Capacity, *, graphs: bool = False, runs_ahead: bool = False) -> Runner:
+        return Runner(
+            self._model,
+            self._ops,
+            self._group,
+            capacity,
+            vocab_size=self._plan.vocab_size,
+            draft_model=self._draft_model,
+            graphs=graphs,
+            runs_ahead=runs_ahead,
+        )
+
+    def _launch_and_wait(self, runner: Runner, step: Step) -> None:
+        launch = runner.prepare(step)
+        wait = launch()
+        wait()
+
+    def _profile(self, wanted: Capacity) -> int:
+        """Run the most demanding step there can be, and see what memory it leaves."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        chunks = heaviest_chunks(wanted)
+        longest = max(chunk.end for chunk in chunks)
+        capacity = trial_capacity(wanted, longest)
+        step = trial_step(capacity, [0] * longest, Sampling(max_tokens=1, min_p=0.1, logprobs=1), chunks)
+        with advising("in a trial step", "Lower --max-num-batched-tokens or --max-num-seqs, or add GPUs"):
+            runner = self._make_runner(capacity)
+            self._launch_and_wait(runner, step)
+        if vision := self._share.spec.vision:
+            with advising("encoding a trial image", "Lower --max-model-len, or use --language-model-only"):
+                self._model.encode_image(vision.images.largest(wanted.max_model_len))
+        torch.cuda.synchronize()
+        # The allocator still holds the step's peak, so the driver's count includes it.
+        free, total = torch.cuda.mem_get_info(self._device)
+        ours = self._free_at_start - free + CUDA_CONTEXT_BYTES
+        del runner
+        torch.cuda.empty_cache()
+        allowed = int(total * self._plan.options.gpu_memory_utilization) - ours
+        return min(allowed, free)

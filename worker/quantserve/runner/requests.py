@@ -1,0 +1,69 @@
+"""What a rank remembers of the requests that it has been sent."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantserve.engine.step import NewRequest, Step
+from quantserve.models.describe.caches import blocks_for
+from quantserve.models.interface import ImageSpan, Model
+from quantserve.plan.capacity import Capacity
+
+
+class RequestState:
+    def __init__(self, new: NewRequest, model: Model) -> None:
+        self.tokens = list(new.tokens)  # past the last chunk there may be rejected drafts
+        self.prompt_length = new.prompt_length
+        self.sampling = new.sampling
+        self.images = new.images
+        self.wants_distributions = new.wants_distributions
+        self.scores_prompt = new.sampling.prompt_logprobs is not None
+        self.positions: np.ndarray | None = None  # with images: [axes, the prompt and one more]
+        if new.images:
+            spans = [ImageSpan(image.start, image.length, image.grid) for image in new.images]
+            self.positions = model.positions(spans, new.prompt_length + 1)
+
+
+class RequestTable:
+    """Kept up to date by each step's news. A running request is found by its index."""
+
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        self.running: dict[int, RequestState] = {}
+        self.pixels: dict[bytes, np.ndarray] = {}
+        shape = capacity.max_requests, blocks_for(capacity.max_model_len)
+        # An entry that its request does not hold is some valid block, and is never read.
+        self.page_tables = {kind: np.zeros(shape, np.int32) for kind in capacity.pages}
+        self.position_offsets = np.zeros(capacity.max_requests, np.int32)  # of text after a prompt with images
+        self._model = model
+        self._by_id: dict[int, RequestState] = {}
+        self._index_of: dict[int, int] = {}
+
+    def apply(self, step: Step) -> None:
+        for request_id in step.ended_requests:
+            self._vacate(request_id)
+            del self._by_id[request_id]
+        for digest in step.dropped_pixels:
+            self.pixels.pop(digest, None)  # later stages never had them
+        for new in step.new_requests:
+            self._by_id[new.id] = RequestState(new, self._model)
+        self.pixels |= step.pixels
+        for index, request_id in step.admitted.items():
+            self._admit(index, request_id)
+        for kind, index, first, blocks in step.new_blocks:
+            self.page_tables[kind][index, first : first + len(blocks)] = blocks
+        for index, _, end, new_tokens, _ in step.chunks:
+            self.running[index].tokens[end - len(new_tokens) : end] = new_tokens
+
+    def _admit(self, index: int, request_id: int) -> None:
+        self._vacate(request_id)
+        request = self.running[index] = self._by_id[request_id]
+        self._index_of[request_id] = index
+        self.position_offsets[index] = 0
+        if request.positions is not None:
+            self.position_offsets[index] = request.positions[0, -1] - request.prompt_length
+
+    def _vacate(self, request_id: int) -> None:
+        """The ranks are not told of a preemption, so another request may have its index by now."""
+        index = self._index_of.pop(request_id, None)
+        if index is not None and self.running.get(index) is self._by_id[request_id]:
+            del self.running[index]

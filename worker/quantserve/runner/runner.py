@@ -1,0 +1,187 @@
+"""One rank's part in a step: receive, run the layers, then pass on or sample."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantserve.collectives import Group
+from quantserve.engine.step import PENDING_TOKEN, Chunk, Step, StepResult
+from quantserve.models.interface import Model, Observer, Stage
+from quantserve.plan.capacity import Capacity
+from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
+from quantserve.runner.forward import Forward, Pass
+from quantserve.runner.images import ImageEncoder, shown_images, with_image_positions
+from quantserve.runner.inputs import upload
+from quantserve.runner.requests import RequestTable
+from quantserve.runner.rows import Rows
+from quantserve.runner.sampler import Sampler
+from quantserve.runner.scores import score_rows
+from quantserve_kernels.ops import Ops
+
+Wait = Callable[[], StepResult]
+"""Waits for a launched step. Only the last stage's result has anything in it."""
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        ops: Ops,
+        group: Group,
+        capacity: Capacity,
+        *,
+        vocab_size: int,
+        draft_model: Stage | None = None,
+        graphs: bool = False,
+        runs_ahead: bool = False,
+    ) -> None:
+        self._model = model
+        self._ops = ops
+        self._group = group
+        self._is_first = group.previous is None
+        self._requests = RequestTable(model, capacity)
+        self._images = ImageEncoder(model, self._requests, ops.device)
+        self._drafter: Drafter | None = None
+        if draft_model is not None:
+            self._drafter = ModelDrafter(draft_model, ops, capacity, self._requests, vocab_size, graphs=graphs)
+        elif model.mtp is not None:
+            self._drafter = MtpDrafter(model.mtp, ops, capacity, self._requests, vocab_size, graphs=graphs)
+        tables = self._requests.page_tables
+        self._forward = Forward(model, ops, capacity, tables, graphs=graphs, takes_hidden=not self._is_first)
+        self._sampler: Sampler | None = None
+        if group.following is None:
+            self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size)
+        self._last_samples: Tensor | None = None  # by request index
+        if runs_ahead:
+            self._last_samples = torch.zeros(capacity.max_requests, dtype=torch.int32, device=ops.device)
+
+    def prepare(self, step: Step, observe: Observer | None = None) -> Callable[[], Wait]:
+        """Do the host's part of a step. The function returned launches it, which must come before the next."""
+        self._take_news(step)
+        if not step.chunks:
+            return lambda: StepResult
+        rows, forward = self._prepare_forward(step, observe)
+        if self._sampler is None:
+            return partial(self._pass_on, rows, forward)
+        sampling = [chunk for chunk in step.chunks if chunk.samples]
+        sample = self._sampler.prepare(step, sampling) if sampling else None
+
+        def launch() -> Wait:
+            result = StepResult()
+            hidden = self._run(rows, forward, result)
+            self._score(step.chunks, hidden, result)
+            tokens = None
+            if sample is not None:
+                tokens = sample(self._logits(step.chunks, hidden, result), result)
+                self._keep_samples(sampling, tokens)
+            if self._drafter is not None:
+                self._drafter.follow(step.chunks, rows, hidden, tokens)
+            return _read_back(tokens, result)
+
+        return launch
+
+    def draft(self, step: Step, length: int) -> list[list[int]]:
+        self._take_news(step)
+        if self._drafter is None or self._sampler is None:
+            return []
+        return self._drafter.draft(step.chunks, length, self._sampler)
+
+    def _take_news(self, step: Step) -> None:
+        self._requests.apply(step)
+        self._images.drop(step.dropped_pixels)
+        for index in step.admitted:
+            if self._sampler is not None:
+                self._sampler.admit(index)
+            if self._drafter is not None:
+                self._drafter.admit(index)
+
+    def _prepare_forward(self, step: Step, observe: Observer | None) -> tuple[Rows, Pass]:
+        running = self._requests.running
+        token_ids = []
+        has_images = False
+        for index, start, end, _, _ in step.chunks:
+            request = running[index]
+            token_ids += request.tokens[start:end]
+            if request.images:
+                has_images = True
+        rows = Rows.of(step.chunks, token_ids, step.states)
+
+        images = None
+        if has_images:
+            rows = with_image_positions(rows, step.chunks, self._requests)
+            if self._is_first and rows.positions.ndim > 1 and (shown := shown_images(step.chunks, self._requests)):
+                images = partial(self._images.encode, shown)
+        forward = self._forward.prepare(rows, images=images, observe=observe)
+
+        if self._last_samples is not None and PENDING_TOKEN in token_ids:
+            samples = self._last_samples.index_select(0, upload(rows.owners, torch.int32, self._ops.device))
+            forward.token_ids.copy_(torch.where(forward.token_ids == PENDING_TOKEN, samples, forward.token_ids))
+        return rows, forward
+
+    def _run(self, rows: Rows, forward: Pass, result: StepResult) -> Tensor:
+        if not self._is_first:
+            self._group.receive(self._forward.hidden_input(len(rows)))
+        began = time.perf_counter()
+        hidden = forward.run()
+        result.kernel_seconds += time.perf_counter() - began
+        return hidden
+
+    def _pass_on(self, rows: Rows, forward: Pass) -> Wait:
+        self._group.send_onward(self._run(rows, forward, StepResult()))
+        return StepResult
+
+    def _score(self, chunks: Sequence[Chunk], hidden: Tensor, result: StepResult) -> None:
+        end = 0
+        for chunk in chunks:
+            start = end
+            end += chunk.end - chunk.start
+            request = self._requests.running[chunk.request_index]
+            if request.scores_prompt or request.wants_distributions:
+                score_rows(self._model, hidden[start:end], chunk, request, result)
+
+    def _logits(self, chunks: Sequence[Chunk], hidden: Tensor, result: StepResult) -> Tensor:
+        """Of the rows that are sampled."""
+        if sum(chunk.samples for chunk in chunks) < len(hidden):
+            rows: list[int] = []
+            end = 0
+            for chunk in chunks:
+                end += chunk.end - chunk.start
+                rows += range(end - chunk.samples, end)
+            hidden = self._ops.take_rows(hidden, upload(rows, torch.int32, self._ops.device))
+        began = time.perf_counter()
+        logits = self._model.logits(hidden)
+        result.kernel_seconds += time.perf_counter() - began
+        return logits
+
+    def _keep_samples(self, sampling: Sequence[Chunk], tokens: Tensor) -> None:
+        """On the device, for a next step that was written before they were known."""
+        if self._last_samples is not None:
+            indexes = upload([chunk.request_index for chunk in sampling], torch.int64, self._ops.device)
+            self._last_samples.index_copy_(0, indexes, tokens)
+
+
+def _read_back(tokens: Tensor | None, result: StepResult) -> Wait:
+    """Waits for these tokens only, and not for the next step that may be queued behind them."""
+    if tokens is None:
+        return lambda: result
+    device = tokens.device
+    on_host = tokens
+    copied = None
+    if tokens.is_cuda:
+        on_host = torch.empty(len(tokens), dtype=tokens.dtype, pin_memory=True).copy_(tokens, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+
+    def wait() -> StepResult:
+        if copied is not None:
+            torch.cuda.set_device(device)  # or a new thread would open a context on GPU 0
+            copied.synchronize()
+        result.tokens = on_host.tolist()
+        return result
+
+    return wait

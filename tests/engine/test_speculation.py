@@ -1,6 +1,6 @@
 import pytest
 
-from quantserve.engine.ngram import look_up
+from quantserve.engine.ngram import NgramLookup
 from quantserve.engine.pacer import Pacer, StepCosts
 from quantserve.replica.assemble import timed_rows
 
@@ -19,7 +19,12 @@ COSTS = StepCosts([1, 4, 8, 32], [0.040, 0.044, 0.060, 0.230], [0.004, 0.005, 0.
     ],
 )
 def test_look_up_prefers_the_longest_match(tokens, drafts):
-    assert look_up(tokens, shortest=2, longest=4, count=3) == drafts
+    growing = []
+    lookup = NgramLookup(growing)
+    for token in tokens:
+        growing.append(token)
+        found = lookup.drafts(shortest=2, longest=4, count=3)
+    assert found == drafts
 
 
 def test_it_drafts_for_one_stream_and_not_for_sixteen():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
 from quantserve.engine.messages import Output, Request
+from quantserve.engine.ngram import NgramLookup
 from quantserve.engine.scores import Scores
 from quantserve.engine.step import Chunk, StepResult, has_penalties
 from quantserve.errors import NonFiniteLogits
@@ -20,6 +21,7 @@ class Sequence:
         self.given_length = len(self.tokens)
         self.max_length = max(min(self.prompt_length + sampling.max_tokens, max_model_len), self.given_length)
         self.digests = BlockDigests(request, self.tokens)
+        self.ngrams = NgramLookup(self.tokens)
         # A step for such a sequence can be prepared only once the last one's token is known.
         self.needs_last_token = has_penalties(sampling) or constraint is not None
         self.ended = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from quantserve.engine.messages import EngineStats
-from quantserve.engine.ngram import look_up
 from quantserve.engine.pacer import Pacer, StepCosts
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.scheduler import Scheduler
@@ -52,8 +51,7 @@ class Speculator:
 
     def _look_up(self, sequence: Sequence) -> list[int]:
         config = self._config
-        return look_up(
-            sequence.tokens,
+        return sequence.ngrams.drafts(
             shortest=config.prompt_lookup_min,
             longest=config.prompt_lookup_max,
             count=config.num_speculative_tokens,

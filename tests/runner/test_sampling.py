@@ -7,6 +7,7 @@ import transformers as tf
 from quantserve.engine.step import Chunk, NewRequest, Step, StepResult
 from quantserve.plan.capacity import Capacity
 from quantserve.runner.requests import RequestTable
+from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
 from quantserve.sampling import Sampling
 from quantserve_kernels.cpu import NativeOps
@@ -32,14 +33,13 @@ class LastStage:
             NewRequest(id=index, tokens=prompt, prompt_length=len(prompt), sampling=sampling)
             for index, sampling in enumerate(samplings)
         ]
-        self.requests.apply(Step(new_requests=new, admitted={request.id: request.id for request in new}))
+        self.requests.take_news(Step(new_requests=new, admitted={request.id: request.id for request in new}))
         for request in new:
             self.sampler.admit(request.id)
 
-    def sample(self, logits, chunks, **masks):
-        step = Step(chunks=chunks, **masks)
-        self.requests.apply(step)
-        return self.sampler.prepare(step, chunks)(logits, StepResult())
+    def sample(self, logits, chunks, masks=()):
+        rows = Rows.of(chunks, self.requests.read_chunks(chunks))
+        return self.sampler.prepare(rows, masks)(logits, StepResult())
 
 
 def draw(logits, count, **settings):
@@ -110,6 +110,10 @@ def test_penalties_count_accepted_drafts_and_forget_rejected_ones(ops):
         logits = LOGITS.repeat(1 + len(answers), 1)
         stage.sample(logits, [Chunk(0, 0, 3, [], 1), chunk])
         torch.testing.assert_close(logits, torch.stack([LOGITS, *(penalized(prompt, each) for each in answers)]))
+
+
+def test_a_seed_gives_the_tokens_that_it_gave_in_earlier_releases():
+    assert draw(LOGITS, 100, temperature=2.0)[45:55].tolist() == [23, 39, 32, 23, 5, 26, 12, 1, 10, 23]
 
 
 def test_a_request_inherits_no_counts_from_the_last_at_its_index():

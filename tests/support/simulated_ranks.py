@@ -54,7 +54,8 @@ class SimulatedRanks:
 
     def submit(self, step):
         self.steps.append(step)
-        self.requests.apply(step)
+        self.requests.take_news(step)
+        self.requests.read_chunks(step.chunks)
         assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.capacity.step_tokens
         assert len({chunk.request_index for chunk in step.chunks}) == len(step.chunks)
         contexts = [self._context(chunk) for chunk in step.chunks]
@@ -73,7 +74,8 @@ class SimulatedRanks:
 
     def call(self, method, step, length):
         self.steps.append(step)
-        self.requests.apply(step)
+        self.requests.take_news(step)
+        self.requests.read_chunks(step.chunks)
         drafts = []
         for chunk in step.chunks:
             prefix, guesses = self._context(chunk)[-1], []

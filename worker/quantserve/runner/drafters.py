@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,8 +42,9 @@ class Drafter(ABC):
         hidden = self._last_hidden(chunks)
         drafts = []
         while True:
+            settings = sampler.settings(Rows.of(chunks, [0] * len(chunks)))
             logits = self._forward.model.logits(hidden)[:, : self._vocab_size].contiguous()
-            drafts.append(self._ops.sample(logits, sampler.settings(chunks)).clamp(min=0))
+            drafts.append(self._ops.sample(logits, settings).clamp(min=0))
             if len(drafts) == length:
                 return torch.stack(drafts, 1).tolist()
             chunks = [_moved(chunk, 1) for chunk in chunks]
@@ -127,7 +129,7 @@ class MtpDrafter(Drafter):
             elif len(known) < end - start:  # a prompt that is only scored
                 following.append(0)
         self._forward.hidden_input(len(hidden)).copy_(hidden)
-        outputs = self._forward.prepare(replace(rows, token_ids=following)).run()
+        outputs = self._forward.prepare(replace(rows, token_ids=np.array(following))).run()
         for chunk, output in zip(chunks, outputs.split(rows.counts.tolist()), strict=True):
             kept = max(chunk.samples, 1)
             self._outputs[chunk.request_index] = chunk.end - kept, output[-kept:].clone()

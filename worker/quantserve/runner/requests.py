@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from quantserve.engine.step import NewRequest, Step
+from quantserve.engine.step import Chunk, NewRequest, Step
 from quantserve.models.describe.caches import blocks_for
 from quantserve.models.interface import ImageSpan, Model
 from quantserve.plan.capacity import Capacity
@@ -34,11 +36,13 @@ class RequestTable:
         # An entry that its request does not hold is some valid block, and is never read.
         self.page_tables = {kind: np.zeros(shape, np.int32) for kind in capacity.pages}
         self.position_offsets = np.zeros(capacity.max_requests, np.int32)  # of text after a prompt with images
+        self.has_images = np.zeros(capacity.max_requests, bool)
+        self.reads_every_row = np.zeros(capacity.max_requests, bool)  # for its scores
         self._model = model
         self._by_id: dict[int, RequestState] = {}
         self._index_of: dict[int, int] = {}
 
-    def apply(self, step: Step) -> None:
+    def take_news(self, step: Step) -> None:
         for request_id in step.ended_requests:
             self._vacate(request_id)
             del self._by_id[request_id]
@@ -51,13 +55,22 @@ class RequestTable:
             self._admit(index, request_id)
         for kind, index, first, blocks in step.new_blocks:
             self.page_tables[kind][index, first : first + len(blocks)] = blocks
-        for index, _, end, new_tokens, _ in step.chunks:
-            self.running[index].tokens[end - len(new_tokens) : end] = new_tokens
+
+    def read_chunks(self, chunks: Sequence[Chunk]) -> list[int]:
+        """Add the chunks' new tokens to their requests. Returns the token of every row."""
+        token_ids = []
+        for index, start, end, new_tokens, _ in chunks:
+            tokens = self.running[index].tokens
+            tokens[end - len(new_tokens) : end] = new_tokens
+            token_ids += tokens[start:end]
+        return token_ids
 
     def _admit(self, index: int, request_id: int) -> None:
         self._vacate(request_id)
         request = self.running[index] = self._by_id[request_id]
         self._index_of[request_id] = index
+        self.has_images[index] = bool(request.images)
+        self.reads_every_row[index] = request.scores_prompt or request.wants_distributions
         self.position_offsets[index] = 0
         if request.positions is not None:
             self.position_offsets[index] = request.positions[0, -1] - request.prompt_length

@@ -64,21 +64,22 @@ class Runner:
         """Do the host's part of a step. The function returned launches it, which must come before the next."""
         self._take_news(step)
         if not step.chunks:
-            return lambda: StepResult
+            return lambda: _no_result
         rows, forward = self._prepare_forward(step, observe)
         if self._sampler is None:
             return partial(self._pass_on, rows, forward)
-        sampling = [chunk for chunk in step.chunks if chunk.samples]
-        sample = self._sampler.prepare(step, sampling) if sampling else None
+        sample = self._sampler.prepare(rows, step.masks) if len(rows.sampled) else None
+        is_scored = self._requests.reads_every_row[rows.request_indexes].any()
 
         def launch() -> Wait:
             result = StepResult()
             hidden = self._run(rows, forward, result)
-            self._score(step.chunks, hidden, result)
+            if is_scored:
+                self._score(step.chunks, hidden, result)
             tokens = None
             if sample is not None:
-                tokens = sample(self._logits(step.chunks, hidden, result), result)
-                self._keep_samples(sampling, tokens)
+                tokens = sample(self._logits(rows, hidden, result), result)
+                self._keep_samples(rows, tokens)
             if self._drafter is not None:
                 self._drafter.follow(step.chunks, rows, hidden, tokens)
             return _read_back(tokens, result)
@@ -87,12 +88,13 @@ class Runner:
 
     def draft(self, step: Step, length: int) -> list[list[int]]:
         self._take_news(step)
+        self._requests.read_chunks(step.chunks)
         if self._drafter is None or self._sampler is None:
             return []
         return self._drafter.draft(step.chunks, length, self._sampler)
 
     def _take_news(self, step: Step) -> None:
-        self._requests.apply(step)
+        self._requests.take_news(step)
         self._images.drop(step.dropped_pixels)
         for index in step.admitted:
             if self._sampler is not None:
@@ -101,18 +103,10 @@ class Runner:
                 self._drafter.admit(index)
 
     def _prepare_forward(self, step: Step, observe: Observer | None) -> tuple[Rows, Pass]:
-        running = self._requests.running
-        token_ids = []
-        has_images = False
-        for index, start, end, _, _ in step.chunks:
-            request = running[index]
-            token_ids += request.tokens[start:end]
-            if request.images:
-                has_images = True
+        token_ids = self._requests.read_chunks(step.chunks)
         rows = Rows.of(step.chunks, token_ids, step.states)
-
         images = None
-        if has_images:
+        if self._requests.has_images[rows.request_indexes].any():
             rows = with_image_positions(rows, step.chunks, self._requests)
             if self._is_first and rows.positions.ndim > 1 and (shown := shown_images(step.chunks, self._requests)):
                 images = partial(self._images.encode, shown)
@@ -133,7 +127,7 @@ class Runner:
 
     def _pass_on(self, rows: Rows, forward: Pass) -> Wait:
         self._group.send_onward(self._run(rows, forward, StepResult()))
-        return StepResult
+        return _no_result
 
     def _score(self, chunks: Sequence[Chunk], hidden: Tensor, result: StepResult) -> None:
         end = 0
@@ -144,25 +138,23 @@ class Runner:
             if request.scores_prompt or request.wants_distributions:
                 score_rows(self._model, hidden[start:end], chunk, request, result)
 
-    def _logits(self, chunks: Sequence[Chunk], hidden: Tensor, result: StepResult) -> Tensor:
-        """Of the rows that are sampled."""
-        if sum(chunk.samples for chunk in chunks) < len(hidden):
-            rows: list[int] = []
-            end = 0
-            for chunk in chunks:
-                end += chunk.end - chunk.start
-                rows += range(end - chunk.samples, end)
-            hidden = self._ops.take_rows(hidden, upload(rows, torch.int32, self._ops.device))
+    def _logits(self, rows: Rows, hidden: Tensor, result: StepResult) -> Tensor:
+        if len(rows.sampled) < len(rows):
+            hidden = self._ops.take_rows(hidden, upload(rows.sampled, torch.int32, self._ops.device))
         began = time.perf_counter()
         logits = self._model.logits(hidden)
         result.kernel_seconds += time.perf_counter() - began
         return logits
 
-    def _keep_samples(self, sampling: Sequence[Chunk], tokens: Tensor) -> None:
+    def _keep_samples(self, rows: Rows, tokens: Tensor) -> None:
         """On the device, for a next step that was written before they were known."""
         if self._last_samples is not None:
-            indexes = upload([chunk.request_index for chunk in sampling], torch.int64, self._ops.device)
+            indexes = upload(rows.owners[rows.sampled], torch.int64, self._ops.device)
             self._last_samples.index_copy_(0, indexes, tokens)
+
+
+def _no_result() -> StepResult:
+    return StepResult()
 
 
 def _read_back(tokens: Tensor | None, result: StepResult) -> Wait:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import struct
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from hashlib import blake2b
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.engine.step import Chunk, Step, StepResult, has_penalties
+from quantserve.engine.step import StepResult
 from quantserve.runner.inputs import upload
 from quantserve.runner.penalties import Penalties
 from quantserve.runner.requests import RequestState
+from quantserve.runner.rows import Rows
 from quantserve.runner.scores import report
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
 
-_KEY_FIELDS = struct.Struct("<QII")
+_SEED_AND_CHOICE = struct.Struct("<QI")
 _LARGEST_TOP_K = 2**31 - 1
 
 Sample = Callable[[Tensor, StepResult], Tensor]
@@ -30,12 +31,13 @@ class Sampler:
     def __init__(self, ops: Ops, running: dict[int, RequestState], max_requests: int, vocab_size: int) -> None:
         self._ops = ops
         self._running = running
-        self._penalties = Penalties(ops, max_requests, vocab_size)
+        self._penalties = Penalties(ops, running, max_requests, vocab_size)
         # By request index.
         self._settings = np.zeros((3, max_requests), np.float32)
         self._top_k = np.zeros(max_requests, np.int32)
         self._truncates = np.zeros(max_requests, bool)
-        self._is_penalized = [False] * max_requests
+        self._seeded: dict[int, blake2b] = {}
+        self._reports: dict[int, int] = {}  # how many alternatives
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}
 
     def admit(self, index: int) -> None:
@@ -45,85 +47,86 @@ class Sampler:
         self._top_k[index] = min(max(sampling.top_k, 0), _LARGEST_TOP_K)
         cuts_tail = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
         self._truncates[index] = sampling.temperature > 0 and cuts_tail
-        self._is_penalized[index] = has_penalties(sampling)
+        self._seeded[index] = blake2b(_SEED_AND_CHOICE.pack(sampling.seed % 2**64, sampling.choice), digest_size=8)
+        self._reports.pop(index, None)
+        if sampling.logprobs is not None:
+            self._reports[index] = sampling.logprobs
         self._penalties.admit(index, request)
         self._biases.pop(index, None)
         if sampling.logit_bias:
             tokens = upload(list(sampling.logit_bias), torch.int64, self._ops.device)
             self._biases[index] = tokens, upload(list(sampling.logit_bias.values()), torch.float32, self._ops.device)
 
-    def prepare(self, step: Step, chunks: Sequence[Chunk]) -> Sample:
-        """Do all that does not need the logits, for the step's `chunks` that sample."""
-        penalized = []
-        penalized_rows = []
-        reported = {}
-        adjusted = {}
-        row = 0
-        for chunk in chunks:
-            index = chunk.request_index
-            if self._is_penalized[index]:
-                penalized.append(chunk)
-                penalized_rows.append(row)
-            if self._running[index].sampling.logprobs is not None:
-                reported[index] = slice(row, row + chunk.samples)
-            if index in self._biases or index in step.masks:
-                adjusted[index] = slice(row, row + chunk.samples)
-            row += chunk.samples
-        penalize = self._penalties.prepare(penalized, penalized_rows, self._running) if penalized else None
-        settings = self.settings(chunks)
+    def prepare(self, rows: Rows, masks: Mapping[int, Sequence[bytes]]) -> Sample:
+        """Do all that does not need the logits."""
+        penalize = self._penalties.prepare(rows)
+        settings = self.settings(rows)
+        reported = self._logit_rows(rows, self._reports)
+        biased = self._logit_rows(rows, self._biases)
+        masked = self._logit_rows(rows, masks)
 
         def sample(logits: Tensor, result: StepResult) -> Tensor:
-            distributions = {index: logits[rows].log_softmax(-1) for index, rows in reported.items()}
+            distributions = {index: logits[own].log_softmax(-1) for index, own in reported.items()}
             began = time.perf_counter()
             if penalize is not None:
                 penalize(logits)
             result.kernel_seconds += time.perf_counter() - began
-            self._adjust(logits, adjusted, step.masks)
+            for index, own in biased.items():
+                biased_tokens, biases = self._biases[index]
+                logits[own, biased_tokens] += biases
+            for index, own in masked.items():
+                logits[own] += _forbidden(masks[index], like=logits)
 
             began = time.perf_counter()
             tokens = self._ops.sample(logits, settings)
             result.kernel_seconds += time.perf_counter() - began
-            for index, rows in reported.items():
-                alternatives = self._running[index].sampling.logprobs or 0
-                result.logprobs[index] = report(distributions[index], tokens[rows], alternatives)
+            for index, own in reported.items():
+                result.logprobs[index] = report(distributions[index], tokens[own], self._reports[index])
             return tokens
 
         return sample
 
-    def settings(self, chunks: Sequence[Chunk]) -> SamplingRows | None:
+    def settings(self, rows: Rows) -> SamplingRows | None:
         """How to draw each sampled row, or None if all are greedy."""
-        indexes = np.array([chunk.request_index for chunk in chunks])
-        if not self._settings[0, indexes].any():
+        indexes = rows.owners[rows.sampled]
+        values = self._settings.take(indexes, axis=1)
+        if not values[0].any():
             return None
-        indexes = indexes.repeat([chunk.samples for chunk in chunks])
         device = self._ops.device
-        temperature, top_p, min_p = upload(self._settings.take(indexes, axis=1), torch.float32, device)
+        temperature, top_p, min_p = upload(values, torch.float32, device)
         return SamplingRows(
             temperature=temperature,
             top_k=upload(self._top_k[indexes], torch.int32, device),
             top_p=top_p,
             min_p=min_p,
-            keys=upload(self._noise_keys(chunks), torch.int64, device),
+            keys=upload(self._noise_keys(indexes, rows.places[rows.sampled]), torch.int64, device),
             truncates=bool(self._truncates[indexes].any()),
         )
 
-    def _noise_keys(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        """A function of the seed, the choice and the position: the same for draft and target, and on any replica."""
+    def _noise_keys(self, indexes: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """A hash of the seed, the choice and the position: the same for draft and target, and on any replica."""
         keys = bytearray()
-        for index, _, end, _, samples in chunks:
-            sampling = self._running[index].sampling
-            for position in range(end - samples, end):
-                fields = _KEY_FIELDS.pack(sampling.seed % 2**64, sampling.choice, position)
-                keys += blake2b(fields, digest_size=8).digest()
+        for index, place in zip(indexes.tolist(), places.tolist(), strict=True):
+            hasher = self._seeded[index].copy()
+            hasher.update(place.to_bytes(4, "little"))
+            keys += hasher.digest()
         return np.frombuffer(keys, "<i8")
 
-    def _adjust(self, logits: Tensor, adjusted: dict[int, slice], masks: Mapping[int, Sequence[bytes]]) -> None:
-        """Biases and masks are added, so a NaN stays one."""
-        for index, rows in adjusted.items():
-            if index in self._biases:
-                tokens, biases = self._biases[index]
-                logits[rows, tokens] += biases
-            if index in masks:
-                bits = np.stack([np.frombuffer(mask, np.uint8) for mask in masks[index]])
-                allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
-                logits[rows] += torch.where(upload(allowed, torch.bool, logits.device), 0.0, -torch.inf)
+    def _logit_rows(self, rows: Rows, wanted: Collection[int]) -> dict[int, slice]:
+        """Where the logits are of those `wanted` requests that sample in this step."""
+        if not wanted:
+            return {}
+        found = {}
+        end = 0
+        for index, samples in zip(rows.request_indexes.tolist(), rows.samples.tolist(), strict=True):
+            end += samples
+            if samples and index in wanted:
+                found[index] = slice(end - samples, end)
+        return found
+
+
+def _forbidden(masks: Sequence[bytes], like: Tensor) -> Tensor:
+    """Minus infinity for each token that a mask leaves out. It is added to the logits, so that a NaN stays one."""
+    bits = np.stack([np.frombuffer(mask, np.uint8) for mask in masks])
+    allowed = np.unpackbits(bits, axis=1, count=like.shape[1], bitorder="little")
+    return torch.where(upload(allowed, torch.bool, like.device), 0.0, -torch.inf)

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
@@ -38,7 +39,7 @@ class Packed(Protocol):
     def nbytes(self) -> int: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Batch:
     """Where one step's T tokens, from S sequences, sit in the caches.
 
@@ -49,7 +50,7 @@ class Batch:
     slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
     query_starts: Tensor  # [S + 1] each sequence's first row
     context_lengths: Tensor  # [S] cached tokens, this step's included
-    block_tables: Tensor  # [S, most blocks]; entries past the context hold any valid block
+    block_tables: Tensor  # [S, most blocks]; entries past the context or before a window hold any valid block
     state_reads: Tensor  # [S] the recurrent state to start from; -1 for zeros
     state_writes: Tensor  # [T] where the state after each token is kept; -1 for nowhere
     longest_query: int
@@ -107,12 +108,15 @@ class Ops(ABC):
         """`total += x`, both [T, H]."""
 
     @abstractmethod
-    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        """`silu(gate) * x`, both [T, H]."""
+    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
+        """`activation(x)`, or as a gate `activation(x) * times`. Both are [T, H]."""
 
-    @abstractmethod
-    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        """`sigmoid(gate) * x`, both [T, H]."""
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        """Multiply x [T, H] in place, and then make it `soft_cap * tanh(x / soft_cap)`. It may be float32."""
+        if soft_cap is None:
+            x.mul_(factor)
+        else:
+            x.mul_(factor / soft_cap).tanh_().mul_(soft_cap)
 
     @abstractmethod
     def hadamard(self, x: Tensor, size: int) -> Tensor:
@@ -127,16 +131,21 @@ class Ops(ABC):
         return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
 
     @abstractmethod
-    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
+    ) -> None:
         """Rotate q [T, heads, D] in place, and store v and the rotated k [T, kv_heads, D].
 
         `angles` [T, R] holds R/2 cosines and then R/2 sines. Of a head's first R dimensions,
-        i pairs with i + R/2; the others are not rotated.
+        i pairs with i + R/2; the others are not rotated. Without angles, none is.
         """
 
     @abstractmethod
     def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
-        """Causal attention, [T, heads * D]. A token sees `window` tokens at most, itself included."""
+        """Causal attention, [T, heads * D]. A token sees `window` tokens at most, itself included.
+
+        A block that lies wholly before the window of a sequence's first query may be another's, and hold NaN.
+        """
 
     @abstractmethod
     def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:

@@ -57,6 +57,32 @@ def test_the_cache_rounds_every_magnitude_as_torch_does(ops, dtype):
     assert_close(found[0], wanted, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("done", "new", "window"), [(47, 1, 16), (100, 1, 1), (90, 30, 20), (1050, 1, 40), (1050, 3, 600)]
+)
+def test_blocks_before_the_window_do_not_matter(ops, reference, done, new, window):
+    table = torch.randperm(69)[None]
+    prompt, inputs = random_inputs(done, 2, 1, 8, 8), random_inputs(new, 2, 1, 8, 8)
+    passed = (done - window + 1) // 16
+    for backend in (ops, reference):
+        cache = backend.new_cache(70, 16, 1, 8)
+        backend.rope_and_cache(*prompt, cache, make_batch(table, [0], [done]))
+        batch = make_batch(table.clone(), [done], [new])
+        wanted = step(backend, cache, batch, inputs, window)
+        cache.keys[69] = cache.values[69] = torch.nan
+        batch.block_tables[0, :passed] = 69
+        assert torch.equal(step(backend, cache, batch, inputs, window), wanted)
+
+
+def test_without_angles_nothing_is_rotated(ops, reference):
+    *projections, _ = random_inputs(20, 4, 2, 16, 16)
+    unturned = torch.cat([torch.ones(20, 8), torch.zeros(20, 8)], 1)
+    batch = make_batch([[1, 0]], [0], [20])
+    for backend in (ops, reference):
+        wanted = step(backend, backend.new_cache(2, 16, 2, 16), batch, (*projections, unturned))
+        assert torch.equal(step(backend, backend.new_cache(2, 16, 2, 16), batch, (*projections, None)), wanted)
+
+
 @pytest.mark.parametrize("window", [None, 20])
 def test_chunking_changes_nothing(ops, window):
     inputs, table = random_inputs(50, 6, 2, 16, 16), [[3, 1, 4, 2]]

@@ -2,12 +2,15 @@
 
 import gc
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.cpu.processor import ISA_VARIABLE
 from tests.support.native import int32
@@ -22,7 +25,8 @@ def make_step(ops, rows, layers=6, width=64):
         residual = hidden = ops.rms_norm(x, norm, 1e-5)
         for weight in weights:
             both = ops.linear(hidden, weight)
-            hidden = ops.add_rms_norm(ops.silu_mul(both[:, :width], both[:, width:]), residual, norm, 1e-5)
+            gated = ops.activate(Activation.SILU, both[:, :width], both[:, width:])
+            hidden = ops.add_rms_norm(gated, residual, norm, 1e-5)
         return ops.take_rows(hidden, wanted)[:, 3:]
 
     return step, x
@@ -61,6 +65,52 @@ def test_a_failed_recording_leaves_the_ops_usable():
     with pytest.raises(ValueError, match="power of two"):
         ops.capture(lambda: ops.hadamard(x, 3))
     assert torch.equal(ops.hadamard(x, 1), x)
+
+
+TORCH_OPS = {
+    "arithmetic": lambda x: x * 2,
+    "in place": lambda x: x.add_(1),
+    "assignment": lambda x: x.__setitem__(0, 1.0),
+    "joining": lambda x: torch.cat([x, x]),
+    "gathering": lambda x: x[[1, 0]],
+    "filling": lambda x: torch.zeros(2, 4),
+    "reading a value": lambda x: x[0, 0].item(),
+    "conversion": lambda x: x.to(torch.bfloat16),
+    "a reshape that copies": lambda x: x[:, :3].reshape(-1),
+    "a flatten that copies": lambda x: x[:, :3].flatten(),
+    "contiguous": lambda x: x[:, :3].contiguous(),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])  # in which torch does not take composite ops apart
+@pytest.mark.parametrize("name", TORCH_OPS)
+def test_a_torch_op_in_a_recorded_step_is_an_error(name, inference):
+    ops, x = NativeOps(torch.float32, 1), torch.ones(2, 4)
+    with torch.inference_mode(inference), pytest.raises(RuntimeError, match="a replay would skip"):
+        ops.capture(lambda: TORCH_OPS[name](ops.hadamard(x, 1)))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_views_may_be_recorded(inference):
+    ops, x = NativeOps(torch.float32, 1), torch.randn(2, 8)
+
+    def step():
+        heads, _ = ops.hadamard(x, 2).float().contiguous().unflatten(1, (4, 2)).split([4, 0], 1)
+        return ops.hadamard(heads.flatten(1).chunk(2, 1)[1][:, :2], 2)
+
+    with torch.inference_mode(inference):
+        assert torch.equal(ops.capture(step)(), step())
+
+
+def test_recording_does_not_import_torchs_compiler():
+    code = """
+import sys, torch
+from quantserve_kernels.cpu import NativeOps
+ops = NativeOps(torch.float32, 1)
+ops.capture(lambda: ops.empty(2, 2)[0])
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_activations_are_recycled_only_after_their_last_view():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.sampling import NO_TOKEN, SamplingRows
 from tests.support.native import int32, make_batch, strided
@@ -28,11 +29,23 @@ def test_norms(ops, reference, width):
 
 
 @widths
-@pytest.mark.parametrize("name", ["silu_mul", "sigmoid_mul"])
-def test_gates(ops, reference, name, width):
-    gate, x = strided(9, width).mul_(10), strided(9, width)
-    gate[:5, 0] = torch.tensor([torch.nan, torch.inf, 1e30, -1e4, 200])
-    assert_close(getattr(ops, name)(gate, x), getattr(reference, name)(gate, x), equal_nan=True)
+@pytest.mark.parametrize("activation", Activation)
+def test_activations(ops, reference, activation, width):
+    x = strided(9, width).mul_(10)
+    x[:5, 0] = torch.tensor([torch.nan, torch.inf, 1e30, -1e4, 200])
+    for times in (strided(9, width), None):
+        assert_close(ops.activate(activation, x, times), reference.activate(activation, x, times), equal_nan=True)
+
+
+@widths
+def test_scale_and_soft_cap(ops, reference, width):
+    x = strided(9, width).mul_(30)
+    x[:4, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf, 0])
+    for backend in (ops, reference):
+        for soft_cap, wanted in ((None, x * 0.3), (20.0, 20 * torch.tanh(x * 0.3 / 20))):
+            found = strided(9, width).copy_(x)
+            backend.scale(found, 0.3, soft_cap)
+            assert_close(found, wanted, equal_nan=True)
 
 
 @pytest.mark.parametrize("size", [1, 2, 8, 64, 512])

@@ -20,6 +20,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cuda import TritonOps, matmul, noise, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
@@ -70,6 +71,7 @@ def run_attention(ops):
         ops.attention(q, cache, batch, 1.0)
         if dim == 128:
             ops.rope_and_cache(q, q[:, :2], q[:, :2], ops.empty(40, dim, torch.float32), cache, batch)
+            ops.rope_and_cache(q, q[:, :2], q[:, :2], None, cache, batch)
 
 
 def run_the_rest(ops):
@@ -81,8 +83,9 @@ def run_the_rest(ops):
     ops.embed(batch.slots, ops.empty(40, 8192, torch.int8), 0, floats(40))
     ops.add_rms_norm(x, x, floats(8192), 1e-6)
     ops.rms_norm(x.view(40, 64, 128), floats(128), 1e-6)
-    ops.silu_mul(x, x)
-    ops.sigmoid_mul(x, x)
+    for activation in Activation:
+        ops.activate(activation, x, x)
+    ops.activate(Activation.GELU, x)
     ops.hadamard(x, 8192)
     noise.draw(ops.gpu, floats(40, 8192), batch.slots.long())
     ops.gated_delta(x, x[:, :32], x[:, :32], floats(32), floats(32), floats(2, 32, 128, 128), batch)

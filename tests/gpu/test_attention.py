@@ -44,6 +44,28 @@ def test_a_split_context(ops, reference, window):
     assert_attends(ops, reference, [(1, 400), (2, 129), (1, 0), (10, 12)], 3, 1, 32, window)
 
 
+@pytest.mark.parametrize(("processors", "window"), [(1, 20), (100, 200)], ids=["whole", "split"])
+def test_blocks_before_the_window_do_not_matter(ops, reference, processors, window):
+    ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=processors))
+    sequences = [(1, 250), (3, 240), (12, 262)]
+    batch = make_batch(sequences, ops.device)
+    cache, q = filled_cache(ops, batch, 1, 32), strided(ops, len(batch.slots), 2, 32)
+    wanted = reference.attention(q, cache, batch, 0.3, window)
+    for table, (count, length) in zip(batch.block_tables, sequences, strict=True):
+        passed = table[: (length - count - window + 1) // PAGE].long()
+        cache.keys[passed] = cache.values[passed] = torch.nan
+    assert_near(ops.attention(q, cache, batch, 0.3, window), wanted)
+
+
+def test_without_angles_nothing_is_rotated(ops, reference):
+    batch = make_batch([(3, 3)], ops.device)
+    q, k, v = (strided(ops, 3, 2, 32) for _ in range(3))
+    before, cache = q.clone(), ops.new_cache(1, PAGE, 2, 32)
+    ops.rope_and_cache(q, k, v, None, cache, batch)
+    assert torch.equal(q, before)
+    assert torch.equal(cache.keys[0, :, :3].transpose(0, 1), k)
+
+
 def test_more_heads_in_a_group_than_rows_in_a_tile(ops, reference):
     assert_attends(ops, reference, [(1, 20), (2, 5)], 20, 1, 16)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cuda import matmul
 from tests.support.gpu_checks import assert_near, strided
 from tests.support.gpu_inputs import PAGE, SCHEMES, make_batch, random_weight
@@ -34,7 +35,7 @@ def test_activations(ops, far_apart):
     far, packed = far_apart(x), ops.pack(random_weight(SCHEMES["w8a8"], 128, 128))
     ids = torch.tensor([2], dtype=torch.int32, device=ops.device)
     assert torch.equal(ops.embed(ids, far, 0), x[2:])
-    assert torch.equal(ops.silu_mul(far, far), ops.silu_mul(x, x))
+    assert torch.equal(ops.activate(Activation.SILU, far, far), ops.activate(Activation.SILU, x, x))
     assert torch.equal(ops.hadamard(far, 4), ops.hadamard(x, 4))
     assert torch.equal(ops.add_rms_norm(far, far_apart(x), gain, 0.1), ops.add_rms_norm(x, x.clone(), gain, 0.1))
     for method in ops.methods.candidates(packed, 3):

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from quantserve_kernels.activations import Activation
+from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.sampling import SamplingRows
 from tests.support.gpu_checks import assert_near, strided
 
@@ -22,10 +24,18 @@ def test_add_rms_norm(each_ops, reference):
     assert torch.equal(residual, total)
 
 
-@pytest.mark.parametrize("op", ["silu_mul", "sigmoid_mul"])
-def test_gates(each_ops, reference, op):
-    gate, x = strided(each_ops, 2, 1030).mul_(4), strided(each_ops, 2, 1030)
-    assert_near(getattr(each_ops, op)(gate, x), getattr(reference, op)(gate, x))
+@pytest.mark.parametrize("activation", Activation)
+def test_activations(each_ops, reference, activation):
+    x = strided(each_ops, 2, 1030).mul_(4)
+    for times in (strided(each_ops, 2, 1030), None):
+        assert_near(each_ops.activate(activation, x, times), reference.activate(activation, x, times))
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH])
+def test_the_two_gelus_are_told_apart(device, reference, activation):
+    ops = TritonOps(device, torch.float32)
+    x = strided(ops, 2, 100).mul_(2)
+    assert_near(ops.activate(activation, x), reference.activate(activation, x), 1e-5)
 
 
 @pytest.mark.parametrize("size", [2, 32, 8192])

@@ -51,7 +51,15 @@ def step_inputs(tokens, start, stop):
     count, positions = stop - start, ints(range(start, stop))
     blocks = ints(range(len(tokens) // BLOCK_SIZE + 1))[None]
     reads, writes = ints([0 if start else -1]), ints([-1] * (count - 1) + [0])
-    batch = Batch(positions, ints([0, count]), ints([stop]), blocks, reads, writes, count)
+    batch = Batch(
+        slots=positions,
+        query_starts=ints([0, count]),
+        context_lengths=ints([stop]),
+        block_tables=blocks,
+        state_reads=reads,
+        state_writes=writes,
+        longest_query=count,
+    )
     return ModelInputs(token_ids=ints(tokens[start:stop]), positions=positions, batches=defaultdict(lambda: batch))
 
 

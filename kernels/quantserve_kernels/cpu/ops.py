@@ -9,15 +9,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
 from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
-from quantserve_kernels.cpu.recording import Arena, Recording
+from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
 from quantserve_kernels.ops import Batch, KVCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.sampling import SamplingRows
 from quantserve_kernels.weight import QuantWeight, Weight
+
+_ABSENT: operands.Fields = (None, 0)  # in place of a matrix and its stride
 
 
 class _PerThread(threading.local):
@@ -75,7 +78,7 @@ class NativeOps(Ops):
         return out.view(count, *x.shape[1:])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
-        return self._norm(x, (None, 0), weight, eps, out)
+        return self._norm(x, _ABSENT, weight, eps, out)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
@@ -92,17 +95,15 @@ class NativeOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         self._call("add", *operands.rows(total, x.shape), *operands.rows(x, x.shape), *x.shape)
 
-    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        return self._gate(gate, x, is_silu=True)
-
-    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        return self._gate(gate, x, is_silu=False)
-
-    def _gate(self, gate: Tensor, x: Tensor, *, is_silu: bool) -> Tensor:
+    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
         tokens, width = shape = x.shape
         out = self.empty(tokens, width)
-        self._call("gate", *operands.rows(gate, shape), *operands.rows(x, shape), out, width, *shape, int(is_silu))
+        multiplier = _ABSENT if times is None else operands.rows(times, shape)
+        self._call("activate", *operands.rows(x, shape), *multiplier, out, width, tokens, width, int(activation))
         return out
+
+    def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
+        self._call("scale", *operands.rows(x, x.shape), *x.shape, float(factor), float(soft_cap or 0))
 
     def hadamard(self, x: Tensor, size: int) -> Tensor:
         tokens, width = x.shape
@@ -125,15 +126,21 @@ class NativeOps(Ops):
         values = memory[size : 2 * size].view(dtype).view(kv_heads, blocks, block_size, head_dim).transpose(0, 1)
         return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
 
-    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
+    ) -> None:
         tokens, heads = _query_shape(q, cache)
-        cached, rotated = (tokens, cache.kv_heads, cache.head_dim), min(angles.shape[1] // 2 * 2, cache.head_dim)
+        cached = (tokens, cache.kv_heads, cache.head_dim)
+        rotated, rotation = 0, _ABSENT
+        if angles is not None:
+            rotated = min(angles.shape[1] // 2 * 2, cache.head_dim)
+            rotation = operands.rows(angles, (tokens, rotated))
         self._call(
             "rope_and_cache",
             *operands.heads(q, (tokens, heads, cache.head_dim)),
             *operands.heads(k, cached),
             *operands.heads(v, cached),
-            *operands.rows(angles, (tokens, rotated)),
+            *rotation,
             *operands.cache(cache),
             *(operands.indices(batch.slots, tokens), tokens, heads, rotated),
         )
@@ -225,7 +232,9 @@ class NativeOps(Ops):
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         recording = self._thread.recording = Recording()
         try:
-            return recording.finish(step(), self.processor, self._arena)
+            with OnlyViews():
+                result = step()
+            return recording.finish(result, self.processor, self._arena)
         finally:
             self._thread.recording = None
 

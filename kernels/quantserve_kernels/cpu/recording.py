@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantserve_kernels.cpu.memory import CACHE_LINE, as_tensor, huge_pages, round_up
 from quantserve_kernels.cpu.processor import Call, Processor
@@ -34,6 +36,24 @@ class Arena:
         if size > len(self._memory):
             self._memory = as_tensor(huge_pages(2 * size))
         return self._memory
+
+
+class OnlyViews(TorchDispatchMode):
+    """Refuses torch's own computing inside a recorded step, since a replay repeats only the native calls."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler at the first op, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.empty.memory_format:
+            return op(*args, **kwargs or {})
+        if op.is_view:
+            result = op(*args, **kwargs or {})
+            # Some, such as reshape and contiguous, copy when no view will do.
+            if not isinstance(result, Tensor) or _home(result) == _home(args[0]) or not result.numel():
+                return result
+        raise RuntimeError(f"A recorded step calls {op}, which a replay would skip. Use only Ops and views in it.")
 
 
 class Recording:

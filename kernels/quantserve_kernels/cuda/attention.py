@@ -115,7 +115,8 @@ def _attend(
         queries = narrow(queries, HALF)
 
     position = length - count + token
-    begin = tl.maximum(length - count + tile * ROWS // group - window + 1, 0) // KEYS * KEYS
+    oldest = tl.maximum(length - count + tile * ROWS // group - window + 1, 0)
+    begin = oldest // KEYS * KEYS
     end = tl.minimum(length - count + (tile * ROWS + ROWS - 1) // group + 1, length)
     split, splits = tl.program_id(2), tl.num_programs(2)
     if partials is not None:
@@ -131,7 +132,8 @@ def _attend(
         key = first + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < end, other=0).to(tl.int64)
         place = (((page * kv_heads + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE) * DIM)[:, None] + column
-        cached = (key < end)[:, None] & (column < DIM)
+        # Pages before the window may be another sequence's, and a weight of zero would not hide their NaN.
+        cached = ((key >= oldest) & (key < end))[:, None] & (column < DIM)
         scores = dot(queries, _cached(keys + place, cached, HALF).trans(), tl.zeros((ROWS, KEYS), tl.float32))
         distance = position[:, None] - key[None, :]
         visible = distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32, bitcast=True)  # nor negative

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cuda import attention, noise, recurrent, rope, rowwise, vendor
 from quantserve_kernels.cuda.choices import choices_file
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
@@ -90,14 +91,9 @@ class TritonOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 
-    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
+    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
         out = self._like(x)
-        rowwise.gate(self.gpu, gate, x, out, silu=True)
-        return out
-
-    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        out = self._like(x)
-        rowwise.gate(self.gpu, gate, x, out, silu=False)
+        rowwise.activate(self.gpu, activation, x, times, out)
         return out
 
     def hadamard(self, x: Tensor, size: int) -> Tensor:
@@ -105,7 +101,11 @@ class TritonOps(Ops):
         rowwise.hadamard(self.gpu, x, size, out)
         return out
 
-    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
+    ) -> None:
+        if angles is None:
+            angles = self.empty(q.shape[0], 0, torch.float32)
         rope.rope_and_cache(self.gpu, q, k, v, angles, cache, batch.slots)
 
     def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:

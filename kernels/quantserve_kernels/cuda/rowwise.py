@@ -1,9 +1,10 @@
-"""Kernels that treat each token on its own: norms, gates, lookups and the Hadamard transform."""
+"""Kernels that treat each token on its own: norms, activations, lookups and the Hadamard transform."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.numerics import load, narrow, store, widen
 
@@ -22,11 +23,12 @@ def rms_norm(gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: 
     )  # fmt: skip
 
 
-def gate(gpu: Gpu, gates: Tensor, x: Tensor, out: Tensor, *, silu: bool) -> None:
+def activate(gpu: Gpu, activation: Activation, x: Tensor, times: Tensor | None, out: Tensor) -> None:
     rows, width = x.shape
+    times_stride = 0 if times is None else times.stride(0)
     gpu.launch(
-        _gate, (rows, ceil_div(width, _COLUMNS)),
-        gates, x, out, width, gates.stride(0), x.stride(0), SILU=silu, COLUMNS=_COLUMNS,
+        _activate, (rows, ceil_div(width, _COLUMNS)),
+        x, times, out, width, x.stride(0), times_stride, ACTIVATION=activation.name, COLUMNS=_COLUMNS,
     )  # fmt: skip
 
 
@@ -84,16 +86,26 @@ def _rms_norm(
 
 
 @triton.jit
-def _gate(
-    gates: tl.tensor, x: tl.tensor, out: tl.tensor, width: tl.tensor, gates_stride: tl.tensor, x_stride: tl.tensor,
-    SILU: tl.constexpr, COLUMNS: tl.constexpr,
+def _activate(
+    x: tl.tensor, times: tl.tensor, out: tl.tensor, width: tl.tensor, x_stride: tl.tensor, times_stride: tl.tensor,
+    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < width
-    opening = load(gates + row * gates_stride + column, inside)
-    result = tl.sigmoid(opening) * load(x + row * x_stride + column, inside)
-    store(out + row * width + column, result * opening if SILU else result, inside)
+    values = load(x + row * x_stride + column, inside)
+    if ACTIVATION == "SILU":
+        result = values * tl.sigmoid(values)
+    elif ACTIVATION == "GELU":
+        result = values * 0.5 * (1 + tl.erf(values * 0.70710678))
+    elif ACTIVATION == "GELU_TANH":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        result = values * tl.sigmoid(1.59576912 * (values + 0.044715 * values * values * values))
+    else:
+        tl.static_assert(ACTIVATION == "SIGMOID")
+        result = tl.sigmoid(values)
+    if times is not None:
+        result *= load(times + row * times_stride + column, inside)
+    store(out + row * width + column, result, inside)
 
 
 @triton.jit(do_not_specialize=["ids", "first_id", "table_rows"])

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.ops import Batch, KVCache, Ops
 from quantserve_kernels.weight import QuantWeight, Weight
 
 _E4M3_MAX = 448.0
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
 
 
 class ReferenceOps(Ops):
@@ -46,11 +55,9 @@ class ReferenceOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 
-    def silu_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        return self._result(F.silu(gate.float()) * x)
-
-    def sigmoid_mul(self, gate: Tensor, x: Tensor) -> Tensor:
-        return self._result(gate.float().sigmoid() * x)
+    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
+        activated = ACTIVATIONS[activation](x.float())
+        return self._result(activated if times is None else activated * times)
 
     def hadamard(self, x: Tensor, size: int) -> Tensor:
         mixed = x.float()
@@ -59,12 +66,16 @@ class ReferenceOps(Ops):
             mixed = torch.stack([low + high, low - high], 1)
         return self._result(mixed.reshape(x.shape) * size**-0.5)
 
-    def rope_and_cache(self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, batch: Batch) -> None:
-        q.copy_(rotate(q, angles))
+    def rope_and_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
+    ) -> None:
+        if angles is not None:
+            q.copy_(rotate(q, angles))
+            k = rotate(k, angles)
         real = batch.slots >= 0
         slots = batch.slots[real].long()
         for pages, new, scale in (
-            (cache.keys, rotate(k, angles), cache.key_scale),
+            (cache.keys, k, cache.key_scale),
             (cache.values, v, cache.value_scale),
         ):
             if pages.dtype == torch.float8_e4m3fn:
@@ -76,13 +87,14 @@ class ReferenceOps(Ops):
         for (sequence, rows), length in zip(_sequences(batch), batch.context_lengths.tolist(), strict=True):
             if length == 0:
                 continue
-            blocks = batch.block_tables[sequence, : -(-length // cache.block_size)].long()
-            keys, values = (
-                pages[blocks].float().transpose(0, 1).flatten(1, 2)[:, :length] * factor
-                for pages, factor in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
-            )
-            positions = torch.arange(length, device=self.device)
-            distance = positions[length - (rows.stop - rows.start) :, None] - positions
+            first_query = length - (rows.stop - rows.start)
+            first_key = max(first_query - window + 1, 0) if window else 0
+            positions = torch.arange(first_key, length, device=self.device)
+            blocks = batch.block_tables[sequence, positions // cache.block_size].long()
+            offsets = positions % cache.block_size
+            keys = cache.keys[blocks, :, offsets].float().transpose(0, 1) * cache.key_scale
+            values = cache.values[blocks, :, offsets].float().transpose(0, 1) * cache.value_scale
+            distance = positions[first_query - first_key :, None] - positions
             visible = (distance >= 0) & (distance < (window or length))
             queries = q[rows].float().transpose(0, 1)
             out[rows] = F.scaled_dot_product_attention(

@@ -102,7 +102,15 @@ class _Reference:
 
     def recur(self, spec: DeltaNetSpec, x: Tensor) -> Tensor:
         starts, nowhere = torch.tensor(self.starts), torch.full([len(x)], -1)
-        batch = Batch(nowhere, starts, starts.diff(), nowhere, nowhere, nowhere, len(x))
+        batch = Batch(
+            slots=nowhere,
+            query_starts=starts,
+            context_lengths=starts.diff(),
+            block_tables=nowhere,
+            state_reads=nowhere,
+            state_writes=nowhere,
+            longest_query=len(x),
+        )
         qkv = torch.cat([self.linear(part, x) for part in spec.qkv], 1)
         kernel = torch.cat([self.vector(part) for part in spec.convolution]).flatten(1)
         qkv = self.ops.causal_conv(qkv, kernel, x.new_zeros(1, *spec.history_shape), batch)

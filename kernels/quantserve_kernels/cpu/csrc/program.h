@@ -18,7 +18,8 @@
     X(take_rows, TakeRows) \
     X(rms_norm, RmsNorm) \
     X(add, Add) \
-    X(gate, Gate) \
+    X(activate, Activate) \
+    X(scale, Scale) \
     X(hadamard, Hadamard) \
     X(rope_and_cache, RopeAndCache) \
     X(attention, Attention) \

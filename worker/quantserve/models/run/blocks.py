@@ -12,6 +12,7 @@ from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, MlpSp
 from quantserve.models.describe.caches import BLOCK_SIZE, RECURRENT, CacheKind
 from quantserve.models.describe.tensors import Norm
 from quantserve.models.run.loader import Loader
+from quantserve_kernels.activations import Activation
 from quantserve_kernels.ops import Batch, KVCache
 
 
@@ -57,7 +58,7 @@ class Attention:
             self.k_norm(k, out=k)
         self.ops.rope_and_cache(q, k, v, angles, cache, batch)
         mixed = self.ops.attention(q, cache, batch, spec.head_dim**-0.5, spec.window)
-        return self.out(self.ops.sigmoid_mul(gate.flatten(1), mixed) if spec.gated else mixed)
+        return self.out(self.ops.activate(Activation.SIGMOID, gate.flatten(1), mixed) if spec.gated else mixed)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class DeltaNet:
         a, b = self.gates(x).chunk(2, 1)
         qkv = self.ops.causal_conv(qkv, self.convolution, cache.history, batch)
         mixed = self.ops.gated_delta(qkv, a, b, self.a_log, self.dt_bias, cache.states, batch)
-        return self.out(self.ops.silu_mul(z, self.norm(mixed, out=mixed).flatten(1)))
+        return self.out(self.ops.activate(Activation.SILU, z, self.norm(mixed, out=mixed).flatten(1)))
 
 
 class Mlp:
@@ -98,5 +99,5 @@ class Mlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.spec.gate:
-            return self.down(self.ops.silu_mul(*self.up(x).chunk(2, 1)))
+            return self.down(self.ops.activate(Activation.SILU, *self.up(x).chunk(2, 1)))
         return self.down(F.gelu(self.up(x), approximate=self.spec.gelu_approximation))  # vision: never captured

@@ -1,6 +1,7 @@
 // The kernels are written once, over isa/types.h. Each instruction set's file includes them all.
 #pragma once
 
+#include "activation.h"
 #include "attention.h"
 #include "dense.h"
 #include "hadamard.h"

@@ -77,23 +77,3 @@ static Fault rms_norm(Pool *pool, const RmsNorm *op) {
     pool_run(pool, norm_row, op, op->rows, op->heads * op->columns);
     return NULL;
 }
-
-typedef struct { Rows gate, x, out; int64_t rows, columns, is_silu; } Gate;
-
-enum { GATE_COLUMNS_A_TASK = 2048 };
-
-static void gate_task(const void *job, int64_t index, int thread) {
-    const Gate op = *(const Gate *)job;
-    int64_t tasks_a_row = divide_up(op.columns, GATE_COLUMNS_A_TASK), row = index / tasks_a_row;
-    int64_t first = index % tasks_a_row * GATE_COLUMNS_A_TASK, end = min(op.columns, first + GATE_COLUMNS_A_TASK);
-    for (int64_t i = first; i < end; i += LANES) {
-        Floats gates = load_some(row_of(op.gate, row) + i, end - i), x = load_some(row_of(op.x, row) + i, end - i);
-        store_some(row_of(op.out, row) + i, sigmoid(gates) * (op.is_silu ? gates * x : x), end - i);
-    }
-}
-
-static Fault gate(Pool *pool, const Gate *op) {
-    int64_t tasks = op->rows * divide_up(op->columns, GATE_COLUMNS_A_TASK);
-    pool_run(pool, gate_task, op, tasks, 2 * min(op->columns, GATE_COLUMNS_A_TASK));
-    return NULL;
-}

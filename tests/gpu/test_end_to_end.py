@@ -142,7 +142,7 @@ def test_a_batch_with_a_profiled_cache(options):
 @pytest.mark.gpu
 def test_verification_passes_and_catches_a_wrong_kernel(monkeypatch):
     engine_for("gptq-4bit", verify=True).close()
-    monkeypatch.setattr(TritonOps, "silu_mul", TritonOps.sigmoid_mul)
+    monkeypatch.setattr(TritonOps, "activate", lambda ops, activation, x, times: x.sigmoid() * times)
     with pytest.raises(QuantServeError, match="diverges is layer 0"):
         engine_for("gptq-4bit", verify=True)
 

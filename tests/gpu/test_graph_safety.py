@@ -108,7 +108,7 @@ def decode(model, ops, **settings):
 def test_a_decode_step_can_be_captured(name):
     ops = TracingOps()
     kernels = decode(random_llama(TOY, ops, SCHEMES[name]), ops)
-    assert kernels == {"_embed", "_rms_norm", "_multiply", "_rope_and_cache", "_attend", "_combine", "_gate"}
+    assert kernels == {"_embed", "_rms_norm", "_multiply", "_rope_and_cache", "_attend", "_combine", "_activate"}
 
 
 def test_so_can_a_recurrent_model_and_its_mtp_head(tmp_path):
@@ -138,12 +138,12 @@ def test_so_can_a_recurrent_model_and_its_mtp_head(tmp_path):
 )
 def test_a_planted_fault_is_caught(fault, message):
     ops, steps = TracingOps(), count()
-    model, silu_mul = random_llama(TOY, ops, SCHEMES["int4"]), ops.silu_mul
+    model, activate = random_llama(TOY, ops, SCHEMES["int4"]), ops.activate
 
-    def faulty(gate, x):
+    def faulty(activation, gate, x):
         fault(x, next(steps))
-        return silu_mul(gate, x)
+        return activate(activation, gate, x)
 
-    ops.silu_mul = faulty
+    ops.activate = faulty
     with pytest.raises(Hazard, match=message):
         decode(model, ops)

@@ -62,6 +62,13 @@ def make_batch(sequences, device, reads=None, writes=None):
         for at in range(length - count, length)
     ]
     counts, lengths = zip(*sequences, strict=True)
-    starts = [0, *accumulate(counts)]
-    columns = slots, starts, lengths, tables, reads or [-1] * len(counts), writes or [-1] * len(slots)
-    return Batch(*(torch.tensor(column, dtype=torch.int32).to(device) for column in columns), max(counts))
+    columns = {
+        "slots": slots,
+        "query_starts": [0, *accumulate(counts)],
+        "context_lengths": lengths,
+        "block_tables": tables,
+        "state_reads": reads or [-1] * len(counts),
+        "state_writes": writes or [-1] * len(slots),
+    }
+    tensors = {name: torch.tensor(column, dtype=torch.int32).to(device) for name, column in columns.items()}
+    return Batch(**tensors, longest_query=max(counts))

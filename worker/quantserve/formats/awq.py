@@ -29,6 +29,7 @@ class AwqWeight(StoredWeight):
     def load(self, rows: range, columns: range) -> QuantWeight:
         from quantserve.formats.decoding import Groups, finite, integer_weight
 
+        self.check_rectangle(rows, columns)
         groups = Groups.consecutive(columns, self.columns_per_group)
         scales = finite(self.checkpoint.read(self.scales, groups.stored, rows).T, f"{self.module}.scales")
         codes, zeros = self._nibbles(self.qweight, rows, columns), self._nibbles(self.qzeros, rows, groups.stored)

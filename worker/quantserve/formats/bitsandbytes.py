@@ -32,6 +32,7 @@ class FourBitWeight(StoredWeight):
     def load(self, rows: range, columns: range) -> QuantWeight:
         from quantserve.formats.decoding import block_weight, covering, finite
 
+        self.check_rectangle(rows, columns)
         state, width = self._read_state(), self.shape[1]
         blocks = covering(range(rows.start * width, rows.stop * width), state["blocksize"])
         scales = finite(self._absmax(blocks, state), f"{self.module}.weight.absmax")

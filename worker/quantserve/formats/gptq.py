@@ -44,6 +44,7 @@ class GptqWeight(StoredWeight):
     def load(self, rows: range, columns: range) -> QuantWeight:
         from quantserve.formats import decoding
 
+        self.check_rectangle(rows, columns)
         read, size = self.checkpoint.read, self.columns_per_group
         if self.g_idx:
             name = f"{self.module}.g_idx"

@@ -27,6 +27,7 @@ class RoundedWeight(StoredWeight):
     def load(self, rows: range, columns: range) -> QuantWeight:
         from quantserve.formats import rounding
 
+        self.check_rectangle(rows, columns)
         if self.format == "int4":
             return rounding.to_int4(self.source, rows, columns, INT4_GROUP)
         if self.format in ("nf4", "fp4"):

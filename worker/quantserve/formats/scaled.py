@@ -80,6 +80,7 @@ class ScaledWeight(StoredWeight):
         from quantserve.formats import decoding
         from quantserve_kernels.weight import Codes
 
+        self.check_rectangle(rows, columns)
         groups = self._groups(columns)
         codes, scales = self._codes(rows, columns), self._scales(rows, groups.stored)
         zeros = self._zeros(rows, groups.stored)

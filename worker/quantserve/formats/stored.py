@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from quantserve_kernels.weight import Weight
 
 
+def check_slice(span: range, size: int) -> None:
+    """The readers go by a range's ends alone, so they would ignore a step."""
+    if span.step != 1 or not 0 <= span.start <= span.stop <= size:
+        raise IndexError(f"{span} is not a slice of {size} elements")
+
+
 @dataclass(frozen=True, kw_only=True)
 class StoredWeight(ABC):
     """Made from headers alone, without torch. It can be pickled."""
@@ -29,6 +35,10 @@ class StoredWeight(ABC):
     @abstractmethod
     def load(self, rows: range, columns: range) -> Weight:
         """Any rectangle of the matrix, reading little more than that."""
+
+    def check_rectangle(self, rows: range, columns: range) -> None:
+        check_slice(rows, self.shape[0])
+        check_slice(columns, self.shape[1])
 
     def load_low_rank(self, rows: range, columns: range) -> tuple[Tensor, Tensor]:
         """A [rank, columns] and B [rows, rank], scaled so that the layer adds `B @ A @ x`."""

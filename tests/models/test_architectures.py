@@ -7,8 +7,8 @@ import torch
 import transformers as tf
 from transformers.modeling_layers import MtpModel
 
-from quantserve.plan.reference import reference_logprobs
-from tests.support.threaded_ranks import BLOCK_SIZE, ThreadedRanks, plan_for, step_inputs
+from quantserve.models.reference import run_reference
+from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
 from tests.support.tiny_models import edit_config, edit_tensors, random_tokens, save_tiny_model, true_logprobs
 
 TOKENS = random_tokens(40)
@@ -40,7 +40,13 @@ def tiny_model(tmp_path_factory):
 def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS):
     plan, truth = plan_for(folder, tensor, pipeline), true_logprobs(model, tokens)
     torch.testing.assert_close(ThreadedRanks(plan).logprobs(tokens), truth, atol=2e-3, rtol=0)
-    torch.testing.assert_close(reference_logprobs(plan, [tokens[5:9], tokens])[0][1], truth, atol=2e-3, rtol=0)
+    hidden = None
+    for rank in plan.ranks[::tensor]:
+        output = run_reference(plan.checkpoint, plan.model.stage(rank.layers), [tokens[5:9], tokens], hidden)
+        hidden = output.hidden
+        assert list(output.residuals) == list(rank.layers)
+        assert bool(output.logprobs) == (rank.stage == pipeline - 1)
+    torch.testing.assert_close(output.logprobs[1], truth, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2)])
@@ -56,6 +62,9 @@ def test_layouts(tiny_model, kind, tensor, pipeline):
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("llama", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 100}),
         ("llama", {"head_dim": 48, "num_key_value_heads": 1}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("llama", {"hidden_act": "gelu_new"}),
         ("mistral", {"sliding_window": 7}),
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
@@ -73,11 +82,12 @@ def test_variations(tmp_path, kind, settings):
 def test_rope_in_both_spellings(tmp_path, kind, settings):
     model = save_tiny_model(tmp_path, "llama", rope_parameters={"rope_type": kind, "rope_theta": 5e5, **settings})
     assert_matches(tmp_path, model, tokens=random_tokens(256))
-    new = plan_for(tmp_path).model.rope
+    new = plan_for(tmp_path).model
     for key in ("type", "rope_type"):
         scaling = None if kind == "default" else {key: kind, **settings}
         edit_config(tmp_path, remove=["rope_parameters"], rope_theta=500000, rope_scaling=scaling)
-        assert plan_for(tmp_path).model.rope == new
+        old = plan_for(tmp_path).model
+        assert (old.blocks[0].rope, old.max_positions) == (new.blocks[0].rope, new.max_positions)
 
 
 def test_a_tied_model_may_store_only_its_head(tmp_path):
@@ -89,10 +99,12 @@ def test_a_tied_model_may_store_only_its_head(tmp_path):
 def test_the_reference_reports_the_layers_that_the_model_does(tiny_model):
     plan = plan_for(tiny_model("qwen3_5")[0])
     model, seen = ThreadedRanks(plan).models[0], {}
-    model.forward(step_inputs(TOKENS, 0, 40), model.new_cache(3, BLOCK_SIZE, 1), observe=seen.__setitem__)
-    streams = reference_logprobs(plan, [TOKENS])[1]
+    model.forward(
+        step_inputs(TOKENS, 0, 40), model.new_cache(dict.fromkeys(model.cache_kinds, 3)), observe=seen.__setitem__
+    )
+    residuals = run_reference(plan.checkpoint, plan.model, [TOKENS]).residuals
     assert list(seen) == [0, 1, 2, 3]
-    torch.testing.assert_close(list(seen.values()), [stream.float() for stream in streams], atol=1e-3, rtol=1e-2)
+    torch.testing.assert_close(seen, residuals, atol=1e-3, rtol=1e-2, check_dtype=False)
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (3, 1), (2, 2)])
@@ -108,7 +120,7 @@ def test_mtp_head(tiny_model, tensor, pipeline):
     ours = ranks.hidden(TOKENS, [39])
 
     def predict(model):
-        cache = model.mtp.new_cache(3, BLOCK_SIZE, 1)
+        cache = model.mtp.new_cache(dict.fromkeys(model.mtp.cache_kinds, 3))
         steps = [model.mtp.forward(step_inputs(TOKENS[1:], a, b), cache, ours[a:b]) for a, b in ((0, 38), (38, 39))]
         return model.mtp.logits(torch.cat(steps))
 

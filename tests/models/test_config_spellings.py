@@ -4,9 +4,8 @@ import pytest
 import torch
 import transformers as tf
 
-from quantserve.plan.reference import reference_logprobs
 from tests.support.checkpoints import editing_json, editing_tensors
-from tests.support.threaded_ranks import plan_for
+from tests.support.threaded_ranks import plan_for, reference_logprobs
 from tests.support.tiny_models import edit_config, random_tokens, save_tiny_model, true_logprobs
 
 TOKENS = random_tokens(24)
@@ -15,7 +14,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
 
 def assert_served_as_in_transformers(folder, auto_class=tf.AutoModelForCausalLM):
     truth = true_logprobs(auto_class.from_pretrained(folder).requires_grad_(False), TOKENS)
-    torch.testing.assert_close(reference_logprobs(plan_for(folder), [TOKENS])[0][0], truth, atol=2e-3, rtol=0)
+    torch.testing.assert_close(reference_logprobs(plan_for(folder), TOKENS), truth, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

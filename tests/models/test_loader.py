@@ -10,12 +10,11 @@ import torch
 from quantserve.formats.dense import DenseWeight
 from quantserve.models.describe import inventory
 from quantserve.models.run import loader
-from quantserve.plan.reference import reference_logprobs
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.reference import ReferenceOps
 from tests.support.checkpoints import editing_tensors, random_llama, randomize, write_checkpoint
 from tests.support.encoders import bnb_nf4, ct_w8a8, gptq, nvfp4
-from tests.support.threaded_ranks import ThreadedRanks, plan_for
+from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs
 from tests.support.tiny_models import build_tiny_model, random_tokens
 
 TOKENS = random_tokens(20)
@@ -24,9 +23,13 @@ CPU = torch.device("cpu")
 
 def assert_right(written, tensor=1, ops=None, **options):
     ranks = ThreadedRanks(plan_for(written.path, tensor, **options), ops)
-    for found in (ranks.logprobs(TOKENS), reference_logprobs(ranks.plan, [TOKENS])[0][0]):
+    for found in (ranks.logprobs(TOKENS), reference_logprobs(ranks.plan, TOKENS)):
         torch.testing.assert_close(found, written.logprobs(TOKENS), atol=2e-3, rtol=0)
     return ranks.models[0]
+
+
+def blocks(model):
+    return [sublayer.block for sublayer in model.stack.sublayers]
 
 
 def parts(linear):
@@ -35,8 +38,8 @@ def parts(linear):
 
 def test_only_like_parts_are_stacked(tmp_path):
     written = write_checkpoint(tmp_path, random_llama(), gptq(), per_module={r"0\.self_attn\.v_proj": None})
-    layers = assert_right(written, 2).stack.layers
-    assert [[part.weight.shape[0] for part in parts(layer.mixer.project)] for layer in layers] == [[192, 64], [256]]
+    attentions = blocks(assert_right(written, 2))[::2]
+    assert [[part.weight.shape[0] for part in parts(block.project)] for block in attentions] == [[192, 64], [256]]
 
 
 @pytest.mark.parametrize("format", [None, gptq(act_order=True), bnb_nf4(double=True)], ids=["dense", "gptq", "bnb"])
@@ -45,14 +48,14 @@ def test_large_matrices_load_in_pieces(tmp_path, monkeypatch, format):
     monkeypatch.setattr(loader, "PART_BYTES", 3 * 128 * 256)
     written = write_checkpoint(tmp_path, random_llama(mlp_bias=True, tie_word_embeddings=True), format)
     model = assert_right(written)
-    assert len(parts(model.stack.layers[0].mlp.up)) >= 3 and len(parts(model.head)) == 3
+    assert len(parts(blocks(model)[1].project)) >= 3 and len(parts(model.head)) == 3
 
 
 @pytest.mark.parametrize("format", [ct_w8a8(), gptq()], ids=["int8", "int4"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_quantized_embedding_and_head(tmp_path, format, tied):
     written = write_checkpoint(tmp_path, random_llama(tie_word_embeddings=tied), format, only="embed_tokens|lm_head")
-    table = assert_right(written, 2).embed.table
+    table = assert_right(written, 2).embedding.table
     assert (table.dtype == torch.int8) == (format.settings["quant_method"] != "gptq")
 
 
@@ -64,7 +67,7 @@ def test_other_architectures_quantized(tmp_path, kind):
 def test_a_tied_head_is_the_embedding(tmp_path):
     plan = plan_for(write_checkpoint(tmp_path, random_llama(tie_word_embeddings=True)).path)
     model = ThreadedRanks(plan, ReferenceOps(CPU, torch.bfloat16)).models[0]
-    assert parts(model.head)[0].weight.data_ptr() == model.embed.table.data_ptr()
+    assert parts(model.head)[0].weight.data_ptr() == model.embedding.table.data_ptr()
     stored = sum(info.nbytes for info in plan.checkpoint.tensors.values())
     assert stored <= plan.ranks[0].weight_bytes < 1.01 * stored
 
@@ -76,8 +79,8 @@ def test_a_bias_that_the_config_does_not_name_is_dropped_only_if_zero(tmp_path):
     with editing_tensors(tmp_path) as tensors:
         tensors["model.layers.0.mlp.down_proj.bias"] = torch.zeros(256)
         tensors["model.layers.1.mlp.down_proj.bias"] = bias
-    layers = assert_right(written, 2).stack.layers
-    assert [parts(layer.mlp.down)[0].bias is None for layer in layers] == [True, False]
+    mlps = blocks(assert_right(written, 2))[1::2]
+    assert [parts(mlp.down)[0].bias is None for mlp in mlps] == [True, False]
 
 
 class Choosy(ReferenceOps):
@@ -147,6 +150,6 @@ def test_rotations_and_adaptors(tmp_path, monkeypatch, size, tensor):
 def test_an_fp8_cache_takes_the_checkpoints_scales():
     plan = plan_for(Path(__file__).parents[1] / "fixtures/tiny/modelopt-fp8-kv", kv_cache_dtype="fp8")
     model = ThreadedRanks(plan).models[0]
-    cache = model.new_cache(dict.fromkeys(model.cache_kinds, 1))[1]
+    cache = model.new_cache(dict.fromkeys(model.cache_kinds, 1))[2]
     assert cache.keys.dtype == torch.float8_e4m3fn
     assert cache.value_scale == float(plan.checkpoint.read("model.layers.1.self_attn.v_proj.v_scale"))

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantserve.errors import InvalidRequest
+from quantserve.models.interface import ImageSpan
+from quantserve.models.vision import tower
 from tests.support.checkpoints import editing_json
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 from tests.support.tiny_models import (
@@ -40,21 +43,46 @@ def test_preprocessing(seeing, size, mode):
     image = noise_image(*size).convert(mode)
     truth = processor(images=[image], return_tensors="np")
     images = plan_for(folder).vision.images
-    patches, grid = images.patches(images.resize(image))
+    patches, grid = images.patches(images.resize(image)), images.grid(image.height, image.width)
     assert [1, 2 * grid[0], 2 * grid[1]] == truth["image_grid_thw"][0].tolist()
-    assert patches.dtype == np.float32
-    np.testing.assert_allclose(patches, truth["pixel_values"], atol=1e-5)
+    assert patches.dtype == np.uint8
+    normalized = (patches / 255 - np.array(images.mean)[:, None]) / np.array(images.std)[:, None]
+    for frame in truth["pixel_values"].reshape(len(patches), 3, 2, -1).transpose(2, 0, 1, 3):
+        np.testing.assert_allclose(normalized, frame, atol=1e-5)
 
 
 @pytest.mark.parametrize("most_tokens", [7, 10**6])
 def test_the_trial_image_is_as_large_as_any(seeing, most_tokens):
     ranks = ThreadedRanks(plan_for(seeing[0]))
     images = ranks.plan.vision.images
-    real, _ = images.patches(images.resize(noise_image(900, 900)))
+    real = images.patches(images.resize(noise_image(900, 900)))
     pixels = images.largest(most_tokens)
-    patches, (rows, columns) = images.patches(pixels)
+    patches = images.patches(pixels)
     assert min(len(real), 4 * most_tokens) <= len(patches) < 8 * min(len(real) // 4, most_tokens)
-    assert len(ranks.on_stage(0, lambda rank: rank.encode_image(pixels))) == rows * columns
+    assert len(ranks.on_stage(0, lambda rank: rank.encode_image(pixels))) == len(patches) // 4
+
+
+class FloatSizes(TorchDispatchMode):
+    """Notes the most elements that any float tensor has."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if torch.is_tensor(result) and result.is_floating_point():
+            self.largest = max(self.largest, result.numel())
+        return result
+
+
+def test_only_a_few_patches_are_floats_at_a_time(seeing, monkeypatch):
+    ranks = ThreadedRanks(plan_for(seeing[0]))
+    pixels = np.asarray(noise_image(448, 448))
+    at_once = ranks.models[0].encode_image(pixels)
+    monkeypatch.setattr(tower, "PATCHES_AT_ONCE", 50)
+    with FloatSizes() as floats:
+        in_pieces = ranks.models[0].encode_image(pixels)
+    assert floats.largest < pixels.size / 2
+    torch.testing.assert_close(in_pieces, at_once, atol=1e-4, rtol=0)
 
 
 def test_a_sliver_is_refused(seeing):
@@ -76,6 +104,9 @@ def test_a_prompt_with_an_image(seeing, tensor, pipeline):
 
     in_image = [(3, 3 + row, 3 + column) for row in range(rows) for column in range(columns)]
     positions = [(p, p, p) for p in range(3)] + in_image + [(p, p, p) for p in range(8, 14)]
+    span = ImageSpan(start=3, length=15, grid=(3, 5))
+    for count in (2, 10, len(tokens)):
+        assert ranks.models[-1].positions([span], count).T.tolist() == list(map(list, positions[:count]))
     step = {
         "positions": torch.tensor(positions, dtype=torch.int32).T,
         "image_rows": is_image.nonzero()[:, 0],

@@ -39,7 +39,7 @@ def only_problem(plan):
         ({"architectures": ["GPT2LMHeadModel"]}, "unsupported_architecture", "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported_architecture", "SequenceClassification"),
         ({"architectures": None, "model_type": None}, "unsupported_architecture", "neither"),
-        ({"hidden_act": "gelu"}, "unsupported_activation", "gelu"),
+        ({"hidden_act": "relu"}, "unsupported_activation", "relu"),
         ({"rope_scaling": {"type": "longrope"}}, "unsupported_rope", "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "invalid_config", "rope_scaling.factor"),
         ({"partial_rotary_factor": 0.5}, "unsupported_rope", "partial_rotary_factor"),
@@ -121,7 +121,7 @@ def test_a_sound_plan_survives_pickling(folder):
     edit_config(folder, remove=["architectures"], max_position_embeddings=512.0)
     plan = pickle.loads(pickle.dumps(plan_for(folder, 2, 4)))
     assert (plan.problems, plan.max_model_len) == ([], 512)
-    assert [len(rank.layers) for rank in plan.ranks] == [2, 2, 2, 2, 1, 1, 1, 1]
+    assert [len(rank.layers) for rank in plan.ranks] == [1, 1, 2, 2, 2, 2, 1, 1]
 
 
 def add_tokenizer(folder, words, specials):
@@ -171,9 +171,9 @@ def test_the_problems_of_a_draft_are_the_plans(folder, tmp_path):
 
 def test_a_null_in_the_rope_section_does_not_hide_the_base(folder):
     edit_config(folder, rope_parameters=None, rope_theta=500000.0)
-    rope = plan_for(folder).model.rope
+    rope = plan_for(folder).model.blocks[0].rope
     edit_config(folder, rope_scaling={"type": None, "rope_theta": None})
-    assert plan_for(folder).model.rope == rope
+    assert plan_for(folder).model.blocks[0].rope == rope
 
 
 @pytest.mark.parametrize("file", ["mtp.safetensors", "model_mtp.safetensors"])

@@ -58,9 +58,9 @@ def test_every_tensor_is_placed(tmp_path, write, options, mlp_at_two_ranks):
         assert placed_tensors(plan) == set(plan.checkpoint.tensors)
         assert max(rank.weight_bytes for rank in plan.ranks) < 1.08 * plans[1].ranks[0].weight_bytes / tensor
         model = load_model(plan, tensor - 1, ReferenceOps(torch.device("meta"), torch.bfloat16), Group())
-        assert model.stack.layers[-1].mlp.down.width == plan.model.hidden_size
-        assert model.head.width == model.vocab_widths[-1]
-    assert [len(rank.spec.layers[0].mlp.up.rows) for rank in plans[2].ranks] == mlp_at_two_ranks
+        assert model.stack.sublayers[-1].block.down.width == plan.model.hidden_size
+        assert model.head.width == model.spec.vocab_widths[-1]
+    assert [rank.spec.blocks[1].width for rank in plans[2].ranks] == mlp_at_two_ranks
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")

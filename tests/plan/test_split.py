@@ -1,7 +1,11 @@
+from itertools import combinations, pairwise
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantserve.models.describe.split import split_heads, split_width
+from quantserve.models.describe.split import split_by_size, split_heads, split_width
+from tests.support import real_sizes
+from tests.support.threaded_ranks import plan_for
 
 
 def test_the_awkward_cases():
@@ -30,3 +34,33 @@ def test_every_head_is_placed_once_with_the_head_that_it_reads():
                 for heads, theirs in shares:
                     assert heads and len(heads) % len(theirs) == 0
                     assert {head // readers for head in heads} == set(theirs)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=8), st.data())
+def test_no_other_cut_has_a_smaller_largest_share(sizes, data):
+    def largest(stops):
+        return max(sum(sizes[start:stop]) for start, stop in pairwise([0, *stops]))
+
+    parts = data.draw(st.integers(1, len(sizes)))
+    shares = split_by_size(sizes, parts)
+    assert len(shares) == parts and all(shares)
+    assert [item for share in shares for item in share] == list(range(len(sizes)))
+    best = min(largest([*cuts, len(sizes)]) for cuts in combinations(range(1, len(sizes)), parts - 1))
+    assert largest([share.stop for share in shares]) == best
+
+
+def test_huge_ends_leave_the_middle_even():
+    assert [len(share) for share in split_by_size([100, *[1] * 26, 100], 4)] == [1, 13, 13, 1]
+
+
+def test_stages_make_room_for_the_embedding_and_the_head(tmp_path):
+    # In int4, each of Llama-3-8B's two 16-bit tables weighs as much as eight and a half layers.
+    plan = plan_for(real_sizes.llama_3_8b(tmp_path), pipeline=4, quantization="int4")
+    assert [len(rank.layers) for rank in plan.ranks] == [4, 12, 12, 4]
+
+
+def test_the_first_stage_makes_room_for_the_vision_tower(tmp_path):
+    folder = real_sizes.qwen2_5_vl_72b_bnb(tmp_path)
+    seeing, blind = (plan_for(folder, pipeline=8, language_model_only=only) for only in (False, True))
+    assert len(seeing.ranks[0].layers) < len(blind.ranks[0].layers)

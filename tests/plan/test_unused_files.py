@@ -9,11 +9,10 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 from quantserve.errors import CheckpointError
-from quantserve.plan.reference import reference_logprobs
 from quantserve.plan.vocabulary import tokenizer_folder
 from tests.support.checkpoints import editing_json
 from tests.support.fixtures import TINY
-from tests.support.threaded_ranks import plan_for
+from tests.support.threaded_ranks import plan_for, reference_logprobs
 from tests.support.tiny_models import edit_config, random_tokens, save_tiny_model, true_logprobs
 
 
@@ -107,7 +106,7 @@ def test_of_one_file_and_shards_the_same_weights_are_read_as_in_transformers(tmp
     save_tiny_model(tmp_path / "single", "llama")
     shutil.copy(tmp_path / "single/model.safetensors", folder)
     truth = true_logprobs(tf.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False), tokens)
-    torch.testing.assert_close(reference_logprobs(plan_for(folder), [tokens])[0][0], truth, atol=2e-3, rtol=0)
+    torch.testing.assert_close(reference_logprobs(plan_for(folder), tokens), truth, atol=2e-3, rtol=0)
 
 
 def test_gptq_versions_that_disagree_are_refused_in_either_spelling(tmp_path):

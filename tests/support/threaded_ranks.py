@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from quantserve.collectives import Group
 from quantserve.models.interface import ModelInputs
+from quantserve.models.reference import run_reference
 from quantserve.options import make_options
 from quantserve.plan import make_plan
 from quantserve.plan.load import load_model
@@ -42,6 +44,11 @@ def plan_for(folder, tensor=1, pipeline=1, **options):
     return make_plan(make_options(str(folder), tensor_parallel_size=tensor, pipeline_parallel_size=pipeline, **options))
 
 
+def reference_logprobs(plan, tokens):
+    plan.raise_problems()
+    return run_reference(plan.checkpoint, plan.model, [tokens]).logprobs[0]
+
+
 def step_inputs(tokens, start, stop):
     """Tokens `start` to `stop` of a lone sequence, whose blocks are in order."""
 
@@ -68,10 +75,10 @@ class ThreadedRanks:
         self.plan = plan
         self.ops = ops or ReferenceOps(torch.device("cpu"), torch.float32)
         self.barrier, board = threading.Barrier(plan.tensor), [None] * plan.tensor
-        self.models = [
-            load_model(plan, number, self.ops, ThreadGroup(rank.tensor_index, self.barrier, board))
-            for number, rank in enumerate(plan.ranks)
-        ]
+        self.models = []
+        for number, rank in enumerate(plan.ranks):
+            group = ThreadGroup(rank.tensor_index, self.barrier, board) if plan.tensor > 1 else Group()
+            self.models.append(load_model(plan, number, self.ops, group))
 
     def on_stage(self, stage, work):
         """`work(model)` on all of a stage's ranks, which must agree."""

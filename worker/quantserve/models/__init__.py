@@ -1,1 +1,1 @@
-"""Model architectures: `spec` and `architectures` describe them without torch, and `layers` runs them."""
+"""Models: `architectures` describe them without torch, `run` serves them, and `reference` computes them plainly."""

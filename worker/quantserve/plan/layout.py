@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from quantserve.models.describe.model import ModelSpec
-from quantserve.models.describe.split import split_evenly
+from quantserve.models.describe.split import split_by_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +20,19 @@ class RankPlan:
 def lay_out(model: ModelSpec, tensor: int, pipeline: int) -> list[RankPlan]:
     """Rank `stage * tensor + index` is a stage's tensor rank `index`."""
     ranks = []
-    for stage, layers in enumerate(split_evenly(len(model.layers), pipeline)):
+    for stage, layers in enumerate(cut_stages(model, pipeline)):
+        whole = model.stage(layers)
         for index in range(tensor):
-            spec = model.stage(layers).shard(index, tensor)
+            spec = whole.shard(index, tensor)
             rank = RankPlan(stage=stage, tensor_index=index, layers=layers, spec=spec, weight_bytes=spec.weight_bytes)
             ranks.append(rank)
     return ranks
+
+
+def cut_stages(model: ModelSpec, pipeline: int) -> list[range]:
+    """Each stage's layers, so that the heaviest stage holds the fewest bytes."""
+    sizes = [layer.weight_bytes for layer in model.layers]
+    # The embedding and the vision tower go with the first layer, and the heads with the last.
+    for end in (0, len(sizes) - 1):
+        sizes[end] = model.stage(range(end, end + 1)).weight_bytes
+    return split_by_size(sizes, pipeline)

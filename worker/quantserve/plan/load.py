@@ -14,7 +14,12 @@ _DRAFT_OVERSHOOT = 64  # positions past the context's end, which drafted tokens 
 
 def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
     plan.raise_problems()
-    loader = Loader(plan.checkpoint, ops, group, fp8_cache=plan.options.kv_cache_dtype == "fp8")
+    loader = Loader(
+        plan.checkpoint,
+        ops,
+        group,
+        positions=plan.max_model_len + _DRAFT_OVERSHOOT,
+        fp8_cache=plan.options.kv_cache_dtype == "fp8",
+    )
     quantized = any(isinstance(view, Matrix) and view.stored.resident_bits < 16 for view in views(plan.model.layers))
-    positions = plan.max_model_len + _DRAFT_OVERSHOOT
-    return LanguageModel(plan.ranks[rank].spec, loader, positions, may_round_head=quantized)
+    return LanguageModel(plan.ranks[rank].spec, loader, may_round_head=quantized)

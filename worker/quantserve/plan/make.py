@@ -71,7 +71,7 @@ def _describe(plan: Plan, download: bool) -> None:
 
 
 def _choose_length(plan: Plan) -> None:
-    limit = plan.model.rope.max_positions
+    limit = plan.model.max_positions
     plan.max_model_len = plan.options.max_model_len or limit
     if plan.max_model_len > limit:
         message = (

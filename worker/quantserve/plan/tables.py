@@ -14,12 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from quantserve.formats.stored import StoredWeight
-from quantserve.models.describe.blocks import AttentionSpec
+from quantserve.models.describe.caches import RECURRENT
+from quantserve.models.describe.model import ModelSpec
 from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token
 from quantserve.plan.plan import Plan
 from quantserve.plan.report import bits_per_weight
 
 _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
+_STATE_VALUE_BYTES = 4  # recurrent state is float32
 
 
 def print_report(plan: Plan, fit: Fit | None) -> None:
@@ -43,9 +45,10 @@ def _overview(plan: Plan) -> Table:
     model, weights = plan.model, plan.weights.values()
     count = sum(math.prod(weight.shape) for weight in weights)
     extras = [name for name, held in (("a vision tower", model.vision), ("an MTP head", model.mtp)) if held]
+    architecture = f"{plan.architecture} with {' and '.join(extras)}" if extras else plan.architecture
     table = Table.grid(padding=(0, 2))
     table.add_row("Model", plan.options.model + (f" at {plan.checkpoint.commit}" if plan.checkpoint.commit else ""))
-    table.add_row("Architecture", f"{plan.architecture}{' with ' * bool(extras)}{' and '.join(extras)}")
+    table.add_row("Architecture", architecture)
     table.add_row("Size", f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size}")
     table.add_row("Weights", f"{count:,} at {bits_per_weight(weights)} bits a weight")
     table.add_row("Context", f"{plan.max_model_len} tokens")
@@ -66,16 +69,27 @@ def _modules(weights: Iterable[StoredWeight]) -> Table:
 
 
 def _ranks(plan: Plan) -> Table:
-    state = ["State a request"] * plan.has_recurrent_state
-    table = _table("Rank", "Stage", "Layers", "Heads", "KV heads", "MLP width", "Weights", "KV a token", *state)
+    headings = list(dict.fromkeys(heading for block in plan.model.blocks for heading in block.sizes))
+    table = _table("Rank", "Stage", "Layers", *headings, "Weights", "KV a token")
+    has_state = RECURRENT in plan.model.cache_elements
+    if has_state:
+        table.add_column("State a request", overflow="fold")
     for number, rank in enumerate(plan.ranks):
-        attention = next((mixer for mixer in rank.spec.mixers if isinstance(mixer, AttentionSpec)), None)
-        heads = (attention.heads, attention.kv_heads) if attention else ("-", "-")
-        sizes = [rank.weight_bytes, kv_bytes_per_token(plan, rank.spec.kv_elements_per_token)]
-        sizes += [rank.spec.state_bytes_per_slot] * len(state)
-        cells = number, rank.stage, _runs(rank.layers), *heads, len(rank.spec.layers[0].mlp.up.rows)
-        table.add_row(*map(str, cells), *map(format_bytes, sizes))
+        cached = rank.spec.cache_elements
+        kv_elements = sum(elements for kind, elements in cached.items() if not kind.recurrent)
+        cells = [str(number), str(rank.stage), _runs(rank.layers)]
+        cells += [_block_sizes(rank.spec, heading) for heading in headings]
+        cells += [format_bytes(rank.weight_bytes), format_bytes(kv_bytes_per_token(plan, kv_elements))]
+        if has_state:
+            cells.append(format_bytes(_STATE_VALUE_BYTES * cached.get(RECURRENT, 0)))
+        table.add_row(*cells)
     return table
+
+
+def _block_sizes(spec: ModelSpec, heading: str) -> str:
+    """The values that a rank's blocks have under a heading, each once."""
+    values = sorted({block.sizes[heading] for block in spec.blocks if heading in block.sizes})
+    return ", ".join(map(str, values)) or "-"
 
 
 def _verdict(fit: Fit) -> str:

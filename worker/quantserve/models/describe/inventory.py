@@ -52,22 +52,16 @@ class Inventory:
 
     def matrix(self, module: str, rows: int, columns: int, *, bias: bool = False, quantize: bool = True) -> Matrix:
         """`bias` demands one. In a quantized checkpoint any other counts too: quantizers add them, mostly of zeros."""
-        try:
-            stored = describe_weight(self.checkpoint, module, (rows, columns), self._quantize if quantize else None)
-            if isinstance(stored, DenseWeight):
-                stored = replace(stored, resident_bits=self._float_bits)
-            self.weights[module] = stored
-            self._used |= stored.tensors
-        except CheckpointError as error:
-            self.problems += [] if self._is_lost(module) else error.problems
-            self.skip(module)
-            stored = _Unreadable(
-                module=module, shape=(rows, columns), format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
-            )
+        stored = self._stored(module, (rows, columns), self._quantize if quantize else None)
         has_bias = bias or f"{module}.bias" in self.checkpoint.tensors
         if has_bias and not bias and not self.checkpoint.quantization:
             self._check_undeclared_bias(f"{module}.bias", rows)
-        return Matrix(stored, range(rows), range(columns), self.vector(f"{module}.bias", rows) if has_bias else None)
+        vector = self.vector(f"{module}.bias", rows) if has_bias else None
+        return Matrix(stored=stored, rows=range(rows), columns=range(columns), bias=vector)
+
+    def table(self, module: str, rows: int, columns: int) -> Matrix:
+        """An embedding. It has no bias, and `--quantization` leaves it alone."""
+        return Matrix(stored=self._stored(module, (rows, columns), None), rows=range(rows), columns=range(columns))
 
     def vector(self, name: str, *shape: int) -> Vector:
         self._used.add(name)
@@ -85,7 +79,7 @@ class Inventory:
             )
         elif found.dtype not in FLOATS:
             self._report("shape_mismatch", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
-        return Vector(name, shape, range(shape[0]))
+        return Vector(name=name, shape=shape, rows=range(shape[0]))
 
     def use_kv_scales(self, attention: str) -> None:
         self._used.update(kv_scale_tensors(self.checkpoint, attention))
@@ -102,6 +96,22 @@ class Inventory:
                     f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
                     "change the output. Use the config that was saved with these weights, or remove the tensor.",
                 )
+
+    def _stored(self, module: str, shape: tuple[int, int], quantize: str | None) -> StoredWeight:
+        try:
+            stored = describe_weight(self.checkpoint, module, shape, quantize)
+        except CheckpointError as error:
+            if not self._is_lost(module):
+                self.problems += error.problems
+            self.skip(module)
+            return _Unreadable(
+                module=module, shape=shape, format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
+            )
+        if isinstance(stored, DenseWeight):
+            stored = replace(stored, resident_bits=self._float_bits)
+        self.weights[module] = stored
+        self._used |= stored.tensors
+        return stored
 
     def _check_undeclared_bias(self, name: str, rows: int) -> None:
         """transformers drops it, so unless it is all zeros, either the config or the tensor is wrong."""

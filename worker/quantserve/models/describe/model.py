@@ -2,64 +2,65 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from quantserve.models.describe.blocks import AttentionSpec, DeltaNetSpec, LayerSpec
 from quantserve.models.describe.caches import RECURRENT, CacheKind
-from quantserve.models.describe.rope import RopeSpec
+from quantserve.models.describe.layer import BlockSpec, LayerSpec
+from quantserve.models.describe.mtp import MtpSpec
 from quantserve.models.describe.split import split_width
-from quantserve.models.describe.tensors import Matrix, Norm, views
-from quantserve.models.describe.vision import VisionSpec
+from quantserve.models.describe.tensors import Matrix, Norm, bytes_of
+from quantserve.models.vision.spec import VisionSpec
 
 
-@dataclass(frozen=True)
-class MtpSpec:
-    """A multi-token-prediction head: one more layer, which shares the model's embedding and output head."""
-
-    embedding_norm: Norm
-    hidden_norm: Norm
-    join: Matrix
-    layer: LayerSpec
-    norm: Norm
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     hidden_size: int
     vocab_size: int
-    rope: RopeSpec
-    layers: tuple[LayerSpec, ...]
+    max_positions: int
     embedding: Matrix | None
+    embedding_scale: float = 1.0  # of tokens' embeddings, not of images'
+    layers: tuple[LayerSpec, ...]
     norm: Norm | None
     head: Matrix | None
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None  # the scaled logits become cap * tanh(logits / cap)
     mtp: MtpSpec | None = None
     vision: VisionSpec | None = None
     vocab_widths: tuple[int, ...] = ()  # of every rank's share of the head
+
+    def __post_init__(self) -> None:
+        for table in (self.embedding, self.head):
+            if table and table.stored.shape != (self.vocab_size, self.hidden_size):
+                raise ValueError(f"{table.stored.module} is not {self.vocab_size} x {self.hidden_size}.")
+        if table := self.embedding:
+            stored = table.stored
+            if table.bias or stored.hadamard_size or stored.has_low_rank:
+                raise ValueError(f"{stored.module} is a lookup table, which takes no bias, rotation or adaptor.")
+        if self.logit_soft_cap is not None and self.logit_soft_cap <= 0:
+            raise ValueError(f"A soft cap must be positive, not {self.logit_soft_cap}.")
 
     @property
     def tied(self) -> bool:
         return self.embedding is not None and self.head is not None and self.embedding.stored is self.head.stored
 
     @property
-    def mixers(self) -> list[AttentionSpec | DeltaNetSpec]:
-        return [layer.mixer for layer in (*self.layers, *([self.mtp.layer] if self.mtp else []))]
+    def blocks(self) -> list[BlockSpec]:
+        """Those of the MTP head too."""
+        layers = (*self.layers, self.mtp.layer) if self.mtp else self.layers
+        return [sublayer.block for layer in layers for sublayer in layer.sublayers]
 
     @property
     def most_tensor_ranks(self) -> int:
-        """Every rank needs a head of every layer."""
-        return min(mixer.heads for mixer in self.mixers)
+        return min(block.most_ranks for block in self.blocks)
 
     @property
     def cache_elements(self) -> dict[CacheKind, int]:
         """For each kind of cache, the values of one token, or of one recurrent state, over all layers."""
         elements: Counter[CacheKind] = Counter()
-        for mixer in self.mixers:
-            if isinstance(mixer, AttentionSpec):
-                elements[CacheKind(mixer.window)] += 2 * mixer.kv_heads * mixer.head_dim
-            else:
-                elements[RECURRENT] += math.prod(mixer.history_shape) + math.prod(mixer.state_shape)
+        for block in self.blocks:
+            if block.cache_kind is not None:
+                elements[block.cache_kind] += block.cache_elements
         return dict(elements)
 
     @property
@@ -73,37 +74,43 @@ class ModelSpec:
     @property
     def workspace_elements(self) -> int:
         """About the most activations that a token of a step needs at once."""
-        return 4 * self.hidden_size + 3 * len(self.layers[0].mlp.up.rows)
+        return 4 * self.hidden_size + max(block.workspace_elements for block in self.blocks)
 
     @property
     def weight_bytes(self) -> int:
-        total = sum(view.nbytes for view in views(self))
+        layers = sum(layer.weight_bytes for layer in self.layers)
+        return self._embedding_bytes + layers + bytes_of((self.norm, self.head, self.mtp, self.vision))
+
+    @property
+    def _embedding_bytes(self) -> int:
         if self.embedding is None:
-            return total
+            return 0
         if self.embedding.stored.resident_bits < 8:  # a lookup table of narrower codes is held in 16 bits
-            return total - self.embedding.nbytes + 2 * len(self.embedding.rows) * self.hidden_size
-        return total - self.embedding.nbytes * self.tied
+            return 2 * len(self.embedding.rows) * self.hidden_size
+        if self.tied:  # counted as the head
+            return 0
+        return self.embedding.nbytes
 
     def stage(self, layers: range) -> ModelSpec:
-        first, last = layers.start == 0, layers.stop == len(self.layers)
-        return replace(
-            self,
-            layers=self.layers[layers.start : layers.stop],
-            embedding=self.embedding if first or (last and self.mtp) else None,
-            vision=self.vision if first else None,
-            norm=self.norm if last else None,
-            head=self.head if last else None,
-            mtp=self.mtp if last else None,
-        )
+        """A pipeline stage: these layers, and what comes before the first layer or after the last."""
+        stage = replace(self, layers=self.layers[layers.start : layers.stop])
+        if layers.stop < len(self.layers):
+            stage = replace(stage, norm=None, head=None, mtp=None)
+        if layers.start > 0:
+            # An MTP head embeds the tokens that it drafts.
+            stage = replace(stage, vision=None, embedding=self.embedding if stage.mtp else None)
+        return stage
 
     def shard(self, rank: int, ranks: int) -> ModelSpec:
+        if self.vocab_widths:
+            raise ValueError("This model is sharded already.")
         vocabulary = split_width(self.vocab_size, ranks)
         return replace(
             self,
             layers=tuple(layer.shard(rank, ranks) for layer in self.layers),
             embedding=self.embedding and self.embedding.take(vocabulary[rank]),
             head=self.head and self.head.take(vocabulary[rank]),
-            mtp=self.mtp and replace(self.mtp, layer=self.mtp.layer.shard(rank, ranks)),
+            mtp=self.mtp and self.mtp.shard(rank, ranks),
             vision=self.vision and self.vision.shard(rank, ranks),
             vocab_widths=tuple(map(len, vocabulary)),
         )

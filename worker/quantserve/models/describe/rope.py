@@ -8,14 +8,18 @@ from dataclasses import dataclass, replace
 from quantserve.models.describe.config import Config
 
 _USUAL_THETA = 10000
+_LARGEST_FACTOR = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RopeSpec:
     frequencies: tuple[float, ...]  # radians a position, for each pair of rotated dimensions
-    max_positions: int
     magnitude: float = 1.0  # multiplies cosines and sines
     axes: tuple[int, ...] | None = None  # for images: whether each frequency follows time, height or width
+
+    def __post_init__(self) -> None:
+        if self.axes is not None and len(self.axes) != len(self.frequencies):
+            raise ValueError(f"There are {len(self.axes)} axes for {len(self.frequencies)} frequencies.")
 
 
 def rope_settings(config: Config) -> Config:
@@ -47,7 +51,8 @@ def _check_hidden_base(parameters: Config, theta: object) -> None:
         parameters.refuse("rope_theta", why)
 
 
-def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> RopeSpec:
+def read_rope(config: Config, head_dim: int, *, partial: bool = False) -> RopeSpec:
+    """`partial` says whether the architecture can rotate only the first part of a head."""
     settings = rope_settings(config)
     share = settings.number("partial_rotary_factor", 1, most=1)
     if share != 1 and not partial:
@@ -56,33 +61,57 @@ def describe_rope(config: Config, head_dim: int, *, partial: bool = False) -> Ro
     width = int(head_dim * share)
     config.require(width > 0 and width % 2 == 0, "head_dim", "such that an even number of dimensions is rotated")
     theta = settings.number("rope_theta", _USUAL_THETA, above=1)
-    plain = RopeSpec(
-        tuple(theta ** (-pair / width) for pair in range(0, width, 2)), config.size("max_position_embeddings", 2048)
-    )
-    kind = settings.choice("rope_type", ("default", "linear", "dynamic", "llama3", "yarn", "mrope"), "unsupported_rope")
-    # Dynamic scaling changes nothing up to max_position_embeddings, and we serve no further:
-    # beyond it each new token would change the keys that are already cached.
-    scale = {"linear": _linear, "llama3": _llama3, "yarn": _yarn}.get(kind)
-    return scale(plain, settings) if scale and not config.problems else plain
+    plain = RopeSpec(frequencies=tuple(theta ** (-2 * pair / width) for pair in range(width // 2)))
+    stretch = {"linear": _linear, "llama3": _llama3, "yarn": _yarn}.get(_rope_type(settings))
+    declared = _declared_positions(config)
+    if stretch is None or config.problems:
+        return plain
+    return stretch(plain, settings, declared)
 
 
-def _linear(rope: RopeSpec, settings: Config) -> RopeSpec:
-    factor = settings.number("factor", most=4096)
-    slowed = _slow_down(rope, factor, [1.0] * len(rope.frequencies))
-    return replace(slowed, max_positions=int(rope.max_positions * max(factor, 1)))
+def read_max_positions(config: Config) -> int:
+    """The longest context, which some kinds of scaling stretch beyond max_position_embeddings.
+
+    Dynamic scaling changes nothing up to there, and we serve no further: each new token would change the cached keys.
+    """
+    settings, declared = rope_settings(config), _declared_positions(config)
+    kind = _rope_type(settings)
+    if kind == "linear":
+        return max(declared, int(declared * settings.number("factor", most=_LARGEST_FACTOR)))
+    if kind == "yarn":
+        trained, factor = _yarn_stretch(settings, declared)
+        return max(declared, int(trained * factor))
+    return declared
 
 
-def _llama3(rope: RopeSpec, settings: Config) -> RopeSpec:
-    trained = settings.size("original_max_position_embeddings", rope.max_positions)
+def _rope_type(settings: Config) -> str:
+    return settings.choice("rope_type", ("default", "linear", "dynamic", "llama3", "yarn", "mrope"), "unsupported_rope")
+
+
+def _declared_positions(config: Config) -> int:
+    return config.size("max_position_embeddings", 2048)
+
+
+def _linear(rope: RopeSpec, settings: Config, declared: int) -> RopeSpec:
+    return _slow_down(rope, settings.number("factor", most=_LARGEST_FACTOR), [1.0] * len(rope.frequencies))
+
+
+def _llama3(rope: RopeSpec, settings: Config, declared: int) -> RopeSpec:
+    trained = settings.size("original_max_position_embeddings", declared)
     low, high = settings.number("low_freq_factor", 1), settings.number("high_freq_factor", 4)
     settings.require(high > low, "high_freq_factor", "above low_freq_factor")
     turns = [trained * frequency / math.tau for frequency in rope.frequencies]
     return _slow_down(rope, settings.number("factor"), [1 - _ramp(turn, low, high) for turn in turns])
 
 
-def _yarn(rope: RopeSpec, settings: Config) -> RopeSpec:
-    trained = settings.size("original_max_position_embeddings", rope.max_positions)
-    factor = settings.number("factor", rope.max_positions / trained, most=4096)
+def _yarn_stretch(settings: Config, declared: int) -> tuple[int, float]:
+    """The context that the model was trained with, and the factor that stretches it."""
+    trained = settings.size("original_max_position_embeddings", declared)
+    return trained, settings.number("factor", declared / trained, most=_LARGEST_FACTOR)
+
+
+def _yarn(rope: RopeSpec, settings: Config, declared: int) -> RopeSpec:
+    trained, factor = _yarn_stretch(settings, declared)
     theta = settings.number("rope_theta", _USUAL_THETA)
     pairs = len(rope.frequencies)
 
@@ -99,11 +128,7 @@ def _yarn(rope: RopeSpec, settings: Config) -> RopeSpec:
     magnitude = sharpening(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         magnitude = sharpening(settings.number("mscale")) / sharpening(settings.number("mscale_all_dim"))
-    return replace(
-        _slow_down(rope, factor, shares),
-        magnitude=settings.number("attention_factor", magnitude),
-        max_positions=max(rope.max_positions, int(trained * factor)),
-    )
+    return replace(_slow_down(rope, factor, shares), magnitude=settings.number("attention_factor", magnitude))
 
 
 def _slow_down(rope: RopeSpec, factor: float, shares: list[float]) -> RopeSpec:

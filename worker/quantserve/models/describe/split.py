@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 _KERNEL_TILE = 32
@@ -10,8 +12,30 @@ _KERNEL_TILE = 32
 
 def split_evenly(count: int, parts: int) -> list[range]:
     """Consecutive shares that differ by at most one, the larger first."""
-    sizes = (count // parts + (part < count % parts) for part in range(parts))
+    size, larger = divmod(count, parts)
+    sizes = [size + 1] * larger + [size] * (parts - larger)
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def split_by_size(sizes: Sequence[int], parts: int) -> list[range]:
+    """Consecutive shares of at least one item each, the largest of which is as small as it can be."""
+    totals = list(accumulate(sizes, initial=0))
+
+    def fill(limit: int) -> list[range]:
+        """Each share in turn takes what fits in the limit, and the last takes the rest."""
+        stops = [0]
+        for later_parts in range(parts - 1, 0, -1):
+            start = stops[-1]
+            fitting = bisect_right(totals, totals[start] + limit) - 1
+            stops.append(min(max(fitting, start + 1), len(sizes) - later_parts))
+        return [range(start, stop) for start, stop in pairwise([*stops, len(sizes)])]
+
+    def suffices(limit: int) -> bool:
+        # A lone item may exceed the limit, so that a huge one does not excuse uneven shares of the others.
+        last = fill(limit)[-1]
+        return len(last) == 1 or totals[last.stop] - totals[last.start] <= limit
+
+    return fill(bisect_left(range(totals[-1]), True, key=suffices))
 
 
 def split_width(width: int, parts: int, group_size: int = 1) -> list[range]:

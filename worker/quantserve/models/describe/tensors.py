@@ -6,38 +6,35 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 
-from quantserve.formats.stored import StoredWeight
+from quantserve.formats.stored import StoredWeight, check_slice
+from quantserve.models.describe.rope import RopeSpec
 
 
 def _within(whole: range, part: range) -> range:
+    check_slice(part, len(whole))
     return whole[part.start : part.stop]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Vector:
-    """Some rows of a small unquantized tensor, which is held in float32."""
+    """Consecutive rows of a small unquantized tensor, which is held in float32."""
 
     name: str
     shape: tuple[int, ...]  # as stored
     rows: range
 
+    def __post_init__(self) -> None:
+        check_slice(self.rows, self.shape[0])
+
     def take(self, rows: range) -> Vector:
-        return Vector(self.name, self.shape, _within(self.rows, rows))
+        return Vector(name=self.name, shape=self.shape, rows=_within(self.rows, rows))
 
     @property
     def nbytes(self) -> int:
         return 4 * len(self.rows) * math.prod(self.shape[1:])
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: Vector
-    eps: float
-    offset: float = 0.0  # the norm multiplies by weight + offset
-    bias: Vector | None = None  # only a LayerNorm has one
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Matrix:
     """A rectangle of a stored matrix."""
 
@@ -47,18 +44,43 @@ class Matrix:
     bias: Vector | None = None
     column_widths: tuple[int, ...] = ()  # of every rank's share, when the ranks split the inputs
 
+    def __post_init__(self) -> None:
+        self.stored.check_rectangle(self.rows, self.columns)
+        if self.bias and len(self.bias.rows) != len(self.rows):
+            raise ValueError(f"{self.stored.module} has {len(self.rows)} rows, and its bias {len(self.bias.rows)}.")
+
     def take(self, rows: range) -> Matrix:
-        bias = self.bias and self.bias.take(rows)
-        return Matrix(self.stored, _within(self.rows, rows), self.columns, bias, self.column_widths)
+        return Matrix(
+            stored=self.stored,
+            rows=_within(self.rows, rows),
+            columns=self.columns,
+            bias=self.bias and self.bias.take(rows),
+            column_widths=self.column_widths,
+        )
 
     def take_inputs(self, shares: Sequence[range], rank: int) -> Matrix:
         """The ranks' outputs will be summed, so only the first adds the bias."""
-        bias = self.bias if rank == 0 else None
-        return replace(self, columns=shares[rank], bias=bias, column_widths=tuple(map(len, shares)))
+        if self.column_widths:
+            raise ValueError(f"The inputs of {self.stored.module} are split already.")
+        return replace(
+            self,
+            columns=_within(self.columns, shares[rank]),
+            bias=self.bias if rank == 0 else None,
+            column_widths=tuple(map(len, shares)),
+        )
 
     @property
     def nbytes(self) -> int:
         return math.ceil(len(self.rows) * len(self.columns) * self.stored.resident_bits / 8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: Vector
+    eps: float
+    offset: float = 0.0  # the norm multiplies by weight + offset
 
 
 def views(spec: object) -> Iterator[Matrix | Vector]:
@@ -68,6 +90,14 @@ def views(spec: object) -> Iterator[Matrix | Vector]:
     elif isinstance(spec, Matrix):
         yield spec
         yield from views(spec.bias)
-    elif isinstance(spec, tuple) or is_dataclass(spec):
-        for child in spec if isinstance(spec, tuple) else vars(spec).values():
+    elif isinstance(spec, tuple):
+        for child in spec:
             yield from views(child)
+    elif is_dataclass(spec):
+        for child in vars(spec).values():
+            if not isinstance(child, RopeSpec):  # long, and in every layer
+                yield from views(child)
+
+
+def bytes_of(spec: object) -> int:
+    return sum(view.nbytes for view in views(spec))

@@ -13,8 +13,10 @@ from torch import Tensor
 from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
 from quantserve.formats import kv_scales
+from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Matrix, Norm, Vector
 from quantserve.models.run.linear import Embedding, Hadamard, Linear, Part
+from quantserve.models.run.rope import Rope
 from quantserve_kernels.ops import Declined, Ops, Packed
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, stack
@@ -33,7 +35,9 @@ def row_chunks(matrix: Matrix, elements: int) -> list[range]:
 
 
 def read_vector(checkpoint: Checkpoint, vector: Vector, device: torch.device) -> Tensor:
-    return checkpoint.read(vector.name)[vector.rows.start : vector.rows.stop].to(device, torch.float32, copy=True)
+    if tuple(checkpoint.tensors[vector.name].shape) != vector.shape:
+        raise ValueError(f"{vector.name} is not stored with the shape {list(vector.shape)}.")
+    return checkpoint.read(vector.name, vector.rows).to(device, torch.float32)
 
 
 def to_dense(weight: Weight, device: torch.device) -> Tensor:
@@ -43,18 +47,29 @@ def to_dense(weight: Weight, device: torch.device) -> Tensor:
 class Loader:
     """On the meta device it reads no matrix, which shows at no cost that a model of any size can be built."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, group: Group, *, fp8_cache: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops, group: Group, *, positions: int, fp8_cache: bool = False
+    ) -> None:
+        """`positions` is the length of the RoPE tables."""
         self.ops = ops
         self.group = group
         self.declined: list[str] = []  # the reason for each weight that runs on the reference
         self._checkpoint = checkpoint
+        self._positions = positions
         self._fp8_cache = fp8_cache
+        self._ropes: dict[RopeSpec, Rope] = {}
 
     def vector(self, vector: Vector) -> Tensor:
         return read_vector(self._checkpoint, vector, self.ops.device)
 
     def norm_weight(self, norm: Norm) -> Tensor:
         return self.vector(norm.weight) + norm.offset
+
+    def rope(self, spec: RopeSpec) -> Rope:
+        """Layers whose specs are equal share one table."""
+        if spec not in self._ropes:
+            self._ropes[spec] = Rope(spec, self._positions, self.ops)
+        return self._ropes[spec]
 
     def cache_scales(self, attention: str) -> tuple[float, float] | None:
         return (kv_scales(self._checkpoint, attention) or (1.0, 1.0)) if self._fp8_cache else None

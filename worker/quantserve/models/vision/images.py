@@ -18,12 +18,11 @@ _MOST_ELONGATION = 200
 _BICUBIC = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageSpec:
     token_id: int  # the placeholder that stands in the prompt for each of an image's tokens
     patch_size: int
     merge_size: int
-    frames: int  # the towers read video, so a picture is repeated this many times
     min_pixels: int
     max_pixels: int
     mean: tuple[float, ...]
@@ -65,20 +64,15 @@ class ImageSpec:
         side = self.patch_size * self.merge_size
         return np.asarray(image.convert("RGB").resize((columns * side, rows * side), self.resample))
 
-    def patches(self, resized: ndarray) -> tuple[ndarray, tuple[int, int]]:
-        """float32 [patches, channels * frames * patch_size ** 2], token by token, and the grid of tokens."""
-        import numpy as np
-
+    def patches(self, resized: ndarray) -> ndarray:
+        """uint8 [patches, channels, patch_size ** 2], token by token and row by row within a token."""
         patch, merge = self.patch_size, self.merge_size
         rows, columns = resized.shape[0] // (patch * merge), resized.shape[1] // (patch * merge)
-        mean, std = np.array([self.mean, self.std], np.float32)
-        pixels = (np.asarray(resized, np.float32) / 255 - mean) / std
-        patches = pixels.reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
-        frames = np.repeat(patches.reshape(-1, 3, 1, patch * patch), self.frames, axis=2)
-        return frames.reshape(len(frames), -1), (rows, columns)
+        patches = resized.reshape(rows, merge, patch, columns, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
+        return patches.reshape(-1, 3, patch * patch)
 
 
-def describe_images(config: Config, vision: Config, processor: Config) -> ImageSpec:
+def read_images(config: Config, vision: Config, processor: Config) -> ImageSpec:
     """`processor` is the image processor's config, with its defaults."""
     patch, merge = vision.size("patch_size", most=256), vision.size("spatial_merge_size", 2, most=16)
     frames = vision.size("temporal_patch_size", 2, most=16)
@@ -107,7 +101,6 @@ def describe_images(config: Config, vision: Config, processor: Config) -> ImageS
         token_id=config.size("image_token_id", least=0),
         patch_size=patch,
         merge_size=merge,
-        frames=frames,
         min_pixels=limit("min_pixels", "shortest_edge"),
         max_pixels=limit("max_pixels", "longest_edge"),
         mean=per_channel("image_mean"),

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantserve.errors import Problem
-from quantserve.models.describe.blocks import AttentionSpec, LayerSpec, MlpSpec
 from quantserve.models.describe.config import Config
-from quantserve.models.describe.image_processor import read_image_processor
-from quantserve.models.describe.images import describe_images
 from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.layer import BlockSpec
 from quantserve.models.describe.rope import rope_settings
-from quantserve.models.describe.tensors import Matrix, Norm, Vector
-from quantserve.models.describe.vision import VisionSpec
+from quantserve.models.describe.tensors import Matrix, Vector
+from quantserve.models.vision.image_processor import read_image_processor
+from quantserve.models.vision.images import read_images
+from quantserve.models.vision.spec import VisionAttentionSpec, VisionLayerSpec, VisionNormSpec, VisionSpec
 
 _TOWER_NAMES = ("model.visual", "visual")
 
@@ -65,47 +65,27 @@ def tower_is_wanted(config: Config, inventory: Inventory) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class Tower:
-    """Describes a vision tower, as `Decoder` does a language model. Names are relative to the tower's."""
+@dataclass(frozen=True, kw_only=True)
+class TowerReader:
+    """Reads a vision tower's parts, as `Decoder` does a language model's. Names are relative to the tower's."""
 
     config: Config
     vision: Config
     inventory: Inventory
-    layer_norms: bool
+    layer_norms: bool  # otherwise RMS norms
 
     @property
     def hidden_size(self) -> int:
         return self.vision.size("hidden_size")
 
-    def describe(
-        self,
-        mlp: Callable[[str], MlpSpec],
-        merger: tuple[str, str, str],
-        text_width: int,
-        processor_defaults: dict[str, Any],
-        window: Callable[[int], int | None] = lambda layer: None,
-    ) -> VisionSpec:
-        """`merger` names its norm and its two matrices."""
-        vision, hidden, heads = self.vision, self.hidden_size, self.vision.size("num_heads", 16)
-        vision.require(hidden % (4 * heads) == 0, "hidden_size", "a multiple of four times num_heads")
-        vision.require(vision.size("out_hidden_size", 3584) == text_width, "out_hidden_size", "the text's hidden_size")
-        processor = read_image_processor(self.config, self.inventory, processor_defaults)
-        images = describe_images(self.config, vision, processor)
-        merged, patch = hidden * images.merge_size**2, images.patch_size
-        layers = [self._layer(index, heads, window(index), mlp) for index in range(vision.size("depth", most=1024))]
-        return VisionSpec(
-            images=images,
-            heads=heads,
-            head_dim=hidden // heads,
-            rope_theta=rope_settings(vision).number("rope_theta", 10000, above=1),
-            patch_weight=self.vector("patch_embed.proj.weight", hidden, 3, images.frames, patch, patch),
-            patch_bias=None,
-            positions=None,
-            layers=tuple(layers),
-            merger_norm=self._norm(merger[0]),
-            merger=MlpSpec(None, self.matrix(merger[1], merged, merged), self.matrix(merger[2], text_width, merged)),
-        )
+    @property
+    def depth(self) -> int:
+        return self.vision.size("depth", most=1024)
+
+    @property
+    def merged_size(self) -> int:
+        """Of a token's patches, side by side."""
+        return self.hidden_size * self.vision.size("spatial_merge_size", 2, most=16) ** 2
 
     def matrix(self, module: str, rows: int, columns: int) -> Matrix:
         return self.inventory.matrix(self._name(module), rows, columns, bias=True, quantize=False)
@@ -113,17 +93,51 @@ class Tower:
     def vector(self, name: str, *shape: int) -> Vector:
         return self.inventory.vector(self._name(name), *shape)
 
+    def norm(self, module: str) -> VisionNormSpec:
+        bias = self.vector(f"{module}.bias", self.hidden_size) if self.layer_norms else None
+        return VisionNormSpec(weight=self.vector(f"{module}.weight", self.hidden_size), bias=bias, eps=1e-6)
+
+    def layer(self, index: int, feed_forward: BlockSpec, window_side: int | None = None) -> VisionLayerSpec:
+        module, hidden = f"blocks.{index}", self.hidden_size
+        heads = self.vision.size("num_heads", 16)
+        self.vision.require(hidden % (4 * heads) == 0, "hidden_size", "a multiple of four times num_heads")
+        qkv = self.matrix(f"{module}.attn.qkv", 3 * hidden, hidden)
+        attention = VisionAttentionSpec(
+            heads=heads,
+            q=qkv.take(range(hidden)),
+            k=qkv.take(range(hidden, 2 * hidden)),
+            v=qkv.take(range(2 * hidden, 3 * hidden)),
+            out=self.matrix(f"{module}.attn.proj", hidden, hidden),
+            window_side=window_side,
+        )
+        return VisionLayerSpec(
+            attention_norm=self.norm(f"{module}.norm1"),
+            attention=attention,
+            feed_forward_norm=self.norm(f"{module}.norm2"),
+            feed_forward=feed_forward,
+        )
+
+    def describe(
+        self,
+        layers: Sequence[VisionLayerSpec],
+        merger_norm: VisionNormSpec,
+        merger: BlockSpec,
+        text_width: int,
+        processor_defaults: dict[str, Any],
+    ) -> VisionSpec:
+        vision = self.vision
+        vision.require(vision.size("out_hidden_size", 3584) == text_width, "out_hidden_size", "the text's hidden_size")
+        processor = read_image_processor(self.config, self.inventory, processor_defaults)
+        images = read_images(self.config, vision, processor)
+        patch, frames = images.patch_size, vision.size("temporal_patch_size", 2, most=16)
+        return VisionSpec(
+            images=images,
+            patch_weight=self.vector("patch_embed.proj.weight", self.hidden_size, 3, frames, patch, patch),
+            rope_theta=rope_settings(vision).number("rope_theta", 10000, above=1),
+            layers=tuple(layers),
+            merger_norm=merger_norm,
+            merger=merger,
+        )
+
     def _name(self, relative: str) -> str:
         return f"{self.inventory.first_held(*_TOWER_NAMES)}.{relative}"
-
-    def _norm(self, module: str) -> Norm:
-        bias = self.vector(f"{module}.bias", self.hidden_size) if self.layer_norms else None
-        return Norm(self.vector(f"{module}.weight", self.hidden_size), 1e-6, bias=bias)
-
-    def _layer(self, index: int, heads: int, window: int | None, mlp: Callable[[str], MlpSpec]) -> LayerSpec:
-        block, hidden = f"blocks.{index}", self.hidden_size
-        qkv = self.matrix(f"{block}.attn.qkv", 3 * hidden, hidden)
-        q, k, v = (qkv.take(range(part * hidden, (part + 1) * hidden)) for part in range(3))
-        out = self.matrix(f"{block}.attn.proj", hidden, hidden)
-        attention = AttentionSpec(self._name(block), heads, heads, hidden // heads, q, k, v, out, window=window)
-        return LayerSpec(index, self._norm(f"{block}.norm1"), attention, self._norm(f"{block}.norm2"), mlp(block))

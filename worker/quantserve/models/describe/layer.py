@@ -1,0 +1,78 @@
+"""A layer is a sequence of sublayers, each of which adds one block's output to the residual."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from quantserve.models.describe.caches import CacheKind
+from quantserve.models.describe.tensors import Norm, bytes_of
+
+if TYPE_CHECKING:
+    from quantserve.models.run.block import Block
+    from quantserve.models.run.loader import Loader
+
+
+class BlockSpec(ABC):
+    """All that the plan and the stack know of a block. Each kind is a frozen dataclass of views and settings."""
+
+    @property
+    @abstractmethod
+    def most_ranks(self) -> int:
+        """How many tensor ranks can share it."""
+
+    @abstractmethod
+    def shard(self, rank: int, ranks: int) -> BlockSpec:
+        """A smaller block of the same kind. The outputs of all ranks' shards add up to this block's."""
+
+    @property
+    def cache_kind(self) -> CacheKind | None:
+        return None
+
+    @property
+    def cache_elements(self) -> int:
+        """The values that it keeps for one token, or in one recurrent state."""
+        return 0
+
+    @property
+    @abstractmethod
+    def workspace_elements(self) -> int:
+        """The activations that it holds at once for one token."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Mapping[str, int]:
+        """What `inspect` shows of a rank's share, by column heading."""
+
+    @abstractmethod
+    def build(self, loader: Loader) -> Block:
+        """Load its weights. Only this method may import torch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SublayerSpec:
+    """`residual += residual_scale * norm_after(block(norm_before(residual)))`."""
+
+    norm_before: Norm
+    block: BlockSpec
+    norm_after: Norm | None = None
+    residual_scale: float = 1.0
+
+    def shard(self, rank: int, ranks: int) -> SublayerSpec:
+        return replace(self, block=self.block.shard(rank, ranks))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    index: int
+    sublayers: tuple[SublayerSpec, ...]
+
+    def shard(self, rank: int, ranks: int) -> LayerSpec:
+        return replace(self, sublayers=tuple(sublayer.shard(rank, ranks) for sublayer in self.sublayers))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return bytes_of(self.sublayers)

@@ -1,0 +1,1 @@
+"""Pictures: preprocessing, the vision tower and M-RoPE positions. Only `tower` imports torch."""

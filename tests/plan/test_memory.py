@@ -19,7 +19,7 @@ def llama():
 def test_a_matrix_is_planned_at_the_size_that_the_cpu_packs_it_to(llama, format, tmp_path):
     stored, _, settings = encode(llama.state_dict(), format, only="down_proj")
     save(tmp_path, llama.config.to_diff_dict() | {"quantization_config": settings}, stored)
-    matrix = plan_for(tmp_path).model.layers[0].mlp.down
+    matrix = plan_for(tmp_path).model.layers[0].sublayers[1].block.down
     packed = NativeOps(torch.bfloat16, 1).pack(matrix.stored.load(matrix.rows, matrix.columns))
     assert packed.nbytes == pytest.approx(matrix.nbytes, rel=0.07)
 

@@ -53,8 +53,8 @@ def layer_shapes(config):
 class RandomLoader(Loader):
     """Decoder matrices follow `scheme`, or are unquantized if it is None."""
 
-    def __init__(self, checkpoint, ops, scheme):
-        super().__init__(checkpoint, ops, Group())
+    def __init__(self, checkpoint, ops, scheme, positions):
+        super().__init__(checkpoint, ops, Group(), positions=positions)
         self._scheme = scheme
 
     def norm_weight(self, norm):
@@ -78,8 +78,8 @@ def random_llama(config, ops, scheme):
         write_sparse(folder, config, {f"{name}.weight": shape for name, shape in shapes.items()})
         plan = make_plan(make_options(folder))
         plan.raise_problems()
-        loader = RandomLoader(plan.checkpoint, ops, scheme)
-        return LanguageModel(plan.ranks[0].spec, loader, plan.max_model_len, may_round_head=False)
+        loader = RandomLoader(plan.checkpoint, ops, scheme, plan.max_model_len)
+        return LanguageModel(plan.ranks[0].spec, loader, may_round_head=False)
 
 
 class Streams:

@@ -1,6 +1,6 @@
 """Know before starting: check a checkpoint's headers, and lay its model out on ranks.
 
-Only `load` and `reference`, which act on a plan, import torch.
+Only `load`, which acts on a plan, imports torch.
 """
 
 from quantserve.plan.layout import RankPlan

@@ -10,7 +10,7 @@ from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.caches import RECURRENT
 from quantserve.models.describe.model import ModelSpec
-from quantserve.models.describe.vision import VisionSpec
+from quantserve.models.vision.spec import VisionSpec
 from quantserve.options import EngineOptions
 from quantserve.plan.layout import RankPlan
 

@@ -19,10 +19,10 @@ from quantserve.engine.forward import Forward
 from quantserve.engine.runner import Runner
 from quantserve.engine.step import Capacity, StepResult, Work
 from quantserve.errors import OptionError, OutOfMemory
+from quantserve.models.reference import run_reference
 from quantserve.plan import Plan
 from quantserve.plan.load import load_model
 from quantserve.plan.memory import CUDA_CONTEXT_BYTES, CUDA_GRAPH_BYTES
-from quantserve.plan.reference import reference_logprobs
 from quantserve.ranks import host
 from quantserve.ranks.capacity import Room
 from quantserve.sampling import Sampling
@@ -66,7 +66,8 @@ class Rank:
         if self._index:
             return None
         with _advising("computing the reference output", "Free the device, or skip verification with --no-verify"):
-            logprobs, layers = reference_logprobs(self._plan, prompts, self._device)
+            truth = run_reference(self._plan.checkpoint, self._plan.model, prompts, device=self._device)
+        logprobs, layers = truth.logprobs, truth.residuals.values()
         return [rows.numpy() for rows in logprobs], [layer[: len(prompts[0])].float().numpy() for layer in layers]
 
     def load(self, largest_step: int) -> tuple[str, int]:

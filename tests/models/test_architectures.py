@@ -12,7 +12,7 @@ from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
 from tests.support.tiny_models import edit_config, edit_tensors, random_tokens, save_tiny_model, true_logprobs
 
 TOKENS = random_tokens(40)
-KINDS = ["llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl", "qwen3_5"]
+KINDS = ["granite", "llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl", "qwen3_5"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 SCALINGS = [
     ("default", {}),
@@ -58,6 +58,7 @@ def test_layouts(tiny_model, kind, tensor, pipeline):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
+        ("granite", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
         ("llama", {"tie_word_embeddings": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("llama", {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 100}),

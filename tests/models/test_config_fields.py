@@ -47,6 +47,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 # Features are on, so that the fields that tune them matter.
 FAMILIES = {
+    "granite": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "mistral": {"sliding_window": 7, "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
     "qwen2": WINDOW | {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": True}},
@@ -57,9 +58,9 @@ FAMILIES = {
 PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16}
 # For fields whose type does not tell what else they may hold.
 MORE_VALUES = {
-    "model_type": [*FAMILIES, "ministral", "gemma", "granite"],
+    "model_type": [*FAMILIES, "ministral", "gemma"],
     "architectures": [["LlamaForCausalLM"], ["MistralForCausalLM"]],
-    "hidden_act": ["gelu", "swish"],
+    "hidden_act": ["gelu", "swish", "relu"],
     "is_causal": [None],
     "attn_implementation": ["eager"],
     "layer_types": [["sliding_attention", "full_attention"], ["full_attention"] * 2],

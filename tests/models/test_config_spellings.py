@@ -38,7 +38,7 @@ def test_these_are_served(tmp_path, changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "granite"}, "model_type"),
+        ({"model_type": "gemma"}, "model_type"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
         ({"sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "layer_types"),

@@ -35,6 +35,12 @@ _QWEN3_5 = {
     "num_mtp_layers": 1,  # transformers' MtpModel needs these two; published configs lack them
     "mtp_layer_types": ["full_attention"],
 }
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.7,
+}
 
 
 def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
@@ -56,6 +62,8 @@ def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
             **vision_tokens,
         )
         return tf.Qwen3_5ForConditionalGeneration(config)
+    if kind == "granite":
+        overrides = _GRANITE | overrides
     return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **{**_TEXT, **overrides}))
 
 

@@ -87,7 +87,10 @@ class NativeOps(Ops):
     def _norm(self, x: Tensor, addend: operands.Fields, weight: Tensor, eps: float, out: Tensor | None) -> Tensor:
         shape = x.shape
         tokens, heads, width = shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
-        out = self.empty(tokens, heads * width).view(shape) if out is None else out
+        if out is None:
+            out = self.empty(tokens, heads * width)
+            if len(shape) == 3:
+                out = out.view(shape)
         matrices = (*operands.heads(x, shape), *operands.heads(out, shape), *addend)
         self._call("rms_norm", *matrices, operands.checked(weight, (width,)), tokens, heads, width, float(eps))
         return out

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantserve_kernels.cpu.memory import CACHE_LINE, as_tensor, huge_pages, round_up
@@ -64,7 +65,8 @@ class Recording:
         self._intermediates: dict[int, Tensor] = {}  # by the address of their storage
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        placeholder = torch.empty(rows, columns, dtype=dtype)
+        with no_dispatch():  # most of a step's torch calls are this one, and `OnlyViews` would slow it down
+            placeholder = torch.empty(rows, columns, dtype=dtype)
         self._intermediates[placeholder.data_ptr()] = placeholder
         return placeholder
 

@@ -53,10 +53,12 @@ class Linear:
 
     def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         out = self.ops.empty(len(x), self.width, dtype)
+        whole = slice(0, self.width)
         for rotate, parts in self.branches:
             inputs = rotate(x) if rotate else x
             for part in parts:
-                part(inputs, out[:, part.outputs])
+                # Most layers have one part, and a view takes several microseconds.
+                part(inputs, out if part.outputs == whole else out[:, part.outputs])
         for down, up in self.low_rank:
             self.ops.add(out[:, up.outputs], up(down(x)))
         return out

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from quantserve.models.describe.layer import LayerSpec
 from quantserve.models.describe.model import ModelSpec
-from quantserve.models.describe.split import split_evenly
+from quantserve.models.describe.split import split_by_size
+
+# For one cached value of a layer: 131,072 tokens in 16 bits, or 64 requests' states in 32.
+_USUAL_KV_BYTES = 131072 * 2
+_USUAL_STATE_BYTES = 64 * 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +25,29 @@ class RankPlan:
 def lay_out(model: ModelSpec, tensor: int, pipeline: int) -> list[RankPlan]:
     """Rank `stage * tensor + index` is a stage's tensor rank `index`."""
     ranks = []
-    for stage, layers in enumerate(split_evenly(len(model.layers), pipeline)):
+    for stage, layers in enumerate(cut_stages(model, pipeline)):
+        whole = model.stage(layers)
         for index in range(tensor):
-            spec = model.stage(layers).shard(index, tensor)
+            spec = whole.shard(index, tensor)
             rank = RankPlan(stage=stage, tensor_index=index, layers=layers, spec=spec, weight_bytes=spec.weight_bytes)
             ranks.append(rank)
     return ranks
+
+
+def cut_stages(model: ModelSpec, pipeline: int) -> list[range]:
+    """Each stage's layers, so that the heaviest stage holds the fewest bytes of weights and cache."""
+    sizes = [layer.weight_bytes for layer in model.layers]
+    # The embedding and the vision tower go with the first layer, and the heads with the last.
+    for end in (0, len(sizes) - 1):
+        sizes[end] = model.stage(range(end, end + 1)).weight_bytes
+    with_cache = [size + _usual_cache_bytes(layer) for size, layer in zip(sizes, model.layers, strict=True)]
+    return split_by_size(with_cache, pipeline)
+
+
+def _usual_cache_bytes(layer: LayerSpec) -> int:
+    """By weights alone the middle stages would get more layers, and then run out of cache first."""
+    total = 0
+    for sublayer in layer.sublayers:
+        if kind := sublayer.block.cache_kind:
+            total += sublayer.block.cache_elements * (_USUAL_STATE_BYTES if kind.recurrent else _USUAL_KV_BYTES)
+    return total

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from quantserve.checkpoint import Checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.stored import StoredWeight
-from quantserve.models.describe.caches import RECURRENT
 from quantserve.models.describe.model import ModelSpec
-from quantserve.models.describe.vision import VisionSpec
+from quantserve.models.vision.spec import VisionSpec
 from quantserve.options import EngineOptions
 from quantserve.plan.layout import RankPlan
 
@@ -84,10 +83,6 @@ class Plan:
     @property
     def vocab_size(self) -> int:
         return self.model.vocab_size
-
-    @property
-    def has_recurrent_state(self) -> bool:
-        return RECURRENT in self.model.cache_elements
 
     @property
     def vision(self) -> VisionSpec | None:

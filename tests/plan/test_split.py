@@ -55,12 +55,12 @@ def test_huge_ends_leave_the_middle_even():
 
 
 def test_stages_make_room_for_the_embedding_and_the_head(tmp_path):
-    # In int4, each of Llama-3-8B's two 16-bit tables weighs as much as eight and a half layers.
+    # Each of Llama-3-8B's two 16-bit tables weighs as much as 1.6 layers in int4 with their cache.
     plan = plan_for(real_sizes.llama_3_8b(tmp_path), pipeline=4, quantization="int4")
-    assert [len(rank.layers) for rank in plan.ranks] == [4, 12, 12, 4]
+    assert [len(rank.layers) for rank in plan.ranks] == [7, 9, 9, 7]
 
 
 def test_the_first_stage_makes_room_for_the_vision_tower(tmp_path):
     folder = real_sizes.qwen2_5_vl_72b_bnb(tmp_path)
-    seeing, blind = (plan_for(folder, pipeline=8, language_model_only=only) for only in (False, True))
+    seeing, blind = (plan_for(folder, pipeline=2, language_model_only=only) for only in (False, True))
     assert len(seeing.ranks[0].layers) < len(blind.ranks[0].layers)

@@ -58,7 +58,7 @@ class GatewayBackend:
                                     pool.resumes.inc()
                                     log.info("Request %s goes on at %s", caller.request_id, replica.endpoint.address)
                                     continue
-                                placement.begin_answer(event.start.fingerprint)
+                                placement.begin_answer(replica, event.start.fingerprint)
                                 transcript.begin(event.start)
                             yield event
                     if transcript.usage is None:

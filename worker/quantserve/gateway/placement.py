@@ -13,6 +13,7 @@ from quantserve.gateway.routing import Affinity, choose
 
 MAX_RESUMES = 2  # so that a request which kills its replica cannot kill them all
 RETRY_AFTER_SECONDS = 5
+_REFUSALS = (400, 409, 413)
 
 
 class Placement:
@@ -23,21 +24,23 @@ class Placement:
         self._deadline = time.monotonic() + options.hold_seconds
         self._fingerprint: str | None = None  # set once the answer has begun
         self._full: dict[Replica, ApiError] = {}
+        self._refusals: dict[Replica, ApiError] = {}  # of an answer that another replica began
+        self._max_model_len = 0  # of the replica that began it
         self._admitted = False
         self._losses = 0
 
-    def begin_answer(self, fingerprint: str) -> None:
+    def begin_answer(self, replica: Replica, fingerprint: str) -> None:
         """From now on only the same model can go on, and the request is never turned away for lack of room."""
         self._fingerprint = fingerprint
+        self._max_model_len = replica.info.max_model_len
         self._admitted = True
 
     async def next(self) -> Replica | None:
         """The replica to try; or None after a wait, which is short enough for the caller to send heartbeats."""
-        candidates = {
-            replica.endpoint.id: replica
-            for replica in self._pool.answering()
-            if self._fits(replica) and replica not in self._full
-        }
+        able = [replica for replica in self._pool.answering() if self._fits(replica) and replica not in self._full]
+        # A shorter context may end the answer early.
+        preferred = [replica for replica in able if replica.info.max_model_len >= self._max_model_len]
+        candidates = {replica.endpoint.id: replica for replica in preferred or able}
         if candidates:
             return candidates[choose({id: len(replica.calls) for id, replica in candidates.items()}, self._affinity)]
         self._check_worth_waiting()
@@ -50,6 +53,8 @@ class Placement:
         """Raise, unless the request should be tried again. `accepted`: the replica had sent its `start`."""
         if error.status == 429:
             self._full[replica] = error
+        elif error.status in _REFUSALS and self._fingerprint is not None and not accepted:
+            self._refusals[replica] = error  # the request was good once, so it is this replica's limits that differ
         elif error.status != 503:
             raise error
         elif accepted or error.code is None:  # a refusal has a code; anything else, this request may have caused
@@ -62,13 +67,15 @@ class Placement:
             self._deadline = time.monotonic() + self._options.hold_seconds
 
     def _fits(self, replica: Replica) -> bool:
-        return self._fingerprint in (None, replica.info.fingerprint)
+        return self._fingerprint in (None, replica.info.fingerprint) and replica not in self._refusals
 
     def _check_worth_waiting(self) -> None:
         pool, listing = self._pool, self._pool.listing
         if self._full and self._fingerprint is None:
             raise next(iter(self._full.values()))
         if pool.answering() and not any(map(self._fits, pool.replicas.values())):
+            if self._refusals:
+                raise next(iter(self._refusals.values()))
             raise self._unavailable("model_changed", "has changed, and no replica can finish this answer. Ask again")
         if listing.hopeless:
             raise self._unavailable("model_stopped", f"has no replica: {listing.state}")

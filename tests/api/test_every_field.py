@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import pytest
 import typing_extensions
 from google.protobuf import json_format
@@ -94,6 +95,7 @@ SAMPLES = {
     "json_schema": ['{"type": "array"}', {"schema": {"type": "string"}}],
     "repetition_penalty": [1.5],
     "best_of": [3],
+    "priority": [-3],
     "strict": [True],
     "return_token_ids": [True],
     "logprobs": [False, 2],
@@ -124,7 +126,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     reasoning = "{% for message in messages %}{{ message.reasoning_content }}{% endfor %}"
     save_tokenizer(folder, reasoning + TEMPLATES["hermes"], sentencepiece=True)
-    images = SimpleNamespace(token_id=3, grid=lambda *_: (1, 1), resize=lambda image: None)
+    images = SimpleNamespace(token_id=3, grid=lambda *_: (1, 1), resize=np.asarray)
     with scripted_server(folder, vision=SimpleNamespace(images=images)) as running:
         running.engine.say(SAID)
         running.engine.script += [GenerationError("The script is over.")]  # reached under ignore_eos
@@ -135,8 +137,9 @@ def given_to_the_engine(served):
     """What the requests since the last call asked of it."""
     requests, served.engine.requests = served.engine.requests, []
     return [
-        (request.prompt, dataclasses.asdict(request.sampling), [image.digest for image in request.images], grammar)
+        (request.prompt, dataclasses.asdict(request.sampling), request.priority, digests, grammar)
         for request in requests
+        for digests in [[image.digest for image in request.images]]
         for grammar in [request.grammar and longest_answer(served.engine.grammars.start(request.grammar))]
     ]
 

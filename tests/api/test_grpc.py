@@ -11,13 +11,16 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from quantserve.api.options import ChatOptions
 from quantserve.errors import RankFailure
+from quantserve.sampling import Sampling
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto import relay_pb2
 from quantserve_proto.inference_pb2_grpc import InferenceStub
 from quantserve_proto.relay_pb2 import RelayRequest, ResumeState
 from quantserve_proto.relay_pb2_grpc import RelayStub
-from tests.support.scripted import HELLO, eventually
+from tests.support.scripted import HELLO, eventually, scripted_server
+from tests.support.tokenizers import save_tokenizer
 
 Code = grpc.StatusCode
 
@@ -152,7 +155,7 @@ def test_a_finished_choice_is_counted_and_not_run_again(scripted):
     ("edit", "code"),
     [
         ({"fingerprint": "other"}, Code.FAILED_PRECONDITION),
-        ({"defaults": {"max_tokens": 10**6}}, Code.INVALID_ARGUMENT),
+        ({"defaults": {"top_p": float("nan")}}, Code.INVALID_ARGUMENT),
         ({"defaults": {"temperature": -1}}, Code.INVALID_ARGUMENT),
         ({"prompt_ids": [10**6]}, Code.INVALID_ARGUMENT),
     ],
@@ -162,6 +165,58 @@ def test_an_edited_resume_state_is_checked_like_a_request(scripted, edit, code):
     _, resume = break_off(scripted, pb.GenerateRequest(prompt="a"), 0)
     resume.resume_state += ResumeState(**edit).SerializeToString()
     assert refusal(RelayStub(scripted.channel).Generate(resume)).code() == code
+
+
+def test_a_resume_state_may_lack_the_defaults_that_a_later_release_adds(scripted):
+    scripted.engine.say("Paris")
+    defaults = {"temperature": 0.5, "max_tokens": 9, "seed": 3}
+    state = ResumeState(fingerprint="scripted", id="old", prompt_ids=[5, 6], defaults=defaults)
+    resume = RelayRequest(request={"prompt": "a"}, resume_state=state.SerializeToString())
+    assert merged(list(RelayStub(scripted.channel).Generate(resume)))["text"] == "Paris"
+    request = scripted.engine.requests[-1]
+    assert request.prompt == [5, 6]
+    assert request.sampling == Sampling(**defaults, stop_token_ids=request.sampling.stop_token_ids)
+
+
+def test_a_resume_state_cannot_reach_past_the_context(scripted):
+    scripted.engine.say("Paris")
+    _, resume = break_off(scripted, pb.GenerateRequest(prompt="a"), 0)
+    resume.resume_state += ResumeState(defaults={"max_tokens": 10**6}).SerializeToString()
+    list(RelayStub(scripted.channel).Generate(resume))
+    request = scripted.engine.requests[-1]
+    assert len(request.prompt) + request.sampling.max_tokens == scripted.engine.max_model_len
+
+
+@pytest.mark.parametrize("max_tokens", [None, 4000])
+@pytest.mark.parametrize(("room", "expected"), [(4000, 30), (20, 20), (10, 10), (4, 10), (-2, 10)])
+def test_an_answer_goes_on_to_the_end_of_a_shorter_context(scripted, text_folder, max_tokens, room, expected):
+    scripted.engine.say("x" * 29)
+    request = pb.GenerateRequest(messages=HELLO, max_tokens=max_tokens, stop=["xy"], priority=-4)
+    before, resume = break_off(scripted, request, 10)
+    context = len(scripted.engine.requests[-1].prompt) + room
+    with scripted_server(text_folder, max_model_len=context) as shorter:
+        shorter.engine.script = scripted.engine.script
+        joined = merged(before + list(RelayStub(shorter.channel).Generate(resume)))
+        assert [request.priority for request in shorter.engine.requests] == ([-4] if room > 10 else [])
+    assert joined["finish_reason"] == ("stop" if expected == 30 else "length")
+    assert (joined["text"], joined["usage"].usage.completion_tokens) == ("x" * min(expected, 29), expected)
+
+
+def test_the_first_replicas_defaults_and_flags_hold_on_the_second(tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 5}')  # more than a client may ask for
+    request = pb.GenerateRequest(messages=[{"role": "user", "content": "x" * 900}], tools=[{"name": "f"}])
+    other_flags = ChatOptions(generation_config="vllm", enable_auto_tool_choice=False)
+    limit = {"max_body_bytes": request.ByteSize()}
+    with scripted_server(tmp_path, **limit) as first, scripted_server(tmp_path, other_flags, **limit) as second:
+        for replica in (first, second):
+            replica.engine.say("Paris")
+        before, resume = break_off(first, request, 1)
+        assert merged(before + list(RelayStub(second.channel).Generate(resume)))["text"] == "Paris"
+        assert second.engine.requests[0].sampling == first.engine.requests[0].sampling
+        resume.request.messages[0].content += "x"
+        for call in (RelayStub(second.channel).Generate(resume), InferenceStub(first.channel).Generate(resume.request)):
+            assert refusal(call).code() == Code.RESOURCE_EXHAUSTED
 
 
 def test_a_tools_key_order_reaches_the_prompt(scripted):

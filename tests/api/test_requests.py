@@ -42,6 +42,9 @@ def submitted(scripted, path, **body):
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": 2.5}, "temperature"),
         ({"n": 257}, "n"),
+        ({"priority": 1.5}, "priority"),
+        ({"priority": 2**63}, "priority"),
+        ({"top_k": -2}, "top_k"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"logit_bias": {"x": 1}}, "logit_bias"),
@@ -108,6 +111,12 @@ def test_parameters_reach_the_engine(scripted):
     sampling = submitted(scripted, CHAT, messages=HELLO, stop_token_ids=[8], **same, **more, **harmless).sampling
     assert {name: getattr(sampling, name) for name in same} == same
     assert (sampling.logit_bias, sampling.max_tokens, sampling.stop_token_ids) == ({9: -100}, 2, {8})
+
+
+@pytest.mark.parametrize(("path", "body"), [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "a"})])
+def test_priority_reaches_the_engine(scripted, path, body):
+    found = [submitted(scripted, path, **body, priority=each).priority for each in (None, 3, -(2**63))]
+    assert found == [0, 3, -(2**63)]
 
 
 def test_vllms_defaults_spelt_out_change_nothing(scripted):

@@ -8,7 +8,7 @@ import pytest
 
 from quantserve.api.http import replies
 from quantserve.errors import GenerationError, RankFailure
-from quantserve.replica.backend import run
+from quantserve.replica.backend import events
 from tests.support.scripted import HELLO, events_of, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
@@ -129,7 +129,7 @@ def test_a_client_that_stalls_holds_up_nobody(scripted):
 
 
 def test_a_waiting_stream_sends_keep_alives(scripted, monkeypatch):
-    monkeypatch.setattr(run, "HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(events, "HEARTBEAT_SECONDS", 0.02)
     scripted.engine.script = []
     with scripted.http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as reply:
         assert next(reply.iter_lines()) == ": keep-alive"

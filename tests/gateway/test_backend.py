@@ -30,14 +30,17 @@ class Counting:
     pauses_after: int | None = None
     go_on: asyncio.Event = field(default_factory=asyncio.Event)
     silent: bool = False
+    max_model_len: int = 64
     token_seconds: float = 0
     requests: int = 0
     open: int = 0
     salts: list[bytes] = field(default_factory=list)
+    priorities: list[int] = field(default_factory=list)
 
     async def relay(self, relayed, caller):
         self.requests += 1
         self.salts.append(relayed.cache_salt)
+        self.priorities.append(relayed.request.priority)
         if self.refusal:
             raise self.refusal
         assert relayed.resume_state in (b"", self.fingerprint.encode())
@@ -70,7 +73,7 @@ class Counting:
     async def list_models(self, caller):
         if self.silent:
             await self.go_on.wait()
-        return [pb.Model(name="own", fingerprint=self.fingerprint, max_model_len=64)]
+        return [pb.Model(name="own", fingerprint=self.fingerprint, max_model_len=self.max_model_len)]
 
     async def tokenize(self, request, caller):
         assert not request.model
@@ -130,6 +133,39 @@ async def test_a_resumed_answer_keeps_its_keys_salt(tmp_path):
     begun, resumed, others, others_resumed = dying.salts
     assert begun == resumed != others == others_resumed
     assert hashlib.sha256(b"key").digest() not in begun, "a worker could try guesses at the key"
+
+
+@in_loop
+async def test_a_resumed_answer_keeps_its_priority():
+    dying = Counting(dies_after=4)
+    async with replicas(dying) as [one], gateway_for(chat_model(one)) as front:
+        await front.openai.completions.create(model="chat", prompt="x", max_tokens=6, extra_body={"priority": -2})
+    assert dying.priorities == [-2, -2]
+
+
+@in_loop
+async def test_an_answer_passes_over_replicas_that_refuse_it_or_may_cut_it_short():
+    first = Counting(dies_after=2, pauses_after=2)
+    strict = Counting(refusal=InvalidRequest("Too many images."))
+    shorter = Counting(max_model_len=48)
+    async with replicas(first, strict, shorter) as (one, *others), gateway_for(chat_model(one)) as front:
+        answer = await begin(front, first)
+        await front.list(*others)
+        first.go_on.set()
+        assert await answer == [WHOLE]
+    assert (strict.requests, shorter.requests) == (1, 1)
+
+
+@in_loop
+async def test_an_answer_that_every_replica_refuses_ends_with_the_refusal():
+    first = Counting(dies_after=2, pauses_after=2)
+    strict = Counting(refusal=InvalidRequest("Too many images."))
+    async with replicas(first, strict) as (one, two), gateway_for(chat_model(one)) as front:
+        answer = await begin(front, first)
+        await front.list(two)
+        first.go_on.set()
+        with pytest.raises(openai.APIError, match="Too many images"):
+            await answer
 
 
 @in_loop

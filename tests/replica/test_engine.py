@@ -8,7 +8,8 @@ import torch
 
 import quantserve
 from quantserve import Engine, QuantServeError
-from quantserve.replica.offline import Job, run_jobs
+from quantserve.engine.messages import Request
+from quantserve.replica.offline import run_requests
 from quantserve.sampling import Sampling
 from tests.support.checkpoints import editing_tensors
 from tests.support.fixtures import EXACT, QUICK, SMOL, TINY, expected
@@ -54,6 +55,27 @@ def test_prompts_may_come_in_any_container(tiny, prompts):
     assert tiny.generate(prompts, temperature=0) == tiny.generate([[4, 5]], temperature=0)
 
 
+def test_generate_takes_the_servers_sampling_parameters(tiny, monkeypatch):
+    engine, requests = tiny._replica.engine, []
+    submit = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda request, outbox: (requests.append(request), submit(request, outbox)))
+    same = {"temperature": 5, "top_k": 9, "min_p": 0.1, "presence_penalty": 1, "repetition_penalty": 1.5, "seed": 3}
+    outs = tiny.generate([[1], [2]], n=2, priority=-1, logit_bias={7: 100}, stop_token_ids=[7], logprobs=2, **same)
+    assert {name: getattr(requests[0].sampling, name) for name in same} == same
+    assert [(each.prompt, each.sampling.choice, each.priority) for each in requests] == [
+        (prompt, choice, -1) for prompt in ([1], [2]) for choice in (0, 1)
+    ]
+    assert [(out.token_ids, out.finish_reason) for out in outs] == [([7], "stop")] * 4
+    truth = tiny.score([1])[0]
+    (scored,) = outs[0].logprobs
+    assert scored.logprob == pytest.approx(truth[7].item(), abs=2e-3)
+    assert [each.token_id for each in scored.top] == truth.topk(2).indices.tolist()
+
+
+def test_counts_and_seeds_may_be_of_any_size(tiny):
+    assert tiny.generate([5] * 254, max_tokens=2**63, top_k=2**40, seed=2**64 - 1)[0].token_ids
+
+
 def test_flags_without_effect_are_keywords_too(capsys):
     drafts = {"method": "ngram", "draft_tensor_parallel_size": 1}
     Engine(TINY / "base", **QUICK, trust_remote_code=True, compilation_config=3, speculative_config=drafts).close()
@@ -70,10 +92,9 @@ def test_threads_share_an_engine(tiny):
 
 def test_prompt_logprobs_span_chunks(tiny):
     ids, truth = expected("base")
-    job = Job(ids, Sampling(2, prompt_logprobs=2))
-    run_jobs(tiny._replica.engine, [job])
-    assert [entry.chosen for entry in job.prompt_logprobs] == pytest.approx(truth[range(23), ids[1:]], abs=2e-3)
-    assert [entry.top[0][0] for entry in job.prompt_logprobs] == truth[:23].argmax(1).tolist()
+    (out,) = run_requests(tiny._replica.engine, [Request(prompt=ids, sampling=Sampling(2, prompt_logprobs=2))])
+    assert [entry.chosen for entry in out.prompt_logprobs] == pytest.approx(truth[range(23), ids[1:]], abs=2e-3)
+    assert [entry.top[0][0] for entry in out.prompt_logprobs] == truth[:23].argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -90,6 +111,11 @@ def test_prompt_logprobs_span_chunks(tiny):
         (None, {}, "token ids"),
         ([1], {"temperature": -1}, "temperature must be at least 0"),
         ([1], {"top_p": float("nan")}, "top_p must be a number"),
+        ([1], {"min_p": 2}, "min_p must be at most 1"),
+        ([1], {"priority": 0.5}, "priority must be a whole number"),
+        ([1], {"logit_bias": {256: 1}}, "outside the vocabulary"),
+        ([1], {"stop_token_ids": "x"}, "list of token ids"),
+        ([1], {"temprature": 0}, "no parameter temprature"),
         ([1], {"max_tokens": 0}, "max_tokens must be at least 1"),
     ],
 )

@@ -13,7 +13,7 @@ from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
 from quantserve.engine.messages import EngineStats, Logprobs, Output
-from quantserve.replica.backend import LocalBackend
+from quantserve.replica.backend.local import LocalBackend
 from quantserve.text.generation import load_generation_defaults, turn_end_ids
 from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.template import load_chat_template
@@ -63,9 +63,10 @@ class ScriptedEngine:
             time.sleep(0.0002)
 
 
-def scripted_replica(folder, vision=None, fingerprint="scripted"):
+def scripted_replica(folder, vision=None, fingerprint="scripted", chat_template=None):
     tokenizer = load_tokenizer(folder)
-    template, generation = load_chat_template(folder, tokenizer), load_generation_defaults(folder, tokenizer)
+    template = load_chat_template(folder, tokenizer, chat_template)
+    generation = load_generation_defaults(folder, tokenizer)
     end_ids = generation.stop_token_ids | turn_end_ids(template, tokenizer)
     grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size, end_ids)
     return SimpleNamespace(
@@ -75,17 +76,18 @@ def scripted_replica(folder, vision=None, fingerprint="scripted"):
         tokenizer=tokenizer,
         template=template,
         generation=generation,
-        text_folder=folder,
         plan=SimpleNamespace(vision=vision),
     )
 
 
 @contextlib.contextmanager
-def scripted_server(folder, chat=None, vision=None, **options):
-    replica = scripted_replica(folder, vision)
+def scripted_server(folder, chat=None, vision=None, max_model_len=ScriptedEngine.max_model_len, **options):
+    chat = chat or ChatOptions()
+    replica = scripted_replica(folder, vision, chat_template=chat.chat_template)
+    replica.engine.max_model_len = max_model_len
     server = Server(ServerOptions(port=0, grpc_port=0, **options))
     with ServerThread(server) as thread:
-        thread.serve(LocalBackend(replica, ["tiny", "org/alias"], chat or ChatOptions(), server.registry))
+        thread.serve(LocalBackend(replica, ["tiny", "org/alias"], chat, server.registry))
         url, target = f"http://127.0.0.1:{server.http_port}", f"127.0.0.1:{server.grpc_port}"
         with httpx.Client(base_url=url, timeout=30, verify=False) as http, grpc.insecure_channel(target) as channel:
             yield SimpleNamespace(

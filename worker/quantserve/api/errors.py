@@ -77,6 +77,16 @@ class ApiError(QuantServeError):
             retry_after=int(trailers["retry-after"]) if "retry-after" in trailers else None,
         )
 
+    def drop_tracebacks(self) -> None:
+        """For whoever catches it last. The frames hold the request and its images, and refer back to the error.
+
+        Only a full garbage collection would free that cycle, and an idle server runs none.
+        """
+        error: BaseException | None = self
+        while error is not None:
+            error.__traceback__ = None
+            error = error.__context__
+
     def grpc_status(self) -> tuple[StatusCode, str, tuple[tuple[str, str], ...]]:
         """The arguments of `context.abort`."""
         trailers = {"error-code": self.code, "error-param": self.param, "retry-after": self.retry_after}

@@ -29,8 +29,8 @@ def choose_request_id(offered: str) -> str:
     return offered if _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
 
 
-class Call:
-    """One admitted request."""
+class CallContext:
+    """What the front keeps for one admitted HTTP or gRPC call, to any route."""
 
     def __init__(self, backend: Backend, caller: Caller) -> None:
         self.backend = backend
@@ -59,7 +59,7 @@ class Front:
         self.leaving = False  # unhealthy, but still answering
         self.draining = False
         self.on_loopback = True  # until the ports are bound
-        self.calls: set[Call] = set()
+        self.calls: set[CallContext] = set()
         self.keys = keys
         labels = ("protocol", "route")
         self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
@@ -72,7 +72,7 @@ class Front:
         return self.backend is not None and not self.leaving
 
     @asynccontextmanager
-    async def call(self, protocol: str, route: str, authorization: str, request_id: str) -> AsyncIterator[Call]:
+    async def call(self, protocol: str, route: str, authorization: str, request_id: str) -> AsyncIterator[CallContext]:
         """Admit a request. Whatever goes wrong inside comes out as an ApiError."""
         started, status, call = time.monotonic(), CLIENT_LEFT, None
         try:
@@ -91,7 +91,7 @@ class Front:
         finally:
             self.record(protocol, route, status, time.monotonic() - started, request_id)
 
-    def _admit(self, authorization: str, request_id: str) -> Call:
+    def _admit(self, authorization: str, request_id: str) -> CallContext:
         scheme, _, key = authorization.partition(" ")
         offered = key.strip() if scheme.lower() == "bearer" else ""
         caller = Caller() if self.keys is None else self.keys(offered)
@@ -102,7 +102,7 @@ class Front:
             raise ApiError(503, "This server is shutting down. Try again.", code="shutting_down", retry_after=1)
         if self.backend is None:
             raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
-        return Call(self.backend, dataclasses.replace(caller, request_id=request_id))
+        return CallContext(self.backend, dataclasses.replace(caller, request_id=request_id))
 
     def record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
         self._count.labels(protocol, route, status).inc()

@@ -12,8 +12,8 @@ from grpc.aio import ServicerContext
 
 from quantserve.api.backend import Resumable
 from quantserve.api.errors import ApiError
-from quantserve.api.front import CLIENT_LEFT, Call, Front, choose_request_id
-from quantserve.api.limits import check_generate, check_input
+from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id
+from quantserve.api.limits import check_generate, check_input, check_size
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
@@ -21,7 +21,7 @@ from quantserve_proto.relay_pb2 import RelayRequest
 INFERENCE = "quantserve.v1.Inference"
 _RELAY = "quantserve.internal.Relay"
 
-_Method = Callable[[Call, Any, ServicerContext], Awaitable[Any]]
+_Method = Callable[[CallContext, Any, ServicerContext], Awaitable[Any]]
 
 
 class GrpcService:
@@ -51,34 +51,39 @@ class GrpcService:
             context.set_trailing_metadata(identity)
             try:
                 async with self._front.call("grpc", route, metadata.get("authorization", ""), request_id) as call:
+                    if request_type is not RelayRequest:
+                        check_size(len(raw), self._front.options.max_body_bytes)
                     return await method(call, _parse(request_type, raw), context)
             except ApiError as error:
+                error.drop_tracebacks()
+                del raw  # gRPC keeps this frame in a reference cycle with the abort's exception
                 code, message, trailers = error.grpc_status()
                 await context.abort(code, message, trailers + identity)
 
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
 
-    async def _generate(self, call: Call, request: pb.GenerateRequest, context: ServicerContext) -> None:
+    async def _generate(self, call: CallContext, request: pb.GenerateRequest, context: ServicerContext) -> None:
         check_generate(request, self._front.options)
         async for event in await call.own(call.backend.generate(request, call.caller)):
             if event.WhichOneof("kind"):  # HTTP/2 pings are this protocol's keep-alives
                 await _write(context, event)
 
-    async def _relay(self, call: Call, request: RelayRequest, context: ServicerContext) -> None:
+    async def _relay(self, call: CallContext, request: RelayRequest, context: ServicerContext) -> None:
         if not isinstance(call.backend, Resumable):
             raise ApiError(403, "Only replicas answer this internal service.")
+        check_size(request.request.ByteSize(), self._front.options.max_body_bytes)
         check_generate(request.request, self._front.options)
         async for event in await call.own(call.backend.relay(request, call.caller)):
             await _write(context, event)
 
-    async def _tokenize(self, call: Call, request: pb.TokenizeRequest, context: ServicerContext) -> Any:
+    async def _tokenize(self, call: CallContext, request: pb.TokenizeRequest, context: ServicerContext) -> Any:
         check_input(request, self._front.options)
         return await call.backend.tokenize(request, call.caller)
 
-    async def _detokenize(self, call: Call, request: pb.DetokenizeRequest, context: ServicerContext) -> Any:
+    async def _detokenize(self, call: CallContext, request: pb.DetokenizeRequest, context: ServicerContext) -> Any:
         return await call.backend.detokenize(request, call.caller)
 
-    async def _list_models(self, call: Call, request: pb.ListModelsRequest, context: ServicerContext) -> Any:
+    async def _list_models(self, call: CallContext, request: pb.ListModelsRequest, context: ServicerContext) -> Any:
         return pb.ListModelsResponse(models=await call.backend.list_models(call.caller))
 
 

@@ -12,28 +12,24 @@ from pydantic_core import from_json
 from quantserve.api.errors import ApiError
 from quantserve.api.options import ServerOptions
 from quantserve.errors import InvalidRequest
+from quantserve.sampling import LOGIT_BIAS, LOGPROBS, PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 
-MAX_LOGPROBS = 20
 MAX_JSON_VALUES = 1 << 21
 MAX_JSON_CONTAINERS = 1 << 17
 _MAX_STOP_CHARACTERS = 1024
 _MAX_NAME_CHARACTERS = 4096
 _MOST = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 8192, "tools": 1024, "messages": 16384}
-_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "logprobs": (0, MAX_LOGPROBS),
-}
 _CHAT_ONLY = ("tools", "tool_name", "chat_template_kwargs_json")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The request is larger than {limit} bytes (--max-body-bytes).", code="request_too_large")
 
 
 def check_json_shape(text: bytes, options: ServerOptions, param: str | None = None) -> None:
@@ -50,11 +46,9 @@ def check_json_shape(text: bytes, options: ServerOptions, param: str | None = No
 def check_generate(request: pb.GenerateRequest, options: ServerOptions) -> None:
     if bool(request.prompt) + bool(request.messages) + bool(request.token_ids) != 1:
         _refuse("Give exactly one of prompt, messages and token_ids, and not an empty one.", "prompt")
-    check_ranges(request)
-    check_answer_count(request.n if request.HasField("n") else 1, options)
+    _check_ranges(request)
+    check_choice_count(request.n if request.HasField("n") else 1, options)
     check_input(request, options)
-    if not all(-100 <= bias <= 100 for bias in request.logit_bias.values()):
-        _refuse("logit_bias values must be from -100 to 100.", "logit_bias")
     if any(len(stop) > _MAX_STOP_CHARACTERS for stop in request.stop):
         _refuse(f"A stop string may have at most {_MAX_STOP_CHARACTERS} characters.", "stop")
     if request.echo and request.messages:
@@ -69,14 +63,17 @@ def check_generate(request: pb.GenerateRequest, options: ServerOptions) -> None:
         _refuse("tool_choice names a tool that is not in tools.", "tool_choice")
 
 
-def check_ranges(request: pb.GenerateRequest) -> None:
-    for name, (low, high) in _RANGES.items():
-        if request.HasField(name) and not low <= getattr(request, name) <= high:  # type: ignore[arg-type]
-            _refuse(f"{name} must be from {low} to {high}.", name)
+def _check_ranges(request: pb.GenerateRequest) -> None:
+    for name, parameter in (PARAMETERS | {"logprobs": LOGPROBS}).items():
+        if request.HasField(name):  # type: ignore[arg-type]
+            parameter.check_for_api(name, getattr(request, name))
+    for bias in request.logit_bias.values():
+        if not LOGIT_BIAS.least <= bias <= LOGIT_BIAS.most:
+            _refuse(f"logit_bias values must be from {LOGIT_BIAS.least} to {LOGIT_BIAS.most}.", "logit_bias")
 
 
-def check_answer_count(answers: int, options: ServerOptions) -> None:
-    if not 1 <= answers <= options.max_n:
+def check_choice_count(choices: int, options: ServerOptions) -> None:
+    if not 1 <= choices <= options.max_n:
         _refuse(f"n times the number of prompts must be from 1 to {options.max_n} (--max-n).", "n")
 
 

@@ -76,6 +76,12 @@ class ChatOptions:
     max_images: int = option(16, "The most images in one request.", minimum=0)
     max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1, parse=parse_size)
     max_image_pixels: int = option(50_000_000, "The most pixels in an image, before it is scaled down.", minimum=1)
+    max_total_image_bytes: int = option(
+        512 * MIB, "The most bytes of image files in all requests together.", minimum=1, parse=parse_size
+    )
+    max_total_pixel_bytes: int = option(
+        1024 * MIB, "The most bytes of decoded images in all requests together.", minimum=1, parse=parse_size
+    )
     max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)
 
     @property

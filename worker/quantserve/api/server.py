@@ -31,6 +31,7 @@ from quantserve.errors import OptionError
 
 _BACKLOG = 4096
 _IDLE_SECONDS = 620  # longer than load balancers keep a connection, so that it is they who close it
+_RESUME_BYTES = 8 << 20  # a resumed request also brings the ids of its prompt and of its answers so far
 _GRPC_SETTINGS = {
     "grpc.so_reuseport": 0,  # or a second server would share a busy port without a word
     "grpc.keepalive_time_ms": 15_000,
@@ -166,7 +167,8 @@ class Server:
         host = self.options.host
         with _listen(host, self.grpc_port, "--grpc-port"):
             pass  # gRPC's own error does not say why it cannot bind
-        settings = {**_GRPC_SETTINGS, "grpc.max_receive_message_length": min(self.options.max_body_bytes, 2**31 - 1)}
+        largest_message = min(self.options.max_body_bytes + _RESUME_BYTES, 2**31 - 1)
+        settings = {**_GRPC_SETTINGS, "grpc.max_receive_message_length": largest_message}
         server = grpc.aio.server(handlers=GrpcService(self._front).handlers(), options=list(settings.items()))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

@@ -56,7 +56,7 @@ def run_pod(
         follow_leader(group, ranks // group.size, lambda: signals.received is not None)
         return
     with _tethered(group) as members, contextlib.suppress(_Abandoned):
-        _Leader(options, server, chat, names, drain_seconds).run(members)
+        _LeaderPod(options, server, chat, names, drain_seconds).run(members)
 
 
 @contextlib.contextmanager
@@ -73,7 +73,7 @@ def _tethered(group: PodGroup | None) -> Iterator[Members | None]:
     members.close(clean=True)
 
 
-class _Leader:
+class _LeaderPod:
     def __init__(
         self, options: EngineOptions, server: ServerOptions, chat: ChatOptions, names: Sequence[str], drain: float
     ) -> None:
@@ -90,7 +90,7 @@ class _Leader:
 
     def run(self, members: Members | None) -> None:
         from quantserve.api.thread import ServerThread
-        from quantserve.replica.backend import LocalBackend
+        from quantserve.replica.backend.local import LocalBackend
         from quantserve.replica.replica import Replica
 
         with (

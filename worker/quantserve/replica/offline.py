@@ -1,73 +1,45 @@
-"""Run requests to their end on the caller's thread."""
+"""Run requests to their end on the caller's thread, in one batch. If one fails, or on Ctrl-C, all are cancelled."""
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-from quantserve.engine.messages import Logprobs, Output, Request, TokenEngine
-from quantserve.sampling import Sampling
-from quantserve.text.stream import TextStream
-from quantserve.waiting import take
-
-
-@dataclass
-class Job:
-    """A request, and its answer as it arrives."""
-
-    prompt: Sequence[int]
-    sampling: Sampling
-    stream: TextStream | None = None
-    forced_answer: Sequence[int] = ()
-    wants_distributions: bool = False
-
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str = ""
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    distributions: Any = None
-
-    def absorb(self, output: Output) -> None:
-        if output.error is not None:
-            raise output.error
-        self.prompt_logprobs += output.prompt_logprobs or ()
-        self.distributions = output.distributions
-        self.finish_reason = output.finish_reason or ""
-        for token in output.token_ids:
-            self.token_ids.append(token)
-            if self.stream is not None and token not in self.sampling.stop_token_ids:
-                self.text += self.stream.push(token)
-                if self.stream.stopped:
-                    self.finish_reason = "stop"
-                    return
-        if self.finish_reason and self.stream is not None:
-            self.text += self.stream.finish()
+from quantserve.engine.messages import Output, Request, TokenEngine
+from quantserve.replica.backend.choice import Choice
+from quantserve.replica.backend.completion import Completion
+from quantserve.replica.backend.mailbox import BlockingMailbox
+from quantserve.text.tokenizer import Tokenizer
 
 
-def run_jobs(engine: TokenEngine, jobs: Sequence[Job]) -> None:
-    """Batch the jobs together. If one fails, or the caller is interrupted, all are cancelled."""
-    outbox: queue.SimpleQueue[list[Output]] = queue.SimpleQueue()
-    unfinished: dict[int, Job] = {}
-    try:
-        for job in jobs:
-            request = Request(
-                prompt=job.prompt,
-                sampling=job.sampling,
-                forced_answer=job.forced_answer,
-                wants_distributions=job.wants_distributions,
-            )
-            unfinished[request.id] = job
-            engine.submit(request, outbox.put)
-        while unfinished:
-            for output in take(outbox):
-                if output.request_id in unfinished:
-                    job = unfinished[output.request_id]
-                    job.absorb(output)
-                    if job.finish_reason:
-                        del unfinished[output.request_id]
-                        engine.cancel(output.request_id)
-    finally:
-        for request_id in unfinished:
-            engine.cancel(request_id)
+def run_requests(engine: TokenEngine, requests: Sequence[Request]) -> list[Output]:
+    """Each request's outputs, joined into one."""
+    joined = [Output(request.id) for request in requests]
+    with BlockingMailbox(engine) as mailbox:
+        for request, whole in zip(requests, joined, strict=True):
+            mailbox.submit(request, partial(_join, whole))
+        mailbox.wait_for_all()
+    return joined
+
+
+def run_completions(
+    engine: TokenEngine, tokenizer: Tokenizer | None, completions: Sequence[Completion]
+) -> list[Choice]:
+    """The finished choices of each completion in turn."""
+    choices = [Choice(completion, index, tokenizer) for completion in completions for index in range(completion.n)]
+    requests = [choice.request() for choice in choices]
+    with BlockingMailbox(engine) as mailbox:
+        for request, choice in zip(requests, choices, strict=True):
+            mailbox.submit(request, choice.read)
+        mailbox.wait_for_all()
+    return choices
+
+
+def _join(whole: Output, output: Output) -> bool:
+    if output.error is not None:
+        raise output.error
+    whole.token_ids += output.token_ids
+    whole.prompt_logprobs = whole.prompt_logprobs or output.prompt_logprobs
+    whole.distributions = output.distributions
+    whole.finish_reason = output.finish_reason
+    return output.finish_reason is not None

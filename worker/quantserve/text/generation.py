@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from quantserve.errors import CheckpointError, InvalidRequest
+from quantserve.sampling import MAX_TOKENS, PARAMETERS
 from quantserve.text.files import read_settings
 from quantserve.text.generation_file import GenerationFile, read_generation_file
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
 
 _MARK = re.compile(rb"<.+>|\[.+\]")
-_LARGEST_COUNT = 2**31 - 1
 _ANSWER = "1234"
 _ONE_TURN = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER})
 
@@ -126,21 +126,13 @@ def _stop_string_ids(file: GenerationFile, tokenizer: Tokenizer | None) -> froze
 
 def _sampling(file: GenerationFile) -> dict[str, Any]:
     sampling: dict[str, Any] = {}
-    if file.has("temperature"):
-        sampling["temperature"] = file.number("temperature", least=0)
+    for name, parameter in PARAMETERS.items():
+        if parameter.in_generation_config and file.has(name):
+            sampling[name] = file.number(name, parameter)
     if not file.flag("do_sample", True):
         sampling["temperature"] = 0.0
-    if file.has("top_p"):
-        sampling["top_p"] = min(file.number("top_p", least=0), 1.0)
-    if file.has("top_k"):
-        top_k = file.whole_number("top_k", least=-1)  # vLLM's word for no limit
-        sampling["top_k"] = min(max(top_k, 0), _LARGEST_COUNT)
-    if file.has("min_p"):
-        sampling["min_p"] = file.number("min_p", least=0, most=1)
-    if file.has("repetition_penalty"):
-        sampling["repetition_penalty"] = file.number("repetition_penalty", least=0.01, most=100)
     if file.has("max_new_tokens"):
-        sampling["max_tokens"] = min(file.whole_number("max_new_tokens", least=1), _LARGEST_COUNT)
+        sampling["max_tokens"] = file.number("max_new_tokens", MAX_TOKENS)
     return sampling
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantserve.errors import Problem
+from quantserve.sampling import Parameter
 from quantserve.text.files import read_settings
 
 _NAME = "generation_config.json"
@@ -50,19 +51,18 @@ class GenerationFile:
             self._refuse_value(key, "true or false")
         return word in ("true", "1")
 
-    def number(self, key: str, *, least: float, most: float = 1e9) -> float:
+    def number(self, key: str, parameter: Parameter) -> float:
         number = _as_number(self.values[key])
-        if least <= number <= most:
-            return number
-        self._refuse_value(key, f"a number from {least:g} to {most:g}")
-        return least
-
-    def whole_number(self, key: str, *, least: int) -> int:
-        number = _as_number(self.values[key])
-        if number.is_integer() and number >= least:
-            return int(number)
-        self._refuse_value(key, f"a whole number, {least} or more")
-        return least
+        if parameter.saturates and math.isfinite(number):
+            number = float(min(number, parameter.most))
+        is_of_kind = parameter.kind is float or number.is_integer()
+        if is_of_kind and parameter.least <= number <= parameter.most:
+            return parameter.canonical(parameter.kind(number))
+        if parameter.kind is int:
+            self._refuse_value(key, f"a whole number, {parameter.least} or more")
+        else:
+            self._refuse_value(key, f"a number from {parameter.least:g} to {parameter.most:g}")
+        return parameter.least
 
     def token_ids(self, key: str) -> frozenset[int]:
         value = self.values.get(key)

@@ -10,18 +10,16 @@ from pydantic import ValidationError
 
 from quantserve.api.http import schema
 from quantserve.api.http.extras import SCHEMA_EXAMPLE, refuse_extras
-from quantserve.api.limits import MAX_LOGPROBS, check_answer_count, check_json_shape
+from quantserve.api.limits import check_choice_count, check_json_shape
 from quantserve.api.options import ServerOptions
 from quantserve.errors import InvalidRequest
+from quantserve.sampling import LOGIT_BIAS, LOGPROBS, PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 
 BodyT = TypeVar("BodyT", bound=schema.Body)
 
 _ANY_OBJECT = '{"type": "object"}'
-_SAME_IN_PROTO = (
-    *("model", "n", "seed", "temperature", "top_p", "min_p", "stop_token_ids", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "add_special_tokens"),
-)
+_SAME_IN_PROTO = ("model", "n", "seed", "priority", "stop_token_ids", "ignore_eos", "add_special_tokens")
 
 
 def parse(kind: type[BodyT], raw: bytes, options: ServerOptions) -> BodyT:
@@ -50,8 +48,7 @@ def _is_field(step: str) -> bool:
 def chat_request(body: schema.ChatRequest) -> pb.GenerateRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if (body.top_logprobs or 0) > MAX_LOGPROBS:
-        raise InvalidRequest(f"top_logprobs must be from 0 to {MAX_LOGPROBS}.", "top_logprobs")
+    LOGPROBS.check_for_api("top_logprobs", body.top_logprobs or 0)
     choice = body.tool_choice
     if isinstance(choice, schema.Tool):
         _check_named_tool(choice.function, body.tools or [])
@@ -79,7 +76,7 @@ def completion_requests(body: schema.CompletionRequest, options: ServerOptions) 
     """One at a time, so that oversized fields are refused before they are copied for every prompt."""
     is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     prompts: Any = [body.prompt] if is_one else body.prompt
-    check_answer_count(len(prompts) * (body.n or 1), options)
+    check_choice_count(len(prompts) * (body.n or 1), options)
     if not all(prompts):
         raise InvalidRequest("The prompt is empty.", "prompt")
     shared = _generation(body) | _same(body, "logprobs", "echo")
@@ -98,10 +95,13 @@ def _same(body: schema.Body, *names: str) -> dict[str, Any]:
     return {name: getattr(body, name) for name in names}
 
 
-def _generation(body: schema.Generation) -> dict[str, Any]:
-    return _same(body, *_SAME_IN_PROTO) | {
+def _generation(body: schema.GenerationBody) -> dict[str, Any]:
+    fields = _same(body, *_SAME_IN_PROTO)
+    for name, parameter in PARAMETERS.items():
+        if (value := getattr(body, name)) is not None:
+            fields[name] = parameter.canonical(value)
+    return fields | {
         "max_tokens": body.max_completion_tokens or body.max_tokens,
-        "top_k": body.top_k and max(body.top_k, 0),
         "logit_bias": _logit_bias(body.logit_bias or {}),
         "stop": [body.stop] if isinstance(body.stop, str) else body.stop,
         "json_schema": _json_schema(body.response_format),
@@ -109,9 +109,12 @@ def _generation(body: schema.Generation) -> dict[str, Any]:
 
 
 def _logit_bias(biases: dict[str, Any]) -> dict[int, float]:
+    least, most = LOGIT_BIAS.least, LOGIT_BIAS.most
     for token, bias in biases.items():
-        if not (token.isdecimal() and len(token) < 10 and type(bias) in (int, float) and abs(bias) <= 100):
-            raise InvalidRequest("logit_bias must map token ids to numbers from -100 to 100.", "logit_bias")
+        is_token_id = token.isdecimal() and len(token) < 10
+        is_bias = type(bias) in (int, float) and least <= bias <= most
+        if not (is_token_id and is_bias):
+            raise InvalidRequest(f"logit_bias must map token ids to numbers from {least} to {most}.", "logit_bias")
     return {int(token): bias for token, bias in biases.items()}
 
 
@@ -130,7 +133,7 @@ def _json_schema(response_format: schema.ResponseFormat | None) -> str | None:
     return _text(response_format.json_schema.schema_) or _ANY_OBJECT
 
 
-def _conversation(body: schema.Conversation, messages: list[schema.Message]) -> dict[str, Any]:
+def _conversation(body: schema.ConversationBody, messages: list[schema.Message]) -> dict[str, Any]:
     tools = [
         pb.Tool(
             name=each.name, description=each.description, parameters_json=_text(each.parameters), strict=each.strict

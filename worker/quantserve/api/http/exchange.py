@@ -1,4 +1,4 @@
-"""One HTTP request as a Call: its key, its bounded body, its client leaving, and its errors."""
+"""One HTTP request from start to end: its key, its bounded body, its client leaving, and its errors."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Collection
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantserve.api.errors import ApiError
-from quantserve.api.front import CLIENT_LEFT, Call, Front, choose_request_id
+from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id
 from quantserve.api.http.origins import OriginCheck
+from quantserve.api.limits import check_size
 
 # The only routes that need no key. None may show a prompt, an answer or a verification text.
 OPEN_PATHS = frozenset(
@@ -22,7 +24,7 @@ _UPLOAD_SECONDS = 120
 
 
 class Admission:
-    """Middleware that guards every path but OPEN_PATHS. Routes find `request.state.call` and `request.state.body`."""
+    """Middleware that guards every path but OPEN_PATHS. Routes use `request.state.call` and `take_body`."""
 
     def __init__(self, app: ASGIApp, front: Front, named_paths: Collection[str] = ()) -> None:
         """Logs and metrics show only `named_paths`, since any other path is the client's own text."""
@@ -48,8 +50,8 @@ class Admission:
             return
         try:
             async with self._front.call("http", route, headers.get("authorization", ""), request_id) as call:
-                body = await _read_body(headers, receive, self._front.options.max_body_bytes)
-                scope["state"] = {"call": call, "body": body}
+                limit = self._front.options.max_body_bytes
+                scope["state"] = {"call": call, "body": await _read_body(headers, receive, limit)}
                 watcher = asyncio.create_task(_notice_leaving(receive, call))
                 try:
                     await self._app(scope, receive, reply.send)
@@ -57,6 +59,7 @@ class Admission:
                     watcher.cancel()
                 call.status = reply.status
         except ApiError as error:
+            error.drop_tracebacks()
             if reply.status:
                 await send({"type": "http.response.body", "body": event(error.body())})
             else:
@@ -65,6 +68,11 @@ class Admission:
     def _route_of(self, path: str) -> str:
         route = "/v1/models" if path.startswith("/v1/models/") else path
         return route if route in self._named_paths else "other"
+
+
+def take_body(request: Request) -> bytes:
+    """The body, once: it may be large, and must not stay in memory for as long as the request waits."""
+    return request.scope["state"].pop("body")
 
 
 class _Reply:
@@ -137,11 +145,10 @@ async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
                 size, more = size + len(pieces[-1]), message.get("more_body", False)
     except TimeoutError:
         raise ApiError(408, f"The request did not arrive within {_UPLOAD_SECONDS} seconds.") from None
-    if max(size, announced) > limit:
-        raise ApiError(413, f"The request is larger than {limit} bytes (--max-body-bytes).", code="request_too_large")
+    check_size(max(size, announced), limit)
     return b"".join(pieces)
 
 
-async def _notice_leaving(receive: Receive, call: Call) -> None:
+async def _notice_leaving(receive: Receive, call: CallContext) -> None:
     await receive()  # the body has been read, so this can only be the disconnection
     call.interrupt(ApiError(CLIENT_LEFT, "The client left."))

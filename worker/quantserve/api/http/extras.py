@@ -19,7 +19,7 @@ IGNORED: dict[type[schema.Object], tuple[str, ...]] = {
         *("id", "index", "type", "status", "timestamp", "metadata"),
         *("parsed", "annotations", "provider_specific_fields", *_CACHE_HINTS),
     ),
-    schema.Part: ("id", "index", "uuid", "annotations", *_CACHE_HINTS),
+    schema.ContentPart: ("id", "index", "uuid", "annotations", *_CACHE_HINTS),
     schema.ImageUrl: ("detail",),
     schema.ToolCall: ("index", "provider_specific_fields", *_CACHE_HINTS),
     schema.FunctionCall: ("parsed_arguments",),

@@ -11,7 +11,7 @@ from typing import Any
 from quantserve.api.backend import HEARTBEAT_SECONDS, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.http.exchange import event
-from quantserve.api.http.schema import Generation
+from quantserve.api.http.schema import GenerationBody
 from quantserve_proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -24,7 +24,7 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Generation, start: pb.Start, streams: Sequence[Events], logprobs: bool) -> None:
+    def __init__(self, body: GenerationBody, start: pb.Start, streams: Sequence[Events], logprobs: bool) -> None:
         self._streams = streams
         self._n = body.n or 1
         self._logprobs = logprobs

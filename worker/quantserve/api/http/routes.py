@@ -8,9 +8,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from quantserve.api.errors import model_not_found
-from quantserve.api.front import Call
+from quantserve.api.front import CallContext
 from quantserve.api.http import convert, schema
-from quantserve.api.http.exchange import EventStream, json_response
+from quantserve.api.http.exchange import EventStream, json_response, take_body
 from quantserve.api.http.replies import ChatReply, CompletionReply, Reply
 from quantserve.api.limits import check_generate, check_input
 from quantserve.api.options import ServerOptions
@@ -29,7 +29,7 @@ def openai_routes(options: ServerOptions) -> APIRouter:
     router = APIRouter()
 
     async def answer(
-        call: Call, body: schema.Generation, requests: Iterable[pb.GenerateRequest], reply_type: type[Reply]
+        call: CallContext, body: schema.GenerationBody, requests: Iterable[pb.GenerateRequest], reply_type: type[Reply]
     ) -> Response:
         streams = []
         for request in requests:
@@ -41,18 +41,20 @@ def openai_routes(options: ServerOptions) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body = convert.parse(schema.ChatRequest, request.state.body, options)
-        return await answer(request.state.call, body, [convert.chat_request(body)], ChatReply)
+        body = convert.parse(schema.ChatRequest, take_body(request), options)
+        converted = convert.chat_request(body)
+        body.messages.clear()  # or a waiting request would hold its image files once more
+        return await answer(request.state.call, body, [converted], ChatReply)
 
     @router.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = convert.parse(schema.CompletionRequest, request.state.body, options)
+        body = convert.parse(schema.CompletionRequest, take_body(request), options)
         return await answer(request.state.call, body, convert.completion_requests(body, options), CompletionReply)
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        call: Call = request.state.call
-        question = convert.tokenize_request(convert.parse(schema.TokenizeRequest, request.state.body, options))
+        call: CallContext = request.state.call
+        question = convert.tokenize_request(convert.parse(schema.TokenizeRequest, take_body(request), options))
         check_input(question, options)
         found = await call.backend.tokenize(question, call.caller)
         tokens = list(found.token_ids)
@@ -60,8 +62,8 @@ def openai_routes(options: ServerOptions) -> APIRouter:
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        call: Call = request.state.call
-        body = convert.parse(schema.DetokenizeRequest, request.state.body, options)
+        call: CallContext = request.state.call
+        body = convert.parse(schema.DetokenizeRequest, take_body(request), options)
         found = await call.backend.detokenize(
             pb.DetokenizeRequest(model=body.model, token_ids=body.tokens), call.caller
         )
@@ -81,7 +83,7 @@ def openai_routes(options: ServerOptions) -> APIRouter:
     return router
 
 
-async def _models(call: Call) -> list[dict[str, Any]]:
+async def _models(call: CallContext) -> list[dict[str, Any]]:
     return [
         {"id": model.name, "object": "model", "created": model.created, "owned_by": "quantserve"}
         | ({"max_model_len": model.max_model_len} if model.max_model_len else {})

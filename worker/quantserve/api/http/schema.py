@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+
+from quantserve.sampling import CHOICES, MAX_TOKENS, PARAMETERS, PRIORITY, SEED, Parameter
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 # JSON has one kind of number, so a setting may come as 40.0.
 Whole = BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
-Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Json = dict[str, Any]
+
+
+def _bounds(parameter: Parameter) -> Any:
+    """Whole numbers are bounded here already, because the proto's fields cannot hold every one."""
+    return Field(ge=parameter.least, lt=parameter.most + 1)
+
+
+def _optional_field(parameter: Parameter) -> Any:
+    if parameter.kind is int:
+        return Annotated[int, _bounds(parameter), Whole] | None, None
+    return float | None, None
 
 
 class Object(BaseModel):
@@ -21,16 +33,16 @@ class Object(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True, extra="allow")
 
 
-class Part(Object):
+class ContentPart(Object):
     pass
 
 
-class TextPart(Part):
+class TextPart(ContentPart):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(Part):
+class RefusalPart(ContentPart):
     type: Literal["refusal"]
     refusal: str
 
@@ -39,7 +51,7 @@ class ImageUrl(Object):
     url: str
 
 
-class ImagePart(Part):
+class ImagePart(ContentPart):
     type: Literal["image_url"]
     image_url: ImageUrl | str
 
@@ -95,26 +107,27 @@ class Body(Object):
     model: str | None = None
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     tools: Items[Tool] | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
 
 
-class Generation(Body):
+if TYPE_CHECKING:
+    SamplingBody = Body
+else:
+    _FIELDS = {name: _optional_field(parameter) for name, parameter in PARAMETERS.items()}
+    SamplingBody = create_model("SamplingBody", __base__=Body, **_FIELDS)
+
+
+class GenerationBody(SamplingBody):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    n: Positive | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), Whole] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31), Whole] | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    max_tokens: Annotated[int, _bounds(MAX_TOKENS), Whole] | None = None
+    max_completion_tokens: Annotated[int, _bounds(MAX_TOKENS), Whole] | None = None
+    n: Annotated[int, _bounds(CHOICES), Whole] | None = None
+    seed: Annotated[int, _bounds(SEED), Whole] | None = None
+    priority: Annotated[int, _bounds(PRIORITY), Whole] | None = None
     logit_bias: Annotated[dict[str, Any], Field(description="Biases from -100 to 100, by token id.")] | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[Count] | None = None
@@ -124,7 +137,7 @@ class Generation(Body):
     return_token_ids: bool | None = None
 
 
-class ChatRequest(Generation, Conversation):
+class ChatRequest(GenerationBody, ConversationBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: Count | None = None
@@ -132,14 +145,14 @@ class ChatRequest(Generation, Conversation):
     parallel_tool_calls: bool | None = None
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationBody):
     prompt: str | Items[Count] | Items[str] | Items[Items[Count]]
     max_tokens: Annotated[Count, Whole] | None = 16
     logprobs: Annotated[Count | None, BeforeValidator(lambda value: None if value is False else value)] = None
     echo: bool | None = None
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ConversationBody):
     prompt: str | None = None
     messages: Items[Message] | None = None
     add_special_tokens: bool | None = None

@@ -1,14 +1,19 @@
-"""From `image_url` parts to the patches that the vision tower reads."""
+"""From `image_url` parts to files, to their places in the prompt, and to pixels."""
 
 from __future__ import annotations
 
 import asyncio
 import base64
 import hashlib
-from collections.abc import Sequence
+import mmap
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import httpx
+import numpy as np
 import PIL.Image
 
 from quantserve.api.options import ChatOptions
@@ -19,61 +24,115 @@ from quantserve_proto import inference_pb2 as pb
 
 _FETCH_SECONDS = 10
 _REDIRECTS = 3
+_LARGE_PIXELS = 1 << 22  # decoding and resizing take about 20 bytes a pixel, so larger images go one at a time
+
+CountBytes = Callable[[int], None]
+"""Is told of each piece of a file as it arrives, and may raise to refuse it."""
 
 
 class ImageReader:
-    def __init__(self, vision: Any, options: ChatOptions, max_model_len: int) -> None:
+    def __init__(self, vision: Any, options: ChatOptions) -> None:
         self._images = vision and vision.images
         self._options = options
-        self._max_model_len = max_model_len
+        self._large_image_lock = threading.Lock()
 
-    async def load(self, messages: Sequence[pb.Message]) -> list[bytes]:
+    async def load(self, messages: Sequence[pb.Message], count: CountBytes = lambda size: None) -> list[bytes]:
         """The messages' image files, in order."""
-        urls = [part.image_url for message in messages for part in message.parts if part.HasField("image_url")]
-        if urls and not self._images:
-            raise _refusal("This model takes no images, or was started with --language-model-only.")
-        if len(urls) > self._options.max_images:
-            raise _refusal(f"A request may have at most {self._options.max_images} images (--max-images).")
-        return [self._decode_data_url(url) if url.startswith("data:") else await self._fetch(url) for url in urls]
+        parts = image_parts(messages)
+        if parts and not self._images:
+            raise image_refusal("This model takes no images, or was started with --language-model-only.")
+        if len(parts) > self._options.max_images:
+            raise image_refusal(f"A request may have at most {self._options.max_images} images (--max-images).")
+        files = []
+        for part in parts:
+            url = part.image_url
+            if url.startswith("data:"):
+                files.append(self._decode_data_url(url))
+                count(len(files[-1]))
+            else:
+                files.append(await self._fetch(url, count))
+        return files
 
-    def place(self, ids: list[int], files: Sequence[bytes]) -> tuple[list[int], list[Image]]:
-        """Widen the template's one placeholder for each image to that image's tokens."""
+    def place(self, ids: list[int], files: Sequence[bytes]) -> tuple[list[int], list[range]]:
+        """Widen the template's one placeholder for each image to that image's tokens. It decodes nothing."""
         if not files:
             return ids, []
         placeholder = self._images.token_id
         if ids.count(placeholder) != len(files):
-            raise _refusal("The chat template does not place images. Give one that does with --chat-template.")
+            raise image_refusal("The chat template does not place images. Give one that does with --chat-template.")
         widened: list[int] = []
-        images: list[Image] = []
+        spans: list[range] = []
         for token in ids:
-            if token != placeholder:
+            if token == placeholder:
+                length = self._token_count(files[len(spans)])
+                spans.append(range(len(widened), len(widened) + length))
+                widened += [placeholder] * length
+            else:
                 widened.append(token)
-                continue
-            file = files[len(images)]
-            picture = self._open(file)
-            rows, columns = self._images.grid(picture.height, picture.width)
-            image = Image(
-                start=len(widened),
-                length=rows * columns,
-                grid=(rows, columns),
-                digest=hashlib.sha256(file).digest(),
-                pixels=self._images.resize(picture),
-            )
-            images.append(image)
-            widened += [placeholder] * (rows * columns)
-            if len(widened) > self._max_model_len:
-                message = f"The images exceed the maximum context length of {self._max_model_len} tokens."
-                raise InvalidRequest(f"{message} Send fewer or smaller ones.", "messages", "context_length_exceeded")
-        return widened, images
+        return widened, spans
 
-    def _open(self, file: bytes) -> PIL.Image.Image:
-        limit = self._options.max_image_pixels
+    def pixel_bytes(self, spans: Sequence[range]) -> int:
+        """What these images take once they are decoded. More than all requests may hold is refused."""
+        if not spans:
+            return 0
+        size = sum(map(len, spans)) * self._bytes_per_token
+        limit = self._options.max_total_pixel_bytes
+        if size > limit:
+            raise image_refusal(
+                f"The images take {size} bytes when decoded, and the limit is {limit} (--max-total-pixel-bytes). "
+                "Send fewer or smaller ones."
+            )
+        return size
+
+    def decode(self, file: bytes, span: range, cache_salt: bytes) -> Image:
+        with self._turn_to_decode(file):
+            (rows, columns), resized = self._resized(file)
+        if rows * columns != len(span):
+            raise image_refusal("An image is damaged: its header gives another size than its pixels have.")
+        # The ranks reuse an encoded image by its digest, and the time saved would tell one key what another sent.
+        digest = hashlib.sha256(cache_salt + hashlib.sha256(file).digest()).digest()
+        return Image(start=span.start, length=len(span), grid=(rows, columns), digest=digest, pixels=resized)
+
+    def check(self, file: bytes) -> None:
+        """Refuse a file that `decode` would refuse, and keep nothing of it."""
+        with self._turn_to_decode(file), self._refusing_bad_files():
+            pixels.decode(file, self._options.max_image_pixels)
+
+    def _resized(self, file: bytes) -> tuple[tuple[int, int], np.ndarray]:
+        """The grid of tokens, and the pixels that it covers."""
+        with self._refusing_bad_files():
+            picture = pixels.decode(file, self._options.max_image_pixels)
+        grid = self._images.grid(picture.height, picture.width)
+        return grid, _in_own_pages(self._images.resize(picture))
+
+    def _turn_to_decode(self, file: bytes) -> AbstractContextManager[Any]:
+        width, height = self._size(file)
+        return self._large_image_lock if width * height > _LARGE_PIXELS else nullcontext()
+
+    def _size(self, file: bytes) -> tuple[int, int]:
+        with self._refusing_bad_files():
+            return pixels.size(file, self._options.max_image_pixels)
+
+    @cached_property
+    def _bytes_per_token(self) -> int:
+        rows, columns = self._images.grid(1, 1)
+        return self._images.resize(PIL.Image.new("RGB", (1, 1))).nbytes // (rows * columns)
+
+    def _token_count(self, file: bytes) -> int:
+        """Turning an image upright does not change it."""
+        width, height = self._size(file)
+        rows, columns = self._images.grid(height, width)
+        return rows * columns
+
+    @contextmanager
+    def _refusing_bad_files(self) -> Iterator[None]:
         try:
-            return pixels.decode(file, limit)
+            yield
         except pixels.TooManyPixels:
-            raise _refusal(f"An image has more than {limit} pixels (--max-image-pixels).") from None
+            limit = self._options.max_image_pixels
+            raise image_refusal(f"An image has more than {limit} pixels (--max-image-pixels).") from None
         except Exception:  # decoders fail in many ways
-            raise _refusal(f"An image is damaged, or is none of {', '.join(pixels.FORMATS)}.") from None
+            raise image_refusal(f"An image is damaged, or is none of {', '.join(pixels.FORMATS)}.") from None
 
     def _decode_data_url(self, url: str) -> bytes:
         header, _, payload = url.partition(",")
@@ -82,44 +141,57 @@ class ImageReader:
         except ValueError:
             file = b""
         if not file:
-            raise _refusal("An image's data URL must look like data:image/png;base64,...")
+            raise image_refusal("An image's data URL must look like data:image/png;base64,...")
         self._check_size(len(file))
         return file
 
-    async def _fetch(self, url: str) -> bytes:
+    async def _fetch(self, url: str, count: CountBytes) -> bytes:
         try:
             self._check_host(httpx.URL(url))
             async with asyncio.timeout(_FETCH_SECONDS), httpx.AsyncClient(timeout=None) as client:
-                return await self._follow(client, httpx.URL(url))
+                return await self._follow(client, httpx.URL(url), count)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, TimeoutError) as error:
-            raise _refusal(f"An image could not be fetched ({type(error).__name__}).") from None
+            raise image_refusal(f"An image could not be fetched ({type(error).__name__}).") from None
 
-    async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
+    async def _follow(self, client: httpx.AsyncClient, url: httpx.URL, count: CountBytes) -> bytes:
         for _ in range(1 + _REDIRECTS):
             async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as response:
                 if response.next_request is not None:
                     self._check_host(url := response.next_request.url)
                     continue
                 if response.status_code != 200:
-                    raise _refusal(f"An image could not be fetched: {url.host} answered {response.status_code}.")
+                    raise image_refusal(f"An image could not be fetched: {url.host} answered {response.status_code}.")
                 file = bytearray()
                 async for piece in response.aiter_raw():
                     file += piece
                     self._check_size(len(file))
+                    count(len(piece))
                 return bytes(file)
-        raise _refusal(f"An image's URL redirects more than {_REDIRECTS} times.")
+        raise image_refusal(f"An image's URL redirects more than {_REDIRECTS} times.")
 
     def _check_host(self, url: httpx.URL) -> None:
         allowed = {host.lower() for host in self._options.allowed_media_domains}
         if url.scheme not in ("http", "https") or url.host not in allowed:
-            raise _refusal(
+            raise image_refusal(
                 "Images are fetched only from the hosts in --allowed-media-domains. Send a data URL instead."
             )
 
     def _check_size(self, size: int) -> None:
         if size > self._options.max_image_bytes:
-            raise _refusal(f"An image is larger than {self._options.max_image_bytes} bytes (--max-image-bytes).")
+            raise image_refusal(f"An image is larger than {self._options.max_image_bytes} bytes (--max-image-bytes).")
 
 
-def _refusal(message: str) -> InvalidRequest:
+def image_parts(messages: Sequence[pb.Message]) -> list[pb.Part]:
+    return [part for message in messages for part in message.parts if part.HasField("image_url")]
+
+
+def _in_own_pages(array: np.ndarray) -> np.ndarray:
+    """A copy that goes back to the system with its last reference. malloc might keep it."""
+    pages = mmap.mmap(-1, array.nbytes, flags=mmap.MAP_PRIVATE)
+    copy = np.frombuffer(pages, array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def image_refusal(message: str) -> InvalidRequest:
     return InvalidRequest(message, "messages", "invalid_image")

@@ -15,13 +15,17 @@ from prometheus_client import CollectorRegistry
 
 from quantserve.api.backend import Caller, Events
 from quantserve.api.errors import ApiError, model_not_found
-from quantserve.api.limits import check_ranges
 from quantserve.api.options import ChatOptions
+from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
-from quantserve.replica.backend.job import JobMaker, check_token_ids
-from quantserve.replica.backend.mailbox import Mailbox
-from quantserve.replica.backend.metrics import Metrics, Stopwatch
-from quantserve.replica.backend.run import Run
+from quantserve.replica.backend.choice import Choice
+from quantserve.replica.backend.completion import Completion, check_token_ids
+from quantserve.replica.backend.events import EventFeed
+from quantserve.replica.backend.image_memory import ImageLease, ImageMemory
+from quantserve.replica.backend.mailbox import AsyncMailbox
+from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
+from quantserve.replica.backend.prepare import CompletionMaker
+from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import Progress, RelayRequest, ResumeState
 
@@ -42,18 +46,21 @@ class LocalBackend:
         self._names = list(served_names)
         self._max_queued = options.max_queued_requests
         self._created = int(time.time())
-        self._jobs = JobMaker(replica, options)
-        self._metrics = Metrics(registry, replica.engine, self._names[0])
-        self._preparing = 0  # answers that are admitted, and that the engine has not seen yet
-        self._runs: set[Run] = set()
-        if self._jobs.prompts.tokenizer is None:
+        self._tokenize_limit = max(_TOKENIZE_LIMIT, replica.engine.max_model_len)
+        self._tokenizer = replica.tokenizer
+        self._maker = CompletionMaker(replica, options, replica.generation)
+        self._image_memory = ImageMemory(options)
+        self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
+        self._preparing = 0  # choices that are admitted, and that the engine has not seen yet
+        self._feeds: set[EventFeed] = set()
+        if replica.tokenizer is None:
             log.warning("The model has no tokenizer, so it takes only token ids. --tokenizer names one.")
-        elif self._jobs.prompts.template is None:
+        elif replica.template is None:
             log.warning("The model has no chat template, so chat requests will fail. --chat-template gives one.")
 
     @cached_property
-    def _mailbox(self) -> Mailbox:
-        return Mailbox()  # on first use, because it belongs to the event loop
+    def _mailbox(self) -> AsyncMailbox:
+        return AsyncMailbox(self._engine)  # on first use, because it belongs to the event loop
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
         return self._stream(request, None, {}, caller.cache_salt, resumable=False)
@@ -66,17 +73,20 @@ class LocalBackend:
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         self._check_name(request.model)
-        jobs, limit = self._jobs, max(_TOKENIZE_LIMIT, self._engine.max_model_len)
-        with self._place_in_queue(1):
-            files = await jobs.images.load(request.messages)
-            ids, _ = await asyncio.to_thread(lambda: jobs.images.place(jobs.prompts.encode(request, limit), files))
+        images = self._maker.images
+        with self._place_in_queue(1), ImageLease(self._image_memory) as lease:
+            files = await images.load(request.messages, lease.count_file_bytes)
+            template_ids = await asyncio.to_thread(self._maker.prompts.encode, request, self._tokenize_limit)
+            ids, _ = await asyncio.to_thread(images.place, template_ids, files)
+            for file in files:
+                await self._image_memory.run_decoder(images.check, file)
         return pb.TokenizeResponse(token_ids=ids, max_model_len=self._engine.max_model_len)
 
     async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
         self._check_name(request.model)
-        tokenizer = self._jobs.prompts.need_tokenizer("tokens")
-        if len(request.token_ids) > (limit := max(_TOKENIZE_LIMIT, self._engine.max_model_len)):
-            raise InvalidRequest(f"tokens may have at most {limit} entries.", "tokens")
+        tokenizer = self._maker.prompts.need_tokenizer("tokens")
+        if len(request.token_ids) > self._tokenize_limit:
+            raise InvalidRequest(f"tokens may have at most {self._tokenize_limit} entries.", "tokens")
         check_token_ids(request.token_ids, self._engine.vocab_size, "tokens")
         return pb.DetokenizeResponse(text=await asyncio.to_thread(tokenizer.decode, request.token_ids, False))
 
@@ -92,54 +102,81 @@ class LocalBackend:
         request: pb.GenerateRequest,
         state: ResumeState | None,
         progress: Mapping[int, Progress],
-        cache_salt: bytes,
+        salt: bytes,
         resumable: bool,
     ) -> Events:
         self._check_name(request.model)
-        with self._place_in_queue(request.n or 1):
-            run = await self._prepare(request, state, progress, cache_salt)
-        self._runs.add(run)
-        try:
-            run.submit()
-            state = run.job.state
-            start = pb.Start(id=state.id, model=request.model or self._names[0], fingerprint=self._fingerprint)
-            if resumable:
-                start.resume_state = state.SerializeToString()
-            yield pb.GenerateEvent(start=start)
-            async with aclosing(run.events()) as events:
-                async for event in events:
-                    yield event
-        finally:
-            run.cancel()
-            self._runs.discard(run)
+        stopwatch = Stopwatch(self._metrics)
+        with ImageLease(self._image_memory) as lease:
+            with self._place_in_queue(request.n or 1):
+                files = await self._maker.images.load(request.messages, lease.count_file_bytes)
+                completion, choices = await asyncio.to_thread(self._prepare, request, files, state, progress, salt)
+                images = await self._decode(completion, files, lease)
+            feed = EventFeed(
+                choices=choices,
+                prompt_tokens=len(completion.prompt_ids),
+                earlier_tokens=sum(len(each.token_ids) for each in progress.values() if each.finished),
+                mailbox=self._mailbox,
+                stopwatch=stopwatch,
+                on_engine_done=lease.release_pixels,  # a client that stops reading must not keep others waiting
+            )
+            self._feeds.add(feed)
+            try:
+                feed.submit(images)
+                del files, images  # now only the engine holds the pixels, and they go when it is done
+                start = pb.Start(id=completion.id, model=request.model or self._names[0], fingerprint=self._fingerprint)
+                if resumable:
+                    start.resume_state = completion.resume_state
+                yield pb.GenerateEvent(start=start)
+                async with aclosing(feed.events()) as events:
+                    async for event in events:
+                        yield event
+            finally:
+                feed.cancel()
+                self._feeds.discard(feed)
 
-    async def _prepare(
+    def _prepare(
         self,
         request: pb.GenerateRequest,
+        files: list[bytes],
         state: ResumeState | None,
         progress: Mapping[int, Progress],
-        cache_salt: bytes,
-    ) -> Run:
-        stopwatch, mailbox = Stopwatch(self._metrics), self._mailbox
-        files = await self._jobs.images.load(request.messages)
+        salt: bytes,
+    ) -> tuple[Completion, list[Choice]]:
+        """The choices are those that the client has not had to their end."""
+        completion = self._maker.make(request, files, resumed=state, cache_salt=salt)
+        choices = []
+        for index in range(completion.n):
+            received = progress.get(index, Progress())
+            if received.finished:
+                continue
+            choice = Choice(completion, index, self._tokenizer)
+            if state is not None:
+                check_token_ids(received.token_ids, self._engine.vocab_size, "progress")
+                choice.resume(list(received.token_ids))
+            choices.append(choice)
+        return completion, choices
 
-        def prepare() -> Run:
-            job = self._jobs.make(request, files, state, cache_salt)
-            return Run(job, progress, self._jobs.prompts.tokenizer, self._engine, mailbox, stopwatch)
-
-        return await asyncio.to_thread(prepare)
+    async def _decode(self, completion: Completion, files: list[bytes], lease: ImageLease) -> list[Image]:
+        if not files:
+            return []
+        await lease.reserve_pixels(completion.pixel_bytes)
+        return [
+            await self._image_memory.run_decoder(self._maker.images.decode, file, span, completion.cache_salt)
+            for file, span in zip(files, completion.image_spans, strict=True)
+        ]
 
     @contextmanager
-    def _place_in_queue(self, answers: int) -> Iterator[None]:
-        admitted = self._preparing + sum(run.unfinished for run in self._runs)
+    def _place_in_queue(self, choices: int) -> Iterator[None]:
+        admitted = self._preparing + sum(feed.unfinished for feed in self._feeds)
         if admitted - self._engine.stats.running >= self._max_queued:
             message = f"{self._max_queued} requests are already waiting (--max-queued-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full", retry_after=1)
-        self._preparing += answers
+        self._preparing += choices
         try:
             yield
         finally:
-            self._preparing -= answers
+            self._preparing -= choices
 
     def _check_name(self, name: str) -> None:
         if name and name not in self._names:
@@ -152,5 +189,8 @@ class LocalBackend:
             raise InvalidRequest("The resume state is damaged.", "resume_state") from None
         if state.fingerprint != self._fingerprint:
             raise ApiError(409, "This replica holds another model than the one that began the answer.")
-        check_ranges(state.defaults)
+        # A model's own defaults may lie beyond what the API lets a client ask for.
+        for name, parameter in PARAMETERS.items():
+            if state.defaults.HasField(name):  # type: ignore[arg-type]
+                parameter.checked(name, getattr(state.defaults, name))
         return state

@@ -1,4 +1,4 @@
-"""A replica's metrics, under vLLM's names where they mean the same. A request with n answers counts n times."""
+"""A replica's metrics, under vLLM's names where they mean the same. A request with n choices counts n times."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _COUNTERS = {
 }
 
 
-class Metrics:
+class ReplicaMetrics:
     def __init__(self, registry: CollectorRegistry, engine: TokenEngine, model_name: str) -> None:
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
@@ -91,9 +91,9 @@ class _Times:
 
 
 class Stopwatch:
-    """Times one request's answers."""
+    """Times one completion's choices."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: ReplicaMetrics) -> None:
         self._metrics = metrics
         self._arrived = time.monotonic()
         self._times: dict[int, _Times] = {}

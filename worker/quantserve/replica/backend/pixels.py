@@ -33,6 +33,11 @@ class TooManyPixels(Exception):
     """Raised before any pixel is decoded."""
 
 
+def size(file: bytes, max_pixels: int) -> tuple[int, int]:
+    """The width and height as stored, from the header alone. `decode` may swap them."""
+    return _open_first_frame(file, max_pixels).size
+
+
 def decode(file: bytes, max_pixels: int) -> Image.Image:
     """An RGB image; of an animation, its first frame. A damaged file raises whatever its decoder does."""
     image = _open_first_frame(file, max_pixels)
@@ -51,8 +56,12 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
     else:
         alpha = _alpha(image, layout)
 
-    page = Image.new("RGB", image.size, "white")
-    page.paste(colours.crop(frame_box), frame_box, alpha.crop(frame_box) if alpha else None)
+    covers_canvas = frame_box in (None, (0, 0, *image.size))
+    if alpha is None and covers_canvas and colours.mode == "RGB":
+        page = colours  # a photo is spared two copies
+    else:
+        page = Image.new("RGB", image.size, "white")
+        page.paste(colours.crop(frame_box), frame_box, alpha.crop(frame_box) if alpha else None)
     turn = _turn(image)
     return page if turn is None else page.transpose(turn)
 

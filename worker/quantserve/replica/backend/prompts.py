@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.text.parser import THINK, Thinking
-from quantserve.text.template import ChatTemplate, check_length, load_chat_template
+from quantserve.text.template import ChatTemplate, check_length
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import choose_format
 from quantserve_proto import inference_pb2 as pb
@@ -20,11 +19,7 @@ Input = pb.GenerateRequest | pb.TokenizeRequest
 
 
 class Prompts:
-    def __init__(
-        self, tokenizer: Tokenizer | None, template: ChatTemplate | None, folder: Path, options: ChatOptions
-    ) -> None:
-        if options.chat_template:
-            template = load_chat_template(folder, tokenizer, options.chat_template)
+    def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, options: ChatOptions) -> None:
         self.tokenizer = tokenizer
         self.template = template
         source = template.source if template else ""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantserve.engine.messages import TokenEngine
+from quantserve.engine.messages import Logprobs, Request, TokenEngine
 from quantserve.errors import InvalidRequest
 from quantserve.options import Check
-from quantserve.replica.offline import Job, run_jobs
+from quantserve.replica.backend.choice import Choice
+from quantserve.replica.backend.completion import Completion
+from quantserve.replica.offline import run_completions, run_requests
 from quantserve.replica.verification import texts
 from quantserve.replica.verification.report import Finding
 from quantserve.sampling import Sampling
-from quantserve.text.stream import TextStream
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class Language:
         ids = self.tokenizer.encode(texts.ENGLISH)[: self.engine.max_model_len]
         if len(ids) < _SHORTEST_TEXT:
             return Finding(name, "skipped", f"It needs a context of {_SHORTEST_TEXT} tokens.")
-        bits = -sum(entry.chosen for entry in self._run(ids, _READ_ONLY).prompt_logprobs) / math.log(2)
+        bits = -sum(entry.chosen for entry in self._score(ids)) / math.log(2)
         cost = bits / max(1, len(self.tokenizer.decode(ids[1:]).encode()))
         detail = f"It costs {cost:.2f} bits per byte"
         if cost <= limit:
@@ -46,7 +47,7 @@ class Language:
         once, ids = self.tokenizer.encode(lead_in), self.tokenizer.encode(lead_in + texts.RANDOM_WORDS)
         if len(ids) > self.engine.max_model_len:
             return Finding(name, "skipped", f"It needs a context of {len(ids)} tokens.")
-        guesses = [entry.top[0][0] for entry in self._run(ids, _READ_ONLY).prompt_logprobs]
+        guesses = [entry.top[0][0] for entry in self._score(ids)]
         hits = [guess == token for guess, token in zip(guesses, ids[1:], strict=True)][len(once) - 1 :]
         share = sum(hits) / len(hits)
         detail = f"Shown 48 random words twice, it predicts {share:.0%} of the second copy"
@@ -59,12 +60,12 @@ class Language:
         if self.template is None:
             return Finding(name, "skipped", "There is no chat template.")
         try:
-            job = self._answer(self.template.encode(texts.CHAT, variables={"enable_thinking": False}), _CHAT_TOKENS)
+            answer = self._answer(self.template.encode(texts.CHAT, variables={"enable_thinking": False}), _CHAT_TOKENS)
         except InvalidRequest as error:
             return Finding(name, "warning", f"It could not run. {error}")
-        if job.finish_reason == "stop":
-            return Finding(name, "passed", f"It ends by itself after {len(job.token_ids)} tokens.")
-        detail = f"A one-word answer went on for {len(job.token_ids)} tokens. Check eos_token_id and the chat template."
+        if answer.finish_reason == "stop":
+            return Finding(name, "passed", f"It ends by itself after {answer.token_count} tokens.")
+        detail = f"A one-word answer went on for {answer.token_count} tokens. Check eos_token_id and the chat template."
         return Finding(name, "warning", detail)
 
     def own_check(self, name: str, check: Check) -> Finding:
@@ -74,16 +75,17 @@ class Language:
             ids = self.template.encode(check.messages)
         else:
             return Finding(name, "failed", "It has messages, but there is no chat template. Give it a prompt.")
-        answer = self._answer(ids, check.maxTokens, check.contains)
-        if answer.stream is not None and answer.stream.stopped:
+        answer = self._answer(ids, check.maxTokens, until=check.contains)
+        if answer.is_stopped():
             return Finding(name, "passed", f"The answer contains {check.contains!r}.")
         return Finding(name, "failed", f"The answer {answer.text!r:.200} does not contain {check.contains!r}.")
 
-    def _answer(self, ids: list[int], max_tokens: int, until: str = "") -> Job:
-        sampling = Sampling(max_tokens, temperature=0, stop_token_ids=self.stop_token_ids)
-        return self._run(ids, sampling, TextStream(self.tokenizer, ids, [until]))
+    def _answer(self, ids: list[int], max_tokens: int, until: str = "") -> Choice:
+        sampling = Sampling(max_tokens=max_tokens, temperature=0, stop_token_ids=self.stop_token_ids)
+        completion = Completion(prompt_ids=ids, sampling=sampling, stop=[until])
+        (choice,) = run_completions(self.engine, self.tokenizer, [completion])
+        return choice
 
-    def _run(self, ids: list[int], sampling: Sampling, stream: TextStream | None = None) -> Job:
-        job = Job(ids, sampling, stream)
-        run_jobs(self.engine, [job])
-        return job
+    def _score(self, ids: list[int]) -> list[Logprobs]:
+        (output,) = run_requests(self.engine, [Request(prompt=ids, sampling=_READ_ONLY)])
+        return output.prompt_logprobs or []

@@ -1,0 +1,207 @@
+"""Decides everything about a request before the engine sees it, and refuses a bad one."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantserve.api.options import ChatOptions
+from quantserve.errors import InvalidRequest
+from quantserve.replica.backend.completion import Completion, check_token_ids
+from quantserve.replica.backend.images import ImageReader
+from quantserve.replica.backend.prompts import Prompts, true_unless_set
+from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random_seed
+from quantserve.text.generation import GenerationDefaults, load_generation_defaults, turn_end_ids
+from quantserve.text.grammar import answer_grammar
+from quantserve.text.grammar_cache import Grammar
+from quantserve.text.tools.beside_json import BesideJson
+from quantserve.text.tools.format import Schema, Tools
+from quantserve_proto import inference_pb2 as pb
+from quantserve_proto.relay_pb2 import ResumeState
+
+if TYPE_CHECKING:
+    from quantserve.replica.replica import Replica
+
+_MAX_ECHOED_LOGPROBS = 1 << 20
+_ANNOTATIONS = {"type", "title", "description", "$schema"}
+# For a tool that nobody asked to have enforced. Even listing its properties would fix their order.
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+
+
+class CompletionMaker:
+    """Tokenizes and compiles grammars: call it off the event loop."""
+
+    def __init__(self, replica: Replica, options: ChatOptions, generation: GenerationDefaults) -> None:
+        self.prompts = Prompts(replica.tokenizer, replica.template, options)
+        self.images = ImageReader(replica.plan.vision, options)
+        self._options = options
+        self._fingerprint = replica.fingerprint
+        self._max_model_len = replica.engine.max_model_len
+        self._vocab_size = replica.engine.vocab_size
+        self._end_ids = generation.stop_token_ids
+        self._chat_end_ids = self._end_ids | turn_end_ids(replica.template, replica.tokenizer)
+        self._defaults = DEFAULTS | _sampling_defaults(options, generation)
+        self._grammars = replica.grammars
+
+    def make(
+        self,
+        request: pb.GenerateRequest,
+        files: Sequence[bytes],
+        *,
+        resumed: ResumeState | None = None,
+        cache_salt: bytes = b"",
+    ) -> Completion:
+        """`files` are the request's images, of which only the headers are read."""
+        given_ids = request.token_ids if resumed is None else resumed.prompt_ids
+        template_ids = list(given_ids) or self.prompts.encode(request, self._max_model_len)
+        ids, image_spans = self.images.place(template_ids, files)
+        self._check(request, ids)
+        room = self._max_model_len - len(ids)
+        state = resumed or self._new_state(template_ids, room)
+        sampling = self._sampling(request, state.defaults)
+        if resumed is None:
+            self._check_new(request, ids, sampling.max_tokens)
+        elif sampling.max_tokens > room:
+            # It fitted the replica that began it. Here it goes on for as long as it can.
+            sampling = dataclasses.replace(sampling, max_tokens=max(room, 0))
+
+        is_chat = bool(request.messages)
+        completion = Completion(
+            id=state.id,
+            n=request.n or 1,
+            priority=request.priority,
+            cache_salt=cache_salt,
+            resume_state=state.SerializeToString(),
+            prompt_ids=ids,
+            image_spans=image_spans,
+            pixel_bytes=self.images.pixel_bytes(image_spans),
+            sampling=sampling,
+            is_chat=is_chat,
+            opens_turn=is_chat and true_unless_set(request, "add_generation_prompt"),
+            echo=self._prompt_text(request, ids) if request.echo else None,
+            stop=list(request.stop),
+            thinking=self.prompts.thinking(request, ids),
+            tool_format=self.prompts.tool_format,
+            tools=_callable_tools(request),
+            one_call=bool(request.tool_name) or not true_unless_set(request, "parallel_tool_calls"),
+        )
+        return self._with_grammar(completion, request)
+
+    def _new_state(self, template_ids: list[int], room: int) -> ResumeState:
+        """The prompt has one token for each image here, which the next replica widens again."""
+        defaults = dict(self._defaults)
+        defaults["max_tokens"] = max(min(defaults.get("max_tokens", room), room), 1)
+        defaults["seed"] = random_seed()
+        return ResumeState(
+            fingerprint=self._fingerprint,
+            id=secrets.token_hex(12),
+            prompt_ids=template_ids,
+            defaults=pb.GenerateRequest(**defaults),
+        )
+
+    def _check(self, request: pb.GenerateRequest, ids: list[int]) -> None:
+        """What every replica of this model would refuse."""
+        if not ids:
+            raise InvalidRequest("The prompt has no tokens.", "prompt")
+        check_token_ids(ids, self._vocab_size, "prompt")
+        check_token_ids(request.logit_bias, self._vocab_size, "logit_bias")
+        check_token_ids(request.stop_token_ids, self._vocab_size, "stop_token_ids")
+        reported = (request.n or 1) * len(ids) * (request.logprobs + 1)
+        if request.echo and reported > _MAX_ECHOED_LOGPROBS:
+            raise InvalidRequest(f"echo may report {_MAX_ECHOED_LOGPROBS} tokens at most. Lower logprobs or n.", "echo")
+        if request.stop:
+            self.prompts.need_tokenizer("stop")
+
+    def _check_new(self, request: pb.GenerateRequest, ids: list[int], max_tokens: int) -> None:
+        """What this replica's flags refuse to begin. They do not stop it from finishing another replica's answer."""
+        if len(ids) + max_tokens > self._max_model_len:
+            raise InvalidRequest(
+                f"This model's maximum context length is {self._max_model_len} tokens, but the prompt has {len(ids)} "
+                f"and the answer may take {max_tokens}. Shorten the prompt, send fewer or smaller images if it has "
+                "any, or lower max_tokens.",
+                "messages" if request.messages else "prompt",
+                "context_length_exceeded",
+            )
+        model_decides = request.tools and request.tool_choice != "none" and not _must_call(request)
+        if model_decides and not self._options.enable_auto_tool_choice:
+            raise InvalidRequest("This server runs with --no-enable-auto-tool-choice. Set tool_choice.", "tool_choice")
+
+    def _sampling(self, request: pb.GenerateRequest, defaults: pb.GenerateRequest) -> Sampling:
+        values = _fields_set(defaults) | _fields_set(request)
+        if request.seed == ANY_SEED:
+            values["seed"] = defaults.seed
+        values.setdefault("max_tokens", self._max_model_len)
+        stop_token_ids = frozenset(request.stop_token_ids)
+        if not request.ignore_eos:
+            stop_token_ids |= self._chat_end_ids if request.messages else self._end_ids
+        logprobs = request.logprobs if request.HasField("logprobs") else None
+        sampling = Sampling(
+            **values,
+            logit_bias=dict(request.logit_bias),
+            stop_token_ids=stop_token_ids,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if request.echo else None,
+        )
+        return sampling.for_kernels(self._vocab_size)
+
+    def _prompt_text(self, request: pb.GenerateRequest, ids: list[int]) -> str:
+        if request.prompt or self.prompts.tokenizer is None:
+            return request.prompt
+        return self.prompts.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def _with_grammar(self, completion: Completion, request: pb.GenerateRequest) -> Completion:
+        must_call = _must_call(request)
+        enforced = {tool.name for tool in request.tools if tool.strict or must_call} & completion.tools.keys()
+        if not (request.json_schema or enforced):
+            return completion
+        schema = json.loads(request.json_schema) if request.json_schema else None
+        tools = {name: each if name in enforced else _ANY_ARGUMENTS for name, each in completion.tools.items()}
+        tool_format = self.prompts.tool_format
+        lark = answer_grammar(
+            completion.thinking, schema, tool_format, tools, must_call=must_call, one_call=completion.one_call
+        )
+        param = "tools"
+        if schema is not None and not must_call:
+            param = "response_format"
+            tool_format = BesideJson(tool_format, tools)
+        grammar = Grammar(lark=lark, param=param, cache_salt=completion.cache_salt)
+        self._grammars.start(grammar)  # so that a bad one is refused before the answer begins
+        # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
+        stop_token_ids = completion.sampling.stop_token_ids | self._chat_end_ids
+        sampling = dataclasses.replace(completion.sampling, stop_token_ids=stop_token_ids)
+        return dataclasses.replace(completion, sampling=sampling, tool_format=tool_format, grammar=grammar)
+
+
+def _fields_set(message: pb.GenerateRequest) -> dict[str, Any]:
+    """Of those for which a replica chooses a default."""
+    names = (*PARAMETERS, "max_tokens", "seed")
+    return {name: getattr(message, name) for name in names if message.HasField(name)}  # type: ignore[arg-type]
+
+
+def _must_call(request: pb.GenerateRequest) -> bool:
+    return request.tool_choice == "required" or bool(request.tool_name)
+
+
+def _callable_tools(request: pb.GenerateRequest) -> Tools:
+    if request.tool_choice == "none":
+        return {}
+    return {tool.name: _parameters(tool) for tool in request.tools if request.tool_name in ("", tool.name)}
+
+
+def _parameters(tool: pb.Tool) -> Schema:
+    schema = json.loads(tool.parameters_json or "{}") or {"properties": {}}
+    if schema.get("properties") == {} and not any(schema[key] for key in schema.keys() - _ANNOTATIONS):
+        schema.setdefault("additionalProperties", False)  # the usual way to say that it takes no arguments
+    return schema
+
+
+def _sampling_defaults(options: ChatOptions, generation: GenerationDefaults) -> dict[str, Any]:
+    if options.own_sampling:
+        return generation.sampling
+    if options.generation_config == "vllm":
+        return {}
+    return load_generation_defaults(Path(options.generation_config), None).sampling

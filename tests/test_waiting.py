@@ -13,11 +13,11 @@ import pytest
 from quantserve.api.options import ServerOptions
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
-from quantserve.engine.messages import Output
+from quantserve.engine.messages import Output, Request
 from quantserve.gateway import replica as gateway_replica
 from quantserve.gateway.discovery import Endpoint
 from quantserve.ranks.remote import RemoteRanks
-from quantserve.replica.offline import Job, run_jobs
+from quantserve.replica.offline import run_requests
 from quantserve.sampling import Sampling
 
 PATIENCE = 20
@@ -71,7 +71,7 @@ def test_a_signal_reaches_a_caller_that_waits_for_tokens():
     with ended_by_a_quiet_signal(
         lambda: [outbox([Output(id, finish_reason="length")]) for id, outbox in submitted.items()]
     ):
-        run_jobs(engine, [Job([1], Sampling(max_tokens=1))])
+        run_requests(engine, [Request(prompt=[1], sampling=Sampling(max_tokens=1))])
     assert cancelled == list(submitted)
 
 

@@ -47,7 +47,7 @@ class Replica:
         self.text_folder = tokenizer_folder(plan)
         self.tokenizer = load_tokenizer(self.text_folder)
         self.template = load_chat_template(self.text_folder, self.tokenizer, chat_template)
-        model_folder = side_files(options.model, plan.checkpoint.commit)
+        model_folder = self.model_folder = side_files(options.model, plan.checkpoint.commit)
         if own_sampling:
             self.generation = load_generation_defaults(model_folder, self.tokenizer)
         else:

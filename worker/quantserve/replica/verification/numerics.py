@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantserve.engine.loop import EngineLoop
+from quantserve.engine.messages import Output, Request
 from quantserve.engine.step import Ranks
 from quantserve.errors import GenerationError
 from quantserve.plan import Plan
-from quantserve.replica.offline import Job, run_jobs
+from quantserve.replica.offline import run_requests
 from quantserve.replica.verification.report import Finding
 from quantserve.sampling import Sampling
 
@@ -28,6 +29,15 @@ def _divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
     return (np.exp(truth) * (truth - found)).sum(1)
 
 
+def _scored(prompt: list[int], sampling: Sampling, forced_answer: Sequence[int] = ()) -> Request:
+    return Request(prompt=prompt, sampling=sampling, forced_answer=forced_answer, wants_distributions=True)
+
+
+def _rows(output: Output) -> np.ndarray:
+    assert output.distributions is not None  # `_scored` asks for them
+    return output.distributions
+
+
 class Numerics:
     def __init__(self, plan: Plan, ranks: Ranks, text: Sequence[int]) -> None:
         """Computes the reference, on pieces of `text` or, where that runs out, on random tokens."""
@@ -41,32 +51,31 @@ class Numerics:
         self._logprobs, self._layers = ranks.call("reference", self._texts)[0]
 
     def run(self, engine: EngineLoop) -> list[Finding]:
-        jobs = []
+        requests = []
         for whole in self._texts:
             text = whole[: engine.max_model_len]
             prompt = text[: max(1, len(text) - _DECODED)]
             sampling = Sampling(len(text) - len(prompt), temperature=0)
-            jobs.append(Job(prompt, sampling, forced_answer=text[len(prompt) :], wants_distributions=True))
+            requests.append(_scored(prompt, sampling, forced_answer=text[len(prompt) :]))
         try:
-            run_jobs(engine, jobs)
+            outputs = run_requests(engine, requests)
             drift = self._drift(engine)
         except GenerationError:
             drift = math.nan
         engine.wait_until_idle()  # locating a fault needs the ranks to itself
-        if math.isnan(drift) or not all(np.isfinite(job.distributions).all() for job in jobs):
+        if math.isnan(drift) or not all(np.isfinite(_rows(output)).all() for output in outputs):
             return [self._not_finite()]
-        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(jobs, drift)]
+        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(requests, outputs, drift)]
 
     def _drift(self, engine: EngineLoop) -> float:
         """Free decoding against a rereading of its tokens. Forced ones never pass between steps on the device."""
         prompts = [text[: min(_FREE_PROMPT, engine.max_model_len - 1)] for text in self._texts]
-        decoded = [Job(prompt, Sampling(_FREE_TOKENS, temperature=0), wants_distributions=True) for prompt in prompts]
-        run_jobs(engine, decoded)
-        reread = [Job([*job.prompt, *job.token_ids[:-1]], Sampling(0), wants_distributions=True) for job in decoded]
-        run_jobs(engine, reread)
+        decoded = run_requests(engine, [_scored(prompt, Sampling(_FREE_TOKENS, temperature=0)) for prompt in prompts])
+        texts = [[*prompt, *output.token_ids[:-1]] for prompt, output in zip(prompts, decoded, strict=True)]
+        reread = run_requests(engine, [_scored(text, Sampling(0)) for text in texts])
         rows = [
-            _divergence(again.distributions, job.distributions)[len(job.prompt) - 1 :]
-            for job, again in zip(decoded, reread, strict=True)
+            _divergence(_rows(again), _rows(output))[len(prompt) - 1 :]
+            for prompt, output, again in zip(prompts, decoded, reread, strict=True)
         ]
         return float(np.concatenate(rows).mean())
 
@@ -80,13 +89,13 @@ class Numerics:
             cause = "So has the float32 reference: the checkpoint is damaged. Download or quantize it again."
         return Finding("finite logits", "failed", f"The logits hold NaN or infinity. {cause}{self._locate()}")
 
-    def _compare(self, jobs: Sequence[Job], drift: float) -> Finding:
+    def _compare(self, requests: Sequence[Request], outputs: Sequence[Output], drift: float) -> Finding:
         prefill: list[float] = []
         decode: list[float] = []
-        for job, logprobs in zip(jobs, self._logprobs, strict=True):
-            divergence = _divergence(logprobs[: len(job.distributions)], job.distributions).tolist()
-            prefill += divergence[: len(job.prompt)]
-            decode += divergence[len(job.prompt) :]
+        for request, output, logprobs in zip(requests, outputs, self._logprobs, strict=True):
+            divergence = _divergence(logprobs[: len(_rows(output))], _rows(output)).tolist()
+            prefill += divergence[: len(request.prompt)]
+            decode += divergence[len(request.prompt) :]
         # Apart, so that a fault in the few decode rows is not averaged away.
         means = np.array([np.mean(prefill), max(float(np.mean(decode or [0])), drift)]).clip(min=0)
         kl, limit = float(means.max()), self._plan.options.max_kl

@@ -121,6 +121,7 @@ def test_schemathesis_finds_no_500(server, tmp_path):
             schema["additionalProperties"] = False
         if "max_tokens" in schema.get("properties", {}):
             schema["properties"]["max_tokens"] = {"enum": [1, 4]}
+            schema["properties"]["max_completion_tokens"] = {"enum": [1, 4]}  # it overrides max_tokens
             schema["required"].append("max_tokens")
     (tmp_path / "openapi.json").write_text(json.dumps(document))
     flags = "--checks not_a_server_error --phases fuzzing --max-examples 25 --seed 1 --suppress-health-check all"

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _STUCK_SECONDS = 300  # no step takes this long
-_LAST_WORDS_SECONDS = 2  # for error events to reach clients
+_ERROR_DRAIN_SECONDS = 2  # for error events to reach clients
 
 
 class _Abandoned(BaseException):
@@ -55,12 +55,12 @@ def run_pod(
         signals = _Signals(abandons=False)
         follow_leader(group, ranks // group.size, lambda: signals.received is not None)
         return
-    with _tethered(group) as members, contextlib.suppress(_Abandoned):
-        _Leader(options, server, chat, names, drain_seconds).run(members)
+    with _watching_members(group) as members, contextlib.suppress(_Abandoned):
+        _LeaderPod(options, server, chat, names, drain_seconds).run(members)
 
 
 @contextlib.contextmanager
-def _tethered(group: PodGroup | None) -> Iterator[Members | None]:
+def _watching_members(group: PodGroup | None) -> Iterator[Members | None]:
     if group is None:
         yield None
         return
@@ -73,7 +73,7 @@ def _tethered(group: PodGroup | None) -> Iterator[Members | None]:
     members.close(clean=True)
 
 
-class _Leader:
+class _LeaderPod:
     def __init__(
         self, options: EngineOptions, server: ServerOptions, chat: ChatOptions, names: Sequence[str], drain: float
     ) -> None:
@@ -90,7 +90,7 @@ class _Leader:
 
     def run(self, members: Members | None) -> None:
         from quantserve.api.thread import ServerThread
-        from quantserve.replica.backend import LocalBackend
+        from quantserve.replica.backend.local import LocalBackend
         from quantserve.replica.replica import Replica
 
         with (
@@ -116,7 +116,7 @@ class _Leader:
                 time.sleep(_POLL_SECONDS)
             self._phase = "Draining"
             if replica.engine.failure is not None:
-                front.drain(_LAST_WORDS_SECONDS)
+                front.drain(_ERROR_DRAIN_SECONDS)
                 raise replica.engine.failure
             log.info("Stopping, with %d requests in flight.", self._server.in_flight)
             front.drain(self._drain_seconds, cut_short=lambda: self._signals.received == signal.SIGINT)

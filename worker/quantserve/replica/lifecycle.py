@@ -21,6 +21,7 @@ from quantserve.ranks.pods import Members, PodGroup, follow_leader
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_YOUNG_OBJECTS = 20_000  # before a collection; by default, the messages of every large step would start one
 _STUCK_SECONDS = 300  # no step takes this long
 _ERROR_DRAIN_SECONDS = 2  # for error events to reach clients
 
@@ -108,6 +109,7 @@ class _LeaderPod:
             # What is alive now stays alive; without this, full collections would pause every stream to walk it.
             gc.collect()
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             self._signals.abandons = False
             self._phase = "Serving"
             front.serve(backend)

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -129,8 +128,8 @@ class MtpDrafter(Drafter):
             elif len(known) < end - start:  # a prompt that is only scored
                 following.append(0)
         self._forward.hidden_input(len(hidden)).copy_(hidden)
-        outputs = self._forward.prepare(replace(rows, token_ids=np.array(following))).run()
-        for chunk, output in zip(chunks, outputs.split(rows.counts.tolist()), strict=True):
+        outputs = self._forward.prepare(replace(rows, token_ids=following)).run()
+        for chunk, output in zip(chunks, outputs.split(rows.counts), strict=True):
             kept = max(chunk.samples, 1)
             self._outputs[chunk.request_index] = chunk.end - kept, output[-kept:].clone()
 

@@ -81,8 +81,8 @@ class Forward:
         self, rows: Rows, *, images: Callable[[], ImageRows] | None = None, observe: Observer | None = None
     ) -> Pass:
         """`images` is called when the pass runs."""
-        longest = int(rows.counts.max())
-        shows_image = rows.positions.ndim > 1
+        longest = max(rows.counts)
+        shows_image = rows.image_positions is not None
         place = bisect_left(self._sizes, len(rows))
         if place < len(self._sizes) and longest <= self._longest_in_graph and not shows_image and not observe:
             return self._prepare_graph(rows if longest == 1 else rows.one_chunk_each(), self._sizes[place])
@@ -90,7 +90,7 @@ class Forward:
         self._buffers.write(rows)
         inputs = self._buffers.view(rows=len(rows), chunks=len(rows.counts), longest_query=longest)
         if shows_image:
-            inputs = replace(inputs, positions=upload(rows.positions, torch.int32, self._ops.device))
+            inputs = replace(inputs, positions=upload(rows.image_positions, torch.int32, self._ops.device))
 
         def run() -> Tensor:
             if images is None:

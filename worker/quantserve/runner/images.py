@@ -42,17 +42,19 @@ def shown_images(chunks: Sequence[Chunk], requests: RequestTable) -> list[Shown]
 
 def with_image_positions(rows: Rows, chunks: Sequence[Chunk], requests: RequestTable) -> Rows:
     """Images shift the positions of all that follows them, and their own rows have one for each axis."""
-    positions = rows.places + requests.position_offsets[rows.owners]
+    running = requests.running
+    positions = [place + running[owner].position_offset for owner, place in zip(rows.owners, rows.places, strict=True)]
+    on_axes = None
     first_row = 0
     for index, start, end, _, _ in chunks:
-        request = requests.running[index]
+        request = running[index]
         if request.positions is not None and start < request.prompt_length:
             own = request.positions[:, start:end]
-            if positions.ndim == 1:
-                positions = np.tile(positions, (len(own), 1))
-            positions[:, first_row : first_row + own.shape[1]] = own
+            if on_axes is None:
+                on_axes = np.tile(positions, (len(own), 1))
+            on_axes[:, first_row : first_row + own.shape[1]] = own
         first_row += end - start
-    return replace(rows, positions=positions)
+    return replace(rows, positions=positions, image_positions=on_axes)
 
 
 class ImageEncoder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class _Buffer(NamedTuple):
     host: np.ndarray
     device: Tensor  # the same memory, on a CPU
 
-    def write(self, values: Any, *, padding: int, filler: int) -> None:
+    def write(self, values: list[int], *, padding: int, filler: int) -> None:
         count = len(values)
         self.host[:count] = values
         if padding:
@@ -98,13 +99,10 @@ class InputBuffers:
     def write(self, rows: Rows, padding: int = 0) -> None:
         """`padding` adds chunks of one row that touch no cache."""
         self._token_ids.write(rows.token_ids, padding=padding, filler=0)
-        if rows.positions.ndim == 1:
-            self._positions.write(rows.positions, padding=padding, filler=0)
+        self._positions.write(rows.positions, padding=padding, filler=0)
         self._context_lengths.write(rows.ends, padding=padding, filler=0)
-        chunks = len(rows.counts)
-        self._query_starts.host[1 : chunks + 1] = rows.counts.cumsum()
-        if padding:
-            self._query_starts.host[chunks + 1 : chunks + padding + 1] = len(rows) + 1 + np.arange(padding)
+        query_starts = list(accumulate(rows.counts + [1] * padding, initial=0))
+        self._query_starts.host[: len(query_starts)] = query_starts
         if self._is_recurrent:
             self._write_states(rows, padding)
         for kind, pages in self._pages.items():
@@ -116,7 +114,7 @@ class InputBuffers:
     def _write_states(self, rows: Rows, padding: int) -> None:
         writes = [_NOWHERE] * len(rows)
         first_row = 0
-        for slots, count in zip(rows.states, rows.counts.tolist(), strict=True):
+        for slots, count in zip(rows.states, rows.counts, strict=True):
             for row, slot in slots.writes.items():
                 writes[first_row + row] = slot
             first_row += count
@@ -124,11 +122,14 @@ class InputBuffers:
         self._state_reads.write([slots.read for slots in rows.states], padding=padding, filler=_NOWHERE)
 
     def _write_pages(self, page_table: np.ndarray, pages: _Pages, rows: Rows, padding: int) -> None:
-        places, offsets = np.divmod(rows.places, BLOCK_SIZE)
-        pages.slots.write(page_table[rows.owners, places] * BLOCK_SIZE + offsets, padding=padding, filler=_NOWHERE)
+        slots = [
+            page_table.item(owner, place // BLOCK_SIZE) * BLOCK_SIZE + place % BLOCK_SIZE
+            for owner, place in zip(rows.owners, rows.places, strict=True)
+        ]
+        pages.slots.write(slots, padding=padding, filler=_NOWHERE)
         if not len(rows):
             return
-        width = blocks_for(int(rows.ends.max()))
+        width = blocks_for(max(rows.ends))
         used = page_table[rows.request_indexes, :width]
         if self._device.type == "cuda":
             pinned = torch.from_numpy(used).pin_memory()

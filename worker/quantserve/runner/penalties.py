@@ -26,25 +26,29 @@ class Penalties:
         # A row is cleared when a request first needs it, so a CPU spends no memory on the others.
         self._counts = torch.empty(max_requests, vocab_size, dtype=torch.int32, device=ops.device)
         self._counted = np.full(max_requests, _NOT_STARTED)  # how many of each request's tokens are in the counts
-        self._is_penalized = np.zeros(max_requests, bool)
+        self._penalized: set[int] = set()
         self._settings = np.zeros((3, max_requests), np.float32)
 
     def admit(self, index: int, request: RequestState) -> None:
         sampling = request.sampling
-        self._is_penalized[index] = has_penalties(sampling)
+        self._penalized.discard(index)
+        if has_penalties(sampling):
+            self._penalized.add(index)
         self._counted[index] = _NOT_STARTED
         self._settings[:, index] = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
     def prepare(self, rows: Rows) -> Callable[[Tensor], None] | None:
         """Count the step's new tokens. The function returned penalizes the logits of its sampled rows."""
-        (chosen,) = (self._is_penalized[rows.request_indexes] & (rows.samples > 0)).nonzero()
-        if not len(chosen):
+        if self._penalized.isdisjoint(rows.request_indexes):
             return None
-        indexes = rows.request_indexes[chosen]
-        samples = rows.samples[chosen]
-        first_logits = rows.samples.cumsum()[chosen] - samples
-        sampled_ids = rows.token_ids[rows.sampled]  # each chunk's last known token, and then its drafts
-        self._count(indexes, sampled_ids[first_logits], lengths=rows.ends[chosen] - samples + 1)
+        chunks = np.array([rows.request_indexes, rows.samples, rows.ends])
+        is_chosen = np.array([index in self._penalized for index in rows.request_indexes]) & (chunks[1] > 0)
+        if not is_chosen.any():
+            return None
+        indexes, samples, ends = chunks[:, is_chosen]
+        first_logits = chunks[1].cumsum()[is_chosen] - samples
+        sampled_ids = np.array(rows.of_sampled(rows.token_ids))  # each chunk's last known token, and then its drafts
+        self._count(indexes, sampled_ids[first_logits], lengths=ends - samples + 1)
         first = self._rows(indexes, first_logits)
         most_samples = int(samples.max())
 

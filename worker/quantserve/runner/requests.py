@@ -21,9 +21,11 @@ class RequestState:
         self.wants_distributions = new.wants_distributions
         self.scores_prompt = new.sampling.prompt_logprobs is not None
         self.positions: np.ndarray | None = None  # with images: [axes, the prompt and one more]
+        self.position_offset = 0  # from its place, for text after the prompt
         if new.images:
             spans = [ImageSpan(image.start, image.length, image.grid) for image in new.images]
             self.positions = model.positions(spans, new.prompt_length + 1)
+            self.position_offset = int(self.positions[0, -1]) - new.prompt_length
 
 
 class RequestTable:
@@ -35,9 +37,9 @@ class RequestTable:
         shape = capacity.max_requests, blocks_for(capacity.max_model_len)
         # An entry that its request does not hold is some valid block, and is never read.
         self.page_tables = {kind: np.zeros(shape, np.int32) for kind in capacity.pages}
-        self.position_offsets = np.zeros(capacity.max_requests, np.int32)  # of text after a prompt with images
-        self.has_images = np.zeros(capacity.max_requests, bool)
-        self.reads_every_row = np.zeros(capacity.max_requests, bool)  # for its scores
+        # The indexes of those that need more than most do.
+        self.with_images: set[int] = set()
+        self.scored: set[int] = set()
         self._model = model
         self._by_id: dict[int, RequestState] = {}
         self._index_of: dict[int, int] = {}
@@ -69,11 +71,12 @@ class RequestTable:
         self._vacate(request_id)
         request = self.running[index] = self._by_id[request_id]
         self._index_of[request_id] = index
-        self.has_images[index] = bool(request.images)
-        self.reads_every_row[index] = request.scores_prompt or request.wants_distributions
-        self.position_offsets[index] = 0
-        if request.positions is not None:
-            self.position_offsets[index] = request.positions[0, -1] - request.prompt_length
+        self.with_images.discard(index)
+        if request.images:
+            self.with_images.add(index)
+        self.scored.discard(index)
+        if request.scores_prompt or request.wants_distributions:
+            self.scored.add(index)
 
     def _vacate(self, request_id: int) -> None:
         """The ranks are not told of a preemption, so another request may have its index by now."""

@@ -1,77 +1,84 @@
-"""The rows of one forward pass, as arrays on the host."""
+"""The rows of one forward pass, on the host.
+
+They are plain lists. A decode step has few rows, and after a pass over the weights each numpy call runs cold.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantserve.engine.step import Chunk, StateSlots
 
 
-def run_of_each(ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`range(end - count, end)` for each, one after another."""
-    return np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Rows:
     # For each chunk.
-    request_indexes: np.ndarray
-    counts: np.ndarray
-    ends: np.ndarray  # the context's length, this chunk included
-    samples: np.ndarray
+    request_indexes: list[int]
+    counts: list[int]
+    ends: list[int]  # the context's length, this chunk included
+    samples: list[int]
     states: Sequence[StateSlots] = ()
     # For each row.
-    owners: np.ndarray  # its request's index
-    places: np.ndarray  # where it stands in its sequence, and so in the cache
-    positions: np.ndarray  # for RoPE: its place, unless there are images; [axes, rows] if it shows one
-    token_ids: np.ndarray
+    owners: list[int]  # its request's index
+    places: list[int]  # where it stands in its sequence, and so in the cache
+    positions: list[int]  # for RoPE: its place, unless an image came before
+    token_ids: list[int]
+    image_positions: np.ndarray | None = None  # [axes, rows], in place of `positions` inside a prompt with images
+    sampled: Sequence[int]  # the rows that are sampled, which are the last ones of each chunk
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk], token_ids: Sequence[int], states: Sequence[StateSlots] = ()) -> Rows:
-        indexes = np.array([chunk.request_index for chunk in chunks], np.int32)
-        ends = np.array([chunk.end for chunk in chunks], np.int32)
-        counts = np.ones_like(ends)
-        owners = indexes
-        places = ends - 1
-        if len(token_ids) > len(chunks):
-            counts = np.array([chunk.end - chunk.start for chunk in chunks], np.int32)
-            owners = indexes.repeat(counts)
-            places = run_of_each(ends, counts)
+    def of(cls, chunks: Sequence[Chunk], token_ids: list[int], states: Sequence[StateSlots] = ()) -> Rows:
+        indexes = [chunk.request_index for chunk in chunks]
+        samples = [chunk.samples for chunk in chunks]
+        counts = [chunk.end - chunk.start for chunk in chunks]
+        if len(token_ids) == len(chunks):
+            owners = indexes
+            places = [chunk.start for chunk in chunks]
+        else:
+            owners = [index for index, count in zip(indexes, counts, strict=True) for _ in range(count)]
+            places = [place for chunk in chunks for place in range(chunk.start, chunk.end)]
         return cls(
             request_indexes=indexes,
             counts=counts,
-            ends=ends,
-            samples=np.array([chunk.samples for chunk in chunks], np.int32),
+            ends=[chunk.end for chunk in chunks],
+            samples=samples,
             states=states,
             owners=owners,
             places=places,
             positions=places,
-            token_ids=np.array(token_ids, np.int32),
+            token_ids=token_ids,
+            sampled=_sampled_rows(counts, samples),
         )
-
-    @cached_property
-    def sampled(self) -> np.ndarray:
-        """The rows that are sampled, which are the last ones of each chunk."""
-        if self.samples.sum() == len(self):
-            return np.arange(len(self))
-        return run_of_each(self.counts.cumsum(), self.samples)
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def of_sampled(self, column: list[int]) -> list[int]:
+        """The sampled rows' values in one of the lists above."""
+        if len(self.sampled) == len(self):
+            return column
+        return [column[row] for row in self.sampled]
+
     def one_chunk_each(self) -> Rows:
         """To attention, a few rows of one sequence are the same as that many sequences with growing contexts."""
-        return Rows(
+        return replace(
+            self,
             request_indexes=self.owners,
-            counts=np.ones_like(self.owners),
-            ends=self.places + 1,
-            samples=np.zeros_like(self.owners),
-            owners=self.owners,
-            places=self.places,
-            positions=self.positions,
-            token_ids=self.token_ids,
+            counts=[1] * len(self),
+            ends=[place + 1 for place in self.places],
+            samples=[0] * len(self),
         )
+
+
+def _sampled_rows(counts: list[int], samples: list[int]) -> Sequence[int]:
+    if counts == samples:
+        return range(sum(counts))
+    rows: list[int] = []
+    end = 0
+    for count, sampled in zip(counts, samples, strict=True):
+        end += count
+        rows += range(end - sampled, end)
+    return rows

@@ -68,8 +68,8 @@ class Runner:
         rows, forward = self._prepare_forward(step, observe)
         if self._sampler is None:
             return partial(self._pass_on, rows, forward)
-        sample = self._sampler.prepare(rows, step.masks) if len(rows.sampled) else None
-        is_scored = self._requests.reads_every_row[rows.request_indexes].any()
+        sample = self._sampler.prepare(rows, step.masks) if rows.sampled else None
+        is_scored = not self._requests.scored.isdisjoint(rows.request_indexes)
 
         def launch() -> Wait:
             result = StepResult()
@@ -106,9 +106,13 @@ class Runner:
         token_ids = self._requests.read_chunks(step.chunks)
         rows = Rows.of(step.chunks, token_ids, step.states)
         images = None
-        if self._requests.has_images[rows.request_indexes].any():
+        if not self._requests.with_images.isdisjoint(rows.request_indexes):
             rows = with_image_positions(rows, step.chunks, self._requests)
-            if self._is_first and rows.positions.ndim > 1 and (shown := shown_images(step.chunks, self._requests)):
+            if (
+                self._is_first
+                and rows.image_positions is not None
+                and (shown := shown_images(step.chunks, self._requests))
+            ):
                 images = partial(self._images.encode, shown)
         forward = self._forward.prepare(rows, images=images, observe=observe)
 
@@ -149,7 +153,7 @@ class Runner:
     def _keep_samples(self, rows: Rows, tokens: Tensor) -> None:
         """On the device, for a next step that was written before they were known."""
         if self._last_samples is not None:
-            indexes = upload(rows.owners[rows.sampled], torch.int64, self._ops.device)
+            indexes = upload(rows.of_sampled(rows.owners), torch.int64, self._ops.device)
             self._last_samples.index_copy_(0, indexes, tokens)
 
 

@@ -21,7 +21,6 @@ from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
 
 _SEED_AND_CHOICE = struct.Struct("<QI")
-_LARGEST_TOP_K = 2**31 - 1
 
 Sample = Callable[[Tensor, StepResult], Tensor]
 """Takes the logits of a step's sampled rows, adds log-probabilities to the result, and gives the tokens."""
@@ -35,24 +34,30 @@ class Sampler:
         # By request index.
         self._settings = np.zeros((3, max_requests), np.float32)
         self._top_k = np.zeros(max_requests, np.int32)
-        self._truncates = np.zeros(max_requests, bool)
+        self._drawing: set[int] = set()  # those that are not greedy
+        self._truncating: set[int] = set()
         self._seeded: dict[int, blake2b] = {}
         self._reports: dict[int, int] = {}  # how many alternatives
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}
 
     def admit(self, index: int) -> None:
+        self._drawing.discard(index)
+        self._truncating.discard(index)
+        self._reports.pop(index, None)
+        self._biases.pop(index, None)
+
         request = self._running[index]
         sampling = request.sampling
+        self._penalties.admit(index, request)
         self._settings[:, index] = sampling.temperature, sampling.top_p, sampling.min_p
-        self._top_k[index] = min(max(sampling.top_k, 0), _LARGEST_TOP_K)
-        cuts_tail = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
-        self._truncates[index] = sampling.temperature > 0 and cuts_tail
+        self._top_k[index] = max(sampling.top_k, 0)
         self._seeded[index] = blake2b(_SEED_AND_CHOICE.pack(sampling.seed % 2**64, sampling.choice), digest_size=8)
-        self._reports.pop(index, None)
+        if sampling.temperature > 0:
+            self._drawing.add(index)
+            if sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0:
+                self._truncating.add(index)
         if sampling.logprobs is not None:
             self._reports[index] = sampling.logprobs
-        self._penalties.admit(index, request)
-        self._biases.pop(index, None)
         if sampling.logit_bias:
             tokens = upload(list(sampling.logit_bias), torch.int64, self._ops.device)
             self._biases[index] = tokens, upload(list(sampling.logit_bias.values()), torch.float32, self._ops.device)
@@ -88,10 +93,11 @@ class Sampler:
 
     def settings(self, rows: Rows) -> SamplingRows | None:
         """How to draw each sampled row, or None if all are greedy."""
-        indexes = rows.owners[rows.sampled]
-        values = self._settings.take(indexes, axis=1)
-        if not values[0].any():
+        owners = rows.of_sampled(rows.owners)
+        if self._drawing.isdisjoint(owners):
             return None
+        indexes = np.array(owners)
+        values = self._settings.take(indexes, axis=1)
         device = self._ops.device
         temperature, top_p, min_p = upload(values, torch.float32, device)
         return SamplingRows(
@@ -99,14 +105,14 @@ class Sampler:
             top_k=upload(self._top_k[indexes], torch.int32, device),
             top_p=top_p,
             min_p=min_p,
-            keys=upload(self._noise_keys(indexes, rows.places[rows.sampled]), torch.int64, device),
-            truncates=bool(self._truncates[indexes].any()),
+            keys=upload(self._noise_keys(owners, rows.of_sampled(rows.places)), torch.int64, device),
+            truncates=not self._truncating.isdisjoint(owners),
         )
 
-    def _noise_keys(self, indexes: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def _noise_keys(self, indexes: list[int], places: list[int]) -> np.ndarray:
         """A hash of the seed, the choice and the position: the same for draft and target, and on any replica."""
         keys = bytearray()
-        for index, place in zip(indexes.tolist(), places.tolist(), strict=True):
+        for index, place in zip(indexes, places, strict=True):
             hasher = self._seeded[index].copy()
             hasher.update(place.to_bytes(4, "little"))
             keys += hasher.digest()
@@ -118,7 +124,7 @@ class Sampler:
             return {}
         found = {}
         end = 0
-        for index, samples in zip(rows.request_indexes.tolist(), rows.samples.tolist(), strict=True):
+        for index, samples in zip(rows.request_indexes, rows.samples, strict=True):
             end += samples
             if samples and index in wanted:
                 found[index] = slice(end - samples, end)

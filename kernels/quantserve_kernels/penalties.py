@@ -15,14 +15,17 @@ IN_ANSWER = 2
 @dataclass(frozen=True, kw_only=True)
 class PenalizedRows:
     rows: Tensor  # int32 [P], distinct rows of the logits
-    request_indexes: Tensor  # int32 [P], their rows of the counts
+    request_indexes: Tensor  # int32 [P], their distinct rows of the counts
+    new_tokens: Tensor  # int32 [P], each counted into its answer first; negative for none
     repetition: Tensor  # float32 [P]; 1 changes nothing
     presence: Tensor  # float32 [P]
     frequency: Tensor  # float32 [P]
 
 
 def penalize(logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
-    """Change float32 `logits` in place, by int32 `counts` [requests, vocabulary]. A NaN stays one."""
+    """Change float32 `logits` and int32 `counts` [requests, vocabulary] in place. A NaN stays one."""
+    cells = penalized.request_indexes.long() * counts.shape[1] + penalized.new_tokens.clamp(min=0)
+    counts.view(-1).index_add_(0, cells, torch.where(penalized.new_tokens >= 0, IN_ANSWER, 0).int())
     rows = penalized.rows.long()
     counts = counts.index_select(0, penalized.request_indexes)
     values = logits.index_select(0, rows)

@@ -124,16 +124,18 @@ def test_penalties(ops, reference, vocabulary):
     counts[:, -1] = 5
     penalized = PenalizedRows(
         rows=torch.tensor([7, 2, 3], dtype=torch.int32),
-        request_indexes=torch.tensor([4, 0, 4], dtype=torch.int32),
+        request_indexes=torch.tensor([4, 0, 3], dtype=torch.int32),
+        new_tokens=torch.tensor([0, -1, vocabulary - 1], dtype=torch.int32),
         repetition=torch.tensor([1.3, 1.0, 0.5]),
         presence=torch.tensor([0.0, 0.5, -1.0]),
         frequency=torch.tensor([0.25, 0.0, 2.0]),
     )
-    wanted = logits.clone()
-    reference.penalize(wanted, counts, penalized)
+    wanted, wanted_counts = logits.clone(), counts.clone()
+    reference.penalize(wanted, wanted_counts, penalized)
     assert not torch.equal(wanted[7], logits[7])
     ops.penalize(logits, counts, penalized)
     torch.testing.assert_close(logits, wanted, equal_nan=True)
+    assert torch.equal(counts, wanted_counts)
 
 
 def test_non_finite_logits_are_never_sampled(ops):

@@ -207,6 +207,7 @@ class NativeOps(Ops):
             count,
             operands.indices(penalized.rows, count),
             operands.indices(penalized.request_indexes, count),
+            operands.indices(penalized.new_tokens, count),
             operands.checked(penalized.repetition, (count,)),
             operands.checked(penalized.presence, (count,)),
             operands.checked(penalized.frequency, (count,)),

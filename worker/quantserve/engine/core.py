@@ -159,8 +159,8 @@ class EngineCore:
     def _fail(self, sequence: Sequence, error: QuantServeError) -> None:
         if isinstance(error, NonFiniteLogits):
             self.stats.nonfinite_logits += 1
-        self.cancel(sequence.request.id)
-        self._outputs.append(Output(sequence.request.id, error=error))
+        self.cancel(sequence.id)
+        self._outputs.append(Output(sequence.id, error=error))
 
     def _count(self) -> None:
         self.stats.running = len(self.scheduler.running)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import zip_longest
+
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
 from quantserve.engine.messages import Output, Request
@@ -15,6 +18,7 @@ class Sequence:
     def __init__(self, request: Request, max_model_len: int, constraint: Constraint | None = None) -> None:
         sampling = request.sampling
         self.request = request
+        self.id = request.id
         self.constraint = constraint
         self.tokens = [*request.prompt, *request.resumed]
         self.prompt_length = len(request.prompt)
@@ -63,16 +67,12 @@ class Sequence:
 
     def append_tokens(self, chunk: Chunk, sampled: list[int], result: StepResult) -> Output | None:
         """Take in a chunk's result. Returns what the request should hear of it, if anything."""
-        output = Output(self.request.id, [], self.cached_tokens, self.scheduled_at)
-        drafts_left = len(sampled) - 1
-        for token in sampled:
-            self._append(token, output)
-            # A draft stands only if it is the very token that the target sampled.
-            if not drafts_left or output.finish_reason or token != chunk.new_tokens[-drafts_left]:
-                self.scheduled -= drafts_left
-                break
-            drafts_left -= 1
-        if not sampled and chunk.end == self.max_length:
+        output = Output(self.id, sampled, self.cached_tokens, self.scheduled_at)
+        if len(sampled) == 1:
+            output.finish_reason = self._append(sampled[0])
+        elif sampled:
+            self._append_accepted(chunk.new_tokens[1:], output)
+        elif chunk.end == self.max_length:
             output.finish_reason = "length"
         if self._scores is not None:
             self._scores.collect(chunk, result, output, len(self.tokens))
@@ -80,14 +80,26 @@ class Sequence:
             return output
         return None
 
-    def _append(self, token: int, output: Output) -> None:
+    def _append_accepted(self, drafts: Iterable[int], output: Output) -> None:
+        """A draft stands only if it is the very token that the target sampled. What follows a rejected one is void."""
+        sampled = output.token_ids
+        output.token_ids = []
+        for token, draft in zip_longest(sampled, drafts):
+            output.token_ids.append(token)
+            output.finish_reason = self._append(token)
+            if output.finish_reason or token != draft:
+                break
+        self.scheduled -= len(sampled) - len(output.token_ids)
+
+    def _append(self, token: int) -> str | None:
+        """Returns why the answer ends with this token, if it does."""
         if token < 0:
             raise NonFiniteLogits
         self.tokens.append(token)
-        output.token_ids.append(token)
         if token in self._stop_token_ids:
-            output.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
-            output.finish_reason = "length"
-        elif self.constraint is not None:
+            return "stop"
+        if len(self.tokens) >= self.max_length:
+            return "length"
+        if self.constraint is not None:
             self.constraint.advance(token)
+        return None

@@ -86,8 +86,8 @@ class StepWriter:
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if not sequence.is_announced:
                 sequence.is_announced = True
-                admitted[sequence.index] = sequence.request.id
-                if sequence.request.id not in self._sent_requests:
+                admitted[sequence.index] = sequence.id
+                if sequence.id not in self._sent_requests:
                     new_requests.append(self._new_request(sequence))
             if chunk.start < sequence.prompt_length:
                 pixels |= self._new_pixels(sequence, chunk)

@@ -130,7 +130,7 @@ class InputBuffers:
         if not len(rows):
             return
         width = blocks_for(max(rows.ends))
-        used = page_table[rows.request_indexes, :width]
+        used = page_table[np.array(rows.request_indexes), :width]
         if self._device.type == "cuda":
             pinned = torch.from_numpy(used).pin_memory()
             pages.block_tables.device[: len(used), :width].copy_(pinned, non_blocking=True)

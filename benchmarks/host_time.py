@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 STREAMS = 256
 SETTLING_STEPS = 3  # the first step of a size records its graph
-TIMED_STEPS = 12
+TIMED_STEPS = 32  # a multiple of a block, since a step that begins one costs more
 
 
 async def counters(client: httpx.AsyncClient) -> dict[str, float]:

@@ -51,7 +51,7 @@ class EngineCore:
         return bool(self._sequences or self._in_flight or self._outputs or self._writer.owes_step)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        sequence = Sequence(request, self.max_model_len, constraint)
+        sequence = Sequence.of(request, self.max_model_len, constraint)
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)
         self._count()
@@ -118,7 +118,7 @@ class EngineCore:
                 continue
             own_drafts = drafts.get(sequence, [])
             try:
-                found = masks_along(sequence.constraint, own_drafts, sequence.request.sampling.stop_token_ids)
+                found = masks_along(sequence.constraint, own_drafts, sequence.stop_token_ids)
             except QuantServeError as error:
                 errors[sequence] = error
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import zip_longest
 
 from quantserve.engine.cache.digests import BlockDigests
@@ -14,46 +15,65 @@ from quantserve.engine.step import Chunk, StepResult, has_penalties
 from quantserve.errors import NonFiniteLogits
 
 
+@dataclass(slots=True, kw_only=True, eq=False)
 class Sequence:
-    def __init__(self, request: Request, max_model_len: int, constraint: Constraint | None = None) -> None:
+    id: int
+    request: Request
+    tokens: list[int]
+    prompt_length: int
+    given_length: int  # of the prompt and any resumed answer
+    max_length: int
+    stop_token_ids: frozenset[int]
+    constraint: Constraint | None
+    needs_last_token: bool  # whether its next step can be written only once the last one's token is known
+    scores: Scores | None
+    ended: bool = False
+
+    # The step writer's.
+    scheduled: int = 0  # positions that are cached, or will be when the steps in flight are done
+    steps_in_flight: int = 0
+    samples_in_flight: int = 0
+    is_announced: bool = False  # whether the ranks know its index
+
+    # The cache manager's.
+    reserved: int = 0  # positions that have room in the cache
+    committed_blocks: int = 0
+    digests: BlockDigests
+
+    # The scheduler's.
+    index: int = -1  # its row in the ranks' tables while it runs
+    cached_tokens: int = 0
+    scheduled_at: float = 0.0
+    priority: float = 0
+    arrival: int = 0  # these three are ticks of the scheduler's clock
+    queued_at: int = 0
+    admitted_at: int = 0
+    expected_hit: int = 0  # tokens that the prefix cache had when it was queued
+    times_outranked: int = 0
+    steps_holding_queue: int = 0
+
+    # The speculator's.
+    ngrams: NgramLookup
+
+    @classmethod
+    def of(cls, request: Request, max_model_len: int, constraint: Constraint | None) -> Sequence:
         sampling = request.sampling
-        self.request = request
-        self.id = request.id
-        self.constraint = constraint
-        self.tokens = [*request.prompt, *request.resumed]
-        self.prompt_length = len(request.prompt)
-        self.given_length = len(self.tokens)
-        self.max_length = max(min(self.prompt_length + sampling.max_tokens, max_model_len), self.given_length)
-        self.digests = BlockDigests(request, self.tokens)
-        self.ngrams = NgramLookup(self.tokens)
-        # A step for such a sequence can be prepared only once the last one's token is known.
-        self.needs_last_token = has_penalties(sampling) or constraint is not None
-        self.ended = False
-
-        # The scheduler's.
-        self.index: int = -1  # its row in the ranks' tables while it runs
-        self.priority: float = 0
-        self.arrival = 0  # these three are ticks of the scheduler's clock
-        self.queued_at = 0
-        self.admitted_at = 0
-        self.expected_hit = 0  # tokens that the prefix cache had when it was queued
-        self.times_outranked = 0
-        self.steps_holding_queue = 0
-        self.cached_tokens = 0
-        self.scheduled_at = 0.0
-
-        # The cache manager's.
-        self.reserved = 0  # positions that have room in the cache
-        self.committed_blocks = 0
-
-        # The step writer's.
-        self.scheduled = 0  # positions that are cached, or will be when the steps in flight are done
-        self.steps_in_flight = 0
-        self.samples_in_flight = 0
-        self.is_announced = False  # whether the ranks know its index
-
-        self._stop_token_ids = sampling.stop_token_ids
-        self._scores = Scores(request) if Scores.are_wanted(request) else None
+        tokens = [*request.prompt, *request.resumed]
+        max_length = min(len(request.prompt) + sampling.max_tokens, max_model_len)
+        return cls(
+            id=request.id,
+            request=request,
+            tokens=tokens,
+            prompt_length=len(request.prompt),
+            given_length=len(tokens),
+            max_length=max(max_length, len(tokens)),
+            stop_token_ids=sampling.stop_token_ids,
+            constraint=constraint,
+            needs_last_token=has_penalties(sampling) or constraint is not None,
+            scores=Scores(request) if Scores.are_wanted(request) else None,
+            digests=BlockDigests(request, tokens),
+            ngrams=NgramLookup(tokens),
+        )
 
     @property
     def settled(self) -> int:
@@ -63,7 +83,7 @@ class Sequence:
     @property
     def must_read_prompt(self) -> bool:
         """Whether it wants something from each position, which a prefix hit would skip."""
-        return self._scores is not None and self._scores.needs_every_row
+        return self.scores is not None and self.scores.needs_every_row
 
     def append_tokens(self, chunk: Chunk, sampled: list[int], result: StepResult) -> Output | None:
         """Take in a chunk's result. Returns what the request should hear of it, if anything."""
@@ -74,8 +94,8 @@ class Sequence:
             self._append_accepted(chunk.new_tokens[1:], output)
         elif chunk.end == self.max_length:
             output.finish_reason = "length"
-        if self._scores is not None:
-            self._scores.collect(chunk, result, output, len(self.tokens))
+        if self.scores is not None:
+            self.scores.collect(chunk, result, output, len(self.tokens))
         if output.token_ids or output.finish_reason:
             return output
         return None
@@ -96,7 +116,7 @@ class Sequence:
         if token < 0:
             raise NonFiniteLogits
         self.tokens.append(token)
-        if token in self._stop_token_ids:
+        if token in self.stop_token_ids:
             return "stop"
         if len(self.tokens) >= self.max_length:
             return "length"

@@ -20,12 +20,19 @@ _ALIGNMENT = 16  # elements, for vector loads
 _NOWHERE = -1
 
 
-def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+def upload(values: Any, dtype: torch.dtype | None, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work that is queued on it."""
     host = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda":
         return host.pin_memory().to(device, non_blocking=True)
     return host.to(device)
+
+
+def upload_rows(values: np.ndarray, device: torch.device) -> list[Tensor]:
+    """Each row of an array as a tensor, in one copy."""
+    if device.type == "cpu":
+        return [torch.from_numpy(row) for row in values]
+    return list(upload(values, None, device))
 
 
 class _Buffer(NamedTuple):

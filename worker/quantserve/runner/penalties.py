@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.step import has_penalties
-from quantserve.runner.inputs import upload
+from quantserve.runner.inputs import upload, upload_rows
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
 from quantserve_kernels.ops import Ops
@@ -93,9 +93,9 @@ class Penalties:
 
     def _upload(self, entries: list[int]) -> PenalizedRows:
         device = self._ops.device
-        columns = np.array(entries, np.int32).reshape(-1, 3).T.copy()
-        logit_rows, indexes, tokens = upload(columns, torch.int32, device)
-        repetition, presence, frequency = upload(self._settings.take(columns[1], axis=1), torch.float32, device)
+        columns = np.array([entries[0::3], entries[1::3], entries[2::3]], np.int32)
+        logit_rows, indexes, tokens = upload_rows(columns, device)
+        repetition, presence, frequency = upload_rows(self._settings.take(columns[1], axis=1), device)
         return PenalizedRows(
             rows=logit_rows,
             request_indexes=indexes,

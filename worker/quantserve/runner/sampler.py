@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.step import StepResult
-from quantserve.runner.inputs import upload
+from quantserve.runner.inputs import upload, upload_rows
 from quantserve.runner.penalties import Penalties
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
@@ -97,9 +97,8 @@ class Sampler:
         if self._drawing.isdisjoint(owners):
             return None
         indexes = np.array(owners)
-        values = self._settings.take(indexes, axis=1)
         device = self._ops.device
-        temperature, top_p, min_p = upload(values, torch.float32, device)
+        temperature, top_p, min_p = upload_rows(self._settings.take(indexes, axis=1), device)
         return SamplingRows(
             temperature=temperature,
             top_k=upload(self._top_k[indexes], torch.int32, device),

@@ -1,4 +1,4 @@
-"""The worked example in docs/formats.md runs as it is written."""
+"""The worked example in docs/architecture.md runs as it is written."""
 
 import re
 from pathlib import Path
@@ -10,12 +10,12 @@ from quantserve.formats import describe_weight, detect
 from tests.support.checkpoints import save
 from tests.support.weights import load_whole
 
-PAGE = Path(__file__).parents[2] / "docs" / "formats.md"
+PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
 def test_the_example_format_decodes(tmp_path, monkeypatch):
     example = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], example)
+    exec(re.search(r"```python\n(# formats/.*?)```", PAGE.read_text(), re.DOTALL)[1], example)
     monkeypatch.setattr(detect, "FORMATS", (*detect.FORMATS, example["FORMAT"]))
     codes = torch.arange(-128, 128, dtype=torch.int8).view(8, 32)
     scales = torch.linspace(0.5, 4, 8)

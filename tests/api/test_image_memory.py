@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 from PIL import Image
-from quantserve.models.describe.images import ImageSpec
 
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Output
 from quantserve.errors import GenerationError
+from quantserve.models.vision.images import ImageSpec
 from quantserve.replica.backend.completion import Completion
 from quantserve.replica.backend.image_memory import ImageLease
 from quantserve.replica.backend.images import ImageReader
@@ -25,7 +25,17 @@ from quantserve_proto.inference_pb2_grpc import InferenceStub
 from tests.support.scripted import HELLO, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
-VISION = SimpleNamespace(images=ImageSpec(3, 14, 2, 2, 28 * 28, 28 * 28 * 64, (0.5,) * 3, (0.5,) * 3))
+VISION = SimpleNamespace(
+    images=ImageSpec(
+        token_id=3,
+        patch_size=14,
+        merge_size=2,
+        min_pixels=28 * 28,
+        max_pixels=28 * 28 * 64,
+        mean=(0.5,) * 3,
+        std=(0.5,) * 3,
+    )
+)
 PIXEL_BYTES = 84 * 56 * 3
 
 

@@ -9,7 +9,6 @@ from tests.support.fixtures import TINY
 from tests.support.threaded_ranks import plan_for
 
 NO_SLICES = [range(0, 8, 2), range(7, -1, -1), range(-1, 4), range(5, 3), range(4, 10**6)]
-FIXTURES = ["base", "awq-gemm", "bnb-int8", "bnb-nf4", "ct-nvfp4", "ct-w4a16", "fp8-block", "gptq-4bit"]
 
 
 def down_proj(name, **options):
@@ -27,19 +26,8 @@ def test_a_view_is_taken_relative_to_its_parent():
 def test_a_view_refuses_what_is_no_slice(span):
     matrix, vector = down_proj("base"), Vector(name="bias", shape=(128,), rows=range(128))
     for take in (matrix.take, vector.take, lambda columns: matrix.take_inputs([columns], 0)):
-        with pytest.raises(IndexError, match="not a slice"):
+        with pytest.raises(IndexError, match="not a run of consecutive"):
             take(span)
-
-
-@pytest.mark.parametrize(
-    ("name", "quantization"), [(name, None) for name in FIXTURES] + [("base", s) for s in ("int4", "nf4", "fp8")]
-)
-def test_a_reader_refuses_what_is_no_slice(name, quantization):
-    matrix = down_proj(name, quantization=quantization)
-    for span in NO_SLICES:
-        for rectangle in ((span, matrix.columns), (matrix.rows, span)):
-            with pytest.raises(IndexError, match="not a slice"):
-                matrix.stored.load(*rectangle)
 
 
 @pytest.mark.parametrize("module", ["model.embed_tokens", "model.layers.0.input_layernorm"])

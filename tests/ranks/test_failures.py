@@ -128,7 +128,7 @@ def test_the_liveness_probe_fails_only_while_a_step_is_stuck(monkeypatch):
         leader = SimpleNamespace(_replica=None)
 
         def answers(status):
-            eventually(lambda: lifecycle._Leader._live(leader)[0] == status)
+            eventually(lambda: lifecycle._LeaderPod._live(leader)[0] == status)
 
         answers(200)  # still loading
         leader._replica, freed = engine._replica, threading.Event()

@@ -144,6 +144,40 @@ def test_equal_prompts_are_read_one_after_another():
     assert simulation.rows() == [[32]] * 6
 
 
+@pytest.mark.parametrize("mode", ["plain", "ahead", "pipeline"])
+@pytest.mark.parametrize("urgent", [0, -1])
+def test_a_shared_document_is_read_once_whichever_question_is_shortest(mode, urgent):
+    simulation = Simulation(mode, cache={FULL: 200}, step_tokens=32, longest=3000)
+    clients = [simulation.send(noise(800, 0) + noise(30, 1), 1)]
+    simulation.turn()
+    clients += [simulation.send(noise(800, 0) + noise(length, length), 1, priority=urgent) for length in (20, 5, 40)]
+    unrelated = simulation.send(noise(1200, 9), 1)
+    while not all(client.finished for client in clients):
+        simulation.turn()
+    assert [client.cached_tokens for client in clients] == [0, 800, 800, 800]
+    assert not unrelated.finished and len(simulation.rows()) < 35
+
+
+def test_long_prompts_that_wait_their_turn_keep_no_place_from_a_short_one():
+    simulation = Simulation(cache={FULL: 400}, requests=2, step_tokens=32, longest=3000)
+    for seed in range(4):
+        simulation.send(noise(1000, seed), 1)
+    simulation.turn()
+    short = simulation.send([1, 2, 3], 1)
+    simulation.turn()
+    assert simulation.is_right(short)
+
+
+def test_a_longer_prompt_that_is_cached_passes_one_that_has_no_room():
+    simulation = Simulation(cache={FULL: 64}, longest=1024)
+    simulation.send(noise(700, 0), 200)
+    simulation.turn(12)
+    simulation.send(noise(500, 1), 1)
+    next_turn = simulation.send(noise(703, 0), 1)
+    simulation.turn()
+    assert simulation.is_right(next_turn)
+
+
 def test_a_prompt_that_cannot_be_admitted_holds_nobody_back_until_it_can():
     simulation = Simulation(cache={FULL: 64}, longest=1024)
     stream = simulation.send(noise(100, 0), 200)

@@ -55,10 +55,15 @@ def test_a_window_serves_a_context_longer_than_its_cache():
     assert fit((48 * MIB, {WINDOW: MIB})).max_model_len == 768
 
 
-def test_windows_take_a_quarter_as_many_tokens_and_fewer_if_the_context_needs_the_room():
-    rank = 9 * GIB, {FULL: MIB, WINDOW: 5 * MIB}
-    assert fit(rank).cache == {FULL: 4096, WINDOW: 1024}
-    assert fit(rank, max_model_len=131072).cache == {FULL: 8192, WINDOW: 204}
+def test_windows_take_as_many_bytes_as_full_attention_and_fewer_if_the_context_needs_the_room():
+    rank = 10 * GIB, {FULL: MIB, WINDOW: 4 * MIB}
+    assert fit(rank).cache == {FULL: 5120, WINDOW: 1280}
+    assert fit(rank, max_model_len=131072).cache == {FULL: 8192, WINDOW: 512}
+
+
+@pytest.mark.parametrize("groups", [{FULL: 3 * MIB, WINDOW: MIB}, {FULL: MIB, CacheKind(8192): 3 * MIB}])
+def test_windows_that_would_save_little_hold_as_many_short_requests_as_full_attention(groups):
+    assert set(fit((8 * GIB, groups)).cache.values()) == {2048}
 
 
 def test_a_cpu_takes_a_modest_share_unless_a_long_context_is_asked_for():

@@ -21,6 +21,11 @@ FIRST_PREFILL_SHARE = 0.25  # of a step's prompt tokens, kept for the first in o
 GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
 MOST_TIMES_OUTRANKED = 64  # by later arrivals of a higher priority; then the oldest such request goes first
 
+_GROWTH_TOKENS = 64
+# These two bound the work of a step when the queue is long.
+_MOST_CANDIDATES = 256
+_MOST_REFUSALS = 8
+
 _order = attrgetter("priority", "arrival")
 
 
@@ -68,9 +73,9 @@ class Scheduler:
 
         may_admit = self._make_way_for_first()
         rows, prefills = self._schedule_running(width)
-        candidates = {}
-        if may_admit and self._stats.preemptions == preemptions:
-            candidates = self._candidates()
+        candidates = []
+        if may_admit and self._free_indexes and self._stats.preemptions == preemptions:
+            candidates = self.waiting[:_MOST_CANDIDATES]
         if prefills or candidates:
             self._schedule_prefills(rows, prefills, candidates, width)
         return rows
@@ -106,57 +111,75 @@ class Scheduler:
                 return False
         return True
 
-    def _candidates(self) -> dict[Sequence, int]:
-        """The first waiting sequences that have room, each with how many running ones it must leave room to grow."""
-        candidates: dict[Sequence, int] = {}
-        growing = 0
-        too_long = math.inf
-        for sequence in self.waiting:
-            if len(candidates) == len(self._free_indexes):
-                break
-            if len(sequence.tokens) >= too_long:  # or a full cache would cost a lookup for each one in every step
-                continue
-            if self._has_room(sequence, growing):
-                candidates[sequence] = growing
-            else:
-                too_long = len(sequence.tokens)
-                growing = len(self.running)  # or the cache would fill with passers that are soon preempted
-        return candidates
-
     def _schedule_prefills(
-        self, rows: dict[Sequence, int], prefills: list[Sequence], candidates: dict[Sequence, int], width: int
+        self, rows: dict[Sequence, int], prefills: list[Sequence], candidates: list[Sequence], width: int
     ) -> None:
         """Shortest first, within a priority.
 
-        A candidate is admitted only when it gets rows, so that it hits all that was scheduled before it.
+        A waiting candidate is admitted only when it gets rows, so that it hits all that was scheduled before it.
         """
-        contenders = [*prefills, *candidates]
-        first = min(contenders, key=_order)
-        if first in candidates:
-            self._admit(first)
+        for sequence in candidates:
+            self.cache.update_expected_hit(sequence)
+        contenders = sorted([*prefills, *candidates], key=lambda each: (each.priority, _tokens_left(each)))
+        first = self._first_prefill(prefills, candidates)
         budget = self.capacity.step_tokens - len(rows)
-        first_share = min(_tokens_left(first), math.ceil(budget * FIRST_PREFILL_SHARE))
+        first_share = min(_tokens_left(first), math.ceil(budget * FIRST_PREFILL_SHARE)) if first else 0
         budget -= first_share
-        places = max(width - len(rows) - 1, 1)  # for the others
+        places = max(width - len(rows), 2)
 
-        for sequence in sorted(contenders, key=lambda each: (each.priority, _tokens_left(each), each.arrival)):
+        def add(sequence: Sequence) -> None:
+            nonlocal budget, places
             if sequence is first:
                 budget += first_share
-            elif budget and places and self._is_running_or_admitted(sequence, candidates):
-                places -= 1
-            else:
-                continue
             end = self.cache.reserve(sequence, min(len(sequence.tokens), sequence.scheduled + budget))
             self.cache.share_prefill(sequence, end)
             rows[sequence] = end - sequence.scheduled
             budget -= rows[sequence]
+            places -= 1
 
-    def _is_running_or_admitted(self, sequence: Sequence, candidates: dict[Sequence, int]) -> bool:
-        if sequence in candidates:
-            if not self._has_room(sequence, candidates[sequence]):  # another candidate has taken it
-                return False
-            self._admit(sequence)
-        return True
+        def has_turn() -> bool:
+            first_is_owed = first is not None and first not in rows
+            return budget > 0 and places > (1 if first_is_owed else 0)
+
+        refusals = 0
+        for sequence in contenders:
+            if sequence.index < 0 and has_turn():
+                # Rather than compute a shared prefix again, it gives its turn to the prefill that is computing it.
+                source = self._prefill_ahead_of(sequence, prefills, rows)
+                if source is not None and source not in rows:
+                    add(source)
+                    source = self._prefill_ahead_of(sequence, prefills, rows)
+                if source is not None or not has_turn() or not self._free_indexes or refusals == _MOST_REFUSALS:
+                    continue
+                if not self._has_room(sequence):
+                    refusals += 1
+                    continue
+                self._admit(sequence)
+                prefills.append(sequence)
+            if sequence.index >= 0 and sequence not in rows and (sequence is first or has_turn()):
+                add(sequence)
+
+    def _first_prefill(self, prefills: list[Sequence], candidates: list[Sequence]) -> Sequence | None:
+        """The one that is sure of its share of the step. If it was waiting, it is admitted."""
+        first = min(prefills, key=_order, default=None)
+        if not candidates or (first and _order(first) < _order(candidates[0])) or not self._has_room(candidates[0]):
+            return first
+        first = candidates[0]
+        if source := self._prefill_ahead_of(first, prefills, rows={}):
+            return source
+        self._admit(first)
+        prefills.append(first)
+        return first
+
+    def _prefill_ahead_of(
+        self, waiting: Sequence, prefills: list[Sequence], rows: dict[Sequence, int]
+    ) -> Sequence | None:
+        """A running prefill that has more of a waiting sequence's prompt to compute, after its `rows` in this step."""
+        for prefill in prefills:
+            position = max(prefill.scheduled + rows.get(prefill, 0), waiting.expected_hit)
+            if self.cache.would_share(waiting, prefill, position):
+                return prefill
+        return None
 
     def _make_way_for_first(self) -> bool:
         """Keep the first waiting sequence from starving. Returns whether others may be admitted.
@@ -181,9 +204,12 @@ class Scheduler:
             self._admit(first)  # at once, or a shorter prompt would take its room again
         return True
 
-    def _has_room(self, sequence: Sequence, growing: int = 0) -> bool:
-        # One that was preempted with a step in flight does not know all of its tokens yet.
-        return not sequence.steps_in_flight and self.cache.has_room(sequence, growing=growing)
+    def _has_room(self, sequence: Sequence) -> bool:
+        if sequence.steps_in_flight:  # it was preempted, and does not know all of its tokens yet
+            return False
+        # One that passes others leaves the running ones room to grow, or it would soon be preempted.
+        spare_tokens = 0 if sequence is self.waiting[0] else _GROWTH_TOKENS * len(self.running)
+        return self.cache.has_room(sequence, spare_tokens=spare_tokens)
 
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)

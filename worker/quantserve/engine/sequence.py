@@ -38,6 +38,7 @@ class Sequence:
     # The cache manager's.
     reserved: int = 0  # positions that have room in the cache
     committed_blocks: int = 0
+    expected_hit: int = 0  # while it waits: about how many of its tokens the prefix cache has
     digests: BlockDigests
 
     # The scheduler's.
@@ -48,7 +49,6 @@ class Sequence:
     arrival: int = 0  # these three are ticks of the scheduler's clock
     queued_at: int = 0
     admitted_at: int = 0
-    expected_hit: int = 0  # tokens that the prefix cache had when it was queued
     times_outranked: int = 0
     steps_holding_queue: int = 0
 

@@ -17,7 +17,7 @@ USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cach
 _CPU_CACHE_TOKENS = 32768
 _CPU_CACHE_BYTES = 4 * 2**30
 _CPU_CHECKPOINTS = 16
-_WINDOWS_A_REQUEST = 4  # a window's cache gets its share as if requests were this many windows long
+_LONG_REQUEST_TOKENS = 8192  # a window gets at least the share of the cache that such a request needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,12 +98,14 @@ def fit_capacity(
     requests = _fit_requests(wanted, ranks, context)
     states = _fit_states(wanted, ranks, requests)
 
+    shares = _window_shares(wanted, costs)
+    sizes = range(math.ceil(max(wanted.pages.values(), default=0) / min(shares.values(), default=1)) + 1)
+
     def largest(pages_for: Callable[[int], dict[CacheKind, int]]) -> Capacity:
         def overflows(size: int) -> bool:
             cache = pages_for(size) | states
             return any(rank.of(cache, requests) > budget for rank, budget in ranks)
 
-        sizes = range(_WINDOWS_A_REQUEST * max(wanted.pages.values(), default=0) + 1)
         size = bisect_right(sizes, False, key=overflows) - 1
         if size < 0:
             return replace(wanted, cache=dict.fromkeys(wanted.cache, 0), max_model_len=0)
@@ -111,7 +113,7 @@ def fit_capacity(
         longest = _longest_context(wanted, pages)
         return replace(wanted, cache=pages | states, max_requests=requests, max_model_len=longest)
 
-    balanced = largest(partial(_balanced_pages, wanted))
+    balanced = largest(partial(_balanced_pages, wanted, shares))
     if balanced.max_model_len >= context:
         return balanced
     lean = largest(partial(_lean_pages, wanted, context))
@@ -164,16 +166,30 @@ def _fit_states(wanted: Capacity, ranks: Sequence[tuple[CacheCosts, int]], reque
     return {RECURRENT: own_slots + max(checkpoints, 0)}
 
 
-def _balanced_pages(wanted: Capacity, blocks: int) -> dict[CacheKind, int]:
+def _window_shares(wanted: Capacity, costs: Sequence[CacheCosts]) -> dict[CacheKind, float]:
+    """For each window, the tokens that it gets for each of full attention's.
+
+    Short requests need as many of both, and long ones few of a window's. Equal bytes serve the two alike.
+    """
+    windows = [kind for kind in wanted.pages if kind.window]
+    window_bytes = sum(rank.of(dict.fromkeys(windows, 1)) for rank in costs)
+    full_bytes = sum(rank.of({FULL: 1}) for rank in costs)
+    long_request = blocks_for(min(wanted.max_model_len, _LONG_REQUEST_TOKENS))
+    shares = {}
+    for kind in windows:
+        needed = window_blocks(kind.window or 0, wanted.draft_tokens) / long_request
+        shares[kind] = min(1.0, max(full_bytes / window_bytes, needed))
+    return shares
+
+
+def _balanced_pages(wanted: Capacity, shares: Mapping[CacheKind, float], blocks: int) -> dict[CacheKind, int]:
     """Each paged group's size, when full attention has so many `blocks`."""
     pages = {}
     for kind, most in wanted.pages.items():
         size = blocks
         if kind.window:
-            span = window_blocks(kind.window, wanted.draft_tokens)
-            request = min(blocks_for(wanted.max_model_len), _WINDOWS_A_REQUEST * span)
-            one_prefill = span + blocks_for(wanted.step_tokens)
-            size = min(blocks, max(one_prefill, math.ceil(blocks * span / request)))
+            one_prefill = window_blocks(kind.window, wanted.draft_tokens) + blocks_for(wanted.step_tokens)
+            size = min(blocks, max(one_prefill, math.ceil(blocks * shares[kind])))
         pages[kind] = min(size, most)
     return pages
 

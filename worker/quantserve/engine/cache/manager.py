@@ -11,7 +11,7 @@ from quantserve.engine.cache.recurrent import RecurrentGroup
 from quantserve.engine.cache.window import WindowGroup
 from quantserve.engine.sequence import Sequence
 from quantserve.engine.step import Chunk, NewBlocks, StateSlots
-from quantserve.models.describe.caches import BLOCK_SIZE
+from quantserve.models.describe.caches import BLOCK_SIZE, blocks_for
 from quantserve.plan.capacity import Capacity
 
 
@@ -41,9 +41,9 @@ class CacheManager:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How much of a waiting sequence the prefix cache has, in every group."""
-        if not self.prefix_caching or sequence.must_read_prompt:
+        if not self._could_hit(sequence, 0):
             return 0
-        hit = (len(sequence.tokens) - 1) // BLOCK_SIZE  # the last token is always computed, for its logits
+        hit = (len(sequence.tokens) - 1) // BLOCK_SIZE
         while True:
             before = hit
             for group in self._groups:
@@ -51,12 +51,30 @@ class CacheManager:
             if hit == before or len(self._groups) == 1:
                 return hit * BLOCK_SIZE
 
-    def has_room(self, sequence: Sequence, *, growing: int = 0) -> bool:
-        """Whether it can be admitted, and leave so many other sequences their next block."""
-        if self._meets_claims(sequence, 0, growing):  # which spares the lookup: a hit never needs more
+    def update_expected_hit(self, sequence: Sequence) -> None:
+        """Add to a waiting sequence's estimate what has been cached since. That costs far less than a lookup."""
+        if not self._paged:
+            return
+        while self._could_hit(sequence, sequence.expected_hit):
+            if self._paged[0].pool.find(sequence.digests[sequence.expected_hit // BLOCK_SIZE]) is None:
+                break
+            sequence.expected_hit += BLOCK_SIZE
+
+    def would_share(self, waiting: Sequence, running: Sequence, position: int) -> bool:
+        """Whether a waiting sequence could hit what a running one computes at `position`."""
+        block = position // BLOCK_SIZE
+        if not self._could_hit(waiting, position) or (block + 1) * BLOCK_SIZE > len(running.tokens):
+            return False
+        return waiting.digests[block] == running.digests[block]
+
+    def has_room(self, sequence: Sequence, *, spare_tokens: int = 0) -> bool:
+        """Whether it can be admitted, and leave room for so many tokens."""
+        spare = blocks_for(spare_tokens)
+        if self._meets_claims(sequence, 0, spare):  # which spares the lookup: a hit never needs more
             return True
-        hit = self.cached_tokens(sequence) // BLOCK_SIZE
-        return hit > 0 and self._meets_claims(sequence, hit, growing)
+        sequence.expected_hit = self.cached_tokens(sequence)
+        hit = sequence.expected_hit // BLOCK_SIZE
+        return hit > 0 and self._meets_claims(sequence, hit, spare)
 
     def has_room_beside(self, sequence: Sequence, others: Iterable[Sequence]) -> bool:
         """Whether it could surely be admitted if only these ran."""
@@ -130,9 +148,14 @@ class CacheManager:
             if held != group.pool.holders or len(held) + group.pool.available != group.pool.total:
                 raise AssertionError("the KV cache's blocks do not add up")
 
-    def _meets_claims(self, sequence: Sequence, hit: int, growing: int) -> bool:
+    def _could_hit(self, sequence: Sequence, position: int) -> bool:
+        """Whether the block at `position` would be of use to it. Its last token is always computed, for the logits."""
+        ends_before_last = (position // BLOCK_SIZE + 1) * BLOCK_SIZE < len(sequence.tokens)
+        return ends_before_last and self.prefix_caching and not sequence.must_read_prompt
+
+    def _meets_claims(self, sequence: Sequence, hit: int, spare_blocks: int) -> bool:
         for group in self._groups:
-            spare = 0 if group is self._recurrent else growing
+            spare = 0 if group is self._recurrent else spare_blocks
             if group.pool.left_after(group.claim(sequence, hit)) < spare:
                 return False
         return True

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import io
 import json
+import re
 import socket
 import weakref
 from types import SimpleNamespace
@@ -17,11 +18,14 @@ from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Output
 from quantserve.errors import GenerationError
 from quantserve.models.vision.images import ImageSpec
+from quantserve.replica.backend import local
 from quantserve.replica.backend.completion import Completion
 from quantserve.replica.backend.image_memory import ImageLease
 from quantserve.replica.backend.images import ImageReader
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
+from quantserve_proto.relay_pb2 import RelayRequest
+from quantserve_proto.relay_pb2_grpc import RelayStub
 from tests.support.scripted import HELLO, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
@@ -140,6 +144,21 @@ def test_requests_wait_for_room_for_their_pixels_in_turn(watched):
             assert watched.decoded == decoded
             watched.end_oldest(finish_reason="length")
         watched.wait_until_empty()
+
+
+def test_a_resumed_answer_that_waits_for_room_is_kept_alive_and_counted(watched, monkeypatch):
+    monkeypatch.setattr(local, "HEARTBEAT_SECONDS", 0.01)
+    relay = RelayStub(watched.running.channel)
+    request = RelayRequest(request={"messages": [{"role": "user", "parts": [{"image_url": data_url(PHOTO)}] * 2}]})
+    begun = relay.Generate(request)
+    request.resume_state = next(begun).start.resume_state
+    resumed = relay.Generate(request)
+    assert next(resumed).WhichOneof("kind") is None
+    assert re.search(r"^vllm:num_requests_waiting\S* 1.0$", watched.running.http.get("/metrics").text, re.MULTILINE)
+    begun.cancel()
+    assert next(filter(lambda event: event.WhichOneof("kind"), resumed)).HasField("start")
+    resumed.cancel()
+    watched.wait_until_empty()
 
 
 def test_files_past_their_limit_get_a_429_until_others_leave(watched):

@@ -157,6 +157,20 @@ async def test_an_answer_passes_over_replicas_that_refuse_it_or_may_cut_it_short
 
 
 @in_loop
+async def test_an_answer_waits_for_a_full_replica_rather_than_take_a_shorter_context():
+    first = Counting(dies_after=2, pauses_after=2)
+    full, shorter = Counting(refusal=ApiError(429, "Full.", retry_after=1)), Counting(max_model_len=48)
+    async with replicas(first, full, shorter) as (one, *others), gateway_for(chat_model(one)) as front:
+        answer = await begin(front, first)
+        await front.list(*others)
+        first.go_on.set()
+        await until(lambda: full.requests)
+        full.refusal = None
+        assert await answer == [WHOLE]
+    assert not shorter.requests
+
+
+@in_loop
 async def test_an_answer_that_every_replica_refuses_ends_with_the_refusal():
     first = Counting(dies_after=2, pauses_after=2)
     strict = Counting(refusal=InvalidRequest("Too many images."))

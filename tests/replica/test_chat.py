@@ -16,6 +16,7 @@ from quantserve import Engine, QuantServeError
 from quantserve.replica.backend import mailbox
 from quantserve.replica.backend.images import ImageReader
 from tests.support.answers import NO_THINKING
+from tests.support.checkpoints import editing_json
 from tests.support.fixtures import EXACT
 from tests.support.serve_process import serve_process
 from tests.support.tiny_models import noise_image, save_tiny_model
@@ -177,3 +178,19 @@ def test_a_bad_generation_config_stops_only_a_chat_that_would_use_it(folder, tmp
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     with Engine(tmp_path, **SETTINGS, generation_config="vllm", chat_template=template) as engine:
         assert engine.chat(HELLO[:1], seed=1, max_tokens=4) == [continued]
+
+
+def test_a_mark_in_the_models_stop_strings_ends_an_answer_under_a_grammar(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with editing_json(tmp_path, "generation_config.json") as settings:
+        settings["stop_strings"] = ["<|im_start|>"]
+    mark = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|im_start|>")
+    number = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+    with Engine(tmp_path, **SETTINGS) as engine:
+        (out,) = engine.chat(HELLO, seed=1, response_format=number, logit_bias={mark: 100}, **NO_THINKING)
+    assert (out.token_ids[-1], out.finish_reason) == (mark, "stop")
+
+
+def test_half_a_surrogate_pair_is_refused(engine):
+    with pytest.raises(QuantServeError, match="surrogate"):
+        engine.generate("a\ud800")

@@ -14,7 +14,7 @@ from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
 from quantserve.engine.messages import EngineStats, Logprobs, Output
 from quantserve.replica.backend.local import LocalBackend
-from quantserve.text.generation import load_generation_defaults, turn_end_ids
+from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.template import load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
@@ -67,8 +67,7 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat_template=
     tokenizer = load_tokenizer(folder)
     template = load_chat_template(folder, tokenizer, chat_template)
     generation = load_generation_defaults(folder, tokenizer)
-    end_ids = generation.stop_token_ids | turn_end_ids(template, tokenizer)
-    grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size, end_ids)
+    grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size)
     return SimpleNamespace(
         engine=ScriptedEngine(tokenizer, grammars),
         grammars=grammars,

@@ -37,10 +37,12 @@ class Placement:
 
     async def next(self) -> Replica | None:
         """The replica to try; or None after a wait, which is short enough for the caller to send heartbeats."""
-        able = [replica for replica in self._pool.answering() if self._fits(replica) and replica not in self._full]
-        # A shorter context may end the answer early.
-        preferred = [replica for replica in able if replica.info.max_model_len >= self._max_model_len]
-        candidates = {replica.endpoint.id: replica for replica in preferred or able}
+        able = [replica for replica in self._pool.answering() if self._fits(replica)]
+        # A shorter context may end the answer early, so one that is long enough is worth waiting for if it is full.
+        long_enough = [replica for replica in able if replica.info.max_model_len >= self._max_model_len]
+        if long_enough and time.monotonic() < self._deadline:
+            able = long_enough
+        candidates = {replica.endpoint.id: replica for replica in able if replica not in self._full}
         if candidates:
             return candidates[choose({id: len(replica.calls) for id, replica in candidates.items()}, self._affinity)]
         self._check_worth_waiting()

@@ -133,6 +133,12 @@ class Engine:
             return _integers(prompt, "prompt", "A prompt must be text, or a flat list of token ids.")
         if self._replica.tokenizer is None:
             raise InvalidRequest("This model has no tokenizer files. Pass token ids, or tokenizer=.", "prompt")
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(
+                "The prompt holds half of a surrogate pair, which is not text. Remove it.", "prompt"
+            ) from None
         return self._replica.tokenizer.encode(prompt)
 
     def _stop_strings(self, stop: Any) -> list[str]:

@@ -69,8 +69,7 @@ class Replica:
         self.all_reduce_gbps: float | None = None
         self.report: Report | None = None
 
-        end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
-        self.grammars = GrammarCache(self.tokenizer, plan.vocab_size, end_ids)
+        self.grammars = GrammarCache(self.tokenizer, plan.vocab_size)
 
         ranks = start_ranks(plan, members)
         self.close = ranks.close
@@ -82,6 +81,7 @@ class Replica:
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
             verification = None
             if options.verify or wants_report:
+                end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
             self.engine = assemble(plan, ranks, self.grammars)
             self.close = self.engine.close

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Set
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -20,16 +19,16 @@ _GRAMMARS_KEPT = 16
 @dataclass(frozen=True, kw_only=True)
 class Grammar:
     lark: str = field(repr=False)
+    end_ids: frozenset[int]  # the tokens that may end a whole answer
     param: str  # the request's field that an error names
     cache_salt: bytes = b""  # or the time saved by a hit would tell one key what another sent
 
 
 class GrammarCache:
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, end_ids: Set[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._end_ids = end_ids
-        self._compiler: GrammarCompiler | None = None
+        self._compilers: dict[frozenset[int], GrammarCompiler] = {}  # a replica has one set of end ids
         self._lock = threading.Lock()
         self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
@@ -46,6 +45,6 @@ class GrammarCache:
             message = f"This model has no tokenizer, which {grammar.param} needs. Serve it with --tokenizer."
             raise InvalidRequest(message, grammar.param, "no_tokenizer")
         with self._lock:
-            if self._compiler is None:
-                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size, self._end_ids)
-        return self._compiler.compile(grammar.lark, grammar.param)
+            if grammar.end_ids not in self._compilers:
+                self._compilers[grammar.end_ids] = GrammarCompiler(self._tokenizer, self._vocab_size, grammar.end_ids)
+        return self._compilers[grammar.end_ids].compile(grammar.lark, grammar.param)

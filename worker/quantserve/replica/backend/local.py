@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
-from quantserve.api.backend import Caller, Events
+from quantserve.api.backend import HEARTBEAT_SECONDS, Caller, Events
 from quantserve.api.errors import ApiError, model_not_found
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
@@ -51,7 +51,6 @@ class LocalBackend:
         self._maker = CompletionMaker(replica, options, replica.generation)
         self._image_memory = ImageMemory(options)
         self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
-        self._preparing = 0  # choices that are admitted, and that the engine has not seen yet
         self._feeds: set[EventFeed] = set()
         if replica.tokenizer is None:
             log.warning("The model has no tokenizer, so it takes only token ids. --tokenizer names one.")
@@ -111,7 +110,12 @@ class LocalBackend:
             with self._place_in_queue(request.n or 1):
                 files = await self._maker.images.load(request.messages, lease.count_file_bytes)
                 completion, choices = await asyncio.to_thread(self._prepare, request, files, state, progress, salt)
-                images = await self._decode(completion, files, lease)
+                if files:
+                    async with aclosing(_wait_for_room(lease, completion.pixel_bytes)) as heartbeats:
+                        async for heartbeat in heartbeats:
+                            if state is not None:  # a new answer may yet be a 400, so it must not begin
+                                yield heartbeat
+                images = await self._decode(completion, files)
             feed = EventFeed(
                 choices=choices,
                 prompt_tokens=len(completion.prompt_ids),
@@ -157,10 +161,7 @@ class LocalBackend:
             choices.append(choice)
         return completion, choices
 
-    async def _decode(self, completion: Completion, files: list[bytes], lease: ImageLease) -> list[Image]:
-        if not files:
-            return []
-        await lease.reserve_pixels(completion.pixel_bytes)
+    async def _decode(self, completion: Completion, files: list[bytes]) -> list[Image]:
         return [
             await self._image_memory.run_decoder(self._maker.images.decode, file, span, completion.cache_salt)
             for file, span in zip(files, completion.image_spans, strict=True)
@@ -168,15 +169,15 @@ class LocalBackend:
 
     @contextmanager
     def _place_in_queue(self, choices: int) -> Iterator[None]:
-        admitted = self._preparing + sum(feed.unfinished for feed in self._feeds)
+        admitted = self._metrics.preparing + sum(feed.unfinished for feed in self._feeds)
         if admitted - self._engine.stats.running >= self._max_queued:
             message = f"{self._max_queued} requests are already waiting (--max-queued-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full", retry_after=1)
-        self._preparing += choices
+        self._metrics.preparing += choices
         try:
             yield
         finally:
-            self._preparing -= choices
+            self._metrics.preparing -= choices
 
     def _check_name(self, name: str) -> None:
         if name and name not in self._names:
@@ -194,3 +195,16 @@ class LocalBackend:
             if state.defaults.HasField(name):  # type: ignore[arg-type]
                 parameter.checked(name, getattr(state.defaults, name))
         return state
+
+
+async def _wait_for_room(lease: ImageLease, pixel_bytes: int) -> Events:
+    """Heartbeats, until the pixels are reserved."""
+    reserving = asyncio.create_task(lease.reserve_pixels(pixel_bytes))
+    try:
+        while True:
+            await asyncio.wait([reserving], timeout=HEARTBEAT_SECONDS)
+            if reserving.done():
+                return
+            yield pb.GenerateEvent()
+    finally:
+        reserving.cancel()

@@ -19,7 +19,6 @@ _TOKENS = tuple(4**power for power in range(10))
 # By the attribute of EngineStats.
 _GAUGES = {
     "running": ("vllm:num_requests_running", "Requests in the running batch."),
-    "waiting": ("vllm:num_requests_waiting", "Requests that wait for their turn."),
     "used_blocks": ("quantserve_kv_blocks_used", "KV cache blocks that requests hold."),
 }
 _COUNTERS = {
@@ -30,7 +29,7 @@ _COUNTERS = {
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens that were checked."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were accepted."),
     "steps": ("quantserve_engine_steps", "Steps that the engine has run."),
-    "step_seconds": ("quantserve_engine_step_seconds", "Time from scheduling steps to delivering their outputs."),
+    "step_seconds": ("quantserve_engine_step_seconds", "Time from scheduling steps to taking in their results."),
     "kernel_seconds": ("quantserve_engine_kernel_seconds", "Time in the forward pass and in sampling."),
     "nonfinite_logits": ("quantserve_nonfinite_logits", "Requests that failed on a logit that was not finite."),
     "kernel_fallbacks": ("quantserve_kernel_fallbacks", "Weights that the fast kernels left to the reference."),
@@ -39,6 +38,7 @@ _COUNTERS = {
 
 class ReplicaMetrics:
     def __init__(self, registry: CollectorRegistry, engine: TokenEngine, model_name: str) -> None:
+        self.preparing = 0  # choices that are admitted, and that the engine has not seen yet
         self._engine = engine
         self._labels = {"model_name": model_name, "engine": "0"}
         registry.register(self)
@@ -71,6 +71,10 @@ class ReplicaMetrics:
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for attribute, (name, help) in table.items():
                 yield self._sample(family, name, help, getattr(stats, attribute))
+        waiting = stats.waiting + self.preparing
+        yield self._sample(
+            GaugeMetricFamily, "vllm:num_requests_waiting", "Requests that wait for their turn.", waiting
+        )
         usage = stats.used_blocks / max(stats.total_blocks, 1)
         yield self._sample(GaugeMetricFamily, "vllm:kv_cache_usage_perc", "The KV cache in use, from 0 to 1.", usage)
         geometry = {"block_size": str(stats.block_size), "num_gpu_blocks": str(stats.total_blocks)}

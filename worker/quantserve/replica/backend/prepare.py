@@ -168,7 +168,7 @@ class CompletionMaker:
         if schema is not None and not must_call:
             param = "response_format"
             tool_format = BesideJson(tool_format, tools)
-        grammar = Grammar(lark=lark, param=param, cache_salt=completion.cache_salt)
+        grammar = Grammar(lark=lark, end_ids=self._chat_end_ids, param=param, cache_salt=completion.cache_salt)
         self._grammars.start(grammar)  # so that a bad one is refused before the answer begins
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         stop_token_ids = completion.sampling.stop_token_ids | self._chat_end_ids

@@ -57,28 +57,28 @@ def test_in_chunks(model):
 
 
 @pytest.fixture
-def eight_blocks(monkeypatch):
+def nine_blocks(monkeypatch):
     fit = assemble.fit_capacity
 
     def shrunk(*arguments):
         capacity = fit(*arguments)
-        return replace(capacity, cache=capacity.cache | dict.fromkeys(capacity.pages, 8))
+        return replace(capacity, cache=capacity.cache | dict.fromkeys(capacity.pages, 9))
 
     monkeypatch.setattr(assemble, "fit_capacity", shrunk)
 
 
-def test_after_preemption(model, eight_blocks):
+def test_after_preemption(model, nine_blocks):
     stats = run(model, max_model_len=128)
     assert stats.preemptions > 0
 
 
-def test_after_preemption_with_drafts_accepted(model, eight_blocks):
+def test_after_preemption_with_drafts_accepted(model, nine_blocks):
     """The recomputation takes several chunks, which must hand on the state whichever slot was current before."""
     stats = run(model, max_model_len=128, max_num_batched_tokens=16, speculative_config={"model": model[0]})
     assert stats.preemptions > 0 < stats.accepted_tokens
 
 
-def test_when_the_host_runs_a_step_ahead(model, eight_blocks, monkeypatch):
+def test_when_the_host_runs_a_step_ahead(model, nine_blocks, monkeypatch):
     monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
     assert run(model, max_model_len=128, max_num_batched_tokens=32).preemptions > 0
 

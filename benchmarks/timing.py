@@ -1,5 +1,6 @@
 """Time requests on an engine in this process, with no server in between."""
 
+import gc
 import random
 import statistics
 import threading
@@ -13,7 +14,9 @@ from quantserve.sampling import Sampling
 
 
 def start(model: str, **options: object) -> Replica:
-    return Replica(make_options(model, device="cpu", verify=False, **options))
+    replica = Replica(make_options(model, device="cpu", verify=False, **options))
+    gc.freeze()  # as `serve` does, or a full collection of the imports would land in some timed step
+    return replica
 
 
 def random_prompt(length: int) -> list[int]:

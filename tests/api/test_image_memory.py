@@ -8,7 +8,6 @@ import json
 import re
 import socket
 import weakref
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -17,7 +16,6 @@ from PIL import Image
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Output
 from quantserve.errors import GenerationError
-from quantserve.models.vision.images import ImageSpec
 from quantserve.replica.backend import local
 from quantserve.replica.backend.completion import Completion
 from quantserve.replica.backend.image_memory import ImageLease
@@ -26,20 +24,9 @@ from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
 from quantserve_proto.relay_pb2 import RelayRequest
 from quantserve_proto.relay_pb2_grpc import RelayStub
-from tests.support.scripted import HELLO, eventually, scripted_server
+from tests.support.scripted import HELLO, VISION, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
-VISION = SimpleNamespace(
-    images=ImageSpec(
-        token_id=3,
-        patch_size=14,
-        merge_size=2,
-        min_pixels=28 * 28,
-        max_pixels=28 * 28 * 64,
-        mean=(0.5,) * 3,
-        std=(0.5,) * 3,
-    )
-)
 PIXEL_BYTES = 84 * 56 * 3
 
 

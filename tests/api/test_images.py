@@ -3,29 +3,15 @@ import http.server
 import io
 import random
 import threading
-from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from quantserve.api.options import ChatOptions
-from quantserve.models.vision.images import ImageSpec
 from quantserve_proto.relay_pb2 import RelayRequest
 from quantserve_proto.relay_pb2_grpc import RelayStub
-from tests.support.scripted import scripted_server
+from tests.support.scripted import PLACEHOLDER, VISION, scripted_server
 
-PLACEHOLDER = 3
-VISION = SimpleNamespace(
-    images=ImageSpec(
-        token_id=PLACEHOLDER,
-        patch_size=14,
-        merge_size=2,
-        min_pixels=28 * 28,
-        max_pixels=28 * 28 * 64,
-        mean=(0.5,) * 3,
-        std=(0.5,) * 3,
-    )
-)
 LIMITS = {"max_images": 2, "max_image_bytes": 5000, "max_image_pixels": 100_000}
 
 

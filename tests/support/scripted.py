@@ -13,6 +13,7 @@ from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
 from quantserve.engine.messages import EngineStats, Logprobs, Output
+from quantserve.models.vision.images import ImageSpec
 from quantserve.replica.backend.local import LocalBackend
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar_cache import GrammarCache
@@ -21,6 +22,18 @@ from quantserve.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import END
 
 HELLO = [{"role": "user", "content": "Hello"}]
+PLACEHOLDER = 3
+VISION = SimpleNamespace(
+    images=ImageSpec(
+        token_id=PLACEHOLDER,
+        patch_size=14,
+        merge_size=2,
+        min_pixels=28 * 28,
+        max_pixels=28 * 28 * 64,
+        mean=(0.5,) * 3,
+        std=(0.5,) * 3,
+    )
+)
 
 
 class ScriptedEngine:

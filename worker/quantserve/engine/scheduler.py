@@ -14,10 +14,10 @@ from operator import attrgetter
 
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.messages import EngineStats
+from quantserve.engine.prefill_budget import PrefillBudget
 from quantserve.engine.sequence import Sequence
 from quantserve.plan.capacity import Capacity
 
-FIRST_PREFILL_SHARE = 0.25  # of a step's prompt tokens, kept for the first in order while shorter prompts pass it
 GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
 MOST_TIMES_OUTRANKED = 64  # by later arrivals of a higher priority; then the oldest such request goes first
 
@@ -121,43 +121,36 @@ class Scheduler:
         for sequence in candidates:
             self.cache.update_expected_hit(sequence)
         contenders = sorted([*prefills, *candidates], key=lambda each: (each.priority, _tokens_left(each)))
-        first = self._first_prefill(prefills, candidates)
-        budget = self.capacity.step_tokens - len(rows)
-        first_share = min(_tokens_left(first), math.ceil(budget * FIRST_PREFILL_SHARE)) if first else 0
-        budget -= first_share
-        places = max(width - len(rows), 2)
-
-        def add(sequence: Sequence) -> None:
-            nonlocal budget, places
-            if sequence is first:
-                budget += first_share
-            end = self.cache.reserve(sequence, min(len(sequence.tokens), sequence.scheduled + budget))
-            self.cache.share_prefill(sequence, end)
-            rows[sequence] = end - sequence.scheduled
-            budget -= rows[sequence]
-            places -= 1
-
-        def has_turn() -> bool:
-            first_is_owed = first is not None and first not in rows
-            return budget > 0 and places > (1 if first_is_owed else 0)
-
+        budget = PrefillBudget(
+            rows,
+            self.cache,
+            first=self._first_prefill(prefills, candidates),
+            tokens=self.capacity.step_tokens - len(rows),
+            places=max(width - len(rows), 2),  # the first, and one that passes it
+        )
         refusals = 0
         for sequence in contenders:
-            if sequence.index < 0 and has_turn():
-                # Rather than compute a shared prefix again, it gives its turn to the prefill that is computing it.
-                source = self._prefill_ahead_of(sequence, prefills, rows)
-                if source is not None and source not in rows:
-                    add(source)
-                    source = self._prefill_ahead_of(sequence, prefills, rows)
-                if source is not None or not has_turn() or not self._free_indexes or refusals == _MOST_REFUSALS:
-                    continue
-                if not self._has_room(sequence):
-                    refusals += 1
-                    continue
+            if sequence.index >= 0:
+                budget.offer(sequence)
+                continue
+            if not budget.has_spare or self._waits_for_prefix(sequence, prefills, budget):
+                continue
+            if not budget.has_spare or not self._free_indexes or refusals == _MOST_REFUSALS:
+                continue
+            if self._has_room(sequence):
                 self._admit(sequence)
                 prefills.append(sequence)
-            if sequence.index >= 0 and sequence not in rows and (sequence is first or has_turn()):
-                add(sequence)
+                budget.offer(sequence)
+            else:
+                refusals += 1
+
+    def _waits_for_prefix(self, waiting: Sequence, prefills: list[Sequence], budget: PrefillBudget) -> bool:
+        """Give a waiting sequence's turn to a prefill that is computing its prefix. True if some of that is left."""
+        source = self._prefill_ahead_of(waiting, prefills, budget.rows)
+        if source is None:
+            return False
+        budget.offer(source)
+        return self._prefill_ahead_of(waiting, prefills, budget.rows) is not None
 
     def _first_prefill(self, prefills: list[Sequence], candidates: list[Sequence]) -> Sequence | None:
         """The one that is sure of its share of the step. If it was waiting, it is admitted."""

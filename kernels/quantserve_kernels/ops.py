@@ -8,7 +8,7 @@ Indices are int32.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from quantserve_kernels.activations import Activation
+from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.penalties import PenalizedRows, penalize
+from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
 
@@ -84,8 +86,46 @@ class Ops(ABC):
         return self.pack(weight)
 
     @abstractmethod
+    def pack_exact(self, weight: Tensor) -> Packed:
+        """As `pack`, for a router: `linear` then rounds neither the matrix nor its inputs, and sums in float32."""
+
+    @abstractmethod
+    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> Packed:
+        """Lay matrices of one shape out for `grouped_linear`, or raise `Declined`.
+
+        The members come in order of index and output, and are decoded as they are asked for: keep few at a time.
+        """
+
+    @abstractmethod
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x [T, K] @ weight.T + bias`. `out` may be a column slice, and may be float32."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+        """Choose from float32 logits [T, experts]. A row whose `live` [T] is zero chooses none.
+
+        A row of NaN still chooses experts that exist, with weights of NaN.
+        """
+
+    @abstractmethod
+    def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
+        """Sort the pairs of `chosen` [T, k], leaving out those of -1. Add their counts to int64 `totals` [matrices]."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, group: Any, grouping: Grouping) -> Tensor:
+        """[T * k, N]: each pair's input times the matrix that it chose. x has a row for each token, or for each pair.
+
+        The row of a pair whose matrix is not in the group may hold anything, and its input is not read.
+        """
+
+    @abstractmethod
+    def combine(
+        self, x: Tensor, choices: Choices, held: range, shared: Tensor | None = None, shared_gate: Tensor | None = None
+    ) -> Tensor:
+        """[T, H]: the weighted sum of each token's rows of x [T * k, H] whose experts are `held`, in order of choice.
+
+        It adds `shared` [T, H] too, times the sigmoid of float32 `shared_gate` [T, 1].
+        """
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:

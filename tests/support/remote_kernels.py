@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from quantserve_kernels.cpu.processor import encode_struct
+
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "kernels/quantserve_kernels/cpu/csrc"
 HARNESS = ROOT / "tests/cpu"
@@ -64,13 +66,27 @@ class RemoteProcessor:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         (self.tile_width,) = struct.unpack("i", self._receive())
 
+    def structs(self, fields):
+        array = torch.zeros(sum(map(len, fields)), dtype=torch.int64)
+        array.fields = [field for one in fields for field in one]
+        return array
+
     def call(self, call):
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in call.tensors()}
+        # An array of structs holds addresses, so it is written once they are known.
+        arrays = [tensor for tensor in call.tensors() if hasattr(tensor, "fields")]
+        tensors = call.tensors() + [field for array in arrays for field in array.fields if torch.is_tensor(field)]
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
         buffers = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages.values()]
-        for message in (struct.pack("q", len(buffers)), *(buffer.tobytes() for buffer in buffers)):
-            self._send(message)
+        self._send(struct.pack(f"{len(buffers)}q", *map(len, buffers)))
         remote = dict(zip(storages, memoryview(self._receive()).cast("q"), strict=True))
-        self._send(call.encode(lambda t: remote[t.untyped_storage().data_ptr()] + t.storage_offset() * t.itemsize))
+
+        def address(tensor):
+            return remote[tensor.untyped_storage().data_ptr()] + tensor.storage_offset() * tensor.itemsize
+
+        for array in arrays:
+            memoryview(array.numpy()).cast("B")[:] = encode_struct(array.fields, address)
+        self.process.stdin.writelines(buffers)
+        self._send(call.encode(address))
         fault = self._receive()
         for buffer in buffers:
             memoryview(buffer)[:] = self._receive()

@@ -101,6 +101,9 @@ class EngineOptions:
     kernels: str = option("auto", "Which kernels to use.", choices=("auto", "reference", "triton"))
     tensor_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1, short="-tp")
     pipeline_parallel_size: int = option(1, "Stages that the layers are cut into.", minimum=1, short="-pp")
+    enable_expert_parallel: bool | None = option(
+        None, "Give each tensor rank whole experts, not a slice of each. Default: whichever is more even.", short="-ep"
+    )
     distributed_executor_backend: str = option(
         "auto", "What starts several ranks: Ray, or plain processes (mp).", choices=("auto", "ray", "mp")
     )

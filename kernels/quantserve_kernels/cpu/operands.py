@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantserve_kernels.cpu.processor import TYPES, Argument
+from quantserve_kernels.grouped import Choices, Grouping
 from quantserve_kernels.ops import Batch, KVCache
 
 Fields = tuple[Argument, ...]
@@ -36,6 +37,16 @@ def rows(x: Tensor, shape: tuple[int, ...]) -> Fields:
 
 def heads(x: Tensor, shape: tuple[int, ...]) -> Fields:
     return checked(x, shape), x.stride(0), x.stride(-2)
+
+
+def choices(chosen: Choices) -> Fields:
+    shape = chosen.experts.shape
+    return whole(chosen.experts, shape, torch.int32), whole(chosen.weights, shape), *shape
+
+
+def grouping(groups: Grouping) -> Fields:
+    count, matrices = groups.pairs.shape[0], groups.starts.shape[0] - 1
+    return indices(groups.pairs, count), indices(groups.starts, matrices + 1), count, matrices
 
 
 def cache(pages: KVCache) -> Fields:

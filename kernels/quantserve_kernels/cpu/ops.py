@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from torch import Tensor
 from quantserve_kernels.activations import Activation
 from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
-from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedWeight, Packer
+from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
+from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.ops import Batch, KVCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
+from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows
 from quantserve_kernels.weight import QuantWeight, Weight
 
@@ -54,12 +56,67 @@ class NativeOps(Ops):
             return self._packer.rounded(weight)
         return self.pack(weight)
 
+    def pack_exact(self, weight: Tensor) -> PackedWeight:
+        return self._packer.dense(weight)
+
+    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> PackedGroup:
+        return self._packer.group([member.holding(self.pack(member.weight)) for member in members], shape)
+
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         tokens, (outputs, inputs) = x.shape[0], weight.shape
         out = self.empty(tokens, outputs) if out is None else out
         matrices = (*operands.rows(x, (tokens, inputs)), *operands.rows(out, (tokens, outputs)))
         bias = None if bias is None else operands.checked(bias, (outputs,))
         self._call(weight.kernel, *weight.fields, *matrices, bias, tokens)
+        return out
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+        tokens, experts = logits.shape
+        choices = Choices(self.empty(tokens, routing.top_k, torch.int32), self.empty(tokens, routing.top_k))
+        self._call(
+            "route",
+            *operands.rows(logits, logits.shape),
+            None if bias is None else operands.checked(bias, (experts,)),
+            None if live is None else operands.indices(live, tokens),
+            *operands.choices(choices),
+            *(experts, int(routing.scoring), int(routing.normalize), routing.groups, routing.top_groups),
+            float(routing.scale),
+        )
+        return choices
+
+    def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
+        tokens, top_k = chosen.shape
+        pairs = self.empty(1, tokens * top_k, torch.int32)[0]
+        grouping = Grouping(pairs, self.empty(1, matrices + 1, torch.int32)[0], top_k)
+        totals = None if totals is None else operands.checked(totals, (matrices,), torch.int64)
+        chosen = operands.whole(chosen, chosen.shape, torch.int32)
+        self._call("group_choices", *operands.grouping(grouping), chosen, totals)
+        return grouping
+
+    def grouped_linear(self, x: Tensor, group: PackedGroup, grouping: Grouping) -> Tensor:
+        pairs, (outputs, inputs) = grouping.pairs.shape[0], group.shape
+        pairs_an_input = 1 if x.shape[0] == pairs else grouping.top_k
+        out = self.empty(pairs, outputs)
+        matrices = (*operands.rows(x, (pairs // pairs_an_input, inputs)), out, outputs)
+        self._call(
+            "grouped_linear", group.members, group.count, *operands.grouping(grouping), *matrices, pairs_an_input
+        )
+        return out
+
+    def combine(
+        self, x: Tensor, choices: Choices, held: range, shared: Tensor | None = None, shared_gate: Tensor | None = None
+    ) -> Tensor:
+        (tokens, top_k), width = choices.experts.shape, x.shape[1]
+        out = self.empty(tokens, width)
+        self._call(
+            "combine",
+            *operands.rows(x, (tokens * top_k, width)),
+            *(_ABSENT if shared is None else operands.rows(shared, (tokens, width))),
+            *(_ABSENT if shared_gate is None else operands.rows(shared_gate, (tokens, 1))),
+            *(out, width),
+            *operands.choices(choices),
+            *(width, held.start, held.stop),
+        )
         return out
 
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:

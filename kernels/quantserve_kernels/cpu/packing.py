@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,13 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.memory import Slabs, round_up
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
+from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import Codes, QuantWeight
 
 PANEL = 16  # columns of a dense matrix that the kernels take at once
 BLOCK = 32  # inputs that share an int8 scale; half as many where a weight's groups demand it
+
+_NO_QUANTIZED_WEIGHT = (0,) * 14
+_NO_DENSE_WEIGHT = (0,) * 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +33,14 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields if isinstance(field, Tensor))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedGroup:
+    shape: tuple[int, int]
+    members: Tensor  # the structs of csrc/kernels/grouped.h
+    count: int
+    nbytes: int
 
 
 class Coding(IntEnum):
@@ -57,6 +71,10 @@ class Packer:
         fields = (panels, outputs, inputs, TYPES[weight.dtype])
         self._processor.call(Call("pack_dense", (*fields, weight.contiguous())))
         return PackedWeight((outputs, inputs), "dense_linear", fields)
+
+    def group(self, members: Sequence[Member[PackedWeight]], shape: tuple[int, int]) -> PackedGroup:
+        structs = self._processor.structs([_member_fields(member, shape) for member in members])
+        return PackedGroup(shape, structs, len(members), sum(member.weight.nbytes for member in members))
 
     def rounded(self, weight: Tensor) -> PackedWeight:
         """A float matrix as int8 by blocks. Its inputs must be whole blocks."""
@@ -120,6 +138,17 @@ class Packer:
         tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
         layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(has_zeros), offset)
         return (tiles, *layout, int(is_mixed), table, columns, row_scale, factor)
+
+
+def _member_fields(member: Member[PackedWeight], shape: tuple[int, int]) -> tuple[Argument, ...]:
+    weight = member.weight
+    outputs, inputs = weight.shape
+    if inputs != shape[1] or member.index < 0 or not 0 <= member.first_output <= shape[0] - outputs:
+        raise ValueError(f"Matrix {member.index} does not fit a group of {shape[0]} x {shape[1]}.")
+    bias = None if member.bias is None else operands.checked(member.bias, (outputs,))
+    if weight.kernel == "dense_linear":
+        return member.index, member.first_output, bias, *_NO_QUANTIZED_WEIGHT, *weight.fields
+    return member.index, member.first_output, bias, *weight.fields, *_NO_DENSE_WEIGHT
 
 
 def _decoding(weight: QuantWeight) -> _Decoding:

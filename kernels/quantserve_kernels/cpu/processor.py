@@ -25,21 +25,29 @@ class Call(NamedTuple):
     arguments: Sequence[Argument]  # the fields of the kernel's struct, in order
 
     def encode(self, address: Callable[[Tensor], int] = Tensor.data_ptr) -> bytes:
-        layout, pointers = _layout(tuple(map(type, self.arguments)))
-        words: list[Any] = list(self.arguments)
-        for index in pointers:
-            words[index] = 0 if words[index] is None else address(words[index])
-        return layout.pack(_KERNELS[self.kernel], len(words), *words)
+        return encode_struct((_KERNELS[self.kernel], len(self.arguments), *self.arguments), address)
 
     def tensors(self) -> list[Tensor]:
         return [argument for argument in self.arguments if isinstance(argument, Tensor)]
 
 
+def encode_struct(fields: Sequence[Argument], address: Callable[[Tensor], int] = Tensor.data_ptr) -> bytes:
+    layout, pointers = _layout(tuple(map(type, fields)))
+    words: list[Any] = list(fields)
+    for index in pointers:
+        words[index] = 0 if words[index] is None else address(words[index])
+    return layout.pack(*words)
+
+
 @functools.cache
 def _layout(types: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
-    """How to pack a call with arguments of these types, and which of them are pointers."""
+    """How to pack fields of these types, and which of them are pointers."""
     words = "".join("d" if kind is float else "q" for kind in types)
-    return struct.Struct("qq" + words), [i for i, kind in enumerate(types) if issubclass(kind, Tensor | None)]
+    return struct.Struct(words), [i for i, kind in enumerate(types) if issubclass(kind, Tensor | None)]
+
+
+class _Structs(bytearray):
+    fields: Sequence[Sequence[Argument]]  # the bytes hold only their tensors' addresses
 
 
 class Processor:
@@ -53,6 +61,12 @@ class Processor:
         self.tile_width = tile_widths[self.isa]
         self._isa_number = list(tile_widths).index(self.isa)
         self._pool = new_pool(threads)
+
+    def structs(self, fields: Sequence[Sequence[Argument]]) -> Tensor:
+        """An array of structs for calls to point to. It keeps alive what they point to in turn."""
+        array = _Structs(b"".join(map(encode_struct, fields)))
+        array.fields = fields
+        return torch.frombuffer(array, dtype=torch.uint8)
 
     def call(self, call: Call) -> None:
         self.run(call.encode())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,10 @@ from quantserve_kernels.cuda.graphs import Graphs
 from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.cuda.packing import PackedWeight, forms_for, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
-from quantserve_kernels.ops import Batch, Declined, KVCache, Ops
+from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.ops import Batch, Declined, KVCache, Ops, Packed
+from quantserve_kernels.reference import experts
+from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
 
@@ -52,6 +55,12 @@ class TritonOps(Ops):
         self.selector.add(weight, packed)
         return packed
 
+    def pack_exact(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype).contiguous()
+
+    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> Packed:
+        raise Declined("there is no Triton kernel for experts")
+
     def prepare(self, largest_step: int) -> None:
         if not INTERPRETED:  # whose times mean nothing
             self.selector.measure(largest_step, choices_file(self.gpu))
@@ -69,6 +78,20 @@ class TritonOps(Ops):
         elif rows:
             self.selector.method(weight, rows).run(kernel_input(self.gpu, x, weight), weight, bias, out)
         return out
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+        return experts.route(logits, routing, bias, live)
+
+    def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
+        return experts.group_choices(chosen, matrices, totals)
+
+    def grouped_linear(self, x: Tensor, group: Packed, grouping: Grouping) -> Tensor:
+        raise TypeError("The Triton kernels decline every group.")
+
+    def combine(
+        self, x: Tensor, choices: Choices, held: range, shared: Tensor | None = None, shared_gate: Tensor | None = None
+    ) -> Tensor:
+        return experts.combine(x, choices, held, shared, shared_gate).to(self.dtype)
 
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
         out = self.empty(ids.shape[0], table.shape[1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantserve_kernels.activations import Activation
+from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.reference import experts
+from quantserve_kernels.routing import Routing
 from quantserve_kernels.weight import QuantWeight, Weight
 
 _E4M3_MAX = 448.0
@@ -34,8 +37,28 @@ class ReferenceOps(Ops):
         dense = weight.to(self.device).dequantize() if isinstance(weight, QuantWeight) else weight
         return dense.to(self.device, self.dtype)
 
+    def pack_exact(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, torch.float32)
+
+    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> experts.DenseGroup:
+        return experts.DenseGroup(shape, [member.holding(self.pack(member.weight)) for member in members])
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self._result(F.linear(x.float(), weight.float(), bias), out)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+        return experts.route(logits, routing, bias, live)
+
+    def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
+        return experts.group_choices(chosen, matrices, totals)
+
+    def grouped_linear(self, x: Tensor, group: experts.DenseGroup, grouping: Grouping) -> Tensor:
+        return self._result(experts.grouped_linear(x, group, grouping))
+
+    def combine(
+        self, x: Tensor, choices: Choices, held: range, shared: Tensor | None = None, shared_gate: Tensor | None = None
+    ) -> Tensor:
+        return self._result(experts.combine(x, choices, held, shared, shared_gate))
 
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
         wanted = ids.long() - first_id

@@ -51,10 +51,10 @@ class Checkpoint:
         info = self.tensors[name]
         return self.files.read(info.file, info.offset, min(limit, info.nbytes))
 
-    def under(self, module: str) -> dict[str, TensorInfo]:
+    def under(self, module: str, separator: str = ".") -> dict[str, TensorInfo]:
         """A module's tensors, by the rest of their names."""
         names = self._sorted_names
-        found = names[bisect_left(names, module + ".") : bisect_left(names, module + "/")]  # "/" follows "."
+        found = names[bisect_left(names, module + separator) : bisect_left(names, module + chr(ord(separator) + 1))]
         return {name[len(module) + 1 :]: self.tensors[name] for name in found}
 
     @cached_property

@@ -78,6 +78,14 @@ class TensorInfo:
         """The same bytes under another shape or type."""
         return replace(self, shape=shape, dtype=dtype or self.dtype)
 
+    def entry(self, index: int) -> TensorInfo:
+        """`tensor[index]`."""
+        if self.strided is None:
+            return replace(self, shape=self.shape[1:], offset=self.offset + index * self.nbytes // self.shape[0])
+        layout = Strided(self.strided.shape[1:], self.strided.strides[1:])
+        offset = self.offset + index * self.strided.strides[0] * self.itemsize
+        return replace(self, shape=self.shape[1:], offset=offset, strided=layout)
+
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 

@@ -60,7 +60,7 @@ def _flag(name: str, hint: Any, default: Any, rules: Rules) -> inspect.Parameter
     elif rules.parse is not None:  # `build` parses the text
         hint = str | None
         default = default or None
-    elif hint is bool and default:
+    elif (hint is bool and default) or hint == bool | None:
         spelling += "/" + flag_name(f"no_{name}")
     spellings = [spelling]
     if rules.short:

@@ -15,11 +15,14 @@ def describe_weight(
     checkpoint: Checkpoint, module: str, shape: tuple[int, int], quantize: str | None = None
 ) -> StoredWeight:
     """How a matrix [outputs, inputs] is stored. `quantize` is the scheme to quantize it to, if it is unquantized."""
-    tensors = Module(checkpoint, module, shape)
-    weight = _describe(tensors)
-    for suffix in sorted(tensors.tensors.keys() - tensors.claimed - {"bias"}):
-        if not is_kv_scale(f"{module}.{suffix}"):
-            raise tensors.unsupported(f"is {weight.format} with an extra tensor {module}.{suffix}")
+    return describe_module(Module(checkpoint, module, shape), quantize)
+
+
+def describe_module(module: Module, quantize: str | None) -> StoredWeight:
+    weight = _describe(module)
+    for suffix in sorted(module.tensors.keys() - module.claimed - {"bias"}):
+        if not is_kv_scale(f"{module.name}.{suffix}"):
+            raise module.unsupported(f"is {weight.format} with an extra tensor {module.name}.{suffix}")
     if quantize and isinstance(weight, dense.DenseWeight):
         return on_load.describe(weight, quantize)
     return weight

@@ -26,13 +26,16 @@ _ABOUT_ACTIVATIONS = {
 class Module:
     """A matrix's tensors, by the rest of their names. It notes which of them a format has claimed."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], tensors: dict[str, TensorInfo] | None = None
+    ) -> None:
+        """`tensors` is for a module that has none under its name, being a slice of others."""
         self.checkpoint = checkpoint
         self.name = name
         self.shape = shape
         self.settings = checkpoint.quantization
         self.method: str | None = self.settings.get("quant_method")
-        self.tensors = checkpoint.under(name)
+        self.tensors = checkpoint.under(name) if tensors is None else tensors
         self.claimed = _ABOUT_ACTIVATIONS & self.tensors.keys()
 
     def __contains__(self, suffix: str) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 from quantserve.checkpoint import Checkpoint
 from quantserve.models.blocks.attention.spec import AttentionSpec
 from quantserve.models.blocks.delta_net.spec import DeltaNetSpec
+from quantserve.models.blocks.experts.spec import ExpertsSpec
 from quantserve.models.blocks.mlp.spec import MlpSpec
 from quantserve.models.describe.layer import BlockSpec, LayerSpec
 from quantserve.models.describe.model import ModelSpec
@@ -23,6 +24,7 @@ from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Matrix, Norm, Vector
 from quantserve.models.run.loader import read_vector, row_chunks, to_dense
 from quantserve_kernels.reference.ops import ACTIVATIONS, ReferenceOps
+from quantserve_kernels.routing import Scoring
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -93,6 +95,8 @@ def block(weights: Weights, spec: BlockSpec, hidden_states: Tensor, lengths: lis
             return gated_delta_net(weights, spec, hidden_states, lengths)
         case MlpSpec():
             return mlp(weights, spec, hidden_states)
+        case ExpertsSpec():
+            return sparse_moe(weights, spec, hidden_states)
     raise TypeError(f"The reference has no function for {type(spec).__name__}.")
 
 
@@ -109,6 +113,38 @@ def mlp(weights: Weights, spec: MlpSpec, hidden_states: Tensor) -> Tensor:
     if spec.gate is None:
         return weights.linear(spec.down, act_fn(up))
     return weights.linear(spec.down, act_fn(weights.linear(spec.gate, hidden_states)) * up)
+
+
+def sparse_moe(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> Tensor:
+    top_k_index, top_k_weights = top_k_router(weights, spec, hidden_states)
+    output = torch.zeros_like(hidden_states)
+    for expert_idx in top_k_index.unique().tolist():
+        token_idx, top_k_pos = torch.where(top_k_index == expert_idx)
+        expert_output = mlp(weights, spec.expert(expert_idx), hidden_states[token_idx])
+        output[token_idx] += expert_output * top_k_weights[token_idx, top_k_pos, None]
+    if spec.shared is None:
+        return output
+    shared_output = mlp(weights, spec.shared, hidden_states)
+    if spec.shared_gate:
+        shared_output *= weights.linear(spec.shared_gate, hidden_states).sigmoid()
+    return output + shared_output
+
+
+def top_k_router(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    routing = spec.routing
+    router_logits = weights.linear(spec.router, hidden_states)
+    scores = router_logits.softmax(-1) if routing.scoring is Scoring.SOFTMAX else router_logits.sigmoid()
+    scores_for_choice = scores + weights.vector(spec.choice_bias) if spec.choice_bias else scores.clone()
+    if routing.top_groups < routing.groups:
+        by_group = scores_for_choice.unflatten(1, (routing.groups, -1))
+        group_scores = by_group.topk(2).values.sum(-1)
+        dropped = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+        by_group[torch.arange(len(dropped))[:, None], dropped] = -torch.inf
+    top_k_index = scores_for_choice.topk(routing.top_k).indices
+    top_k_weights = scores.gather(1, top_k_index)
+    if routing.normalize:
+        top_k_weights /= top_k_weights.sum(-1, keepdim=True) + 1e-20
+    return top_k_index, top_k_weights * routing.scale
 
 
 def attention(weights: Weights, spec: AttentionSpec, hidden_states: Tensor, lengths: list[int]) -> Tensor:

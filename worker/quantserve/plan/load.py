@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from quantserve.collectives import Group
-from quantserve.models.describe.tensors import Matrix, views
+from quantserve.models.describe.tensors import matrices_of
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.model import LanguageModel
 from quantserve.plan.plan import Plan
@@ -21,5 +21,5 @@ def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
         positions=plan.max_model_len + _DRAFT_OVERSHOOT,
         fp8_cache=plan.options.kv_cache_dtype == "fp8",
     )
-    quantized = any(isinstance(view, Matrix) and view.stored.resident_bits < 16 for view in views(plan.model.layers))
+    quantized = any(matrix.stored.resident_bits < 16 for matrix in matrices_of(plan.model.layers))
     return LanguageModel(plan.ranks[rank].spec, loader, may_round_head=quantized)

@@ -50,8 +50,14 @@ def _describe(plan: Plan) -> None:
     plan.architecture = architecture.NAMES[0]
     check_shared_keys(config)
     wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"
-    wants_vision = not options.language_model_only
-    inventory = Inventory(checkpoint, quantize, float_bits=8 * plan.dtype_bytes, vision=wants_vision, mtp=wants_mtp)
+    inventory = Inventory(
+        checkpoint,
+        quantize,
+        float_bits=8 * plan.dtype_bytes,
+        vision=not options.language_model_only,
+        mtp=wants_mtp,
+        expert_parallel=options.enable_expert_parallel,
+    )
     model = architecture.describe(config, inventory)
     if config.problems:  # the tensors were then held against made-up sizes
         raise CheckpointError(config.problems)

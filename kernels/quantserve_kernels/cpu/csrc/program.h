@@ -14,6 +14,10 @@
     X(pack_dense, PackDense) \
     X(quantized_linear, QuantizedLinear) \
     X(dense_linear, DenseLinear) \
+    X(route, Route) \
+    X(group_choices, GroupChoices) \
+    X(grouped_linear, GroupedLinear) \
+    X(combine, Combine) \
     X(embed, Embed) \
     X(take_rows, TakeRows) \
     X(rms_norm, RmsNorm) \

@@ -1,5 +1,6 @@
 """Granite, dense: Llama with multipliers on the embeddings, attention scores, blocks' outputs and logits."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_windows
@@ -7,6 +8,7 @@ from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder
 from quantserve.models.describe.inventory import Inventory
+from quantserve.models.describe.layer import BlockSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import read_rope
 
@@ -15,6 +17,16 @@ MODEL_TYPES = ("granite",)
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
+    return describe_granite(config, inventory, _read_mlp)
+
+
+def _read_mlp(decoder: Decoder, layer: str) -> BlockSpec:
+    return read_mlp(decoder, f"{layer}.mlp", bias=decoder.config.flag("mlp_bias"))
+
+
+def describe_granite(
+    config: Config, inventory: Inventory, read_feed_forward: Callable[[Decoder, str], BlockSpec]
+) -> ModelSpec:
     decoder = Decoder(config=config, inventory=inventory, residual_scale=config.number("residual_multiplier", 1))
     rope = read_rope(config, read_head_dim(config))
     scale = config.number("attention_multiplier", 1)
@@ -25,8 +37,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
         attention = read_attention(
             decoder, f"{module}.self_attn", rope=rope, window=window, scale=scale, qkv_bias=bias, out_bias=bias
         )
-        mlp = read_mlp(decoder, f"{module}.mlp", bias=config.flag("mlp_bias"))
-        layers.append(decoder.layer(index, module, attention, mlp))
+        layers.append(decoder.layer(index, module, attention, read_feed_forward(decoder, module)))
     return replace(
         decoder.model(layers),
         embedding_scale=config.number("embedding_multiplier", 1),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NoReturn
@@ -11,6 +12,7 @@ from quantserve.checkpoint.tensors import FLOATS
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import describe_weight, kv_scale_tensors
 from quantserve.formats.dense import DenseWeight
+from quantserve.formats.fused import describe_fused, fused_tensors
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.tensors import Matrix, Vector
 
@@ -27,24 +29,34 @@ class _Unreadable(StoredWeight):
 
 class Inventory:
     def __init__(
-        self, checkpoint: Checkpoint, quantize: str | None, *, float_bits: int, vision: bool, mtp: bool
+        self,
+        checkpoint: Checkpoint,
+        quantize: str | None,
+        *,
+        float_bits: int,
+        vision: bool,
+        mtp: bool,
+        expert_parallel: bool | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.wants_vision = vision
         self.wants_mtp = mtp
+        self.expert_parallel = expert_parallel
         self.problems: list[Problem] = []
         self.warnings: list[Problem] = []
         self.weights: dict[str, StoredWeight] = {}
         self._quantize = quantize
         self._float_bits = float_bits
         self._used: set[str] = set()
-        self._skipped: list[str] = []
         self._lost = {
             name for tensor in checkpoint.unreadable for name in accumulate(tensor.split("."), "{}.{}".format)
         }
 
     def holds(self, module: str) -> bool:
         return bool(self.checkpoint.under(module)) or module in self._lost
+
+    def holds_fused(self, name: str) -> bool:
+        return bool(fused_tensors(self.checkpoint, name)) or name in self._lost
 
     def first_held(self, *modules: str) -> str:
         """Of the names that writers have given one module, the one used here; failing that, the first."""
@@ -58,6 +70,25 @@ class Inventory:
             self._check_undeclared_bias(f"{module}.bias", rows)
         vector = self.vector(f"{module}.bias", rows) if has_bias else None
         return Matrix(stored=stored, rows=range(rows), columns=range(columns), bias=vector)
+
+    def fused(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        """Matrices that are stored as one tensor [count, rows, columns]."""
+        try:
+            weights = describe_fused(self.checkpoint, name, count, (rows, columns), self._quantize)
+        except CheckpointError as error:
+            self._used.update(fused_tensors(self.checkpoint, name).values())
+            return [self.unreadable(name, rows, columns, error.problems)] * count
+        return [Matrix(stored=self._note(weight), rows=range(rows), columns=range(columns)) for weight in weights]
+
+    def unreadable(self, module: str, rows: int, columns: int, problems: Sequence[Problem]) -> Matrix:
+        """Report what is wrong with a module, and give a stand-in for it."""
+        if not self._is_lost(module):
+            self.problems += problems
+        self.skip(module)
+        stored = _Unreadable(
+            module=module, shape=(rows, columns), format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
+        )
+        return Matrix(stored=stored, rows=range(rows), columns=range(columns))
 
     def table(self, module: str, rows: int, columns: int) -> Matrix:
         """An embedding. It has no bias, and `--quantization` leaves it alone."""
@@ -85,12 +116,11 @@ class Inventory:
         self._used.update(kv_scale_tensors(self.checkpoint, attention))
 
     def skip(self, module: str) -> None:
-        self._skipped.append(f"{module}.")
+        self._used.update(f"{module}.{suffix}" for suffix in self.checkpoint.under(module))
 
     def report_unused(self) -> None:
-        skipped = tuple(self._skipped)
         for name in self.checkpoint.tensors:
-            if name not in self._used and not name.startswith(skipped) and not name.endswith(_RECOMPUTED):
+            if name not in self._used and not name.endswith(_RECOMPUTED):
                 self._report(
                     "unexpected_tensor",
                     f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
@@ -101,15 +131,13 @@ class Inventory:
         try:
             stored = describe_weight(self.checkpoint, module, shape, quantize)
         except CheckpointError as error:
-            if not self._is_lost(module):
-                self.problems += error.problems
-            self.skip(module)
-            return _Unreadable(
-                module=module, shape=shape, format="", tensors=frozenset(), bits_per_weight=0, resident_bits=0
-            )
+            return self.unreadable(module, *shape, error.problems).stored
+        return self._note(stored)
+
+    def _note(self, stored: StoredWeight) -> StoredWeight:
         if isinstance(stored, DenseWeight):
             stored = replace(stored, resident_bits=self._float_bits)
-        self.weights[module] = stored
+        self.weights[stored.module] = stored
         self._used |= stored.tensors
         return stored
 

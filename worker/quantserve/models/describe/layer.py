@@ -47,6 +47,11 @@ class BlockSpec(ABC):
     def sizes(self) -> Mapping[str, int]:
         """What `inspect` shows of a rank's share, by column heading."""
 
+    @property
+    def idle_parameters(self) -> int:
+        """Those that any one token does not pass through."""
+        return 0
+
     @abstractmethod
     def build(self, loader: Loader) -> Block:
         """Load its weights. Only this method may import torch."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
+from itertools import accumulate
 
 from quantserve.checkpoint.tensors import check_range
 from quantserve.formats.stored import StoredWeight
@@ -77,6 +78,60 @@ class Matrix:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Matrices:
+    """The same rectangle of many matrices of one shape. Cutting it and sizing it take no longer for their number."""
+
+    whole: tuple[Matrix, ...]
+    bits_before: tuple[float, ...]  # for each index, the resident bits a weight of all the matrices before it
+    group_size: int  # cutting the inputs at a multiple of this cuts no matrix's group
+    held: range  # the indices of those that this view has
+    rows: range
+    input_shares: tuple[range, ...]
+    rank: int = 0  # whose share of the inputs it has
+
+    @classmethod
+    def of(cls, matrices: Sequence[Matrix]) -> Matrices:
+        return cls(
+            whole=tuple(matrices),
+            bits_before=tuple(accumulate((matrix.stored.resident_bits for matrix in matrices), initial=0.0)),
+            group_size=math.lcm(*{matrix.stored.group_size for matrix in matrices}),
+            held=range(len(matrices)),
+            rows=range(len(matrices[0].rows)),
+            input_shares=(range(len(matrices[0].columns)),),
+        )
+
+    def __getitem__(self, index: int) -> Matrix:
+        if index not in self.held:
+            raise IndexError(f"This view has the matrices {self.held}, not {index}.")
+        matrix = self.whole[index].take(self.rows)
+        return matrix if len(self.input_shares) == 1 else matrix.take_inputs(self.input_shares, self.rank)
+
+    def __iter__(self) -> Iterator[Matrix]:
+        return (self[index] for index in self.held)
+
+    def only(self, held: range) -> Matrices:
+        return replace(self, held=_within(self.held, held))
+
+    def take(self, rows: range) -> Matrices:
+        return replace(self, rows=_within(self.rows, rows))
+
+    def take_inputs(self, shares: Sequence[range], rank: int) -> Matrices:
+        if len(self.input_shares) > 1:
+            raise ValueError(f"The inputs of {self.whole[0].stored.module} are split already.")
+        return replace(self, input_shares=tuple(shares), rank=rank)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of one of them."""
+        return len(self.rows), len(self.input_shares[self.rank])
+
+    @property
+    def nbytes(self) -> int:
+        bits = self.bits_before[self.held.stop] - self.bits_before[self.held.start]
+        return math.ceil(math.prod(self.shape) * bits / 8)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Norm:
     """An RMS norm."""
 
@@ -85,9 +140,9 @@ class Norm:
     offset: float = 0.0  # the norm multiplies by weight + offset
 
 
-def views(spec: object) -> Iterator[Matrix | Vector]:
+def views(spec: object) -> Iterator[Matrix | Matrices | Vector]:
     """Every view that a description holds, however deep."""
-    if isinstance(spec, Vector):
+    if isinstance(spec, Vector | Matrices):
         yield spec
     elif isinstance(spec, Matrix):
         yield spec
@@ -99,6 +154,14 @@ def views(spec: object) -> Iterator[Matrix | Vector]:
         for child in vars(spec).values():
             if not isinstance(child, RopeSpec):  # long, and in every layer
                 yield from views(child)
+
+
+def matrices_of(spec: object) -> Iterator[Matrix]:
+    for view in views(spec):
+        if isinstance(view, Matrices):
+            yield from view
+        elif isinstance(view, Matrix):
+            yield view
 
 
 def bytes_of(spec: object) -> int:

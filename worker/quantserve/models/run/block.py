@@ -21,6 +21,11 @@ class StepContext:
     batches: Mapping[CacheKind, Batch]
     angles: Mapping[Rope, Tensor]  # each RoPE table's rows for the step's positions
 
+    def live(self, rows: int) -> Tensor | None:
+        """[T], zero in the rows that pad the step. Only a step with a row for each sequence has any."""
+        lengths = next(iter(self.batches.values())).context_lengths
+        return lengths if len(lengths) == rows else None
+
 
 class Block(ABC):
     def new_cache(self, size: int) -> Any:

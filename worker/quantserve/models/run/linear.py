@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantserve.collectives import Group
+from quantserve_kernels.grouped import Grouping
 from quantserve_kernels.ops import Ops, Packed
 
 
@@ -62,6 +63,15 @@ class Linear:
         for down, up in self.low_rank:
             self.ops.add(out[:, up.outputs], up(down(x)))
         return out
+
+
+@dataclass(frozen=True)
+class GroupedLinear:
+    ops: Ops  # the reference, if the backend declined one of the matrices
+    group: Packed
+
+    def __call__(self, x: Tensor, grouping: Grouping) -> Tensor:
+        return self.ops.grouped_linear(x, self.group, grouping)
 
 
 @dataclass(frozen=True)

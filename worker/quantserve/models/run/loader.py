@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -14,9 +14,10 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
 from quantserve.formats import kv_scales
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Matrix, Norm, Vector
-from quantserve.models.run.linear import Embedding, Hadamard, Linear, Part
+from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector
+from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, Part
 from quantserve.models.run.rope import Rope
+from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Declined, Ops, Packed
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, stack
@@ -77,6 +78,19 @@ class Loader:
     def linear(self, *matrices: Matrix) -> Linear:
         return self._linear(matrices, self.ops.pack)
 
+    def exact_linear(self, *matrices: Matrix) -> Linear:
+        """Small matrices whose product is taken in float32, whatever their format and the backend."""
+        return self._linear(matrices, lambda weight: self.ops.pack_exact(to_dense(weight, self.ops.device)))
+
+    def grouped_linear(self, *parts: Matrices) -> GroupedLinear:
+        """As `linear`, for each index that the views hold."""
+        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        try:
+            return GroupedLinear(self.ops, self.ops.pack_group(self._members(parts), shape))
+        except Declined as reason:
+            ops = self._fall_back(parts[0].whole[0].stored.module, str(reason))
+            return GroupedLinear(ops, ops.pack_group(self._members(parts), shape))
+
     def head(self, matrix: Matrix, tied_to: Embedding | None, *, may_round: bool) -> Linear:
         pack = partial(self.ops.pack_head, may_round=may_round)
         if tied_to is None or tied_to.row_scale is not None or matrix.stored.resident_bits < 16:
@@ -135,6 +149,17 @@ class Loader:
             done += rows
         return parts
 
+    def _members(self, parts: Sequence[Matrices]) -> Iterator[Member[Weight]]:
+        for index in parts[0].held:
+            matrices = [part[index] for part in parts]
+            bias, done = self._bias(matrices), 0
+            for weight in _stacked(weight for matrix in matrices for weight in self._read(matrix)):
+                outputs = slice(done, done + weight.shape[0])
+                yield Member(
+                    index=index, first_output=done, weight=weight, bias=None if bias is None else bias[outputs]
+                )
+                done = outputs.stop
+
     def _fall_back(self, module: str, reason: str) -> Ops:
         level = logging.DEBUG if reason in self.declined else logging.WARNING
         log.log(level, "%s runs on the slow reference: the %s kernels declined it (%s).", module, self.ops.name, reason)
@@ -142,6 +167,8 @@ class Loader:
         return ReferenceOps(self.ops.device, self.ops.dtype)
 
     def _bias(self, matrices: list[Matrix]) -> Tensor | None:
+        if not any(matrix.bias for matrix in matrices):
+            return None
         cpu = torch.device("cpu")
         pieces = [read_vector(self._checkpoint, m.bias, cpu) if m.bias else torch.zeros(len(m.rows)) for m in matrices]
         bias = torch.cat(pieces)

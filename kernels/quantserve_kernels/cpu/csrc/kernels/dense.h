@@ -75,8 +75,17 @@ static void multiply_panels(const Product *product, Type type, int64_t rows) {
 typedef struct { char *panels; int64_t outputs, inputs, type; } DenseWeight; // [outputs / PANEL][inputs][PANEL]
 typedef struct { DenseWeight weight; Rows x, out; const float *bias; int64_t rows; } DenseLinear;
 
-static void dense_task(const void *job, int64_t index, int thread) {
-    const DenseLinear *op = job;
+// `inputs` is x, or a copy of the rows that the map names.
+typedef struct { DenseLinear op; RowMap map; Rows inputs; } DenseJob;
+
+static void gather_row(const void *job_, int64_t row, int thread) {
+    const DenseJob *job = job_;
+    memcpy(row_of(job->inputs, row), row_of(job->op.x, input_row(job->map, row)), job->op.weight.inputs * sizeof(float));
+}
+
+static void dense_task(const void *job_, int64_t index, int thread) {
+    const DenseJob *job = job_;
+    const DenseLinear *op = &job->op;
     const DenseWeight *w = &op->weight;
     int64_t sweeps = divide_up(w->outputs, SWEEP), first = index % sweeps * SWEEP;
     int64_t first_row = index / sweeps * DENSE_CHUNK_ROWS, end = min(op->rows, first_row + DENSE_CHUNK_ROWS);
@@ -90,16 +99,21 @@ static void dense_task(const void *job, int64_t index, int thread) {
     }
     for (int64_t row = first_row; row < end; row += PANEL_ROWS) {
         int64_t rows = min(PANEL_ROWS, end - row);
-        product.x = (Rows){row_of(op->x, row), op->x.stride};
+        product.x = (Rows){row_of(job->inputs, row), job->inputs.stride};
         multiply_panels(&product, w->type, rows);
-        for (int64_t r = 0; r < rows; r++)
-            for (int64_t n = 0; n < columns; n++)
-                row_of(op->out, row + r)[first + n] = sums[r][n] + (op->bias ? op->bias[first + n] : 0);
+        for (int64_t r = 0; r < rows; r++) {
+            float *out = row_of(op->out, output_row(job->map, row + r)) + first;
+            for (int64_t n = 0; n < columns; n++) out[n] = sums[r][n] + (op->bias ? op->bias[first + n] : 0);
+        }
     }
 }
 
+INLINE int64_t dense_tasks(const DenseJob *job) {
+    return divide_up(job->op.rows, DENSE_CHUNK_ROWS) * divide_up(job->op.weight.outputs, SWEEP);
+}
+
 static Fault dense_linear(Pool *pool, const DenseLinear *op) {
-    int64_t tasks = divide_up(op->rows, DENSE_CHUNK_ROWS) * divide_up(op->weight.outputs, SWEEP);
-    pool_run(pool, dense_task, op, tasks, op->weight.inputs * 16);
+    DenseJob job = {.op = *op, .inputs = op->x};
+    pool_run(pool, dense_task, &job, dense_tasks(&job), op->weight.inputs * 16);
     return NULL;
 }

@@ -110,7 +110,8 @@ INLINE void round_block(InputBlock *to, const float *x, int block, const Quantiz
 }
 
 typedef struct {
-    const QuantizedLinear *op;
+    QuantizedLinear op;
+    RowMap map;
     char *inputs; // [chunk][block][row]
     int64_t chunk_rows, chunk_bytes, tiles;
     Ints table;
@@ -118,8 +119,8 @@ typedef struct {
 
 static void round_row(const void *job_, int64_t row, int thread) {
     const QuantizedJob *job = job_;
-    const QuantizedWeight w = job->op->weight;
-    const float *x = row_of(job->op->x, row);
+    const QuantizedWeight w = job->op.weight;
+    const float *x = row_of(job->op.x, input_row(job->map, row));
     int64_t size = input_bytes(w.block), step = job->chunk_rows * size;
     char *to = job->inputs + row / job->chunk_rows * job->chunk_bytes + row % job->chunk_rows * size;
     for (int64_t k = 0; k < w.inputs; k += w.block, to += step) {
@@ -207,7 +208,7 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
 
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
                           Variant variant, bool alone) {
-    const QuantizedWeight w = job->op->weight;
+    const QuantizedWeight w = job->op.weight;
     const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
     const int64_t ahead = stream_prefetch_bytes();
@@ -228,21 +229,24 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     }
 }
 
-static void write_tile(const QuantizedLinear *op, Floats totals[][2], int64_t first_row, int64_t rows, int64_t tile) {
+static void write_tile(const QuantizedJob *job, Floats totals[][2], int64_t first_row, int64_t rows, int64_t tile) {
+    const QuantizedLinear *op = &job->op;
     const QuantizedWeight *w = &op->weight;
     for (int64_t v = 0, n = tile * TILE; v < 2 && n < w->outputs; v++, n += LANES) {
         int64_t left = w->outputs - n;
         Floats scale = (w->row_scale ? load_some(w->row_scale + n, left) : splat(1)) * (float)w->scale;
         Floats bias = op->bias ? load_some(op->bias + n, left) : splat(0);
-        for (int64_t r = 0; r < rows; r++)
-            store_some(row_of(op->out, first_row + r) + n, multiply_add(totals[r][v], scale, bias), left);
+        for (int64_t r = 0; r < rows; r++) {
+            float *out = row_of(op->out, output_row(job->map, first_row + r));
+            store_some(out + n, multiply_add(totals[r][v], scale, bias), left);
+        }
     }
 }
 
 INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
     int64_t chunk = index / job->tiles, tile = index % job->tiles, first_row = chunk * job->chunk_rows;
-    int64_t rows = min(job->chunk_rows, job->op->rows - first_row);
-    Tile from = tile_of(&job->op->weight, tile);
+    int64_t rows = min(job->chunk_rows, job->op.rows - first_row);
+    Tile from = tile_of(&job->op.weight, tile);
     const char *inputs = job->inputs + chunk * job->chunk_bytes;
     Floats totals[ROWS_IN_CACHE][2];
     if (rows == 1) {
@@ -253,7 +257,7 @@ INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
         memset(totals, 0, rows * sizeof totals[0]);
         multiply_tile(totals, job, inputs, rows, from, variant, false);
     }
-    write_tile(job->op, totals, first_row, rows, tile);
+    write_tile(job, totals, first_row, rows, tile);
 }
 
 #define VARIANTS(X) \
@@ -273,19 +277,37 @@ static Task *task_for(const QuantizedWeight *w) {
     return NULL;
 }
 
+// Chunks are as even as they can be.
+INLINE int64_t chunk_rows_for(int64_t rows) {
+    return min(rows, round_up(divide_up(rows, divide_up(rows, ROWS_IN_CACHE)), ROWS_IN_REGISTERS));
+}
+
+INLINE int64_t rounded_bytes(const QuantizedWeight *w, int64_t rows) {
+    return round_up(rows, chunk_rows_for(rows)) * w->inputs / w->block * input_bytes(w->block);
+}
+
+// `inputs` has room for `rounded_bytes`.
+static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs) {
+    const QuantizedWeight *w = &op.weight;
+    QuantizedJob job = {.op = op, .map = map, .inputs = inputs, .tiles = divide_up(w->outputs, TILE)};
+    job.chunk_rows = chunk_rows_for(op.rows);
+    job.chunk_bytes = rounded_bytes(w, job.chunk_rows);
+    for (int i = 0; w->table && i < 4 * LANES; i++)
+        ((uint8_t *)&job.table)[i] = (uint8_t)(w->table[i % 16] + offset_of(w));
+    return job;
+}
+
+INLINE int64_t quantized_tasks(const QuantizedJob *job) { return divide_up(job->op.rows, job->chunk_rows) * job->tiles; }
+
 static Fault quantized_linear(Pool *pool, const QuantizedLinear *op) {
     const QuantizedWeight *w = &op->weight;
     Task *task = task_for(w);
     if (!task) return "no kernel for this weight";
     if (op->rows == 0) return NULL;
-    int64_t chunks = divide_up(op->rows, ROWS_IN_CACHE);
-    QuantizedJob job = {.op = op, .tiles = divide_up(w->outputs, TILE)};
-    job.chunk_rows = min(op->rows, round_up(divide_up(op->rows, chunks), ROWS_IN_REGISTERS));
-    job.chunk_bytes = job.chunk_rows * w->inputs / w->block * input_bytes(w->block);
-    if (!(job.inputs = pool_scratch(pool, chunks * job.chunk_bytes))) return OUT_OF_MEMORY;
-    for (int i = 0; w->table && i < 4 * LANES; i++)
-        ((uint8_t *)&job.table)[i] = (uint8_t)(w->table[i % 16] + offset_of(w));
+    char *inputs = pool_scratch(pool, rounded_bytes(w, op->rows));
+    if (!inputs) return OUT_OF_MEMORY;
+    QuantizedJob job = quantized_job(*op, (RowMap){0}, inputs);
     pool_run(pool, round_row, &job, op->rows, w->inputs);
-    pool_run(pool, task, &job, chunks * job.tiles, w->inputs * job.chunk_rows);
+    pool_run(pool, task, &job, quantized_tasks(&job), w->inputs * job.chunk_rows);
     return NULL;
 }

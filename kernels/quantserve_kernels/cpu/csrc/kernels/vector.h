@@ -18,6 +18,12 @@ typedef struct { float *data; int64_t stride, head_stride; } Heads;
 INLINE float *row_of(Rows x, int64_t row) { return x.data + row * x.stride; }
 INLINE float *head_of(Heads x, int64_t row, int64_t head) { return x.data + row * x.stride + head * x.head_stride; }
 
+// Which rows a matmul writes, and how many of those share a row of its input. Without `rows`, each row is its own.
+typedef struct { const int32_t *rows; int64_t sharing; } RowMap;
+
+INLINE int64_t output_row(RowMap map, int64_t row) { return map.rows ? map.rows[row] : row; }
+INLINE int64_t input_row(RowMap map, int64_t row) { return map.rows ? map.rows[row] / map.sharing : row; }
+
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -58,9 +58,9 @@ class MlpSpec(BlockSpec):
         return Mlp(self, loader)
 
 
-def read_mlp(decoder: Decoder, module: str, *, bias: bool = False) -> MlpSpec:
+def read_mlp(decoder: Decoder, module: str, *, bias: bool = False, width: int | None = None) -> MlpSpec:
     inventory, hidden = decoder.inventory, decoder.hidden_size
-    width = decoder.config.size("intermediate_size")
+    width = width or decoder.config.size("intermediate_size")
     return MlpSpec(
         gate=inventory.matrix(f"{module}.gate_proj", width, hidden, bias=bias),
         up=inventory.matrix(f"{module}.up_proj", width, hidden, bias=bias),

@@ -1,0 +1,36 @@
+"""Compute a mixture of experts. Choices never come to the host, so that a step can be recorded."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from quantserve.models.blocks.experts.spec import ExpertsSpec
+from quantserve.models.run.block import Block, StepContext
+from quantserve.models.run.loader import Loader
+from quantserve_kernels.grouped import Choices
+
+
+class Experts(Block):
+    def __init__(self, spec: ExpertsSpec, loader: Loader) -> None:
+        self.ops = loader.ops
+        self.spec = spec
+        self.router = loader.exact_linear(*filter(None, (spec.router, spec.shared_gate)))
+        self.choice_bias = loader.vector(spec.choice_bias) if spec.choice_bias else None
+        self.project = loader.grouped_linear(spec.gate, spec.up)
+        self.down = loader.grouped_linear(spec.down)
+        self.shared = spec.shared.build(loader) if spec.shared else None
+
+    def __call__(self, x: Tensor, cache: None, step: StepContext) -> Tensor:
+        spec = self.spec
+        logits = self.router(x, torch.float32)
+        choices = self.ops.route(logits[:, : spec.count], spec.routing, self.choice_bias, step.live(len(x)))
+        shared = self.shared(x, None, step) if self.shared else None
+        shared_gate = logits[:, spec.count :] if spec.shared_gate else None
+        return self.ops.combine(self.run_experts(x, choices), choices, spec.held, shared, shared_gate)
+
+    def run_experts(self, x: Tensor, choices: Choices) -> Tensor:
+        """[T * k, hidden]: each choice's output, if this rank has its expert."""
+        grouping = self.ops.group_choices(choices.experts, self.spec.count)
+        gate, up = self.project(x, grouping).chunk(2, 1)
+        return self.down(self.ops.activate(self.spec.activation, gate, up), grouping)

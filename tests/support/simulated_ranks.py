@@ -6,6 +6,7 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
@@ -17,6 +18,7 @@ from quantserve.engine.step import PENDING_TOKEN, StepResult
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL
 from quantserve.options import Speculation
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.page_tables import StepTables
 from quantserve.runner.requests import RequestTable
 from quantserve.sampling import Sampling
 
@@ -49,6 +51,10 @@ class SimulatedRanks:
         self.requests = RequestTable(SimpleNamespace(positions=lambda _, count: np.zeros((3, count))), capacity)
         self.steps = []
         self._pages, self._states, self._last_samples = {}, {}, {}
+        self._step_tables = {
+            kind: StepTables(tables, capacity.step_chunks, torch.device("cpu"))
+            for kind, tables in self.requests.page_tables.items()
+        }
         self._results = deque()
         self._luck = random.Random(0)
 
@@ -94,9 +100,12 @@ class SimulatedRanks:
 
     def _attend(self, kind, chunks, contexts):
         """As a layer does: store all rows' keys, and then read."""
+        indexes = [chunk.request_index for chunk in chunks]
+        self._step_tables[kind].update(indexes)
+        tables = dict(zip(indexes, self._step_tables[kind].tensor[: len(chunks)].tolist(), strict=True))
 
         def slot(chunk, position):
-            block = int(self.requests.page_tables[kind][chunk.request_index, position // BLOCK_SIZE])
+            block = tables[chunk.request_index][position // BLOCK_SIZE]
             assert block < self.capacity.cache[kind]
             return kind, block, position % BLOCK_SIZE
 

@@ -16,10 +16,10 @@ from quantserve.plan.capacity import Capacity
 from quantserve.plan.memory import DRAFT_STATE_SLOTS
 from quantserve.runner.forward import Forward
 from quantserve.runner.images import with_image_positions
-from quantserve.runner.inputs import upload
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
+from quantserve.runner.upload import upload
 from quantserve_kernels.ops import Ops
 
 

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.interface import ModelInputs, Observer, Stage
 from quantserve.plan.capacity import Capacity
-from quantserve.runner.inputs import InputBuffers, upload
+from quantserve.runner.inputs import InputBuffers
+from quantserve.runner.page_tables import PageTables
 from quantserve.runner.rows import Rows
+from quantserve.runner.upload import upload
 from quantserve_kernels.ops import Ops
 
 _LARGEST_GRAPH = 256
@@ -47,7 +48,7 @@ class Forward:
         model: Stage,
         ops: Ops,
         capacity: Capacity,
-        page_tables: Mapping[CacheKind, np.ndarray],
+        page_tables: Mapping[CacheKind, PageTables],
         *,
         graphs: bool,
         takes_hidden: bool = False,

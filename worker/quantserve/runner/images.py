@@ -13,9 +13,9 @@ from torch import Tensor
 from quantserve.engine.step import Chunk
 from quantserve.models.interface import Model
 from quantserve.runner.forward import ImageRows
-from quantserve.runner.inputs import upload
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
+from quantserve.runner.upload import upload
 
 
 class Shown(NamedTuple):

@@ -4,35 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.models.describe.caches import BLOCK_SIZE, CacheKind, blocks_for
+from quantserve.models.describe.caches import BLOCK_SIZE, CacheKind
 from quantserve.models.interface import ModelInputs
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.page_tables import PageTables, StepTables
 from quantserve.runner.rows import Rows
 from quantserve_kernels.ops import Batch
 
 _ALIGNMENT = 16  # elements, for vector loads
 _NOWHERE = -1
-
-
-def upload(values: Any, dtype: torch.dtype | None, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued on it."""
-    host = torch.as_tensor(values, dtype=dtype)
-    if device.type == "cuda":
-        return host.pin_memory().to(device, non_blocking=True)
-    return host.to(device)
-
-
-def upload_rows(values: np.ndarray, device: torch.device) -> list[Tensor]:
-    """Each row of an array as a tensor, in one copy."""
-    if device.type == "cpu":
-        return [torch.from_numpy(row) for row in values]
-    return list(upload(values, None, device))
 
 
 class _Buffer(NamedTuple):
@@ -50,7 +36,7 @@ class _Pages(NamedTuple):
     """One paged group's part of the inputs."""
 
     slots: _Buffer
-    block_tables: _Buffer
+    tables: StepTables
 
 
 class InputBuffers:
@@ -59,13 +45,12 @@ class InputBuffers:
     def __init__(
         self,
         kinds: Sequence[CacheKind],
-        page_tables: Mapping[CacheKind, np.ndarray],
+        page_tables: Mapping[CacheKind, PageTables],
         capacity: Capacity,
         device: torch.device,
     ) -> None:
         """`page_tables` has the rank's own table for each paged kind in `kinds`."""
         self._kinds = kinds
-        self._page_tables = page_tables
         self._device = device
         self._is_recurrent = any(kind.recurrent for kind in kinds)
 
@@ -82,9 +67,8 @@ class InputBuffers:
         self._state_reads = next(buffers)
         self._state_writes = next(buffers)
         self._pages = {}
-        for kind in page_tables:
-            tables = torch.zeros(capacity.step_chunks, blocks_for(capacity.max_model_len), dtype=torch.int32)
-            self._pages[kind] = _Pages(next(buffers), _Buffer(tables.numpy(), tables.to(device)))
+        for kind, source in page_tables.items():
+            self._pages[kind] = _Pages(next(buffers), StepTables(source, capacity.step_chunks, device))
         self._no_pages = torch.empty(0, dtype=torch.int32, device=device)
 
     def view(self, *, rows: int, chunks: int, longest_query: int) -> ModelInputs:
@@ -93,7 +77,7 @@ class InputBuffers:
             pages = self._pages.get(kind)
             batches[kind] = Batch(
                 slots=pages.slots.device[:rows] if pages else self._no_pages,
-                block_tables=pages.block_tables.device[:chunks] if pages else self._no_pages,
+                block_tables=pages.tables.tensor[:chunks] if pages else self._no_pages,
                 query_starts=self._query_starts.device[: chunks + 1],
                 context_lengths=self._context_lengths.device[:chunks],
                 state_reads=self._state_reads.device[:chunks],
@@ -112,8 +96,8 @@ class InputBuffers:
         self._query_starts.host[: len(query_starts)] = query_starts
         if self._is_recurrent:
             self._write_states(rows, padding)
-        for kind, pages in self._pages.items():
-            self._write_pages(self._page_tables[kind], pages, rows, padding)
+        for pages in self._pages.values():
+            self._write_pages(pages, rows, padding)
         if self._device.type == "cuda":
             # Pinning makes a copy, so the next step can be written before this one has been sent.
             self._resident.copy_(self._host.pin_memory(), non_blocking=True)
@@ -128,18 +112,11 @@ class InputBuffers:
         self._state_writes.write(writes, padding=padding, filler=_NOWHERE)
         self._state_reads.write([slots.read for slots in rows.states], padding=padding, filler=_NOWHERE)
 
-    def _write_pages(self, page_table: np.ndarray, pages: _Pages, rows: Rows, padding: int) -> None:
+    def _write_pages(self, pages: _Pages, rows: Rows, padding: int) -> None:
+        block_at = pages.tables.source.blocks.item
         slots = [
-            page_table.item(owner, place // BLOCK_SIZE) * BLOCK_SIZE + place % BLOCK_SIZE
+            block_at(owner, place // BLOCK_SIZE) * BLOCK_SIZE + place % BLOCK_SIZE
             for owner, place in zip(rows.owners, rows.places, strict=True)
         ]
         pages.slots.write(slots, padding=padding, filler=_NOWHERE)
-        if not len(rows):
-            return
-        width = blocks_for(max(rows.ends))
-        used = page_table[np.array(rows.request_indexes), :width]
-        if self._device.type == "cuda":
-            pinned = torch.from_numpy(used).pin_memory()
-            pages.block_tables.device[: len(used), :width].copy_(pinned, non_blocking=True)
-        else:
-            pages.block_tables.host[: len(used), :width] = used
+        pages.tables.update(rows.request_indexes)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.step import has_penalties
-from quantserve.runner.inputs import upload, upload_rows
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
+from quantserve.runner.upload import upload, upload_rows
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.penalties import IN_ANSWER, IN_PROMPT, PenalizedRows
 from quantserve_kernels.sampling import NO_TOKEN

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantserve.engine.step import Chunk, NewRequest, Step
-from quantserve.models.describe.caches import blocks_for
 from quantserve.models.interface import ImageSpan, Model
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.page_tables import PageTables
 
 
 class RequestState:
@@ -34,9 +34,7 @@ class RequestTable:
     def __init__(self, model: Model, capacity: Capacity) -> None:
         self.running: dict[int, RequestState] = {}
         self.pixels: dict[bytes, np.ndarray] = {}
-        shape = capacity.max_requests, blocks_for(capacity.max_model_len)
-        # An entry that its request does not hold is some valid block, and is never read.
-        self.page_tables = {kind: np.zeros(shape, np.int32) for kind in capacity.pages}
+        self.page_tables = {kind: PageTables(capacity) for kind in capacity.pages}
         # The indexes of those that need more than most do.
         self.with_images: set[int] = set()
         self.scored: set[int] = set()
@@ -56,7 +54,7 @@ class RequestTable:
         for index, request_id in step.admitted.items():
             self._admit(index, request_id)
         for kind, index, first, blocks in step.new_blocks:
-            self.page_tables[kind][index, first : first + len(blocks)] = blocks
+            self.page_tables[kind].extend(index, first, blocks)
 
     def read_chunks(self, chunks: Sequence[Chunk]) -> list[int]:
         """Add the chunks' new tokens to their requests. Returns the token of every row."""

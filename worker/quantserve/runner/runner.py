@@ -16,11 +16,11 @@ from quantserve.plan.capacity import Capacity
 from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.runner.forward import Forward, Pass
 from quantserve.runner.images import ImageEncoder, shown_images, with_image_positions
-from quantserve.runner.inputs import upload
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
 from quantserve.runner.scores import score_rows
+from quantserve.runner.upload import upload
 from quantserve_kernels.ops import Ops
 
 Wait = Callable[[], StepResult]

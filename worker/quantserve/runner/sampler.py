@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from quantserve.engine.step import StepResult
-from quantserve.runner.inputs import upload, upload_rows
 from quantserve.runner.penalties import Penalties
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
 from quantserve.runner.scores import report
+from quantserve.runner.upload import upload, upload_rows
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from quantserve.engine.messages import Logprobs
 from quantserve.engine.step import Chunk, StepResult
 from quantserve.models.interface import Stage
-from quantserve.runner.inputs import upload
 from quantserve.runner.requests import RequestState
+from quantserve.runner.upload import upload
 
 _ROWS_AT_ONCE = 128  # a whole prompt's logits could take gigabytes
 

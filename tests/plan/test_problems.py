@@ -96,7 +96,7 @@ def test_a_fault_of_every_layer_is_counted(folder):
     edit_config(folder, intermediate_size=640)
     problems = plan_for(folder).problems
     assert len(problems) == 3 * 4
-    assert problems[3].message.endswith("2 more layers.")
+    assert problems[3].message.endswith("2 more places.")
 
 
 def test_a_missing_file_is_not_told_again_for_each_tensor(tmp_path):

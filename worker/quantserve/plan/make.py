@@ -130,13 +130,13 @@ def _plan_draft(plan: Plan, speculation: Speculation) -> None:
 
 
 def _fold_repeats(problems: list[Problem]) -> list[Problem]:
-    """A fault that every layer shares is told a few times, and then counted."""
+    """A fault that every layer or expert shares is told a few times, and then counted."""
     alike = defaultdict(list)
     for problem in dict.fromkeys(problems):
-        alike[problem.code, re.sub(r"\.\d+\.", ".N.", problem.message)].append(problem)
+        alike[problem.code, re.sub(r"\.\d+\b", ".N", problem.message)].append(problem)
     folded = []
     for (code, _), group in alike.items():
         folded += group[:_REPEATS_SHOWN]
         if more := len(group[_REPEATS_SHOWN:]):
-            folded[-1] = Problem(code, f"{folded[-1].message} The same holds in {more} more layers.")
+            folded[-1] = Problem(code, f"{folded[-1].message} The same holds in {more} more places.")
     return folded

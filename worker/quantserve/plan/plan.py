@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -48,6 +49,16 @@ class Plan:
     @property
     def formats(self) -> dict[str, int]:
         return dict(Counter(weight.format for weight in self.weights.values()).most_common())
+
+    @property
+    def parameters(self) -> int:
+        """In the matrices, which hold nearly all."""
+        return sum(math.prod(weight.shape) for weight in self.weights.values())
+
+    @property
+    def active_parameters(self) -> int:
+        blocks = self.described.blocks if self.described else []
+        return max(self.parameters - sum(block.idle_parameters for block in blocks), 0)
 
     @property
     def dtype(self) -> str:

@@ -32,6 +32,8 @@ def full_report(plan: Plan, fit: Fit | None) -> dict[str, Any]:
     report = {
         **_findings(plan),
         "architecture": plan.architecture,
+        "parameters": plan.parameters,
+        "active_parameters": plan.active_parameters,
         "bits_per_weight": bits_per_weight(plan.weights.values()),
         "plan": {"tensor": plan.tensor, "pipeline": plan.pipeline, "ranks": ranks},
         "modules": {module: weight.format for module, weight in plan.weights.items()},

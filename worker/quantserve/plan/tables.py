@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -21,6 +20,7 @@ from quantserve.plan.plan import Plan
 from quantserve.plan.report import bits_per_weight
 
 _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def print_report(plan: Plan, fit: Fit | None) -> None:
@@ -42,14 +42,15 @@ def print_report(plan: Plan, fit: Fit | None) -> None:
 
 def _overview(plan: Plan) -> Table:
     model, weights = plan.model, plan.weights.values()
-    count = sum(math.prod(weight.shape) for weight in weights)
     extras = [name for name, held in (("a vision tower", model.vision), ("an MTP head", model.mtp)) if held]
     architecture = f"{plan.architecture} with {' and '.join(extras)}" if extras else plan.architecture
     table = Table.grid(padding=(0, 2))
     table.add_row("Model", plan.options.model + (f" at {plan.checkpoint.commit}" if plan.checkpoint.commit else ""))
     table.add_row("Architecture", architecture)
     table.add_row("Size", f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size}")
-    table.add_row("Weights", f"{count:,} at {bits_per_weight(weights)} bits a weight")
+    table.add_row("Weights", f"{plan.parameters:,} at {bits_per_weight(weights)} bits a weight")
+    if plan.active_parameters < plan.parameters:
+        table.add_row("Active", f"{plan.active_parameters:,} for each token")
     table.add_row("Context", f"{plan.max_model_len} tokens")
     if plan.draft and plan.draft.ranks:
         table.add_row("Draft", f"{plan.draft.options.model}, {format_bytes(plan.draft.ranks[0].weight_bytes)}")
@@ -59,11 +60,12 @@ def _overview(plan: Plan) -> Table:
 def _modules(weights: Iterable[StoredWeight]) -> Table:
     alike = defaultdict(list)
     for weight in weights:
-        alike[_LAYER.sub("*", weight.module, 1), weight.format, weight.shape].append(weight)
-    table = _table("Module", "Layers", "Shape", "Format", "Bits")
+        pattern = _NUMBER.sub("*", weight.module) if _LAYER.search(weight.module) else weight.module
+        alike[pattern, weight.format, weight.shape].append(weight)
+    table = _table("Module", "Layers", "Count", "Shape", "Format", "Bits")
     for (pattern, format, (rows, columns)), group in alike.items():
-        layers = _runs(int(found[0]) for weight in group if (found := _LAYER.search(weight.module)))
-        table.add_row(pattern, layers, f"{rows} x {columns}", format, f"{bits_per_weight(group):.2f}")
+        layers = _runs(sorted({int(found[0]) for weight in group if (found := _LAYER.search(weight.module))}))
+        table.add_row(pattern, layers, str(len(group)), f"{rows} x {columns}", format, f"{bits_per_weight(group):.2f}")
     return table
 
 

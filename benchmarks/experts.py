@@ -1,11 +1,11 @@
 """What a large mixture of experts costs before it serves; print JSON.
 
-    python -m benchmarks.experts
+    python -m benchmarks.experts [inspect] [loading]
 
 inspect  CPU seconds and peak memory of `quantserve inspect`, for Qwen3-235B in GPTQ cut to more and more layers
-loading  peak memory of loading two of its layers, beyond the weights
+loading  peak memory of loading two of its layers, and the real Granite, beyond the weights
 
-The checkpoints are sparse files, so they take no disk space. Each figure comes from a new process.
+Qwen3's checkpoints are sparse files, which take no disk space. Each figure comes from a new process.
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tests.support.checkpoints import write_sparse
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG = {
     "model_type": "qwen3_moe",
     "hidden_size": 4096,
@@ -40,8 +41,11 @@ main()
 """
 LOAD = """
 from quantserve import Engine
-with Engine(sys.argv[1], quantization=sys.argv[2] or None, verify=False, max_model_len=64, max_num_seqs=1) as engine:
-    plan = engine._replica.plan
+from quantserve.options import make_options
+from quantserve.plan import make_plan
+options = {"quantization": sys.argv[2] or None, "device": "cpu", "verify": False, "max_model_len": 64, "max_num_seqs": 1}
+Engine(sys.argv[1], **options).close()
+plan = make_plan(make_options(sys.argv[1], **options))
 weights, layer = plan.ranks[0].weight_bytes >> 20, plan.model.layers[0].weight_bytes >> 20
 print(json.dumps({"weights_mb": weights, "layer_mb": layer, "beyond_weights_mb": peak_mb() - weights}))
 """
@@ -68,23 +72,26 @@ def shapes(layers: int) -> dict[str, tuple[int, ...]]:
     return {f"{module}.weight": shape for module, shape in modules.items()}
 
 
-def measure(program: str, layers: int, format: str | None, *arguments: str) -> None:
+def measure(program: str, model: str, *arguments: str) -> dict[str, float]:
+    command = [sys.executable, "-c", USAGE + program, model, *arguments]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def measure_sparse(program: str, layers: int, format: str | None, *arguments: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_sparse(folder, CONFIG | {"num_hidden_layers": layers}, shapes(layers), format, shards=layers)
         tensors = len(json.loads(Path(folder, "model.safetensors.index.json").read_text())["weight_map"])
-        command = [sys.executable, "-c", USAGE + program, folder, *arguments]
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    print(
-        json.dumps({"format": format or arguments[0], "tensors": tensors} | json.loads(output.splitlines()[-1])),
-        flush=True,
-    )
+        found = measure(program, folder, *arguments)
+    print(json.dumps({"format": format or arguments[0], "tensors": tensors} | found), flush=True)
 
 
 if __name__ == "__main__":
     wanted = sys.argv[1:] or ["inspect", "loading"]
     if "inspect" in wanted:
         for layers in (16, 33, 65, 94):
-            measure(INSPECT, layers, "gptq")
+            measure_sparse(INSPECT, layers, "gptq")
     if "loading" in wanted:
-        measure(LOAD, 2, "ct-w4a16", "")
-        measure(LOAD, 2, None, "int4")
+        print(json.dumps({"model": GRANITE} | measure(LOAD, GRANITE, "int4")), flush=True)
+        measure_sparse(LOAD, 2, "ct-w4a16", "")
+        measure_sparse(LOAD, 2, None, "int4")

@@ -167,7 +167,7 @@ def test_unasked_the_plan_shares_experts_in_the_way_that_is_most_even(width, ran
 
 
 def test_the_experts_of_a_layer_differ_in_format(tmp_path):
-    others = {r"experts\.0\.": None, r"experts\.1\.up": "fp8-block", r"experts\.2\.": "ct-nvfp4"}
+    others = {r"experts\.0\.": None, r"experts\.1\.up": "ct-mxfp4", r"experts\.2\.": "ct-nvfp4"}
     truth = Tiny(tmp_path).save_singly("ct-w4a16", per_module=others)
     assert_exact(tmp_path, truth, tensor=2, enable_expert_parallel=False)
     assert median_kl(truth, ThreadedRanks(plan_for(tmp_path), NativeOps(torch.bfloat16, 1)).logprobs(TOKENS)) <= 0.01

@@ -90,7 +90,7 @@ class GenerationError(QuantServeError):
 class NonFiniteLogits(GenerationError):
     def __init__(self) -> None:
         super().__init__(
-            "The model's logits were not finite, so nothing was sampled. If it runs in float16, use "
+            "The model's logits were not finite, so nothing was sampled. If float16 overflowed, use "
             "--dtype bfloat16; otherwise check the checkpoint with `quantserve verify`."
         )
 

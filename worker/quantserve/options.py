@@ -91,7 +91,7 @@ class EngineOptions:
     )
     dtype: str = option(
         "auto",
-        "The type of activations.",
+        "The type of activations; on a CPU, of the KV cache.",
         choices=("auto", "float32", "bfloat16", "float16"),
         synonyms={"half": "float16", "float": "float32"},
         parse=lambda value: str(value).removeprefix("torch."),

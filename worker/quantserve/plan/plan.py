@@ -68,6 +68,8 @@ class Plan:
             return options.dtype
         if options.kernels == "reference" and options.device != "cuda":
             return "float32"
+        if options.kernels == "auto" and options.device == "cpu":
+            return "float16"  # only the cache has it, since the native kernels' activations are float32
         return "bfloat16"
 
     @property

@@ -1,4 +1,8 @@
 // Any little-endian processor. The compiler maps these 128-bit vectors to NEON or SSE2.
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 enum { LANES = 4, WIDE_OFFSET = 0, SMALL_SUMS_ARE_PAIRS = 1 };
 #include "types.h"
 
@@ -19,11 +23,15 @@ INLINE int32_t largest_lane(Ints x) {
 }
 
 INLINE Floats from_float16(Halves x) {
+#if defined(__aarch64__)
+    return (Floats)vcvt_f32_f16((float16x4_t)x);
+#else
     const int32_t rebias = (127 - 15) << 23;
     Ints bits = widen_halves(x), magnitude = bits & 0x7FFF, is_subnormal = magnitude < 0x400;
     Ints normal = (magnitude << 13) + rebias + ((magnitude >= 0x7C00) & rebias);
     Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
     return (Floats)((is_subnormal & subnormal) | (~is_subnormal & normal) | (Ints)((Bits)(bits & 0x8000) << 16));
+#endif
 }
 
 INLINE Halves load_signed_bytes(const void *from) {

@@ -19,28 +19,34 @@ typedef struct {
     const char *panels[PANELS]; // each [depth, PANEL], its rows `stride` elements apart
     const char *next[PANELS];   // to prefetch in step with them
     int64_t count, stride, depth;
+    // If given, the panels' rows lie in runs of PANEL, so many bytes on. PANELS more offsets say what to prefetch.
+    const int64_t *run_offsets;
     bool accumulates;
 } Product;
 
 INLINE void multiply_some_panels(const Product *p, Type type, int rows, int first, int panels) {
     const Rows x = p->x, out = {p->out.data + first * PANEL, p->out.stride};
-    const int64_t depth = p->depth, stride = p->stride * size_of(type);
+    const int64_t depth = p->depth, stride = p->stride * size_of(type), run_length = p->run_offsets ? PANEL : depth;
     Floats sums[PANEL_ROWS][PANELS * PANEL_VECTORS];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < panels * PANEL_VECTORS; v++)
             sums[r][v] = p->accumulates ? load(row_of(out, r) + v * LANES) : splat(0);
-    for (int64_t k = 0; k < depth; k++)
-        UNROLLED for (int i = 0; i < panels; i++) {
-            Floats values[PANEL_VECTORS];
-            __builtin_prefetch(p->next[first + i] + k * stride);
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                values[v] = load_as(type, p->panels[first + i] + k * stride + v * LANES * size_of(type));
-            UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                    Floats *sum = &sums[r][i * PANEL_VECTORS + v];
-                    *sum = multiply_add(splat(row_of(x, r)[k]), values[v], *sum);
-                }
-        }
+    for (int64_t k = 0, run = 0; k < depth; run++) {
+        int64_t offset = p->run_offsets ? p->run_offsets[run] : 0;
+        const int64_t ahead = p->run_offsets ? p->run_offsets[run + PANELS] - offset : 0;
+        for (const int64_t end = min(depth, k + run_length); k < end; k++, offset += stride)
+            UNROLLED for (int i = 0; i < panels; i++) {
+                Floats values[PANEL_VECTORS];
+                __builtin_prefetch(p->next[first + i] + ahead + offset);
+                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+                    values[v] = load_as(type, p->panels[first + i] + offset + v * LANES * size_of(type));
+                UNROLLED for (int r = 0; r < rows; r++)
+                    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                        Floats *sum = &sums[r][i * PANEL_VECTORS + v];
+                        *sum = multiply_add(splat(row_of(x, r)[k]), values[v], *sum);
+                    }
+            }
+    }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < panels * PANEL_VECTORS; v++) store(row_of(out, r) + v * LANES, sums[r][v]);
 }

@@ -40,21 +40,25 @@ static void score(Rows scores, Rows queries, int64_t rows, Context context) {
     }
 }
 
+// A few rows wait for memory, and read it best a page at a time. Many rows gain by keeping their sums in registers.
 static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
     const Cache *cache = context.cache;
-    Product product = {.stride = cache->head_dim};
-    for (int64_t page = 0; page < context.pages; page++, product.accumulates = true) {
-        const char *values = cache->values + offset_in(context, page);
-        const char *next = upcoming(context, context.pages + page);
+    const int64_t pages_at_once = rows < PANEL_ROWS ? 1 : PANELS;
+    int64_t offsets[2 * PANELS];
+    Product product = {.stride = cache->head_dim, .run_offsets = offsets};
+    for (int64_t page = 0; page < context.pages; page += pages_at_once, product.accumulates = true) {
+        for (int i = 0; i < pages_at_once; i++) {
+            offsets[i] = offset_in(context, page + i);
+            offsets[i + PANELS] = upcoming(context, context.pages + page + i) - cache->values;
+        }
         product.x = (Rows){weights.data + page * PAGE, weights.stride};
-        product.depth = min(PAGE, context.length - page * PAGE); // the rest may hold another request's NaN
+        product.depth = min(pages_at_once * PAGE, context.length - page * PAGE); // the rest may hold another's NaN
         for (int64_t first = 0; first < cache->head_dim; first += SWEEP) {
             product.out = (Rows){sums.data + first, sums.stride};
             product.count = min(PANELS, divide_up(cache->head_dim - first, PANEL));
             for (int i = 0; i < PANELS; i++) {
                 int64_t offset = (first + min(i, product.count - 1) * PANEL) * size_of(cache->type);
-                product.panels[i] = values + offset;
-                product.next[i] = next + offset;
+                product.panels[i] = product.next[i] = cache->values + offset;
             }
             multiply_panels(&product, cache->type, rows);
         }

@@ -43,8 +43,8 @@ LOAD = """
 from quantserve import Engine
 from quantserve.options import make_options
 from quantserve.plan import make_plan
-options = {"quantization": sys.argv[2] or None, "device": "cpu", "verify": False, "max_model_len": 64, "max_num_seqs": 1}
-Engine(sys.argv[1], **options).close()
+options = {"quantization": sys.argv[2] or None, "device": "cpu", "max_model_len": 64, "max_num_seqs": 1}
+Engine(sys.argv[1], **options, verify=False).close()
 plan = make_plan(make_options(sys.argv[1], **options))
 weights, layer = plan.ranks[0].weight_bytes >> 20, plan.model.layers[0].weight_bytes >> 20
 print(json.dumps({"weights_mb": weights, "layer_mb": layer, "beyond_weights_mb": peak_mb() - weights}))

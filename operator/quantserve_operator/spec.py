@@ -22,6 +22,7 @@ class SpecError(Exception):
 class Parallelism(Record):
     tensor: int | None = None
     pipeline: int | None = None
+    experts: bool | None = None
     pods: int | None = None
 
 

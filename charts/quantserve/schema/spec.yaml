@@ -47,8 +47,8 @@ properties:
     maximum: 1000
   parallelism:
     description: >-
-      How one replica is cut into ranks, tensor x pipeline of them. Left out, it is the smallest layout that fits
-      accelerator.memory, or else one rank.
+      How one replica is cut into ranks, tensor x pipeline of them. Without either, it is the smallest layout that
+      fits accelerator.memory, or else one rank.
     type: object
     x-kubernetes-validations:
       - rule: >-
@@ -58,6 +58,11 @@ properties:
     properties:
       tensor: {description: Ranks that share each layer., type: integer, minimum: 1, maximum: 128}
       pipeline: {description: Stages that the layers are cut into., type: integer, minimum: 1, maximum: 128}
+      experts:
+        description: >-
+          For a mixture of experts: true gives each tensor rank whole experts, and false a slice of every expert. By
+          default, whichever divides the weights more evenly.
+        type: boolean
       pods:
         description: Pods in a replica; by default the fewest that accelerator.perNode allows.
         type: integer

@@ -13,6 +13,7 @@ from quantserve_operator.status import Revision
 Flags = dict[str, object]  # None and False leave a flag out; True gives it no value
 
 _METHODS = {"Draft": "draft_model", "MTP": "mtp", "NGram": "ngram"}
+_EXPERT_FLAGS = {"--enable-expert-parallel", "--no-enable-expert-parallel", "-ep"}
 
 
 def claim_path(claim: str) -> str:
@@ -42,9 +43,12 @@ def serve_command(key: Key, revision: Revision) -> list[str]:
 
 def check_extra_args(template: Template) -> None:
     flags = _engine_flags(template, 1, 1, commits={}) | _serving_flags(template)
+    taken = {f"--{name}" for name, value in flags.items() if value}
+    if template.parallelism.experts is not None:
+        taken |= _EXPERT_FLAGS
     for argument in template.engine.extra_args:
         flag = argument.partition("=")[0].replace("_", "-")
-        if flag.startswith("--") and flags.get(flag[2:]):
+        if flag in taken:
             raise SpecError("InvalidSpec", f"engine.extraArgs holds {flag}, which another field sets. Keep only one.")
 
 
@@ -63,6 +67,8 @@ def _engine_flags(template: Template, tensor: int, pipeline: int, commits: Mappi
         "device": "cuda" if template.accelerator.type == "GPU" else "cpu",
         "tensor-parallel-size": tensor,
         "pipeline-parallel-size": pipeline,
+        "enable-expert-parallel": template.parallelism.experts is True,
+        "no-enable-expert-parallel": template.parallelism.experts is False,
         "dtype": engine.dtype,
         "kv-cache-dtype": engine.kv_cache_dtype,
         "max-model-len": engine.max_model_len,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
 from quantserve.engine.step import Step, StepResult
+from quantserve.models.blocks.experts.faults import Reading, TrueReading
 from quantserve.plan.capacity import Capacity
 
 Arguments = ParamSpec("Arguments")
@@ -37,6 +38,7 @@ class ReferencePart:
     hidden: np.ndarray  # for the next stage
     logprobs: list[np.ndarray]  # of each prompt, from the last stage
     residuals: dict[int, np.ndarray]  # of the first prompt, after each of the stage's layers
+    experts: dict[int, TrueReading]  # by layer
 
 
 class RankCalls(Protocol):
@@ -64,6 +66,12 @@ class RankCalls(Protocol):
     def trace(self, tokens: list[int]) -> dict[int, np.ndarray]:
         """The residual after each of this rank's layers, computed in a cache of its own."""
 
+    def probe_experts(self, input_scales: Mapping[int, float]) -> dict[int, Reading]:
+        """This rank's side of the reference's readings. Both are by layer."""
+
+    def count_experts(self) -> None:
+        """Count the experts' tokens for `Ranks.expert_counts`, from zero."""
+
     def draft(self, step: Step, length: int) -> list[list[int]]:
         """`length` drafts after each chunk. Only the last rank's count."""
 
@@ -83,6 +91,9 @@ class Ranks(Protocol):
         **keywords: Arguments.kwargs,
     ) -> list[Reply]:
         """Run a method on each rank and wait, as in `call(RankCalls.load, 256)`. No step may be in flight."""
+
+    def expert_counts(self) -> dict[int, np.ndarray]:
+        """By layer, the tokens that chose each expert, up to a second ago. It waits for no step, on any thread."""
 
     def begin_serving(self) -> None:
         """The slow work of starting is over, so a silent rank is a lost one."""

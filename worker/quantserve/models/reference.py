@@ -6,8 +6,9 @@ streamed from the checkpoint a few rows at a time. It computes neither the visio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,9 @@ from quantserve_kernels.routing import Scoring
 
 _CHUNK_ELEMENTS = 1 << 22
 
+Probe = Callable[[int, "Weights", BlockSpec, Tensor, list[int]], Tensor]
+"""Stands in for `block`, to learn more of a block while its weights are read. It is first given the layer's index."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceOutput:
@@ -45,6 +49,7 @@ def run_reference(
     prompts: Sequence[Sequence[int]],
     hidden: Tensor | None = None,
     device: torch.device | str = "cpu",
+    probe: Probe | None = None,
 ) -> ReferenceOutput:
     """`stage` is a whole model or one of its pipeline stages, unsharded. A later stage takes the `hidden` before it."""
     if len(stage.vocab_widths) > 1:
@@ -62,7 +67,8 @@ def run_reference(
 
     residuals = {}
     for layer in stage.layers:
-        hidden_states = decoder_layer(weights, layer, hidden_states, lengths)
+        run_block = partial(probe, layer.index) if probe else block
+        hidden_states = decoder_layer(weights, layer, hidden_states, lengths, run_block)
         residuals[layer.index] = hidden_states.to("cpu", torch.bfloat16)
     hidden_states = rms_norm(weights, stage.norm, hidden_states)
 
@@ -77,11 +83,13 @@ def run_reference(
     return ReferenceOutput(hidden=hidden_states.cpu(), logprobs=logprobs, residuals=residuals)
 
 
-def decoder_layer(weights: Weights, layer: LayerSpec, hidden_states: Tensor, lengths: list[int]) -> Tensor:
+def decoder_layer(
+    weights: Weights, layer: LayerSpec, hidden_states: Tensor, lengths: list[int], run_block: Callable[..., Tensor]
+) -> Tensor:
     for sublayer in layer.sublayers:
         residual = hidden_states
         hidden_states = rms_norm(weights, sublayer.norm_before, hidden_states)
-        hidden_states = block(weights, sublayer.block, hidden_states, lengths)
+        hidden_states = run_block(weights, sublayer.block, hidden_states, lengths)
         hidden_states = rms_norm(weights, sublayer.norm_after, hidden_states)
         hidden_states = residual + hidden_states * sublayer.residual_scale
     return hidden_states
@@ -96,7 +104,7 @@ def block(weights: Weights, spec: BlockSpec, hidden_states: Tensor, lengths: lis
         case MlpSpec():
             return mlp(weights, spec, hidden_states)
         case ExpertsSpec():
-            return sparse_moe(weights, spec, hidden_states)
+            return sparse_moe(weights, spec, hidden_states, lambda index, x: mlp(weights, spec.expert(index), x))
     raise TypeError(f"The reference has no function for {type(spec).__name__}.")
 
 
@@ -115,12 +123,14 @@ def mlp(weights: Weights, spec: MlpSpec, hidden_states: Tensor) -> Tensor:
     return weights.linear(spec.down, act_fn(weights.linear(spec.gate, hidden_states)) * up)
 
 
-def sparse_moe(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> Tensor:
-    top_k_index, top_k_weights = top_k_router(weights, spec, hidden_states)
+def sparse_moe(
+    weights: Weights, spec: ExpertsSpec, hidden_states: Tensor, run_expert: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    top_k_index, top_k_weights, _ = top_k_router(weights, spec, hidden_states)
     output = torch.zeros_like(hidden_states)
-    for expert_idx in top_k_index.unique().tolist():
+    for expert_idx in range(spec.count):
         token_idx, top_k_pos = torch.where(top_k_index == expert_idx)
-        expert_output = mlp(weights, spec.expert(expert_idx), hidden_states[token_idx])
+        expert_output = run_expert(expert_idx, hidden_states[token_idx])
         output[token_idx] += expert_output * top_k_weights[token_idx, top_k_pos, None]
     if spec.shared is None:
         return output
@@ -130,21 +140,33 @@ def sparse_moe(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> Te
     return output + shared_output
 
 
-def top_k_router(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def top_k_router(weights: Weights, spec: ExpertsSpec, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Also gives each token's margin: how near it came to choosing other experts, as a share of its best score."""
     routing = spec.routing
     router_logits = weights.linear(spec.router, hidden_states)
     scores = router_logits.softmax(-1) if routing.scoring is Scoring.SOFTMAX else router_logits.sigmoid()
     scores_for_choice = scores + weights.vector(spec.choice_bias) if spec.choice_bias else scores.clone()
+    best = scores_for_choice.maximum(scores).amax(-1)
+    margin = torch.full_like(best, torch.inf)
     if routing.top_groups < routing.groups:
         by_group = scores_for_choice.unflatten(1, (routing.groups, -1))
         group_scores = by_group.topk(2).values.sum(-1)
-        dropped = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+        group_idx, margin = _rank(group_scores, routing.top_groups)
+        dropped = group_idx[:, routing.top_groups :]
         by_group[torch.arange(len(dropped))[:, None], dropped] = -torch.inf
-    top_k_index = scores_for_choice.topk(routing.top_k).indices
+    expert_idx, lead = _rank(scores_for_choice, routing.top_k)
+    top_k_index = expert_idx[:, : routing.top_k]
     top_k_weights = scores.gather(1, top_k_index)
     if routing.normalize:
         top_k_weights /= top_k_weights.sum(-1, keepdim=True) + 1e-20
-    return top_k_index, top_k_weights * routing.scale
+    return top_k_index, top_k_weights * routing.scale, margin.minimum(lead) / best
+
+
+def _rank(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The indices from best to worst, the lower first in a tie, and the k-th score's lead over the next."""
+    ordered, indices = scores.sort(descending=True, stable=True)
+    ordered = F.pad(ordered, (0, 1), value=-torch.inf)
+    return indices, ordered[:, k - 1] - ordered[:, k]
 
 
 def attention(weights: Weights, spec: AttentionSpec, hidden_states: Tensor, lengths: list[int]) -> Tensor:

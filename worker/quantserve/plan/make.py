@@ -10,6 +10,7 @@ from quantserve.checkpoint import open_checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import check_quantization
 from quantserve.models.architectures import find_architecture
+from quantserve.models.blocks.experts.spec import experts_by_layer
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.shared_keys import check_shared_keys
@@ -88,8 +89,15 @@ def _choose_length(plan: Plan) -> None:
 
 
 def _place_ranks(plan: Plan) -> None:
+    if plan.options.enable_expert_parallel and not experts_by_layer(plan.model):
+        message = (
+            f"--enable-expert-parallel (parallelism.experts in a QuantModel) has no effect: {plan.architecture} "
+            "has no experts. Leave it out."
+        )
+        plan.warnings.append(Problem("no_experts", message))
+    narrowest = min(plan.model.blocks, key=lambda block: block.most_ranks)
     limits = (
-        ("--tensor-parallel-size", plan.tensor, plan.model.most_tensor_ranks, "heads"),
+        ("--tensor-parallel-size", plan.tensor, narrowest.most_ranks, narrowest.shared_units),
         ("--pipeline-parallel-size", plan.pipeline, len(plan.model.layers), "layers"),
     )
     problems = [
@@ -112,6 +120,7 @@ def _plan_draft(plan: Plan, speculation: Speculation) -> None:
         tokenizer_revision=None,
         tensor_parallel_size=1,
         pipeline_parallel_size=1,
+        enable_expert_parallel=None,
         max_model_len=None,
         language_model_only=True,
         speculative_config=None,

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Concatenate
 
+import numpy as np
 import torch
 
 from quantserve.engine.ranks import Arguments, RankCalls, Reply
@@ -46,6 +47,10 @@ class LocalRanks:
     ) -> list[Reply]:
         rank: RankCalls = self._open_rank()
         return [getattr(rank, method.__name__)(*arguments, **keywords)]
+
+    def expert_counts(self) -> dict[int, np.ndarray]:
+        rank = self._rank
+        return rank.expert_counts() if rank else {}
 
     def begin_serving(self) -> None:
         pass

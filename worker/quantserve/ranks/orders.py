@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from quantserve.plan import Plan
 
 
@@ -41,5 +43,6 @@ class Returned:
     value: Any
 
 
+@dataclass(frozen=True)
 class Heartbeat:
-    pass
+    expert_counts: Mapping[int, np.ndarray]  # by layer

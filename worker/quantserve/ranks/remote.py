@@ -7,9 +7,11 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Concatenate
+
+import numpy as np
 
 from quantserve.engine.ranks import Arguments, RankCalls, Reply
 from quantserve.engine.step import Step, StepResult
@@ -17,7 +19,7 @@ from quantserve.errors import QuantServeError, RankFailure
 from quantserve.plan import Plan
 from quantserve.ranks.channel import Channel, encode, listen
 from quantserve.ranks.launcher import Launcher, LaunchSpec
-from quantserve.ranks.orders import Assignment, Hello, MethodCall, Returned
+from quantserve.ranks.orders import Assignment, Heartbeat, Hello, MethodCall, Returned
 from quantserve.waiting import take
 
 _TICK_SECONDS = 0.5
@@ -31,6 +33,7 @@ class _Peer:
     channel: Channel
     replies: queue.SimpleQueue[Any] = field(default_factory=queue.SimpleQueue)
     silent_seconds: float = 0.0
+    expert_counts: Mapping[int, np.ndarray] = field(default_factory=dict)  # from its last heartbeat
 
     def __str__(self) -> str:
         return f"Rank {self.hello.index} (process {self.hello.process} on {self.hello.host})"
@@ -83,6 +86,9 @@ class RemoteRanks:
     ) -> list[Reply]:
         return self._ask(MethodCall(method=method.__name__, arguments=arguments, keywords=keywords))
 
+    def expert_counts(self) -> dict[int, np.ndarray]:
+        return {layer: counts for peer in self._peers for layer, counts in peer.expert_counts.items()}
+
     def begin_serving(self) -> None:
         self._patience = _SILENCE_WHILE_SERVING
 
@@ -122,6 +128,8 @@ class RemoteRanks:
                     self._results.put(message)
                 elif isinstance(message, Returned):
                     peer.replies.put(message.value)
+                elif isinstance(message, Heartbeat):
+                    peer.expert_counts = message.expert_counts
                 elif isinstance(message, QuantServeError):
                     if isinstance(message, RankFailure):
                         # A broken collective is usually the effect of another rank's death: let the cause speak first.

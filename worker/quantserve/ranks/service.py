@@ -8,8 +8,10 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
+
+import numpy as np
 
 from quantserve.engine.step import Step
 from quantserve.errors import QuantServeError, RankFailure
@@ -38,6 +40,7 @@ class _Service:
         self._channel = channel
         self._index = index
         self._device = device
+        self._read_counts: Callable[[], Mapping[int, np.ndarray]] = dict  # none until it has a rank
         self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._launched: queue.SimpleQueue[Wait] = queue.SimpleQueue()
 
@@ -48,7 +51,7 @@ class _Service:
         self._repeat(self._obey)
 
     def _beat(self) -> None:
-        self._channel.send(Heartbeat())
+        self._channel.send(Heartbeat(self._read_counts()))
         time.sleep(_HEARTBEAT_SECONDS)
 
     def _receive_order(self) -> None:
@@ -82,6 +85,7 @@ class _Service:
         self._rank: Rank = Rank(
             plan, self._index, self._device, neighbours=neighbours, address=self._channel.own_address
         )
+        self._read_counts = self._rank.expert_counts
 
     def _repeat(self, action: Callable[[], None]) -> NoReturn:
         try:

@@ -91,6 +91,7 @@ class _LeaderPod:
 
     def run(self, members: Members | None) -> None:
         from quantserve.api.thread import ServerThread
+        from quantserve.replica.backend.expert_metrics import ExpertMetrics
         from quantserve.replica.backend.local import LocalBackend
         from quantserve.replica.replica import Replica
 
@@ -106,6 +107,7 @@ class _LeaderPod:
         ):
             self._replica = replica
             backend = LocalBackend(replica, self._names, self._chat, self._server.registry)
+            self._server.registry.register(ExpertMetrics(replica.plan, replica.expert_counts, self._names[0]))
             # What is alive now stays alive; without this, full collections would pause every stream to walk it.
             gc.collect()
             gc.freeze()

@@ -88,7 +88,10 @@ class Replica:
             if verification is not None:
                 on_verifying()
                 self.report = verification.run(self.engine)
+                self.engine.wait_until_idle()
                 self.engine.stats.restart()
+            ranks.call(RankCalls.count_experts)
+            self.expert_counts = ranks.expert_counts
             if self.report is not None and options.verify:
                 self.report.log()
                 if not options.verify_warn_only:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,10 @@ from torch import Tensor
 from quantserve.collectives import Group, rendezvous
 from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
 from quantserve.engine.step import Step
+from quantserve.models.blocks.experts.counts import CountReader
+from quantserve.models.blocks.experts.faults import Reading
+from quantserve.models.blocks.experts.layer import experts_among
+from quantserve.models.blocks.experts.probe import ReferenceProbe, probe_experts
 from quantserve.models.reference import run_reference
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity
@@ -49,6 +53,7 @@ class Rank:
         with advising("starting the kernels", "Free the device"):
             self._ops = create_ops(plan.options.kernels, self._device, dtype_on(self._device, plan), threads)
         self._group = Group()
+        self._count_reader: CountReader | None = None
 
     def open_store(self) -> StoreAddress | None:
         if self._index:
@@ -67,12 +72,14 @@ class Rank:
             return None
         spec = self._plan.model.stage(self._share.layers)
         before = None if hidden is None else torch.from_numpy(hidden)
+        probe = ReferenceProbe()
         with advising("computing the reference output", "Free the device, or skip verification with --no-verify"):
-            found = run_reference(self._plan.checkpoint, spec, prompts, before, self._device)
+            found = run_reference(self._plan.checkpoint, spec, prompts, before, self._device, probe)
         return ReferencePart(
             hidden=found.hidden.numpy(),
             logprobs=[rows.numpy() for rows in found.logprobs],
             residuals={layer: rows[: len(prompts[0])].float().numpy() for layer, rows in found.residuals.items()},
+            experts=probe.readings,
         )
 
     def load(self, step_tokens: int) -> Loaded:
@@ -137,6 +144,18 @@ class Rank:
         launch = self._make_runner(capacity).prepare(step, observe)
         launch()
         return residuals
+
+    def probe_experts(self, input_scales: Mapping[int, float]) -> dict[int, Reading]:
+        with advising("probing the experts", "Lower --gpu-memory-utilization, or skip verification with --no-verify"):
+            return probe_experts(experts_among(self._model.stack.blocks), input_scales)
+
+    def count_experts(self) -> None:
+        if self._share.tensor_index == 0:  # all of a stage's ranks route alike
+            self._count_reader = CountReader(experts_among(self._model.stack.blocks), self._device)
+
+    def expert_counts(self) -> dict[int, np.ndarray]:
+        """Unlike the other methods, it may be called on any thread and during a step."""
+        return self._count_reader.read() if self._count_reader else {}
 
     def _make_runner(self, capacity: Capacity, *, graphs: bool = False, runs_ahead: bool = False) -> Runner:
         return Runner(

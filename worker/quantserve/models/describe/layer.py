@@ -24,6 +24,11 @@ class BlockSpec(ABC):
     def most_ranks(self) -> int:
         """How many tensor ranks can share it."""
 
+    @property
+    def shared_units(self) -> str:
+        """What `most_ranks` counts, for a message."""
+        return "heads"
+
     @abstractmethod
     def shard(self, rank: int, ranks: int) -> BlockSpec:
         """A smaller block of the same kind. The outputs of all ranks' shards add up to this block's."""

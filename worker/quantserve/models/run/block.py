@@ -23,8 +23,10 @@ class StepContext:
 
     def live(self, rows: int) -> Tensor | None:
         """[T], zero in the rows that pad the step. Only a step with a row for each sequence has any."""
-        lengths = next(iter(self.batches.values())).context_lengths
-        return lengths if len(lengths) == rows else None
+        batch = next(iter(self.batches.values()), None)
+        if batch is None or len(batch.context_lengths) != rows:
+            return None
+        return batch.context_lengths
 
 
 class Block(ABC):

@@ -11,7 +11,7 @@ from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.layer import LayerSpec, SublayerSpec
 from quantserve.models.describe.tensors import Norm
 from quantserve.models.interface import ModelInputs, Observer
-from quantserve.models.run.block import StepContext
+from quantserve.models.run.block import Block, StepContext
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.norm import RmsNorm
 from quantserve.models.run.rope import StepAngles
@@ -39,8 +39,11 @@ class Stack:
         self.group = loader.group
         self.sublayers: list[Sublayer] = []
         self.layer_ends: dict[Sublayer, int] = {}  # the index of the layer that a sublayer completes
+        self.blocks: list[tuple[int, Block]] = []  # each with its layer's index
         for layer in layers:
-            self.sublayers += [Sublayer(sublayer, loader) for sublayer in layer.sublayers]
+            sublayers = [Sublayer(sublayer, loader) for sublayer in layer.sublayers]
+            self.sublayers += sublayers
+            self.blocks += [(layer.index, sublayer.block) for sublayer in sublayers]
             self.layer_ends[self.sublayers[-1]] = layer.index
         self.norm = RmsNorm(norm, loader) if norm else None
         kinds = [sublayer.cache_kind for sublayer in self.sublayers if sublayer.cache_kind is not None]

@@ -36,11 +36,15 @@ _COUNTERS = {
 }
 
 
+def replica_labels(model_name: str) -> dict[str, str]:
+    return {"model_name": model_name, "engine": "0"}
+
+
 class ReplicaMetrics:
     def __init__(self, registry: CollectorRegistry, engine: TokenEngine, model_name: str) -> None:
         self.preparing = 0  # choices that are admitted, and that the engine has not seen yet
         self._engine = engine
-        self._labels = {"model_name": model_name, "engine": "0"}
+        self._labels = replica_labels(model_name)
         registry.register(self)
 
         def counter(name: str, help: str) -> Counter:

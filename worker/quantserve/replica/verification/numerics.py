@@ -12,8 +12,10 @@ from quantserve.engine.loop import EngineLoop
 from quantserve.engine.messages import Output, Request
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.errors import GenerationError
+from quantserve.models.blocks.experts.faults import TrueReading
 from quantserve.plan import Plan
 from quantserve.replica.offline import run_requests
+from quantserve.replica.verification.experts import check_experts
 from quantserve.replica.verification.report import Finding
 from quantserve.sampling import Sampling
 
@@ -22,6 +24,8 @@ _PROMPT_LENGTHS = (37, 13, 26)
 _DECODED = 8
 _FREE_PROMPT, _FREE_TOKENS = 3, 5
 _DIVERGED = 0.1  # a layer's relative error; rounding alone stays well under it
+# Rounding can flip a near tie between experts, which moves one position's logits far more than rounding does.
+_FLIPPED_SHARE = 0.2
 
 
 def _divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -49,11 +53,13 @@ class Numerics:
             for length in _PROMPT_LENGTHS
         ]
         self._residuals: dict[int, np.ndarray] = {}
+        self._experts: dict[int, TrueReading] = {}
         hidden = None
         for stage in range(plan.pipeline):
             (part,) = filter(None, ranks.call(RankCalls.reference, stage, self._texts, hidden))
             hidden = part.hidden
             self._residuals |= part.residuals
+            self._experts |= part.experts
             self._logprobs = part.logprobs
 
     def run(self, engine: EngineLoop) -> list[Finding]:
@@ -68,10 +74,12 @@ class Numerics:
             drift = self._drift(engine)
         except GenerationError:
             drift = math.nan
-        engine.wait_until_idle()  # locating a fault needs the ranks to itself
+        engine.wait_until_idle()  # probing experts and locating a fault need the ranks to themselves
+        experts = [check_experts(self._ranks, self._experts)] if self._experts else []
         if math.isnan(drift) or not all(np.isfinite(_rows(output)).all() for output in outputs):
-            return [self._not_finite()]
-        return [Finding("finite logits", "passed", "No NaN or infinity."), self._compare(requests, outputs, drift)]
+            return [self._not_finite(), *experts]
+        finite = Finding("finite logits", "passed", "No NaN or infinity.")
+        return [finite, self._compare(requests, outputs, drift), *experts]
 
     def _drift(self, engine: EngineLoop) -> float:
         """Free decoding against a rereading of its tokens. Forced ones never pass between steps on the device."""
@@ -83,7 +91,15 @@ class Numerics:
             _divergence(_rows(again), _rows(output))[len(prompt) - 1 :]
             for prompt, output, again in zip(prompts, decoded, reread, strict=True)
         ]
-        return float(np.concatenate(rows).mean())
+        return self._mean(np.concatenate(rows).tolist())
+
+    def _mean(self, divergences: list[float]) -> float:
+        """With experts, the worst positions are left out. What they might show, the experts' own check does."""
+        mean = float(np.mean(divergences))
+        if not self._experts or not math.isfinite(mean):
+            return mean
+        kept = len(divergences) - int(len(divergences) * _FLIPPED_SHARE)
+        return float(np.mean(sorted(divergences)[:kept]))
 
     def _not_finite(self) -> Finding:
         if all(np.isfinite(rows).all() for rows in self._logprobs):
@@ -103,9 +119,11 @@ class Numerics:
             prefill += divergence[: len(request.prompt)]
             decode += divergence[len(request.prompt) :]
         # Apart, so that a fault in the few decode rows is not averaged away.
-        means = np.array([np.mean(prefill), max(float(np.mean(decode or [0])), drift)]).clip(min=0)
+        means = np.array([self._mean(prefill), max(self._mean(decode or [0]), drift)]).clip(min=0)
         kl, limit = float(means.max()), self._plan.options.max_kl
         detail = f"Mean KL from the reference is {means[0]:.2g} in prefill and {means[1]:.2g} in decode"
+        if self._experts:
+            detail += f", without the worst {_FLIPPED_SHARE:.0%} of positions"
         if kl <= limit:
             return Finding("reference", "passed", f"{detail} (--max-kl {limit:g}).", kl)
         remedy = "Try --kernels reference or fewer ranks to narrow it down, or raise the limit."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -20,17 +22,27 @@ class Experts(Block):
         self.project = loader.grouped_linear(spec.gate, spec.up)
         self.down = loader.grouped_linear(spec.down)
         self.shared = spec.shared.build(loader) if spec.shared else None
+        self.counts = torch.zeros(spec.count, dtype=torch.int64, device=self.ops.device)  # tokens that chose each
 
     def __call__(self, x: Tensor, cache: None, step: StepContext) -> Tensor:
+        choices, shared_gate = self.route(x, step.live(len(x)))
+        shared = self.shared(x, None, step) if self.shared else None
+        return self.ops.combine(self.run_experts(x, choices), choices, self.spec.held, shared, shared_gate)
+
+    def route(self, x: Tensor, live: Tensor | None) -> tuple[Choices, Tensor | None]:
+        """Also gives the logit of the shared expert's gate, which is the router's last row."""
         spec = self.spec
         logits = self.router(x, torch.float32)
-        choices = self.ops.route(logits[:, : spec.count], spec.routing, self.choice_bias, step.live(len(x)))
-        shared = self.shared(x, None, step) if self.shared else None
-        shared_gate = logits[:, spec.count :] if spec.shared_gate else None
-        return self.ops.combine(self.run_experts(x, choices), choices, spec.held, shared, shared_gate)
+        choices = self.ops.route(logits[:, : spec.count], spec.routing, self.choice_bias, live)
+        return choices, logits[:, spec.count :] if spec.shared_gate else None
 
     def run_experts(self, x: Tensor, choices: Choices) -> Tensor:
         """[T * k, hidden]: each choice's output, if this rank has its expert."""
-        grouping = self.ops.group_choices(choices.experts, self.spec.count)
+        grouping = self.ops.group_choices(choices.experts, self.spec.count, self.counts)
         gate, up = self.project(x, grouping).chunk(2, 1)
         return self.down(self.ops.activate(self.spec.activation, gate, up), grouping)
+
+
+def experts_among(blocks: Iterable[tuple[int, Block]]) -> dict[int, Experts]:
+    """By layer."""
+    return {layer: block for layer, block in blocks if isinstance(block, Experts)}

@@ -14,6 +14,7 @@ from quantserve_kernels.activations import Activation
 from quantserve_kernels.routing import Routing
 
 if TYPE_CHECKING:
+    from quantserve.models.describe.model import ModelSpec
     from quantserve.models.run.block import Block
     from quantserve.models.run.loader import Loader
 
@@ -62,6 +63,10 @@ class ExpertsSpec(BlockSpec):
         most = self.count if self.expert_parallel else self.width
         return min(most, self.shared.most_ranks) if self.shared else most
 
+    @property
+    def shared_units(self) -> str:
+        return "experts" if self.expert_parallel and self.most_ranks == self.count else "rows of an expert"
+
     def shard(self, rank: int, ranks: int) -> ExpertsSpec:
         shared = self.shared and self.shared.shard(rank, ranks)
         experts = split_evenly(self.count, ranks)
@@ -104,3 +109,9 @@ class ExpertsSpec(BlockSpec):
         from quantserve.models.blocks.experts.layer import Experts
 
         return Experts(self, loader)
+
+
+def experts_by_layer(model: ModelSpec) -> dict[int, ExpertsSpec]:
+    """Without an MTP head's, which cannot change the output."""
+    blocks = ((layer.index, sublayer.block) for layer in model.layers for sublayer in layer.sublayers)
+    return {layer: block for layer, block in blocks if isinstance(block, ExpertsSpec)}

@@ -35,6 +35,10 @@ class MlpSpec(BlockSpec):
     def most_ranks(self) -> int:
         return self.width
 
+    @property
+    def shared_units(self) -> str:
+        return "rows of an MLP"
+
     def shard(self, rank: int, ranks: int) -> MlpSpec:
         shares = split_width(self.width, ranks, self.down.stored.group_size)
         return replace(

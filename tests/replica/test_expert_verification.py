@@ -30,6 +30,15 @@ SIZES = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 9
 UNUSED = 7  # no token chooses this expert of `folder`
 
 
+def save_experts(folder, **changes):
+    """A Qwen3-MoE whose experts' outputs are as large as their inputs."""
+    save_tiny_model(folder, "qwen3_moe", **SIZES | changes)
+    with editing_tensors(folder) as tensors:
+        for name, tensor in tensors.items():
+            if ".experts." in name:
+                tensor /= tensor.std() * tensor.shape[1] ** 0.5
+
+
 def findings(model, **options):
     with Replica(make_options(model, verify=False, **SMALL | options), wants_report=True) as replica:
         return {finding.check: finding for finding in replica.report.findings}
@@ -41,7 +50,7 @@ def folder(tmp_path, monkeypatch):
 
     The experts weigh little in the residual, so that their faults stay under --max-kl.
     """
-    save_tiny_model(tmp_path, "qwen3_moe", **SIZES)
+    save_experts(tmp_path)
     with editing_tensors(tmp_path) as tensors:
         for name in [name for name in tensors if "down_proj" in name]:
             tensors[name] *= 0.05
@@ -176,7 +185,7 @@ def test_dead_experts_are_no_fault(folder, options):
 
 @pytest.mark.parametrize("apart", [0, 1e-7])
 def test_ties_in_the_probe_are_no_fault(tmp_path, apart):
-    save_tiny_model(tmp_path, "qwen3_moe", **SIZES | {"num_experts_per_tok": 3})
+    save_experts(tmp_path, num_experts_per_tok=3)
     with editing_tensors(tmp_path) as tensors:  # the third choice is always between twins
         router = tensors["model.layers.1.mlp.gate.weight"]
         router[6:] = router[:6] * (1 + apart * torch.randn(6, 128))
@@ -186,7 +195,7 @@ def test_ties_in_the_probe_are_no_fault(tmp_path, apart):
 
 
 def test_near_ties_that_flip_in_the_text_are_no_fault(tmp_path, monkeypatch):
-    save_tiny_model(tmp_path, "qwen3_moe", **SIZES | {"num_experts_per_tok": 1})
+    save_experts(tmp_path, num_experts_per_tok=1)
     with editing_tensors(tmp_path) as tensors:
         tensors["lm_head.weight"] *= 6  # as sure of itself as a real model
     found = findings(tmp_path, quantization="int4")

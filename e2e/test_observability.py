@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from e2e.support.checkpoints import TALKER
+from e2e.support.checkpoints import TINY_EXPERTS
 from e2e.support.cluster import NAMESPACE, ROOT, SYSTEM, run, wait_for
 from quantserve.bench.serving import free_ports
 from quantserve.kube import PODS
@@ -47,7 +47,7 @@ def target(pod, port_name):
 
 @pytest.fixture(scope="module")
 def model(deploy_for_module):
-    spec = {"model": TALKER, "speculative": {"method": "NGram"}, "verification": {"mode": "Warn"}}
+    spec = {"model": TINY_EXPERTS, "speculative": {"method": "NGram"}, "verification": {"mode": "Warn"}}
     return deploy_for_module("watched", **spec).await_settled()
 
 
@@ -87,6 +87,7 @@ def load(query, client):
     for _ in range(4):  # one token over and over, which n-grams predict
         client.completions.create(model="watched", prompt=[40] * 64, max_tokens=32, logit_bias={"40": 100})
     wait_for("a scrape after the load", lambda: query(tokens) == [4 * 32] and sum(query(finished)) == 4, 60)
+    wait_for("the experts' counts", lambda: query(f'quantserve_expert_imbalance{{model="{MODEL}"}}'), 60)
 
 
 def test_every_component_is_scraped(query):

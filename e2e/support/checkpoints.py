@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_HUB_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 SMOL = "file:///checkpoints/smol"
 SCRAMBLED = "file:///checkpoints/scrambled"  # SmolLM2 with its layers' rows shuffled: valid headers, garbage output
 TINY = "file:///checkpoints/tiny"  # random weights, no tokenizer, 256 positions; quick to start
 TALKER = "file:///checkpoints/talker"  # random weights, but a tokenizer and a chat template
+GRANITE = "file:///checkpoints/granite"  # a real mixture of experts
+TINY_EXPERTS = "file:///checkpoints/tiny-experts"  # random weights, and a tokenizer
 MISSING_SHARD = "file:///checkpoints/missing-shard"
 
 
@@ -24,8 +27,11 @@ def write(root):
 
     from tests.support.answers import save_talker
     from tests.support.checkpoints import random_llama, write_checkpoint
+    from tests.support.tiny_models import save_tiny_model
+    from tests.support.tokenizers import save_tokenizer
 
-    shutil.copytree(snapshot_download(HUB_ID, allow_patterns=["*.json", "model.safetensors"]), root / "smol")
+    for name, hub_id in (("smol", HUB_ID), ("granite", GRANITE_HUB_ID)):
+        shutil.copytree(snapshot_download(hub_id, allow_patterns=["*.json", "model.safetensors"]), root / name)
     shutil.copytree(Path(__file__).parents[2] / "tests/fixtures/tiny/base", root / "tiny")
     (root / "tiny/expected.safetensors").unlink()
 
@@ -40,12 +46,22 @@ def write(root):
 
     save_talker(root / "talker")
 
+    vocab_size = save_tokenizer(root / "tiny-experts")
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    save_tiny_model(root / "tiny-experts", "qwen3_moe", vocab_size=vocab_size, **experts)
+
     for path in [root, *root.rglob("*")]:
         path.chmod(0o755 if path.is_dir() else 0o644)
 
 
-if __name__ == "__main__" and not folder().exists():
+def is_complete(root):
+    names = (SMOL, SCRAMBLED, TINY, TALKER, GRANITE, TINY_EXPERTS, MISSING_SHARD)
+    return all((root / Path(name).name).exists() for name in names)
+
+
+if __name__ == "__main__" and not is_complete(folder()):
     draft = folder().with_suffix(".partial")
-    shutil.rmtree(draft, ignore_errors=True)
+    for stale in (draft, folder()):
+        shutil.rmtree(stale, ignore_errors=True)
     write(draft)
     draft.rename(folder())

@@ -90,6 +90,24 @@ def test_a_flag_cannot_be_given_twice():
         check_extra_args(model(engine={"maxModelLen": 9, "extraArgs": ["--max_model_len=5"]}).template)
 
 
+@pytest.mark.parametrize("flag", ["-ep", "--enable_expert_parallel", "--no-enable-expert-parallel"])
+def test_extra_args_may_not_contradict_parallelism_experts(flag):
+    check_extra_args(model(engine={"extraArgs": [flag]}).template)
+    for experts in (True, False):
+        with pytest.raises(SpecError, match="another field sets"):
+            check_extra_args(model(parallelism={"experts": experts}, engine={"extraArgs": [flag]}).template)
+
+
+def test_parallelism_experts_changes_nothing_until_it_is_set():
+    unset = model(parallelism={"tensor": 2})
+    assert (unset.revision_name, inspect_job(unset, settings())["metadata"]["name"]) == (
+        "b3559f65",
+        "quantserve-inspect-78db6ba6a5af",
+    )
+    names = {model(parallelism={"tensor": 2, "experts": experts}).revision_name for experts in (True, False)}
+    assert len(names | {unset.revision_name}) == 3
+
+
 def test_equal_inspections_are_one_job_that_claims_no_gpu():
     def job(*name, **spec):
         return inspect_job(model(*name, **spec), settings())

@@ -69,7 +69,9 @@ EVERYTHING = {
 }
 
 
-@pytest.mark.parametrize("spec", [*example_specs(), EVERYTHING, {"verification": {"mode": "Skip"}}])
+@pytest.mark.parametrize(
+    "spec", [*example_specs(), EVERYTHING, {"verification": {"mode": "Skip"}}, {"parallelism": {"experts": False}}]
+)
 def test_the_commands_accept_what_the_operator_gives_them(spec):
     example = model(**spec)
     app, parsed = typer.Typer(), []
@@ -87,6 +89,7 @@ def test_the_commands_accept_what_the_operator_gives_them(spec):
     for command in (inspect_command(example.template), serve_command(example.key, revision(example))):
         app(normalize(command[1:]), standalone_mode=False)
     assert [options.tensor_parallel_size for options in parsed] == [example.spec.parallelism.tensor or 1] * 2
+    assert [options.enable_expert_parallel for options in parsed] == [example.spec.parallelism.experts] * 2
 
 
 def test_the_docs_explain_every_reason():

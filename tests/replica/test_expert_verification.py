@@ -21,7 +21,7 @@ from quantserve.runner.rank import Rank
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.routing import Scoring
 from tests.support.checkpoints import editing_tensors
-from tests.support.fixtures import TINY, layout
+from tests.support.fixtures import EXPERTS, layout
 from tests.support.threaded_ranks import plan_for
 from tests.support.tiny_models import save_tiny_model
 
@@ -195,7 +195,7 @@ def test_ties_in_the_probe_are_no_fault(tmp_path, apart):
 
 
 def test_near_ties_that_flip_in_the_text_are_no_fault(tmp_path, monkeypatch):
-    save_experts(tmp_path, num_experts_per_tok=1)
+    save_experts(tmp_path, num_experts_per_tok=1, seed=7)
     with editing_tensors(tmp_path) as tensors:
         tensors["lm_head.weight"] *= 6  # as sure of itself as a real model
     found = findings(tmp_path, quantization="int4")
@@ -219,17 +219,14 @@ def test_the_reference_reads_an_expert_once_and_the_probe_does_not_change_it(fol
     assert 1 <= sum(counts) / (2 * 12 * 3 * 96 * 128) < 1.02
 
 
-FIXTURES = TINY.with_name("experts")
-
-
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((path.name, {}) for path in sorted(FIXTURES.glob("qwen3moe-*"))),
+        *((path.name, {}) for path in sorted(EXPERTS.glob("qwen3moe-*"))),
         ("qwen3moe-awq", layout(2, 2) | {"enable_expert_parallel": True}),
     ],
 )
 def test_healthy_checkpoints_pass(name, options):
-    found = findings(FIXTURES / name, **options)
+    found = findings(EXPERTS / name, **options)
     assert [found[check].outcome for check in ("finite logits", "reference", "experts")] == ["passed"] * 3
     assert found["experts"].value < 0.03

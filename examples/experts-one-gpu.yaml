@@ -1,4 +1,4 @@
-# A mixture of experts on one GPU of 48 GB, such as an L40S. Its weights take 34 GiB.
+# A mixture of experts on one GPU of 48 GB, such as an L40S. Its weights take 35 GiB.
 apiVersion: quantserve.dev/v1alpha1
 kind: QuantModel
 metadata:

@@ -1,5 +1,5 @@
-# A mixture of experts on two nodes of four GPUs of 48 GB. Each node has about half of the layers, and each of its
-# GPUs 32 whole experts of a layer's 128. The weights take 220 GiB.
+# A mixture of experts on two nodes of four GPUs of 48 GB. Each node has half of the layers, and each of its
+# GPUs 32 whole experts of a layer's 128. The weights take 28.5 GiB on each.
 apiVersion: quantserve.dev/v1alpha1
 kind: QuantModel
 metadata:

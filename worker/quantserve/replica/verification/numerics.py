@@ -94,7 +94,7 @@ class Numerics:
         return self._mean(np.concatenate(rows).tolist())
 
     def _mean(self, divergences: list[float]) -> float:
-        """With experts, the worst positions are left out. What they might show, the experts' own check does."""
+        """With experts, it leaves out the worst positions, where a near tie may have flipped."""
         mean = float(np.mean(divergences))
         if not self._experts or not math.isfinite(mean):
             return mean

@@ -4,12 +4,20 @@ import functools
 
 import pytest
 import torch
-import transformers as tf
 from transformers.modeling_layers import MtpModel
 
 from quantserve.models.reference import run_reference
+from quantserve_kernels.cpu import NativeOps
+from tests.support.fixtures import median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
-from tests.support.tiny_models import edit_config, edit_tensors, random_tokens, save_tiny_model, true_logprobs
+from tests.support.tiny_models import (
+    EXPERT_FAMILIES,
+    edit_config,
+    edit_tensors,
+    random_tokens,
+    save_tiny_model,
+    true_logprobs,
+)
 
 TOKENS = random_tokens(40)
 KINDS = ["granite", "llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl", "qwen3_5"]
@@ -37,8 +45,8 @@ def tiny_model(tmp_path_factory):
     return build
 
 
-def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS):
-    plan, truth = plan_for(folder, tensor, pipeline), true_logprobs(model, tokens)
+def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS, **options):
+    plan, truth = plan_for(folder, tensor, pipeline, **options), true_logprobs(model, tokens)
     torch.testing.assert_close(ThreadedRanks(plan).logprobs(tokens), truth, atol=2e-3, rtol=0)
     hidden = None
     for rank in plan.ranks[::tensor]:
@@ -53,6 +61,38 @@ def assert_matches(folder, model, tensor=1, pipeline=1, tokens=TOKENS):
 @pytest.mark.parametrize("kind", KINDS)
 def test_layouts(tiny_model, kind, tensor, pipeline):
     assert_matches(*tiny_model(kind), tensor, pipeline)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "pipeline", "by_expert"), [(1, 1, None), (2, 1, False), (3, 1, False), (3, 1, True), (1, 2, None)]
+)
+@pytest.mark.parametrize("kind", EXPERT_FAMILIES)
+def test_layouts_of_experts(tiny_model, kind, tensor, pipeline, by_expert):
+    assert_matches(*tiny_model(kind), tensor, pipeline, enable_expert_parallel=by_expert)
+
+
+@pytest.mark.parametrize("kind", EXPERT_FAMILIES)
+def test_experts_as_transformers_holds_them(tiny_model, tmp_path, kind):
+    model = tiny_model(kind)[1]
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in plan_for(tmp_path).checkpoint.tensors)
+    assert_matches(tmp_path, model, 2)
+
+
+@pytest.mark.parametrize("kind", EXPERT_FAMILIES)
+def test_experts_in_a_recorded_native_step(tiny_model, kind):
+    folder, model = tiny_model(kind)
+    ops = NativeOps(torch.bfloat16, 1)
+    [rank] = ThreadedRanks(plan_for(folder), ops).models
+    inputs, cache = step_inputs(TOKENS, 0, 40), rank.new_cache(dict.fromkeys(rank.cache_kinds, 3))
+    replay = ops.capture(lambda: rank.logits(rank.forward(inputs, cache)))
+    assert median_kl(true_logprobs(model, TOKENS), replay().log_softmax(-1)) < 0.01
+
+
+@pytest.mark.parametrize(("kv_heads", "tensor"), [(1, 2), (2, 5), (3, 2), (3, 4)])
+def test_norms_over_all_heads_count_a_copied_kv_head_once(tmp_path, kv_heads, tensor):
+    model = save_tiny_model(tmp_path, "minimax_m2", num_attention_heads=6, num_key_value_heads=kv_heads)
+    assert_matches(tmp_path, model, tensor)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +113,10 @@ def test_layouts(tiny_model, kind, tensor, pipeline):
         ("qwen3", {"attention_bias": True, "head_dim": 16, "tie_word_embeddings": True}),
         ("qwen3_5", {"linear_value_head_dim": 16, "linear_conv_kernel_dim": 3}),
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"], "linear_num_value_heads": 16}),
+        ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}),
+        ("mixtral", {"sliding_window": 7}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+        ("qwen3_next", {"linear_num_key_heads": 3, "linear_value_head_dim": 16, "norm_topk_prob": False}),
     ],
 )
 def test_variations(tmp_path, kind, settings):
@@ -108,12 +152,24 @@ def test_the_reference_reports_the_layers_that_the_model_does(tiny_model):
     torch.testing.assert_close(seen, residuals, atol=1e-3, rtol=1e-2, check_dtype=False)
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (3, 1), (2, 2)])
-def test_mtp_head(tiny_model, tensor, pipeline):
-    folder, _ = tiny_model("qwen3_5")
-    target = tf.Qwen3_5ForConditionalGeneration.from_pretrained(folder).eval().requires_grad_(False)
+@pytest.mark.parametrize(
+    ("kind", "tensor", "pipeline"),
+    [
+        ("qwen3_5", 1, 1),
+        ("qwen3_5", 3, 1),
+        ("qwen3_5", 2, 2),
+        ("qwen3_5_moe", 2, 2),
+        ("qwen3_next", 3, 1),
+        ("glm4_moe", 2, 2),
+    ],
+)
+def test_mtp_head(tiny_model, kind, tensor, pipeline):
+    folder, model = tiny_model(kind)
+    target = type(model).from_pretrained(folder).eval().requires_grad_(False)
+    if kind == "glm4_moe":  # transformers looks for it only where the published models have it
+        target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]
     ids = torch.tensor([TOKENS])
-    hidden = target.model.language_model(ids).last_hidden_state[:, :-1]
+    hidden = target.get_decoder()(ids).last_hidden_state[:, :-1]
     head = MtpModel.from_pretrained(target).eval().requires_grad_(False)
     truth = target.lm_head(head.forward_layer(0, hidden, torch.arange(39)[None], None, input_ids=ids[:, 1:]))[0]
 

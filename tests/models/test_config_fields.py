@@ -15,6 +15,7 @@ import torch
 import transformers as tf
 
 from quantserve.models import architectures
+from quantserve.models.describe.config import Config
 from tests.support.checkpoints import editing_json
 from tests.support.config_fields import (
     ABSENT,
@@ -26,9 +27,11 @@ from tests.support.config_fields import (
 )
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 from tests.support.tiny_models import (
+    HYBRID,
     IMAGE_END,
     IMAGE_START,
     IMAGE_TOKEN,
+    PATCH_SIZES,
     noise_image,
     random_tokens,
     save_tiny_model,
@@ -44,7 +47,7 @@ IMAGE = noise_image(150, 90)
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
-HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+FEW_EXPERTS = {"num_local_experts": 4}
 # Features are on, so that the fields that tune them matter.
 FAMILIES = {
     "granite": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -54,8 +57,14 @@ FAMILIES = {
     "qwen3": WINDOW | {"head_dim": 16, "tie_word_embeddings": True},
     "qwen2_5_vl": WINDOW | {"rope_parameters": YARN | {"mrope_section": [4, 6, 6]}},
     "qwen3_5": HYBRID,
+    "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 2},
+    "granitemoe": FEW_EXPERTS | {"attention_bias": True, "tie_word_embeddings": True},
+    "minimax_m2": FEW_EXPERTS,
+    "mixtral": FEW_EXPERTS | {"sliding_window": 7},
+    "qwen3_5_moe": {"num_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "use_sliding_window": True, "sliding_window": 7, "decoder_sparse_step": 2},
+    "qwen3_next": {"num_experts": 4, "mlp_only_layers": [1]},
 }
-PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16}
 # For fields whose type does not tell what else they may hold.
 MORE_VALUES = {
     "model_type": [*FAMILIES, "ministral", "gemma"],
@@ -72,6 +81,7 @@ MORE_VALUES = {
     "attention_factor": [1.5],
     "original_max_position_embeddings": [32],
     "num_attention_heads": [2],
+    "rotary_dim": [12],
     "min_pixels": [16000],
     "max_pixels": [2000],
 }
@@ -276,7 +286,8 @@ def faults_in(subject, batch):
 
 
 def test_every_architecture_is_tried():
-    assert {path.stem for path in Path(architectures.__path__[0]).glob("[a-z]*.py")} == set(FAMILIES)
+    tried = {architectures.find_architecture(Config({"model_type": family})).__file__ for family in FAMILIES}
+    assert set(map(str, Path(architectures.__path__[0]).glob("[a-z]*.py"))) == tried
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -19,8 +19,9 @@ from quantserve.models.reference import run_reference
 from quantserve.plan.layout import lay_out
 from quantserve_kernels.activations import Activation
 from quantserve_kernels.cpu import NativeOps
+from quantserve_kernels.routing import Routing, Scoring
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
-from tests.support.tiny_models import edit_tensors, noise_image, random_tokens, save_tiny_model
+from tests.support.tiny_models import HYBRID, edit_tensors, noise_image, random_tokens, save_tiny_model
 
 TOKENS = random_tokens(12)
 PICTURE = noise_image(330, 270)
@@ -43,7 +44,9 @@ def spec_classes():
     found = set()
     for entry in pkgutil.walk_packages(models.__path__, f"{models.__name__}."):
         for name, value in vars(importlib.import_module(entry.name)).items():
-            if is_dataclass(value) and (name.endswith("Spec") or value.__module__ == tensors.__name__):
+            if is_dataclass(value) and (
+                name.endswith("Spec") or value is Routing or value.__module__ == tensors.__name__
+            ):
                 found.add(value)
     return found
 
@@ -110,6 +113,20 @@ CHANGES_TEXT = {
     "Matrix.bias": to(None),
     "Vector.name": lambda name: f"other.{name}",
 }
+CHANGES_EXPERTS = {
+    **each("ExpertsSpec", "router gate up down"),
+    **each("ExpertsSpec", "choice_bias shared_gate", to(None)),
+    "ExpertsSpec.routing": to(Routing(scoring=Scoring.SOFTMAX, top_k=2, normalize=False)),
+    "ExpertsSpec.activation": to(Activation.GELU_TANH),
+    "ExpertsSpec.shared": other,
+    "Routing.scoring": to(Scoring.SOFTMAX),
+    "Routing.top_k": double,
+    "Routing.normalize": to(False),
+    "Routing.scale": double,
+    "Routing.groups": double,
+    "Routing.top_groups": to(1),
+    "Matrices.whole": lambda whole: whole[::-1],
+}
 # The reference computes neither of these two. Other tests hold them to transformers.
 CHANGES_DRAFTS = {
     "ModelSpec.mtp": other,
@@ -139,6 +156,7 @@ REFUSED = {
     "ModelSpec.vocab_widths": to((128, 131)),
     **each("AttentionSpec", "heads kv_heads head_dim", double),
     "AttentionSpec.gated": to(False),
+    "AttentionSpec.norms_span_heads": to(True),
     **each("DeltaNetSpec", "heads key_heads key_dim value_dim", double),
     **each("Matrix", "rows columns", every_second),
     "Matrix.column_widths": to((64, 64)),
@@ -150,24 +168,25 @@ TESTED_ELSEWHERE = {
     "ModelSpec.max_positions": "tests/plan/test_problems.py",
     "LayerSpec.index": "test_architectures.py: test_the_reference_reports_the_layers_that_the_model_does",
     "AttentionSpec.module": "test_loader.py: test_an_fp8_cache_takes_the_checkpoints_scales",
+    "AttentionSpec.kv_copies": "test_architectures.py: test_norms_over_all_heads_count_a_copied_kv_head_once",
+    "ExpertsSpec.expert_parallel": "test_expert_parallel_decides_the_shards_and_changes_no_result",
+    **each("Matrices", "held rows input_shares rank", "test_architectures.py: test_layouts_of_experts"),
+    **each("Matrices", "bits_before group_size", "tests/plan/test_real_dimensions.py"),
     "VisionSpec.is_split": "test_vision.py: test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each",
     **each("ImageSpec", "token_id patch_size merge_size", "test_config_fields.py"),
 }
 
 
 class Subject:
-    """A Qwen3.5, which has every kind of block, an MTP head and a vision tower."""
-
-    def __init__(self, folder):
-        hybrid = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-        save_tiny_model(folder / "model", "qwen3_5", attention_bias=True, **hybrid)
+    def __init__(self, folder, kind, paths, **settings):
+        save_tiny_model(folder / "model", kind, **settings)
         plan = plan_for(folder / "model", 2, speculative_config={"method": "mtp"})
         plan.raise_problems()
         shutil.copytree(folder / "model", folder / "doubled")
         edit_tensors(folder / "doubled", lambda held: held.update({f"other.{n}": -1.5 * held[n] for n in held}))
         self.plan = replace(plan, opened=open_checkpoint(str(folder / "doubled")))
         self.model = plan.model
-        self.unchanged = {path: getattr(self, path)(self.model) for path in ("served", "drafts", "pictured")}
+        self.unchanged = {path: getattr(self, path)(self.model) for path in paths}
 
     def changed(self, field, change, model=None):
         class_name, name = field.split(".")
@@ -188,14 +207,7 @@ class Subject:
         return ranks.head(ranks.hidden(TOKENS, [len(TOKENS) - 1, len(TOKENS)]))
 
     def drafts(self, model):
-        ranks = self.ranks(replace(model, vision=None))
-        hidden = ranks.hidden(TOKENS, [len(TOKENS)])
-
-        def predict(rank):
-            cache = rank.mtp.new_cache(dict.fromkeys(rank.mtp.cache_kinds, 1))
-            return rank.mtp.logits(rank.mtp.forward(step_inputs(TOKENS, 0, len(TOKENS)), cache, hidden))
-
-        return ranks.on_stage(0, predict)
+        return self.ranks(replace(model, vision=None)).drafts(TOKENS)
 
     def pictured(self, model):
         """The log-probabilities after the picture's last tokens, and after some text."""
@@ -213,7 +225,19 @@ class Subject:
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
-    return Subject(tmp_path_factory.mktemp("specs"))
+    """It has every kind of block but experts, an MTP head and a vision tower."""
+    paths = ("served", "drafts", "pictured")
+    return Subject(tmp_path_factory.mktemp("specs"), "qwen3_5", paths, attention_bias=True, **HYBRID)
+
+
+@pytest.fixture(scope="module")
+def with_experts(tmp_path_factory):
+    """A GLM, with a gate on its shared expert too."""
+    subject = Subject(tmp_path_factory.mktemp("experts"), "glm4_moe", ())
+    model = replace(subject.model, mtp=None)
+    subject.model = rewrite(model, "ExpertsSpec", lambda spec: replace(spec, shared_gate=spec.shared.up.take(range(1))))
+    subject.unchanged["served"] = subject.served(subject.model)
+    return subject
 
 
 def assert_differs(found, unchanged):
@@ -222,7 +246,14 @@ def assert_differs(found, unchanged):
 
 def test_every_field_has_a_case():
     declared = {f"{spec.__name__}.{field.name}" for spec in spec_classes() for field in fields(spec)}
-    assert declared == {*CHANGES_TEXT, *CHANGES_DRAFTS, *CHANGES_PICTURES, *REFUSED, *TESTED_ELSEWHERE}
+    assert declared == {
+        *CHANGES_TEXT,
+        *CHANGES_EXPERTS,
+        *CHANGES_DRAFTS,
+        *CHANGES_PICTURES,
+        *REFUSED,
+        *TESTED_ELSEWHERE,
+    }
 
 
 @pytest.mark.parametrize("field", CHANGES_TEXT)
@@ -231,6 +262,29 @@ def test_a_field_changes_both_paths_alike(subject, field):
     served = subject.served(model)
     assert_differs(served, subject.unchanged["served"])
     torch.testing.assert_close(served, subject.reference(model), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("field", CHANGES_EXPERTS)
+def test_a_field_of_experts_changes_every_path_alike(with_experts, field):
+    model = with_experts.changed(field, CHANGES_EXPERTS[field])
+    truth = with_experts.reference(model)
+    assert_differs(truth, with_experts.unchanged["served"])
+    native = with_experts.ranks(model, 1, NativeOps(torch.float32, 1))
+    for served in (with_experts.served(model), native.logprobs(TOKENS)):
+        torch.testing.assert_close(served, truth, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("by_expert", "sizes"), [(True, (8, 96)), (False, (16, 64))])
+def test_expert_parallel_decides_the_shards_and_changes_no_result(with_experts, by_expert, sizes):
+    model = with_experts.changed("ExpertsSpec.expert_parallel", to(by_expert))
+    first = model.shard(0, 2).blocks[-1]
+    assert (len(first.held), first.width) == sizes
+    torch.testing.assert_close(with_experts.served(model), with_experts.unchanged["served"], atol=2e-3, rtol=0)
+
+
+def test_a_gate_without_a_shared_expert_is_refused(with_experts):
+    with pytest.raises(ValueError, match="no shared expert"):
+        with_experts.changed("ExpertsSpec.shared", to(None))
 
 
 @pytest.mark.parametrize("field", CHANGES_DRAFTS)

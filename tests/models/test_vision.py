@@ -15,6 +15,7 @@ from tests.support.tiny_models import (
     IMAGE_END,
     IMAGE_START,
     IMAGE_TOKEN,
+    PATCH_SIZES,
     edit_tensors,
     noise_image,
     random_tokens,
@@ -22,10 +23,10 @@ from tests.support.tiny_models import (
     true_logprobs,
 )
 
-PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16}
+TOWERS = ["qwen2_5_vl", "qwen3_5"]
 
 
-@pytest.fixture(scope="module", params=PATCH_SIZES)
+@pytest.fixture(scope="module", params=TOWERS)
 def seeing(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     limits = {"shortest_edge": 3000, "longest_edge": 40000}
@@ -115,7 +116,7 @@ def test_a_prompt_with_an_image(seeing, tensor, pipeline):
     torch.testing.assert_close(ranks.head(ranks.hidden(tokens, [len(tokens)], step)), truth, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("kind", PATCH_SIZES)
+@pytest.mark.parametrize("kind", TOWERS)
 def test_language_model_only_ignores_a_broken_or_absent_tower(tmp_path, kind):
     save_tiny_model(tmp_path, kind)
     whole = plan_for(tmp_path).ranks[0].weight_bytes
@@ -131,7 +132,7 @@ def test_language_model_only_ignores_a_broken_or_absent_tower(tmp_path, kind):
     assert "no_vision_tower" in [warning.code for warning in plan.warnings]
 
 
-@pytest.mark.parametrize("kind", PATCH_SIZES)
+@pytest.mark.parametrize("kind", TOWERS)
 def test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each(tmp_path, kind):
     save_tiny_model(tmp_path, kind)
     with editing_json(tmp_path) as config:

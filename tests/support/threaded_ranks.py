@@ -116,5 +116,15 @@ class ThreadedRanks:
         count = len(tokens)
         return self.head(self.hidden(tokens, [count // 2, count - 2, count - 1, count]))
 
+    def drafts(self, tokens):
+        """The MTP head's logits, given each token and the model's output for it."""
+        hidden = self.hidden(tokens, [len(tokens)])
+
+        def predict(model):
+            cache = model.mtp.new_cache(dict.fromkeys(model.mtp.cache_kinds, len(tokens) // BLOCK_SIZE + 1))
+            return model.mtp.logits(model.mtp.forward(step_inputs(tokens, 0, len(tokens)), cache, hidden))
+
+        return self.on_stage(self.plan.pipeline - 1, predict)
+
     def head(self, hidden):
         return self.on_stage(self.plan.pipeline - 1, lambda model: model.logits(hidden)).log_softmax(-1)

@@ -1,5 +1,7 @@
 """Tiny random models of each architecture, built and saved by transformers, whose output is the truth."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import transformers as tf
@@ -41,34 +43,59 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.7,
 }
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+_QWEN_SHARED = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 160}
+_MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 96}
+_GLM = {
+    "head_dim": 48,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+EXPERT_FAMILIES = {
+    "glm4_moe": _GLM,
+    "granitemoe": _GRANITE | _MIXTRAL,
+    "minimax_m2": _MIXTRAL | {"head_dim": 48, "rotary_dim": 24},
+    "mixtral": _MIXTRAL,
+    "qwen3_5_moe": _QWEN3_5 | HYBRID | _QWEN_SHARED,
+    "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 48, "norm_topk_prob": True},
+    "qwen3_next": _QWEN3_5 | HYBRID | _QWEN_SHARED,
+}
+_SETTINGS = {"granite": _GRANITE, "qwen3_5": _QWEN3_5} | EXPERT_FAMILIES
+PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16, "qwen3_5_moe": 16}  # of the families that see
 
 
 def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
     """`kind` is a model_type, and `overrides` go in the text config."""
-    vision_tokens = _VISION_TOKENS | {"image_token_id": image_token}
+    text = _TEXT | _SETTINGS.get(kind, {}) | overrides
+    if kind not in PATCH_SIZES:
+        return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **text))
+    rope = {"rope_type": "default", "rope_theta": 100.0}
     if kind == "qwen2_5_vl":
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
-        config = tf.Qwen2_5_VLConfig(
-            text_config={**_TEXT, "rope_parameters": rope, **overrides},
-            vision_config={**_TOWER, "fullatt_block_indexes": [1], "window_size": 56},
-            **vision_tokens,
-        )
-        return tf.Qwen2_5_VLForConditionalGeneration(config)
-    if kind == "qwen3_5":
-        rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
-        config = tf.Qwen3_5Config(
-            text_config={**_TEXT, **_QWEN3_5, "rope_parameters": rope, **overrides},
-            vision_config={**_TOWER, "num_position_embeddings": 25},
-            **vision_tokens,
-        )
-        return tf.Qwen3_5ForConditionalGeneration(config)
-    if kind == "granite":
-        overrides = _GRANITE | overrides
-    return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **{**_TEXT, **overrides}))
+        rope |= {"mrope_section": [4, 6, 6]}
+        tower = {"fullatt_block_indexes": [1], "window_size": 56}
+    else:
+        rope |= {"partial_rotary_factor": 0.25, "mrope_section": [4, 2, 2]}
+        tower = {"num_position_embeddings": 25}
+    config = tf.AutoConfig.for_model(
+        kind,
+        text_config={"rope_parameters": rope} | text,
+        vision_config=_TOWER | tower,
+        image_token_id=image_token,
+        **_VISION_TOKENS,
+    )
+    return tf.AutoModelForImageTextToText.from_config(config)
 
 
 def save_tiny_model(folder, kind, *, seed=0, **overrides):
-    """Returns the model. Qwen3.5 gets an MTP head."""
+    """Returns the model. A family that is published with an MTP head gets one."""
     torch.manual_seed(seed)
     model = build_tiny_model(kind, **overrides).eval().requires_grad_(False)
     for parameter in model.parameters():
@@ -76,24 +103,48 @@ def save_tiny_model(folder, kind, *, seed=0, **overrides):
         if parameter.dim() == 1:
             parameter += 0.2 * torch.randn_like(parameter)
         else:
-            parameter.normal_(std=parameter[0].numel() ** -0.5)
+            inputs = parameter.shape[-1] if parameter.dim() == 3 else parameter[0].numel()
+            parameter.normal_(std=inputs**-0.5)
+    for bias in choice_biases(model):
+        bias.normal_(std=0.2)
     model.save_pretrained(folder)
-    if kind == "qwen3_5":
+    if kind in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
         edit_tensors(folder, add_mtp_head)
+    if kind == "glm4_moe":
+        edit_tensors(folder, partial(add_numbered_mtp_head, depth=model.config.num_hidden_layers))
     return model
 
 
+def choice_biases(model):
+    return [buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
+
+
 def add_mtp_head(tensors):
+    """As Qwen stores it."""
     layer = next(name for name in tensors if name.endswith("self_attn.q_norm.weight")).split("self_attn")[0]
+    norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    _add_head(tensors, layer, "mtp.layers.0.", [f"mtp.{norm}" for norm in norms], "mtp.fc")
+
+
+def add_numbered_mtp_head(tensors, depth):
+    """As GLM stores it, with copies of the embedding and the output head."""
+    head = f"model.layers.{depth}."
+    norms = [head + norm for norm in ("shared_head.norm", "hnorm", "enorm")]
+    _add_head(tensors, f"model.layers.{depth - 1}.", head, norms, f"{head}eh_proj")
+    tensors[f"{head}embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    tensors[f"{head}shared_head.head.weight"] = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+
+
+def _add_head(tensors, layer, head, norms, join):
     for name in [name for name in tensors if name.startswith(layer)]:
         tensor = tensors[name]  # rolled, so that it differs and stays valid in any format
-        tensors[name.replace(layer, "mtp.layers.0.")] = (
+        tensors[name.replace(layer, head)] = (
             tensor.roll(1, 0) if tensor.itemsize > 1 and tensor.dim() else tensor.clone()
         )
     hidden = len(tensors[f"{layer}input_layernorm.weight"])
-    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
-        tensors[f"mtp.{norm}.weight"] = 0.3 * torch.randn(hidden)
-    tensors["mtp.fc.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+    for norm in norms:
+        tensors[f"{norm}.weight"] = 0.3 * torch.randn(hidden)
+    tensors[f"{join}.weight"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
 
 
 def edit_tensors(folder, edit):

@@ -19,7 +19,7 @@ class Speculation:
         "draft_model",
         "Where drafts come from.",
         choices=("draft_model", "mtp", "ngram"),
-        synonyms={"draft": "draft_model", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"},
+        synonyms={"draft": "draft_model", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp", "glm4_moe_mtp": "mtp"},
     )
     num_speculative_tokens: int = option(4, "The most drafts a step.", minimum=1, maximum=32)
     model: str | None = option(None, "The draft model.", parse=os.fspath)

@@ -7,6 +7,9 @@ from typing import Any
 
 from quantserve.checkpoint.files import Files
 
+# Every MiniMax-M2 comes with this code, which transformers has since taken in and uses in its place.
+_NOW_STOCK = ("configuration_minimax_m2.MiniMaxM2Config", "modeling_minimax_m2.MiniMaxM2ForCausalLM")
+
 
 def find_own_code(files: Files, settings: Mapping[str, Any], auto_classes: Sequence[str]) -> str | None:
     """The class that `auto_map` puts in the place of one of transformers'.
@@ -21,7 +24,7 @@ def find_own_code(files: Files, settings: Mapping[str, Any], auto_classes: Seque
     for auto_class in auto_classes:
         entry = auto_map.get(auto_class)
         for reference in entry if isinstance(entry, list) else [entry]:
-            if isinstance(reference, str) and _has_code(files, reference):
+            if isinstance(reference, str) and reference not in _NOW_STOCK and _has_code(files, reference):
                 return reference[:200]
     return None
 

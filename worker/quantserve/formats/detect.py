@@ -10,6 +10,8 @@ from quantserve.formats.module import Module
 from quantserve.formats.registry import FORMATS
 from quantserve.formats.stored import StoredWeight
 
+_NOT_OF_THE_MATRIX = {"bias", "e_score_correction_bias"}  # a family reads these, or they are reported as unused
+
 
 def describe_weight(
     checkpoint: Checkpoint, module: str, shape: tuple[int, int], quantize: str | None = None
@@ -20,7 +22,7 @@ def describe_weight(
 
 def describe_module(module: Module, quantize: str | None) -> StoredWeight:
     weight = _describe(module)
-    for suffix in sorted(module.tensors.keys() - module.claimed - {"bias"}):
+    for suffix in sorted(module.tensors.keys() - module.claimed - _NOT_OF_THE_MATRIX):
         if not is_kv_scale(f"{module.name}.{suffix}"):
             raise module.unsupported(f"is {weight.format} with an extra tensor {module.name}.{suffix}")
     if quantize and isinstance(weight, dense.DenseWeight):

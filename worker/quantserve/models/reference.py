@@ -175,8 +175,12 @@ def attention(weights: Weights, spec: AttentionSpec, hidden_states: Tensor, leng
     value_states = weights.linear(spec.v, hidden_states).unflatten(1, (spec.kv_heads, -1))
     if spec.gated:
         query_states, gate = query_states.chunk(2, -1)
-    query_states = rms_norm(weights, spec.q_norm, query_states)
-    key_states = rms_norm(weights, spec.k_norm, key_states)
+    if spec.norms_span_heads:
+        query_states = rms_norm(weights, spec.q_norm, query_states.flatten(1)).view_as(query_states)
+        key_states = rms_norm(weights, spec.k_norm, key_states.flatten(1)).view_as(key_states)
+    else:
+        query_states = rms_norm(weights, spec.q_norm, query_states)
+        key_states = rms_norm(weights, spec.k_norm, key_states)
 
     outputs = []
     for query, key, value in _by_prompt(lengths, query_states, key_states, value_states):
@@ -209,15 +213,15 @@ def apply_rotary_pos_emb(rope: RopeSpec, states: Tensor, position_ids: Tensor) -
 
 def gated_delta_net(weights: Weights, spec: DeltaNetSpec, hidden_states: Tensor, lengths: list[int]) -> Tensor:
     query_states, key_states, value_states = (
-        causal_conv1d(weights.vector(kernel), weights.linear(in_proj, hidden_states), lengths)
+        causal_conv1d(weights.vector(kernel), weights.joined(in_proj, hidden_states), lengths)
         for in_proj, kernel in zip(spec.qkv, spec.convolution, strict=True)
     )
     repeats = spec.heads // spec.key_heads
     query_states = l2norm(query_states.unflatten(1, (spec.key_heads, -1))).repeat_interleave(repeats, 1)
     key_states = l2norm(key_states.unflatten(1, (spec.key_heads, -1))).repeat_interleave(repeats, 1)
     value_states = value_states.unflatten(1, (spec.heads, -1))
-    betas = weights.linear(spec.b, hidden_states).sigmoid()
-    dt = F.softplus(weights.linear(spec.a, hidden_states) + weights.vector(spec.dt_bias))
+    betas = weights.joined(spec.b, hidden_states).sigmoid()
+    dt = F.softplus(weights.joined(spec.a, hidden_states) + weights.vector(spec.dt_bias))
     decays = torch.exp(-weights.vector(spec.a_log).exp() * dt)
 
     outputs = []
@@ -231,7 +235,7 @@ def gated_delta_net(weights: Weights, spec: DeltaNetSpec, hidden_states: Tensor,
             outputs.append((query[:, None, :] @ state)[:, 0] * spec.key_dim**-0.5)
 
     core_attn_out = rms_norm(weights, spec.norm, torch.stack(outputs)).flatten(1)
-    return weights.linear(spec.out, core_attn_out * F.silu(weights.linear(spec.z, hidden_states)))
+    return weights.linear(spec.out, core_attn_out * F.silu(weights.joined(spec.z, hidden_states)))
 
 
 def causal_conv1d(kernel: Tensor, states: Tensor, lengths: list[int]) -> Tensor:
@@ -287,6 +291,10 @@ class Weights:
         if matrix.bias:
             out += self.vector(matrix.bias)
         return out
+
+    def joined(self, matrices: Sequence[Matrix], x: Tensor) -> Tensor:
+        """As `linear`, for a matrix that is stored in pieces."""
+        return torch.cat([self.linear(matrix, x) for matrix in matrices], 1)
 
     def _rows(self, matrix: Matrix, rows: range) -> Tensor:
         return to_dense(matrix.stored.load(rows, matrix.columns), self.device).float()

@@ -18,13 +18,13 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
 
 
 def _read_experts(decoder: Decoder, layer: str) -> BlockSpec:
-    config = decoder.config
+    config, module = decoder.config, f"{layer}.block_sparse_moe"
     count = read_expert_count(config, "num_local_experts")
     return read_experts(
         decoder,
-        f"{layer}.block_sparse_moe",
+        module,
         count=count,
         width=config.size("intermediate_size"),
         routing=read_routing(config, count, Scoring.SOFTMAX, normalize=True),
-        router="router.layer",
+        router=decoder.inventory.first_held(f"{module}.router.layer", f"{module}.router"),
     )

@@ -1,10 +1,11 @@
 """Qwen3.5: Gated DeltaNet with gated attention every few layers, an MTP head and a vision tower."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from quantserve.models.blocks.attention.spec import read_attention, read_head_dim
-from quantserve.models.blocks.delta_net.spec import read_delta_net
+from quantserve.models.blocks.delta_net.read import read_delta_net
 from quantserve.models.blocks.mlp.spec import MlpSpec, read_mlp
 from quantserve.models.describe.activation import read_activation
 from quantserve.models.describe.config import Config
@@ -34,58 +35,78 @@ _PROCESSOR = {
     "image_std": [0.5, 0.5, 0.5],
 }
 
+# It takes the number that a layer has in its tensors' names, and the block's module.
+ReadFeedForward = Callable[[Decoder, int, str], BlockSpec]
+
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    text = text_config(config).with_defaults(head_dim=256, max_position_embeddings=32768)
-    text = text.if_absent(partial_rotary_factor=0.25)
-    text.require(text.flag("attn_output_gate", True), "attn_output_gate", "true")
-    decoder = Decoder(config=text, inventory=inventory, prefix=text_prefix(inventory), norm_offset=1.0)
-    rope = read_rope(text, read_head_dim(text), partial=True)
-    sees = tower_is_wanted(config, inventory)
-    if sees:
-        rope = _with_axes(rope, text)
+    return describe_qwen3_5(config, inventory, lambda decoder, _, module: read_mlp(decoder, module))
 
-    layers = []
-    for index, kind in enumerate(_layer_types(decoder)):
-        layers.append(_layer(decoder, index, decoder.layer_module(index), kind, rope))
-    model = replace(decoder.model(layers), mtp=_mtp(decoder, rope))
-    if not sees:
-        return model
+
+def describe_qwen3_5(config: Config, inventory: Inventory, read_feed_forward: ReadFeedForward) -> ModelSpec:
+    decoder = read_hybrid_decoder(text_config(config), inventory, text_prefix(inventory))
+    text = decoder.config
+    rope = read_rope(text, read_head_dim(text), partial=True)
+    if not tower_is_wanted(config, inventory):
+        return Hybrid(decoder=decoder, rope=rope, read_feed_forward=read_feed_forward).model()
+    model = Hybrid(decoder=decoder, rope=_with_axes(rope, text), read_feed_forward=read_feed_forward).model()
     return replace(model, vision=_tower(config, inventory, model.hidden_size))
 
 
-def _layer_types(decoder: Decoder) -> list[str]:
-    interval = decoder.config.size("full_attention_interval", 4)
-    usual = ["linear_attention"] * decoder.depth
-    for index in range(interval - 1, decoder.depth, interval):
-        usual[index] = "full_attention"
-    return decoder.layer_types(("linear_attention", "full_attention"), usual)
+def read_hybrid_decoder(text: Config, inventory: Inventory, prefix: str) -> Decoder:
+    text = text.with_defaults(head_dim=256, max_position_embeddings=32768).if_absent(partial_rotary_factor=0.25)
+    text.require(text.flag("attn_output_gate", True), "attn_output_gate", "true")
+    return Decoder(config=text, inventory=inventory, prefix=prefix, norm_offset=1.0)
 
 
-def _layer(decoder: Decoder, index: int, module: str, kind: str, rope: RopeSpec) -> LayerSpec:
-    mixer: BlockSpec
-    if kind == "full_attention":
-        bias = decoder.config.flag("attention_bias")
-        mixer = read_attention(
-            decoder, f"{module}.self_attn", rope=rope, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True
+@dataclass(frozen=True, kw_only=True)
+class Hybrid:
+    """Reads the language model and its MTP head, which Qwen3.5-MoE and Qwen3-Next share but for their blocks."""
+
+    decoder: Decoder
+    rope: RopeSpec
+    read_feed_forward: ReadFeedForward
+    interleaved: bool = False  # as `read_delta_net` takes it
+
+    def model(self) -> ModelSpec:
+        layers = []
+        for index, kind in enumerate(self._layer_types()):
+            layers.append(self._layer(index, self.decoder.layer_module(index), kind))
+        return replace(self.decoder.model(layers), mtp=self._mtp())
+
+    def _layer_types(self) -> list[str]:
+        decoder = self.decoder
+        interval = decoder.config.size("full_attention_interval", 4)
+        usual = ["linear_attention"] * decoder.depth
+        for index in range(interval - 1, decoder.depth, interval):
+            usual[index] = "full_attention"
+        return decoder.layer_types(("linear_attention", "full_attention"), usual)
+
+    def _layer(self, number: int, module: str, kind: str) -> LayerSpec:
+        decoder = self.decoder
+        mixer: BlockSpec
+        if kind == "full_attention":
+            bias = decoder.config.flag("attention_bias")
+            mixer = read_attention(
+                decoder, f"{module}.self_attn", rope=self.rope, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True
+            )
+        else:
+            mixer = read_delta_net(decoder, f"{module}.linear_attn", interleaved=self.interleaved)
+        return decoder.layer(number, module, mixer, self.read_feed_forward(decoder, number, f"{module}.mlp"))
+
+    def _mtp(self) -> MtpSpec | None:
+        decoder = self.decoder
+        inventory, hidden = decoder.inventory, decoder.hidden_size
+        if not (inventory.wants_mtp and inventory.holds("mtp")):
+            inventory.skip("mtp")
+            return None
+        return MtpSpec(
+            embedding_norm=decoder.norm("mtp.pre_fc_norm_embedding"),
+            hidden_norm=decoder.norm("mtp.pre_fc_norm_hidden"),
+            join=inventory.matrix("mtp.fc", hidden, 2 * hidden),
+            layer=replace(self._layer(0, "mtp.layers.0", "full_attention"), index=decoder.depth),
+            norm=decoder.norm("mtp.norm"),
         )
-    else:
-        mixer = read_delta_net(decoder, f"{module}.linear_attn")
-    return decoder.layer(index, module, mixer, read_mlp(decoder, f"{module}.mlp"))
-
-
-def _mtp(decoder: Decoder, rope: RopeSpec) -> MtpSpec | None:
-    inventory, hidden = decoder.inventory, decoder.hidden_size
-    if not (inventory.wants_mtp and inventory.holds("mtp")):
-        inventory.skip("mtp")
-        return None
-    return MtpSpec(
-        embedding_norm=decoder.norm("mtp.pre_fc_norm_embedding"),
-        hidden_norm=decoder.norm("mtp.pre_fc_norm_hidden"),
-        join=inventory.matrix("mtp.fc", hidden, 2 * hidden),
-        layer=_layer(decoder, decoder.depth, "mtp.layers.0", "full_attention", rope),
-        norm=decoder.norm("mtp.norm"),
-    )
 
 
 def _with_axes(rope: RopeSpec, text: Config) -> RopeSpec:

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of most MLPs."""
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim
+from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_window
 from quantserve.models.blocks.experts.read import read_expert_count, read_experts, read_routing
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
@@ -17,23 +17,32 @@ MODEL_TYPES = ("qwen3_moe",)
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=32768, num_experts_per_tok=8)
+    config = config.if_absent(sliding_window=4096)
     decoder = Decoder(config=config, inventory=inventory)
     rope = read_rope(config, read_head_dim(config))
+    window = read_window(config) if config.flag("use_sliding_window") else None  # in every layer, unlike Qwen3's
     bias = config.flag("attention_bias")
     layers = []
     for index in range(decoder.depth):
         module = decoder.layer_module(index)
         attention = read_attention(
-            decoder, f"{module}.self_attn", rope=rope, qkv_bias=bias, out_bias=bias, qk_norm=True
+            decoder, f"{module}.self_attn", rope=rope, window=window, qkv_bias=bias, out_bias=bias, qk_norm=True
         )
         layers.append(decoder.layer(index, module, attention, _read_feed_forward(decoder, index, f"{module}.mlp")))
     return decoder.model(layers)
 
 
+def is_dense(config: Config, index: int) -> bool:
+    """Whether a layer has a plain MLP."""
+    if index in config.items("mlp_only_layers", int, []):
+        return True
+    return (index + 1) % config.size("decoder_sparse_step", 1) != 0
+
+
 def _read_feed_forward(decoder: Decoder, index: int, module: str) -> BlockSpec:
     config = decoder.config
-    if index in config.items("mlp_only_layers", int, []) or (index + 1) % config.size("decoder_sparse_step", 1):
+    if is_dense(config, index):
         return read_mlp(decoder, module)
-    count = read_expert_count(config, "num_experts", "num_local_experts")
+    count = read_expert_count(config, "num_local_experts", "num_experts")
     routing = read_routing(config, count, Scoring.SOFTMAX, normalize=config.flag("norm_topk_prob"))
     return read_experts(decoder, module, count=count, width=config.size("moe_intermediate_size"), routing=routing)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from quantserve.models.blocks.attention.norms import build_norms
 from quantserve.models.blocks.attention.spec import AttentionSpec
 from quantserve.models.describe.caches import BLOCK_SIZE
 from quantserve.models.describe.tensors import Matrix
 from quantserve.models.run.block import Block, StepContext
 from quantserve.models.run.loader import Loader
-from quantserve.models.run.norm import RmsNorm
 from quantserve_kernels.activations import Activation
 from quantserve_kernels.ops import KVCache
 
@@ -22,8 +22,7 @@ class Attention(Block):
         self.project = loader.linear(*queries, spec.k, spec.v, *gates)
         self.projected_heads = [spec.heads, spec.kv_heads, spec.kv_heads, len(gates)]
         self.out = loader.linear(spec.out)
-        self.q_norm = RmsNorm(spec.q_norm, loader) if spec.q_norm else None
-        self.k_norm = RmsNorm(spec.k_norm, loader) if spec.k_norm else None
+        self.normalize = build_norms(spec, loader)
         self.rope = loader.rope(spec.rope) if spec.rope else None
         self.cache_kind = spec.cache_kind
         self.cache_scales = loader.cache_scales(spec.module)
@@ -34,10 +33,7 @@ class Attention(Block):
     def __call__(self, x: Tensor, cache: KVCache, step: StepContext) -> Tensor:
         spec, batch = self.spec, step.batches[self.cache_kind]
         q, k, v, gate = self.project(x).unflatten(1, (-1, spec.head_dim)).split(self.projected_heads, 1)
-        if self.q_norm:
-            self.q_norm(q, out=q)
-        if self.k_norm:
-            self.k_norm(k, out=k)
+        self.normalize(q, k)
         angles = step.angles[self.rope] if self.rope else None
         self.ops.rope_and_cache(q, k, v, angles, cache, batch)
         mixed = self.ops.attention(q, cache, batch, spec.scale, spec.window)

@@ -35,6 +35,8 @@ class AttentionSpec(BlockSpec):
     rope: RopeSpec | None
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    norms_span_heads: bool = False  # q_norm and k_norm each take all heads as one vector, not a head at a time
+    kv_copies: int = 1  # how many ranks hold these KV heads; `shard` sets it
     window: int | None = None  # how many tokens a token sees, its own included
     gated: bool = False  # each head's rows of q are followed by as many that gate its output
 
@@ -46,10 +48,19 @@ class AttentionSpec(BlockSpec):
             or len(self.v.rows) != kv_rows
         ):
             raise ValueError(f"The projections of {self.module} do not fit its heads.")
+        if not self._norms_fit:
+            raise ValueError(f"The q and k norms of {self.module} do not fit its heads.")
         if self.rope and 2 * len(self.rope.frequencies) > self.head_dim:
             raise ValueError(f"The RoPE of {self.module} is wider than its heads.")
         if self.window is not None and self.window < 1:
             raise ValueError(f"The window of {self.module} holds no token.")
+
+    @property
+    def _norms_fit(self) -> bool:
+        widths = [len(norm.weight.rows) for norm in (self.q_norm, self.k_norm) if norm]
+        if self.norms_span_heads:
+            return widths == [self.heads * self.head_dim, self.kv_heads * self.head_dim]
+        return all(width == self.head_dim for width in widths)
 
     @property
     def _q_rows_per_head(self) -> int:
@@ -70,7 +81,15 @@ class AttentionSpec(BlockSpec):
             k=self.k.take(scale(kv_heads, self.head_dim)),
             v=self.v.take(scale(kv_heads, self.head_dim)),
             out=self.out.take_inputs([scale(share, self.head_dim) for share, _ in shares], rank),
+            q_norm=self._norm_of(self.q_norm, heads),
+            k_norm=self._norm_of(self.k_norm, kv_heads),
+            kv_copies=[share for _, share in shares].count(kv_heads),
         )
+
+    def _norm_of(self, norm: Norm | None, heads: range) -> Norm | None:
+        if norm is None or not self.norms_span_heads:
+            return norm
+        return replace(norm, weight=norm.weight.take(scale(heads, self.head_dim)))
 
     @property
     def cache_kind(self) -> CacheKind:
@@ -100,6 +119,10 @@ def read_head_dim(config: Config) -> int:
     return config.size("head_dim", min(max(implied, 1), _LARGEST_HEAD), most=_LARGEST_HEAD)
 
 
+def read_window(config: Config) -> int | None:
+    return config.size("sliding_window") if config.has("sliding_window") else None
+
+
 def read_windows(decoder: Decoder, window: int | None = None, first_windowed: int = 0) -> list[int | None]:
     """Each layer's window. Those from `first_windowed` on have `window`, unless the config lists the layers' types."""
     usual = ["full_attention"] * decoder.depth
@@ -123,6 +146,7 @@ def read_attention(
     qkv_bias: bool = False,
     out_bias: bool = False,
     qk_norm: bool = False,
+    norms_span_heads: bool = False,
     gated: bool = False,
 ) -> AttentionSpec:
     """Without a `scale`, scores are divided by the square root of the head size."""
@@ -136,6 +160,9 @@ def read_attention(
     def projection(name: str, count: int) -> Matrix:
         return inventory.matrix(f"{module}.{name}", count * head_dim, hidden, bias=qkv_bias)
 
+    def norm(name: str, count: int) -> Norm:
+        return decoder.norm(f"{module}.{name}", count * head_dim if norms_span_heads else head_dim)
+
     return AttentionSpec(
         module=module,
         heads=heads,
@@ -147,8 +174,9 @@ def read_attention(
         out=inventory.matrix(f"{module}.o_proj", hidden, heads * head_dim, bias=out_bias),
         scale=head_dim**-0.5 if scale is None else scale,
         rope=rope,
-        q_norm=decoder.norm(f"{module}.q_norm", head_dim) if qk_norm else None,
-        k_norm=decoder.norm(f"{module}.k_norm", head_dim) if qk_norm else None,
+        q_norm=norm("q_norm", heads) if qk_norm else None,
+        k_norm=norm("k_norm", kv_heads) if qk_norm else None,
+        norms_span_heads=norms_span_heads,
         window=window,
         gated=gated,
     )

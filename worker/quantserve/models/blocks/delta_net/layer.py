@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -25,9 +26,9 @@ class DeltaNet(Block):
     def __init__(self, spec: DeltaNetSpec, loader: Loader) -> None:
         self.ops = loader.ops
         self.spec = spec
-        self.project = loader.linear(*spec.qkv, spec.z)
-        self.projected_widths = [spec.channels, len(spec.z.rows)]
-        self.gates = loader.linear(spec.a, spec.b)  # apart, as their odd width would misalign every row above
+        self.project = loader.linear(*chain(*spec.qkv, spec.z))
+        self.projected_widths = [spec.channels, spec.value_width]
+        self.gates = loader.linear(*spec.a, *spec.b)  # apart, as their odd width would misalign every row above
         self.convolution = torch.cat([loader.vector(part) for part in spec.convolution]).flatten(1)
         self.a_log = loader.vector(spec.a_log)
         self.dt_bias = loader.vector(spec.dt_bias)

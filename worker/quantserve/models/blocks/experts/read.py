@@ -20,8 +20,8 @@ Expert = tuple[Matrix, Matrix, Matrix]  # gate, up, down
 
 
 def read_expert_count(config: Config, *keys: str) -> int:
-    """Of the keys that a family has used for it, the first that is set."""
-    return config.size(next(filter(config.has, keys), keys[0]), most=_MOST_EXPERTS)
+    """Of a family's keys for it, the first that is set. If none is, the last is reported as missing."""
+    return config.size(next(filter(config.has, keys), keys[-1]), most=_MOST_EXPERTS)
 
 
 def read_routing(config: Config, count: int, scoring: Scoring, *, normalize: bool) -> Routing:
@@ -30,8 +30,19 @@ def read_routing(config: Config, count: int, scoring: Scoring, *, normalize: boo
     return Routing(scoring=scoring, top_k=top_k, normalize=normalize)
 
 
+def read_grouped_routing(config: Config, count: int) -> Routing:
+    """DeepSeek-V3's router, which GLM shares: sigmoid scores, groups of experts and a scaling factor."""
+    routing = read_routing(config, count, Scoring.SIGMOID, normalize=config.flag("norm_topk_prob", True))
+    groups, top_groups = config.size("n_group", 1), config.size("topk_group", 1)
+    size = count // groups
+    config.require(count % groups == 0 and size > 1, "n_group", f"a divisor of {count}, and less than that")
+    config.require(top_groups <= groups, "topk_group", "at most n_group")
+    config.require(top_groups * size >= routing.top_k, "topk_group", "enough groups to hold num_experts_per_tok")
+    return replace(routing, groups=groups, top_groups=top_groups, scale=config.number("routed_scaling_factor", 1))
+
+
 def read_experts(
-    decoder: Decoder, module: str, *, count: int, width: int, routing: Routing, router: str = "gate"
+    decoder: Decoder, module: str, *, count: int, width: int, routing: Routing, router: str | None = None
 ) -> ExpertsSpec:
     """The router and the routed experts. A family adds a choice bias or a shared expert with `replace`."""
     inventory, hidden = decoder.inventory, decoder.hidden_size
@@ -39,7 +50,7 @@ def read_experts(
     experts = experts or _read_singly(inventory, f"{module}.experts", count, width, hidden)
     gate, up, down = map(Matrices.of, zip(*experts, strict=True))
     return ExpertsSpec(
-        router=read_router(decoder, f"{module}.{router}", count),
+        router=read_router(decoder, router or f"{module}.gate", count),
         routing=routing,
         gate=gate,
         up=up,

@@ -12,6 +12,7 @@ from tests.support.fixtures import median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
 from tests.support.tiny_models import (
     EXPERT_FAMILIES,
+    add_mtp_head,
     edit_config,
     edit_tensors,
     random_tokens,
@@ -163,8 +164,12 @@ def test_the_reference_reports_the_layers_that_the_model_does(tiny_model):
         ("glm4_moe", 2, 2),
     ],
 )
-def test_mtp_head(tiny_model, kind, tensor, pipeline):
+def test_mtp_head(tiny_model, tmp_path, kind, tensor, pipeline):
     folder, model = tiny_model(kind)
+    if kind == "qwen3_5_moe":  # transformers reads the experts of this head only if they are fused
+        folder = tmp_path
+        model.save_pretrained(folder, save_original_format=False)
+        edit_tensors(folder, add_mtp_head)
     target = type(model).from_pretrained(folder).eval().requires_grad_(False)
     if kind == "glm4_moe":  # transformers looks for it only where the published models have it
         target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]

@@ -49,7 +49,7 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 FEW_EXPERTS = {"num_local_experts": 4}
 # Features are on, so that the fields that tune them matter.
-FAMILIES = {
+DENSE = {
     "granite": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "mistral": {"sliding_window": 7, "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
@@ -57,17 +57,20 @@ FAMILIES = {
     "qwen3": WINDOW | {"head_dim": 16, "tie_word_embeddings": True},
     "qwen2_5_vl": WINDOW | {"rope_parameters": YARN | {"mrope_section": [4, 6, 6]}},
     "qwen3_5": HYBRID,
+}
+WITH_EXPERTS = {
     "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 2},
     "granitemoe": FEW_EXPERTS | {"attention_bias": True, "tie_word_embeddings": True},
     "minimax_m2": FEW_EXPERTS,
     "mixtral": FEW_EXPERTS | {"sliding_window": 7},
-    "qwen3_5_moe": {"num_experts": 4},
+    "qwen3_5_moe_text": {"num_experts": 4},  # its tower and wrapper are read by Qwen3.5's code
     "qwen3_moe": {"num_experts": 4, "use_sliding_window": True, "sliding_window": 7, "decoder_sparse_step": 2},
     "qwen3_next": {"num_experts": 4, "mlp_only_layers": [1]},
 }
+FAMILIES = DENSE | WITH_EXPERTS
 # For fields whose type does not tell what else they may hold.
 MORE_VALUES = {
-    "model_type": [*FAMILIES, "ministral", "gemma"],
+    "model_type": [*DENSE, "ministral", "gemma"],
     "architectures": [["LlamaForCausalLM"], ["MistralForCausalLM"]],
     "hidden_act": ["gelu", "swish", "relu"],
     "is_causal": [None],

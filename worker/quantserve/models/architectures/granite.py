@@ -29,7 +29,8 @@ def describe_granite(
 ) -> ModelSpec:
     decoder = Decoder(config=config, inventory=inventory, residual_scale=config.number("residual_multiplier", 1))
     rope = read_rope(config, read_head_dim(config))
-    scale = config.number("attention_multiplier", 1)
+    config = config.if_absent(attention_multiplier=1)  # null means the usual scale
+    scale = config.number("attention_multiplier") if config.has("attention_multiplier") else None
     bias = config.flag("attention_bias")
     layers = []
     for index, window in enumerate(read_windows(decoder)):

@@ -88,6 +88,7 @@ MORE_VALUES = {
     "min_pixels": [16000],
     "max_pixels": [2000],
 }
+READ_DIFFERENTLY = {"attention_bias", "mlp_bias", "head_dim", "layer_types", "sliding_window", "partial_rotary_factor"}
 # These hold objects or name parts of other models. A made-up value only crashes transformers, which costs time.
 NO_PLAIN_VALUE = {
     "attn_implementation",
@@ -288,13 +289,20 @@ def faults_in(subject, batch):
     return faults_in(subject, batch[:half]) + faults_in(subject, batch[half:])
 
 
+@pytest.fixture(scope="module")
+def shared_fields(tmp_path_factory):
+    """What transformers asks of every model. To save time, a family with experts tries these only if it saves them."""
+    fields = discover_fields(save_subject(tmp_path_factory.mktemp("llama"), "llama"))
+    return set().union(*fields.values()) - READ_DIFFERENTLY
+
+
 def test_every_architecture_is_tried():
     tried = {architectures.find_architecture(Config({"model_type": family})).__file__ for family in FAMILIES}
     assert set(map(str, Path(architectures.__path__[0]).glob("[a-z]*.py"))) == tried
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_changed_field_gives_transformers_result_or_a_problem(tmp_path, monkeypatch, family):
+def test_a_changed_field_gives_transformers_result_or_a_problem(tmp_path, monkeypatch, shared_fields, family):
     monkeypatch.setattr(tf.PreTrainedConfig, "__repr__", object.__repr__)  # each load would spell it out for the log
     subject = save_subject(tmp_path, family)
     assert subject.compare(subject.served_plan()) == AGREES
@@ -305,6 +313,7 @@ def test_a_changed_field_gives_transformers_result_or_a_problem(tmp_path, monkey
 
     wrong = []
     for (file, *path), keys in fields.items():
-        for batch in batches_of(subject, changes_in(subject, file, path, keys)):
+        untried = keys - shared_fields if family in WITH_EXPERTS else keys
+        for batch in batches_of(subject, changes_in(subject, file, path, untried)):
             wrong += faults_in(subject, batch)
     assert not wrong, "Served, but not as transformers computes it:\n" + "\n".join(wrong)

@@ -1,7 +1,6 @@
 """Mistakes with the configs, names and routers of mixtures of experts that other servers have made."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.reference import ReferenceOps
 from tests.support.checkpoints import editing_tensors, encode, save
 from tests.support.encoders import gptq
-from tests.support.fixtures import median_kl
+from tests.support.fixtures import EXPERTS, expected, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs, step_inputs
 from tests.support.tiny_models import (
     EXPERT_FAMILIES,
@@ -27,7 +26,7 @@ from tests.support.tiny_models import (
 
 TOKENS = random_tokens(24)
 MTP = {"speculative_config": {"method": "mtp"}}
-QWEN3_5_FIXTURE = Path(__file__).parents[1] / "fixtures" / "experts" / "qwen35moe-ct-w4a16"
+QWEN3_5_FIXTURE = EXPERTS / "qwen35moe-ct-w4a16"
 BACKENDS = {
     "reference": lambda dtype: ReferenceOps(torch.device("cpu"), dtype),
     "native": lambda dtype: NativeOps(dtype, 1),
@@ -65,8 +64,7 @@ def quantize(folder, only):
 
 
 def test_the_qwen3_5_moe_that_llmcompressor_wrote():
-    stored = load_file(QWEN3_5_FIXTURE / "expected.safetensors")
-    tokens, truth = stored["input_ids"][0].tolist(), stored["logits"][0].log_softmax(-1)
+    tokens, truth = expected(QWEN3_5_FIXTURE.name, EXPERTS)
     for plan in (plan_for(QWEN3_5_FIXTURE), plan_for(QWEN3_5_FIXTURE, 3, enable_expert_parallel=False)):
         torch.testing.assert_close(ThreadedRanks(plan).logprobs(tokens), truth, atol=2e-3, rtol=0)
     native = ThreadedRanks(plan_for(QWEN3_5_FIXTURE), NativeOps(torch.bfloat16, 1))

@@ -10,11 +10,14 @@ import pytest
 import torch
 
 from quantserve.collectives import Group
-from quantserve.models.describe.tensors import Matrix, views
+from quantserve.models.describe.tensors import Matrices, Matrix, views
+from quantserve.plan.layout import lay_out
 from quantserve.plan.load import load_model
 from quantserve_kernels.reference import ReferenceOps
 from tests.support import real_sizes
+from tests.support.encoders import Format, ct_packed, fp8
 from tests.support.meta import write_sparse_meta
+from tests.support.real_experts import EXPERTS, LINEARS, MODELS
 from tests.support.threaded_ranks import plan_for
 
 LOAD_AND_REPORT_PEAK = """
@@ -25,18 +28,24 @@ with quantserve.Engine(sys.argv[1], device="cpu", verify=False, max_model_len=16
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
-def placed_tensors(plan):
+def placed_tensors(ranks):
     """The stored tensors of which every element is on some rank."""
-    rectangles, whole = defaultdict(set), {}
-    for view in views(tuple(rank.spec for rank in plan.ranks)):
-        if isinstance(view, Matrix):
-            names, shape, columns = view.stored.tensors, view.stored.shape, view.columns
+    boxes, whole, names = defaultdict(set), {}, {}
+    for view in views(tuple(rank.spec for rank in ranks)):
+        if isinstance(view, Matrices):
+            key, first = id(view.whole), view.whole[0]
+            box = view.held, view.rows, view.input_shares[view.rank]
+            whole[key] = len(view.whole) * len(first.rows) * len(first.columns)
+            names[key] = names.get(key) or {name for matrix in view.whole for name in matrix.stored.tensors}
+        elif isinstance(view, Matrix):
+            key, box = view.stored.module, (view.rows, view.columns)
+            whole[key], names[key] = math.prod(view.stored.shape), view.stored.tensors
         else:
-            names, shape, columns = frozenset([view.name]), view.shape[:1], range(1)
-        rectangles[names].add((view.rows, columns))
-        whole[names] = math.prod(shape)
-    covered = {names: sum(len(rows) * len(columns) for rows, columns in found) for names, found in rectangles.items()}
-    return {name for names in whole if covered[names] == whole[names] for name in names}
+            key, box = view.name, (view.rows,)
+            whole[key], names[key] = view.shape[0], {view.name}
+        boxes[key].add(box)
+    covered = {key: sum(math.prod(map(len, box)) for box in found) for key, found in boxes.items()}
+    return {name for key in whole if covered[key] == whole[key] for name in names[key]}
 
 
 @pytest.mark.parametrize(
@@ -55,12 +64,88 @@ def test_every_tensor_is_placed(tmp_path, write, options, mlp_at_two_ranks):
     plans = {tensor: plan_for(tmp_path, tensor, **options) for tensor in (1, 2, 4, 8)}
     for tensor, plan in plans.items():
         assert plan.problems == []
-        assert placed_tensors(plan) == set(plan.checkpoint.tensors)
+        assert placed_tensors(plan.ranks) == set(plan.checkpoint.tensors)
         assert max(rank.weight_bytes for rank in plan.ranks) < 1.08 * plans[1].ranks[0].weight_bytes / tensor
         model = load_model(plan, tensor - 1, ReferenceOps(torch.device("meta"), torch.bfloat16), Group())
         assert model.stack.sublayers[-1].block.down.width == plan.model.hidden_size
         assert model.head.width == model.spec.vocab_widths[-1]
     assert [rank.spec.blocks[1].width for rank in plans[2].ranks] == mlp_at_two_ranks
+
+
+# A model, a format that it is published in, and the modules that have that format.
+RELEASES = [
+    ("Granite-3.1-1B-A400M", None, LINEARS),
+    ("Mixtral-8x7B", "gptq", LINEARS),
+    ("Mixtral-8x7B", "awq", LINEARS),
+    ("MiniMax-M2", "fp8-block", LINEARS),
+    ("Qwen3-30B-A3B", "fp8-block", LINEARS),
+    ("Qwen3-30B-A3B", "gptq", LINEARS),
+    ("Qwen3-235B-A22B", "fp8-block", LINEARS),
+    ("Qwen3-235B-A22B", "modelopt-nvfp4", LINEARS),
+    ("Qwen3-Next-80B-A3B", "fp8-block", LINEARS),
+    ("Qwen3.5-35B-A3B", None, LINEARS),
+    ("Qwen3.5-35B-A3B", "fp8-block", LINEARS),
+    ("Qwen3.5-397B-A17B", "modelopt-nvfp4", EXPERTS),
+    ("GLM-4.5", "fp8-by-row", LINEARS),
+    ("GLM-4.5", "fp8-block", LINEARS),
+    ("GLM-4.5-Air", "int4-in-32s", LINEARS),
+]
+MORE_FORMATS = {
+    "fp8-by-row": Format(fp8(None, "compressed-tensors").settings, fp8((1, 1 << 14), "compressed-tensors").encode),
+    "int4-in-32s": ct_packed(group=32),
+}
+
+
+def plan_release(folder, name, tensor, by_expert):
+    has_mtp = name.startswith(("GLM", "Qwen3.5", "Qwen3-Next"))
+    plan = plan_for(folder, tensor, enable_expert_parallel=by_expert, **MTP if has_mtp else {})
+    assert plan.problems == []
+    return plan
+
+
+@pytest.mark.parametrize(("name", "format", "only"), RELEASES, ids=[f"{name} {format}" for name, format, _ in RELEASES])
+def test_every_expert_is_placed_by_slices_and_by_experts(tmp_path, name, format, only):
+    MODELS[name].write(tmp_path, MORE_FORMATS.get(format, format), only, every_layer=False)
+    for by_expert in (False, True):
+        plan = plan_release(tmp_path, name, 8, by_expert)
+        whole = plan.model.blocks[-1]
+        for tensor in (1, 2, 4, 8):
+            ranks = lay_out(plan.model, tensor, 1)
+            assert placed_tensors(ranks) == set(plan.checkpoint.tensors)
+            shares = [rank.spec.blocks[-1] for rank in ranks]
+            if by_expert:
+                assert {(len(share.held), share.width) for share in shares} == {(whole.count // tensor, whole.width)}
+            else:
+                assert {len(share.held) for share in shares} == {whole.count}
+                assert sum(share.width for share in shares) == whole.width
+            assert sum(share.down.nbytes for share in shares) == pytest.approx(whole.down.nbytes)
+
+
+@pytest.mark.parametrize(
+    ("name", "slices"),
+    [
+        ("Qwen3-30B-A3B", [256, 256, 128, 128]),
+        ("Qwen3.5-35B-A3B", [64] * 8),
+        ("Qwen3-235B-A22B", [256] * 4 + [128] * 4),
+    ],
+)
+def test_widths_that_are_no_multiple_of_an_fp8_block_for_each_rank(tmp_path, name, slices):
+    """Slices must be unequal or cut blocks, so the plan divides the experts unless it is told not to."""
+    MODELS[name].write(tmp_path, "fp8-block", every_layer=False)
+    tensor = len(slices)
+    for by_expert, widths in ((False, slices), (None, [sum(slices)] * tensor)):
+        plan = plan_for(tmp_path, tensor, enable_expert_parallel=by_expert, language_model_only=True)
+        assert [rank.spec.blocks[-1].width for rank in plan.ranks] == widths
+        model = load_model(plan, tensor - 1, ReferenceOps(torch.device("meta"), torch.bfloat16), Group())
+        assert model.stack.sublayers[-1].block.down.group.shape == (plan.model.hidden_size, widths[-1])
+
+
+@pytest.mark.parametrize(("name", "billions"), [("Granite-3.1-1B-A400M", 1.33), ("Mixtral-8x7B", 46.7)])
+def test_with_every_layer_the_ranks_hold_the_published_number_of_weights(tmp_path, name, billions):
+    MODELS[name].write(tmp_path)
+    for tensor in (1, 2, 4, 8):
+        held = [rank.weight_bytes for rank in plan_release(tmp_path, name, tensor, None).ranks]
+        assert held == pytest.approx([2e9 * billions / tensor] * tensor, rel=0.015)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")

@@ -68,7 +68,11 @@ EXPERT_FAMILIES = {
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 48, "norm_topk_prob": True},
     "qwen3_next": _QWEN3_5 | HYBRID | _QWEN_SHARED,
 }
-_SETTINGS = {"granite": _GRANITE, "qwen3_5": _QWEN3_5, "qwen3_5_moe_text": EXPERT_FAMILIES["qwen3_5_moe"]} | EXPERT_FAMILIES
+_SETTINGS = {
+    "granite": _GRANITE,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe_text": EXPERT_FAMILIES["qwen3_5_moe"],
+} | EXPERT_FAMILIES
 PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16, "qwen3_5_moe": 16}  # of the families that see
 
 

@@ -8,6 +8,7 @@ from transformers.modeling_layers import MtpModel
 
 from quantserve.models.reference import run_reference
 from quantserve_kernels.cpu import NativeOps
+from quantserve_kernels.reference import ReferenceOps
 from tests.support.fixtures import median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
 from tests.support.tiny_models import (
@@ -94,6 +95,15 @@ def test_experts_in_a_recorded_native_step(tiny_model, kind):
 def test_norms_over_all_heads_count_a_copied_kv_head_once(tmp_path, kv_heads, tensor):
     model = save_tiny_model(tmp_path, "minimax_m2", num_attention_heads=6, num_key_value_heads=kv_heads)
     assert_matches(tmp_path, model, tensor)
+
+
+def test_norms_over_all_heads_do_not_overflow_in_float16(tmp_path):
+    model = save_tiny_model(tmp_path, "minimax_m2")
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight *= 300
+    model.save_pretrained(tmp_path)
+    ranks = ThreadedRanks(plan_for(tmp_path, 2), ReferenceOps(torch.device("cpu"), torch.float16))
+    assert median_kl(true_logprobs(model, TOKENS), ranks.logprobs(TOKENS)) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import transformers as tf
 
 from tests.support.checkpoints import editing_json, editing_tensors
 from tests.support.threaded_ranks import plan_for, reference_logprobs
-from tests.support.tiny_models import edit_config, random_tokens, save_tiny_model, true_logprobs
+from tests.support.tiny_models import EXPERT_FAMILIES, edit_config, random_tokens, save_tiny_model, true_logprobs
 
 TOKENS = random_tokens(24)
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -51,6 +51,20 @@ def test_a_refusal_names_the_key(tmp_path, changes, named):
     edit_config(tmp_path, **changes)
     problems = plan_for(tmp_path).problems
     assert problems and all(named in problem.message for problem in problems)
+
+
+@pytest.mark.parametrize("kind", EXPERT_FAMILIES)
+def test_the_defaults_of_keys_that_no_shape_depends_on(tmp_path, kind):
+    """Some are saved in two places, so that removing one changes nothing."""
+    more_experts = {key: 16 for key in ("num_experts", "num_local_experts") if key in EXPERT_FAMILIES[kind]}
+    kind = {"qwen3_5_moe": "qwen3_5_moe_text"}.get(kind, kind)
+    save_tiny_model(tmp_path, kind, **more_experts)
+    rope = ["rope_parameters", "partial_rotary_factor", "rotary_dim", "max_position_embeddings"]
+    routing = ["num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"]
+    edit_config(tmp_path, remove=[*rope, *routing, "rms_norm_eps", "sliding_window"])
+    assert_served_as_in_transformers(tmp_path)
+    theirs, ours = tf.AutoConfig.from_pretrained(tmp_path), plan_for(tmp_path).model
+    assert (ours.norm.eps, ours.max_positions) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
 
 
 def test_an_undeclared_bias_of_zeros_is_served(tmp_path):

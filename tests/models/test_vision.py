@@ -92,6 +92,7 @@ def test_a_sliver_is_refused(seeing):
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 1), (1, 2)])
+@pytest.mark.parametrize("seeing", PATCH_SIZES, indirect=True)
 def test_a_prompt_with_an_image(seeing, tensor, pipeline):
     folder, model, processor = seeing
     ranks, image = ThreadedRanks(plan_for(folder, tensor, pipeline)), noise_image(150, 90)

@@ -148,6 +148,14 @@ def test_with_every_layer_the_ranks_hold_the_published_number_of_weights(tmp_pat
         assert held == pytest.approx([2e9 * billions / tensor] * tensor, rel=0.015)
 
 
+def test_an_index_as_large_as_that_of_370_000_tensors(tmp_path):
+    """Qwen3.5-397B has so many in NVFP4. Blanks stand in for them, since they take long to plan."""
+    MODELS["Granite-3.1-1B-A400M"].write(tmp_path, every_layer=False)
+    with open(tmp_path / "model.safetensors.index.json", "a") as index:
+        index.write(" " * 42_000_000)
+    assert plan_for(tmp_path).problems == []
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_loading_the_widest_layer_peaks_under_its_weights_and_1_5_gb(tmp_path):
     weights = plan_for(real_sizes.one_layer_of_70b(tmp_path)).ranks[0].weight_bytes

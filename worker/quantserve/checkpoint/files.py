@@ -17,7 +17,7 @@ from quantserve.errors import CheckpointError
 ReadInto = Callable[[int, memoryview], None]
 """Fills a buffer from an offset, or raises CheckpointError."""
 
-MAX_JSON_BYTES = 32 << 20
+MAX_JSON_BYTES = 100_000_000  # as in safetensors; the index of Qwen3.5-397B in NVFP4 takes 40 MB
 DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
 
 
@@ -59,7 +59,7 @@ class Files(ABC):
             return None
         try:
             if size > MAX_JSON_BYTES:
-                raise ValueError(f"it has {size:,} bytes")
+                raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
             value = json.loads(self.read(name, 0, size))
             if not isinstance(value, dict):
                 raise ValueError(f"it holds a {type(value).__name__}")

@@ -134,7 +134,11 @@ def test_the_index_cannot_leave_the_folder(path, tmp_path):
     ("file", "code", "words"),
     [
         ("model.Q4_K_M.gguf", "unsupported_format", "GGUF"),
-        ("pytorch_model.bin", "unsupported_format", "pickle"),
+        ("last.ckpt", "unsupported_format", "name it pytorch_model.bin"),
+        ("__0_0.distcp", "unsupported_format", "merge-weights"),
+        ("mp_rank_00_model_states.pt", "unsupported_format", "zero_to_fp32"),
+        ("openvino_model.bin", "unsupported_format", "another runtime"),
+        ("training_args.bin", "missing_file", "model.safetensors"),
         ("adapter_config.json", "unsupported_format", "LoRA"),
         ("README.md", "missing_file", "model.safetensors"),
         ("model.safetensors", "missing_config", "config.json"),

@@ -6,11 +6,13 @@ import shutil
 import ssl
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 from huggingface_hub import constants, file_download, hf_hub_download
 
 from quantserve.checkpoint import fetch_checkpoint, open_checkpoint, side_files
@@ -157,6 +159,7 @@ def test_a_shard_that_the_hub_lacks_is_named_before_any_weight_is_fetched(hub):
         (REPO, None, None, "hub_token_missing"),
         (REPO, None, "expired", "hub_token_missing"),
         (REPO, None, "stranger", "hub_licence_not_accepted"),
+        (REPO, None, "fine-grained", "hub_access_denied"),
     ],
 )
 def test_refusals_are_told_apart(hub, model, revision, token, code, monkeypatch):
@@ -165,6 +168,52 @@ def test_refusals_are_told_apart(hub, model, revision, token, code, monkeypatch)
     assert failure(model, revision) == code
     monkeypatch.setenv("HF_TOKEN", "accepted")
     assert fetched().problems == []
+
+
+def test_a_refusal_quotes_the_hub_and_is_not_tried_again(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "fine-grained")
+    with pytest.raises(CheckpointError, match="enable access to public gated repositories"):
+        open_checkpoint(REPO)
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("answer", [(429,), (503,), "cut"])
+def test_every_request_may_fail_once(hub, monkeypatch, answer):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client has waits of its own
+    hub.first_answer = answer
+    assert fetched().read("b").eq(1).all()
+
+
+def test_the_wait_that_the_hub_asks_for_is_kept_within_a_minute(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    for seconds in ("7", "9999"):
+        hub.first_answer, hub.seen = (429, {"Retry-After": seconds}), set()
+        open_checkpoint(REPO)
+    assert set(waits) == {7, 60}
+
+
+def test_what_a_killed_download_left_is_removed_and_is_no_room(hub, tmp_path, monkeypatch):
+    side_files(REPO)
+    blobs, locks = tmp_path / "cache/models--org--model/blobs", tmp_path / "cache/.locks/models--org--model"
+    (blobs / "killed.0a1b.incomplete").write_bytes(bytes(3_000_000))
+    (blobs / "of-an-older-commit").write_bytes(bytes(3_000_000))
+    (blobs / "live.0a1b.incomplete").write_bytes(b"so far")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_500_000))
+    with FileLock(locks / "live.lock"):
+        assert failure() == "disk_full"
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["live.0a1b.incomplete"]
+
+
+def test_pickles_are_fetched_only_where_there_are_no_safetensors(hub, tmp_path):
+    hf_hub_download(REPO, "pytorch_model.bin")  # another program's choice
+    assert fetched().read("b").eq(1).all()
+    (folder := tmp_path / "pickled").mkdir()
+    (folder / "config.json").write_text("{}")
+    torch.save({"b": torch.full((4,), 2.0)}, folder / "pytorch_model-00001-of-00001.bin")
+    (folder / "pytorch_model.bin.index.json").write_text('{"weight_map": {"b": "pytorch_model-00001-of-00001.bin"}}')
+    hub.publish(folder)
+    assert fetched().read("b").eq(2).all()
 
 
 def test_a_full_disk_is_seen_beforehand(hub, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_pickle_that_needs_no_class_to_do_harm_is_refused(pickled, tmp_path):
 def test_other_containers_are_refused(tmp_path):
     file = tmp_path / "w.pth"
     torch.save(state(), file, _use_new_zipfile_serialization=False)
-    with pytest.raises(CheckpointError, match="not a PyTorch archive"):
+    with pytest.raises(CheckpointError, match=r"before 1\.6"):
         read_all(tmp_path)
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("w/data.pkl", bytes(1000))

@@ -82,7 +82,7 @@ def test_the_error_that_ends_a_command(quantserve, monkeypatch, kind):
     def fail(*_, **__):
         raise kind(HOSTILE)
 
-    monkeypatch.setattr("quantserve.cli.inspect.make_plan", fail)
+    monkeypatch.setattr("quantserve.cli.inspect.judge", fail)
     assert_harmless(quantserve("inspect", "model"))
 
 

@@ -88,6 +88,8 @@ def test_a_flag_cannot_be_given_twice():
     check_extra_args(model(engine={"extraArgs": ["--max_model_len=5"]}).template)
     with pytest.raises(SpecError, match="--max-model-len"):
         check_extra_args(model(engine={"maxModelLen": 9, "extraArgs": ["--max_model_len=5"]}).template)
+    with pytest.raises(SpecError, match="--quantization"):
+        check_extra_args(model(quantization="int4", engine={"extraArgs": ["-qint8"]}).template)
 
 
 @pytest.mark.parametrize("flag", ["-ep", "--enable_expert_parallel", "--no-enable-expert-parallel"])
@@ -114,7 +116,7 @@ def test_equal_inspections_are_one_job_that_claims_no_gpu():
 
     heavy = worker(resources={"limits": {"nvidia.com/gpu": 1}})
     heavy["spec"]["nodeSelector"] = {"gpu": "h100"}
-    assert job("a")["spec"] == job("b", replicas=2, podTemplate=heavy, verification={"mode": "Skip"})["spec"]
+    assert job("a")["spec"] == job("b", replicas=2, podTemplate=heavy, verification={"maxKL": "0.2"})["spec"]
     assert job("a")["metadata"]["name"] == job("b")["metadata"]["name"]
     assert job()["metadata"]["name"] != job(annotations={RESTARTED_AT: "now"})["metadata"]["name"]
 

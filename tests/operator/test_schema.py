@@ -14,6 +14,8 @@ from quantserve.cli.inspect import InspectOptions
 from quantserve.cli.main import normalize
 from quantserve.cli.serve_options import ServeOptions
 from quantserve.options import EngineOptions
+from quantserve.settings import flag_name
+from quantserve.vllm_flags.table import SPELLINGS
 from quantserve_operator.builders.command import inspect_command, serve_command
 from quantserve_operator.revisions import UNPLACED
 from quantserve_operator.spec import Spec
@@ -99,3 +101,26 @@ def test_the_docs_explain_every_reason():
     docs = (ROOT / "docs/operations.md").read_text()
     assert len(reasons) > 30
     assert [reason for reason in reasons if f"`{reason}`" not in docs] == []
+
+
+GUARDED = (
+    "host port grpc_port api_key model served_model_name device drain_seconds ssl_keyfile ssl_certfile config "
+    "tensor_parallel_size pipeline_parallel_size data_parallel_size ray_address distributed_executor_backend "
+    "revision tokenizer tokenizer_revision speculative_config no_verify verify_warn_only"
+)
+
+
+def test_no_spelling_gets_round_the_rules_on_extra_args():
+    schema = yaml.safe_load((ROOT / "charts/quantserve/schema/spec.yaml").read_text())
+    rules = schema["properties"]["engine"]["properties"]["extraArgs"]["items"]["x-kubernetes-validations"]
+    patterns = [re.fullmatch(r"!self.matches\('(.*)'\)", each["rule"])[1] for each in rules]
+    is_forbidden = re.compile("|".join(patterns)).search
+    spellings = [spelling for spelling, name in SPELLINGS.items() if name in GUARDED.split()]
+    spellings += [flag_name(name) for name in GUARDED.split()]
+    spellings += ["--" + spelling[2:].replace("-", "_") for spelling in spellings if spelling.startswith("--")]
+    words = [spelling + ending for spelling in spellings for ending in ("", "=2", "2", ".method=mtp", ".a+=b")]
+    passing = [word for word in [*words, "--verify=false", "--no-verify-warn-only=no"] if not is_forbidden(word)]
+    for word in passing:
+        with pytest.raises(errors.OptionError):
+            normalize(["serve", "model", word])
+    assert not any(map(is_forbidden, ["--config-format=hf", "--tokenizer-mode=auto", "--hf-overrides.a=1"]))

@@ -6,7 +6,7 @@ from quantserve.errors import OutOfMemory
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind
 from quantserve.options import make_options
 from quantserve.plan.capacity import CacheCosts, fit_capacity, wanted_capacity
-from quantserve.replica.assemble import check_capacity
+from quantserve.plan.enough_cache import check_capacity
 
 GIB, MIB = 2**30, 2**20
 WINDOW = CacheKind(1024)

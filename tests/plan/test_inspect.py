@@ -43,7 +43,7 @@ def seventy_b(tmp_path_factory):
 def test_json(inspect):
     code, report = inspect("--model", f"{TINY}/gptq-4bit", "--json", "-tp", 2, "-pp", 2, "--port", 1)
     assert (code, report["ok"], report["problems"]) == (0, True, [])
-    assert [warning["code"] for warning in report["warnings"]] == ["no_tokenizer", "no_chat_template"]
+    assert [warning["code"] for warning in report["warnings"]] == ["no_tokenizer"]
     assert list(report["formats"].values()) == [14, 2]
     assert (report["plan"]["tensor"], report["plan"]["pipeline"]) == (2, 2)
     assert [rank["layers"] for rank in report["plan"]["ranks"]] == [[0], [0], [1], [1]]

@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
+from quantserve.checkpoint import hub_retry
+
 REPO = "org/model"
 
 
@@ -24,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.outage = None  # a status, or "hang up"
         self.gated = self.ignores_ranges = False
         self.refused_files = set()
+        self.first_answer = None  # to each request that is new: a status with its headers, or "cut"
+        self.seen = set()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, folder):
@@ -41,6 +45,7 @@ class Hub(ThreadingHTTPServer):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "cache"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "no-token"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub_retry, "WAITS", (0, 0))
         monkeypatch.delenv("HF_TOKEN", raising=False)
 
     def __exit__(self, *_):
@@ -60,6 +65,13 @@ class _Handler(BaseHTTPRequestHandler):
         download = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)", path)
         if hub.outage:
             return hub.outage == "hang up" or self.reply(hub.outage)
+        request = self.command, self.path, self.headers.get("Range")
+        self.is_first = hub.first_answer and request not in hub.seen
+        hub.seen.add(request)
+        if self.is_first and hub.first_answer != "cut":
+            return self.reply(*hub.first_answer)
+        if token == "fine-grained":
+            return self.reply(403, {"X-Error-Message": "Please enable access to public gated repositories"})
         if token == "expired":
             return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         if not (listing or download):
@@ -89,6 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(key, value)
         self.end_headers()
+        if self.server.first_answer == "cut" and self.is_first:
+            body = body[: len(body) // 2]
         if self.command == "GET":
             self.server.bytes_sent += len(body)
             self.wfile.write(body)

@@ -76,10 +76,11 @@ class ScriptedEngine:
             time.sleep(0.0002)
 
 
-def scripted_replica(folder, vision=None, fingerprint="scripted", chat_template=None):
+def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None):
+    chat = chat or ChatOptions()
     tokenizer = load_tokenizer(folder)
-    template = load_chat_template(folder, tokenizer, chat_template)
-    generation = load_generation_defaults(folder, tokenizer)
+    template = load_chat_template(folder, tokenizer, chat.chat_template)
+    generation = load_generation_defaults(folder, tokenizer, chat)
     grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size)
     return SimpleNamespace(
         engine=ScriptedEngine(tokenizer, grammars),
@@ -95,7 +96,7 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat_template=
 @contextlib.contextmanager
 def scripted_server(folder, chat=None, vision=None, max_model_len=ScriptedEngine.max_model_len, **options):
     chat = chat or ChatOptions()
-    replica = scripted_replica(folder, vision, chat_template=chat.chat_template)
+    replica = scripted_replica(folder, vision, chat=chat)
     replica.engine.max_model_len = max_model_len
     server = Server(ServerOptions(port=0, grpc_port=0, **options))
     with ServerThread(server) as thread:

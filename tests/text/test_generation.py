@@ -10,12 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from quantserve.api.options import ChatOptions
 from quantserve.errors import CheckpointError
-from quantserve.plan.generation import check_generation_config
+from quantserve.options import TextOptions
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.tokenizer import load_tokenizer
 from tests.support.fixtures import TINY
 from tests.support.scripted import HELLO, scripted_server
-from tests.support.threaded_ranks import plan_for
 from tests.support.tiny_models import edit_config
 
 MARKS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|other|>"]
@@ -97,7 +96,6 @@ def test_config_json_stands_in_for_a_missing_file(folder):
 
 def test_a_stop_string_is_used_if_it_is_a_mark(folder):
     assert END_OF_TURN in defaults_with(folder, stop_strings=["<|im_end|>"]).stop_token_ids
-    check_generation_config(plan_for(folder), own_sampling=True)
 
 
 @pytest.mark.parametrize(
@@ -120,16 +118,14 @@ def test_a_stop_string_is_used_if_it_is_a_mark(folder):
 def test_what_cannot_be_used_is_named_unless_the_defaults_come_from_elsewhere(folder, key, value):
     with pytest.raises(CheckpointError, match=key):
         defaults_with(folder, **{key: value})
-    with pytest.raises(CheckpointError, match=key):
-        check_generation_config(plan_for(folder), own_sampling=True)
-    check_generation_config(plan_for(folder), own_sampling=False)
+    load_generation_defaults(folder, None, TextOptions(generation_config="vllm"))
 
 
 @pytest.mark.parametrize("value", ["<|im_end|>", 7.5, True, [[7]]])
 def test_an_end_id_that_is_none_is_always_named(folder, value):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": value}))
     with pytest.raises(CheckpointError, match="eos_token_id"):
-        check_generation_config(plan_for(folder), own_sampling=False)
+        load_generation_defaults(folder, None, TextOptions(generation_config="vllm"))
 
 
 def test_a_file_that_spells_out_transformers_defaults_is_served(folder):

@@ -12,6 +12,7 @@ PROBLEM_REASONS = {
     "revision_not_found": "RevisionNotFound",
     "hub_token_missing": "HubTokenMissing",
     "hub_licence_not_accepted": "HubLicenceNotAccepted",
+    "hub_access_denied": "HubAccessDenied",
     "hub_unreachable": "HubUnreachable",
     "disk_full": "DiskFull",
     "does_not_fit": "DoesNotFit",

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantserve.errors import OptionError
-from quantserve.settings import build, flag_name, option, parse_size
+from quantserve.settings import build, option, parse_count, parse_object, parse_size
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Speculation:
         "draft_model",
         "Where drafts come from.",
         choices=("draft_model", "mtp", "ngram"),
-        synonyms={"draft": "draft_model", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp", "glm4_moe_mtp": "mtp"},
+        synonyms={"draft": "draft_model"},
     )
     num_speculative_tokens: int = option(4, "The most drafts a step.", minimum=1, maximum=32)
     model: str | None = option(None, "The draft model.", parse=os.fspath)
@@ -80,12 +79,17 @@ def _is_message(value: Any) -> bool:
     return has_fields and all(isinstance(text, str) for text in value.values())
 
 
+def _parse_length(value: int | str) -> int | None:
+    return None if str(value).lower() in ("auto", "-1") else parse_count(value)
+
+
 @dataclass(frozen=True)
 class EngineOptions:
     model: str
     revision: str | None = option(None, "The hub's branch, tag or commit.")
     tokenizer: str | None = option(None, "A folder or hub id to take the tokenizer from.", parse=os.fspath)
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit.")
+    hf_overrides: dict[str, Any] | None = option(None, "JSON: changes to config.json.", parse=parse_object)
     quantization: str | None = option(
         None, "Quantize an unquantized checkpoint while loading: int4, int8, nf4, fp4 or fp8.", short="-q"
     )
@@ -96,7 +100,9 @@ class EngineOptions:
         synonyms={"half": "float16", "float": "float32"},
         parse=lambda value: str(value).removeprefix("torch."),
     )
-    kv_cache_dtype: str = option("auto", "The KV cache's type.", choices=("auto", "fp8"), synonyms={"fp8_e4m3": "fp8"})
+    kv_cache_dtype: str = option(
+        "auto", "The KV cache's type.", choices=("auto", "fp8"), synonyms={"fp8_e4m3": "fp8", "bfloat16": "auto"}
+    )
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda"), parse=str)
     kernels: str = option("auto", "Which kernels to use.", choices=("auto", "reference", "triton"))
     tensor_parallel_size: int = option(1, "Ranks that share each layer.", minimum=1, short="-tp")
@@ -105,13 +111,18 @@ class EngineOptions:
         None, "Give each tensor rank whole experts, not a slice of each. Default: whichever is more even.", short="-ep"
     )
     distributed_executor_backend: str = option(
-        "auto", "What starts several ranks: Ray, or plain processes (mp).", choices=("auto", "ray", "mp")
+        "auto",
+        "What starts several ranks: Ray, or plain processes (mp).",
+        choices=("auto", "ray", "mp"),
+        synonyms={"uni": "auto"},
     )
     ray_address: str | None = option(None, "HOST:PORT of a running Ray cluster to place the ranks on.")
-    max_model_len: int | None = option(None, "The most tokens in a prompt and its answer together.", minimum=2)
+    max_model_len: int | None = option(
+        None, "The most tokens in a prompt and its answer together, or auto.", minimum=2, parse=_parse_length
+    )
     max_num_seqs: int = option(256, "The most requests in one step.", minimum=1)
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in one step. Default: 2048 on a GPU, 256 on a CPU.", minimum=1
+        None, "The most tokens in one step. Default: 2048 on a GPU, 256 on a CPU.", minimum=1, parse=parse_count
     )
     scheduling_policy: str = option(
         "priority", "Whether a request's priority counts, or only its arrival (fcfs).", choices=("priority", "fcfs")
@@ -132,35 +143,39 @@ class EngineOptions:
     max_kl: float = option(0.1, "Verification: the most that the fast path may differ from the reference.", minimum=0)
     max_bits_per_byte: float = option(2.0, "Verification: the most that plain English may cost.", minimum=0)
 
-
-def _ignored(default: Any, why: str, **rules: Any) -> Any:
-    return option(default, why, hidden=True, **rules)
+    def __post_init__(self) -> None:
+        if self.ray_address and self.distributed_executor_backend == "mp":
+            raise OptionError("--ray-address needs Ray. Leave --distributed-executor-backend at auto.")
 
 
 @dataclass(frozen=True)
-class IgnoredOptions:
-    """vLLM's flags that mean nothing here. The list is closed: any other flag works or is an error."""
+class TextOptions:
+    """Which chat template and sampling defaults a replica has."""
 
-    trust_remote_code: bool = _ignored(False, "no code from a checkpoint is ever run")
-    load_format: str | None = _ignored(
-        None, "the format is found from the checkpoint", choices=("auto", "safetensors", "bitsandbytes")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", parse=os.fspath)
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, "JSON: the template's variables, where a request gives none.", parse=parse_object
     )
-    compilation_config: str | None = _ignored(None, "nothing is compiled by torch", parse=str)
-    disable_custom_all_reduce: bool = _ignored(False, "there is no custom all-reduce")
-    disable_log_requests: bool = _ignored(False, "prompts are never logged")
-    disable_log_stats: bool = _ignored(False, "statistics go to /metrics only")
-    enable_chunked_prefill: bool = _ignored(False, "prefill is always chunked")
-    swap_space: str | None = _ignored(None, "preempted requests are recomputed", parse=str)
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere), or a folder.", parse=os.fspath
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'JSON: changes to those defaults, such as {"temperature": 0.6}.', parse=parse_object
+    )
+
+    @property
+    def own_sampling(self) -> bool:
+        """Whether the sampling defaults are the model's."""
+        return self.generation_config in ("auto", "config")  # deployments in the wild say "config"
 
     def __post_init__(self) -> None:
-        for each in fields(IgnoredOptions):
-            if getattr(self, each.name):
-                why = each.metadata["rules"].help
-                print(f"{flag_name(each.name)} has no effect and is ignored: {why}.", file=sys.stderr)
+        flag = self.generation_config
+        if not (self.own_sampling or flag == "vllm" or os.path.isfile(f"{flag}/generation_config.json")):
+            remedy = "Give auto, vllm, or a folder with a generation_config.json."
+            raise OptionError(f"--generation-config {flag!r} is not there. {remedy}")
 
 
 def make_options(model: str | os.PathLike[str], **keywords: Any) -> EngineOptions:
     if not isinstance(model, str | os.PathLike):
         raise OptionError(f"The model must be a folder or a hub id, not {model!r}.")
-    build(IgnoredOptions, {each.name: keywords.pop(each.name, None) for each in fields(IgnoredOptions)}, spell=str)
     return build(EngineOptions, {"model": os.fspath(model), **keywords}, spell=str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import math
 import re
 import types
@@ -15,7 +16,9 @@ from quantserve.errors import OptionError
 Settings = TypeVar("Settings")
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmg]?)", re.IGNORECASE)
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_MOST_LISTED = 40
 _KINDS = {int: "a whole number", float: "a number", str: "text", bool: "True or False"}
 
 
@@ -28,7 +31,6 @@ class Rules:
     maximum: float | None = None
     parse: Callable[[Any], Any] | None = None  # takes text or a Python value; may raise ValueError
     short: str | None = None
-    hidden: bool = False
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:
@@ -46,20 +48,22 @@ def build(kind: type[Settings], values: Mapping[str, Any], spell: Callable[[str]
     checked = {}
     for name, value in values.items():
         if name not in known:
-            raise _unknown_option(name, list(known), spell)
+            raise unknown_option(name, list(known), spell)
         if value is None:
             continue
         rules = known[name].metadata.get("rules", Rules(""))
         try:
             checked[name] = _check(value, hints[name], rules)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise OptionError(f"{spell(name)} {error}, not {value!r:.200}.") from None
     return kind(**checked)
 
 
-def _unknown_option(name: str, known: list[str], spell: Callable[[str], str]) -> OptionError:
+def unknown_option(name: str, known: list[str], spell: Callable[[str], str]) -> OptionError:
     if close := difflib.get_close_matches(name, known, 1):
         remedy = f"Did you mean {spell(close[0])}?"
+    elif len(known) > _MOST_LISTED:
+        remedy = "`quantserve serve --help` lists them."
     else:
         remedy = f"Choose from {', '.join(map(spell, known))}."
     return OptionError(f"There is no option {spell(name)}. {remedy}")
@@ -74,11 +78,34 @@ def parse_size(value: int | str) -> int:
     return int(float(number) * base ** _POWERS[prefix.lower()])
 
 
+def parse_count(value: int | str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    match = _COUNT.fullmatch(str(value).strip())
+    if not match or ("." in match[1] and not match[2]):
+        raise ValueError("must be a whole number, such as 8 or 32k")
+    number, prefix = match.groups()
+    base = 1024 if prefix.isupper() else 1000
+    return round(float(number) * base ** _POWERS[prefix.lower()])
+
+
+def parse_object(value: Any) -> dict[str, Any]:
+    """A new dict, from a mapping or from JSON text."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"must be a JSON object ({error})") from None
+    if not isinstance(parsed, Mapping):
+        raise ValueError("must be a JSON object")
+    return dict(parsed)
+
+
 def _check(value: Any, hint: Any, rules: Rules) -> Any:
     if isinstance(hint, types.UnionType):
         hint = get_args(hint)[0]
     if rules.parse is not None:
         value = rules.parse(value)
+        if value is None:
+            return None
     elif get_origin(hint) is tuple:
         item = get_args(hint)[0]
         items = value if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

@@ -122,10 +122,12 @@ properties:
             - rule: >-
                 !self.matches('^--(host|port|grpc.port|api.key|model|served.model.name|device|drain.seconds|ssl.[a-z_-]+)(=|$)')
               message: the operator sets this flag itself
-            - rule: "!self.matches('^(-tp|-pp|--(tensor|pipeline).parallel.size|--ray.address|--distributed.executor.backend)(=|$)')"
+            - rule: "!self.matches('^(-tp|-pp|-dp|--(tensor|pipeline|data).parallel(.size)?|--ray.address|--distributed.executor.backend)(=|$)')"
               message: the operator places the ranks; use spec.parallelism
-            - rule: "!self.matches('^--((tokenizer.)?revision|tokenizer|speculative.config|no.verify|verify.warn.only)(=|$)')"
+            - rule: "!self.matches('^(-sc|--((tokenizer.)?revision|tokenizer|speculative.config|no.verify|verify.warn.only))([=.]|$)')"
               message: use spec.modelRevision, spec.engine.tokenizer, spec.speculative or spec.verification instead
+            - rule: "!self.matches('^--config(=|$)')"
+              message: a file could set any flag; list the flags themselves
   speculative:
     description: Speculative decoding. It changes speed, never output.
     type: object

@@ -6,6 +6,8 @@ import json
 import posixpath
 from collections.abc import Mapping
 
+from quantserve.settings import flag_name
+from quantserve.vllm_flags.spelling import read_flag
 from quantserve_operator.model import Key
 from quantserve_operator.spec import SpecError, Template
 from quantserve_operator.status import Revision
@@ -13,7 +15,7 @@ from quantserve_operator.status import Revision
 Flags = dict[str, object]  # None and False leave a flag out; True gives it no value
 
 _METHODS = {"Draft": "draft_model", "MTP": "mtp", "NGram": "ngram"}
-_EXPERT_FLAGS = {"--enable-expert-parallel", "--no-enable-expert-parallel", "-ep"}
+_EXPERT_FLAGS = {"enable-expert-parallel", "no-enable-expert-parallel"}
 
 
 def claim_path(claim: str) -> str:
@@ -29,7 +31,7 @@ def claims(template: Template) -> list[str]:
 
 def inspect_command(template: Template) -> list[str]:
     layout = template.parallelism
-    flags = _engine_flags(template, layout.tensor or 1, layout.pipeline or 1, commits={})
+    flags = _engine_flags(template, layout.tensor or 1, layout.pipeline or 1, commits={}) | _verdict_flags(template)
     flags |= {"json": True, "device-memory": template.accelerator.memory, "download": template.cache is not None}
     flags["devices-per-node"] = template.accelerator.memory and template.accelerator.per_node
     return _command("inspect", template, flags)
@@ -43,13 +45,14 @@ def serve_command(key: Key, revision: Revision) -> list[str]:
 
 def check_extra_args(template: Template) -> None:
     flags = _engine_flags(template, 1, 1, commits={}) | _serving_flags(template)
-    taken = {f"--{name}" for name, value in flags.items() if value}
+    taken = {name for name, value in flags.items() if value}
     if template.parallelism.experts is not None:
         taken |= _EXPERT_FLAGS
     for argument in template.engine.extra_args:
-        flag = argument.partition("=")[0].replace("_", "-")
-        if flag in taken:
-            raise SpecError("InvalidSpec", f"engine.extraArgs holds {flag}, which another field sets. Keep only one.")
+        flag = read_flag(argument)
+        if flag and flag.name.replace("_", "-") in taken:
+            message = f"engine.extraArgs holds {flag_name(flag.name)}, which another field sets. Keep only one."
+            raise SpecError("InvalidSpec", message)
 
 
 def _locate(source: str) -> str:
@@ -97,11 +100,19 @@ def _serving_flags(template: Template) -> Flags:
     return {
         "host": "0.0.0.0",
         "drain-seconds": template.drain_seconds,
+        **_verdict_flags(template),
+        "max-kl": verification.max_kl,
+        "max-bits-per-byte": verification.max_bits_per_byte,
+    }
+
+
+def _verdict_flags(template: Template) -> Flags:
+    """Those of verification that bear on what `inspect` refuses."""
+    verification = template.verification
+    return {
         "no-verify": verification.mode == "Skip",
         "verify-warn-only": verification.mode == "Warn",
         "verify-checks": json.dumps(verification.checks) if verification.checks else None,
-        "max-kl": verification.max_kl,
-        "max-bits-per-byte": verification.max_bits_per_byte,
     }
 
 

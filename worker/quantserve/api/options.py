@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
 import re
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from quantserve.errors import OptionError
+from quantserve.options import TextOptions
 from quantserve.settings import flag_name, option, parse_size
 
 MIB = 1 << 20
+_GRPC_PORT = 8001
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
@@ -39,7 +42,7 @@ def _parse_origins(values: Sequence[str]) -> tuple[str, ...]:
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The HTTP port.", minimum=0, maximum=65535)
-    grpc_port: int = option(8001, "The gRPC port.", minimum=0, maximum=65535)
+    grpc_port: int = option(_GRPC_PORT, "The gRPC port; 8002 if --port is 8001.", minimum=0, maximum=65535)
     api_key: tuple[str, ...] = option((), "A key that clients must send; may repeat. Default: $QUANTSERVE_API_KEY.")
     allowed_origins: tuple[str, ...] = option(
         (), "A web page's origin that may call this server, or *; may repeat.", parse=_parse_origins
@@ -59,14 +62,28 @@ class ServerOptions:
         for name in ("host", "ssl_certfile", "ssl_keyfile"):
             if getattr(self, name) == "":
                 raise OptionError(f"{flag_name(name)} is empty. Give a value, or leave the flag out.")
+        if self.port == self.grpc_port == _GRPC_PORT:  # a usual choice for a second vLLM, which has no gRPC
+            object.__setattr__(self, "grpc_port", _GRPC_PORT + 1)
+        if self.port and self.port == self.grpc_port:
+            raise OptionError(f"--port and --grpc-port are both {self.port}. Change one.")
+
+    def read_certificate(self) -> tuple[bytes, bytes] | None:
+        """The private key and the chain."""
+        chain, key = self.ssl_certfile, self.ssl_keyfile
+        if not chain and not key:
+            return None
+        if not chain or not key:
+            raise OptionError("TLS needs both --ssl-certfile and --ssl-keyfile.")
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+        except OSError as error:
+            remedy = "They must be a PEM certificate and its unencrypted key."
+            raise OptionError(f"Cannot use {chain} and {key} for TLS: {error}. {remedy}") from None
+        return Path(key).read_bytes(), Path(chain).read_bytes()
 
 
 @dataclass(frozen=True)
-class ChatOptions:
-    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.")
-    generation_config: str = option(
-        "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere), or a folder."
-    )
+class ChatOptions(TextOptions):
     tool_call_parser: str = option(
         "auto", "How the model writes tool calls.", choices=("auto", "hermes", "llama3_json", "qwen3_coder")
     )
@@ -83,15 +100,3 @@ class ChatOptions:
         1024 * MIB, "The most bytes of decoded images in all requests together.", minimum=1, parse=parse_size
     )
     max_queued_requests: int = option(1024, "The most answers that may wait for their turn.", minimum=1)
-
-    @property
-    def own_sampling(self) -> bool:
-        """Whether the sampling defaults are the model's."""
-        return self.generation_config in ("auto", "config")  # deployments in the wild say "config"
-
-    def __post_init__(self) -> None:
-        """Here, so that a slip is found before the model loads."""
-        flag = self.generation_config
-        if not (self.own_sampling or flag == "vllm" or os.path.isfile(f"{flag}/generation_config.json")):
-            remedy = "Give auto, vllm, or a folder with a generation_config.json."
-            raise OptionError(f"--generation-config {flag!r} is not there. {remedy}")

@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import resource
 import socket
-import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -72,7 +70,7 @@ class Server:
 
     async def __aenter__(self) -> Server:
         _allow_many_connections()
-        certificate = _read_certificate(self.options)
+        certificate = self.options.read_certificate()
         async with AsyncExitStack() as cleanup:
             tls = {"ssl_certfile": self.options.ssl_certfile, "ssl_keyfile": self.options.ssl_keyfile}
             app = public_app(self._front, self._operations if self.internal_port is None else None)
@@ -209,18 +207,3 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 def _keys_of(options: ServerOptions) -> KeyCheck | None:
     keys = configured_keys(options.api_key)
     return Keys(dict.fromkeys(keys, Caller())) if keys else None
-
-
-def _read_certificate(options: ServerOptions) -> tuple[bytes, bytes] | None:
-    """The private key and the chain."""
-    chain, key = options.ssl_certfile, options.ssl_keyfile
-    if not chain and not key:
-        return None
-    if not chain or not key:
-        raise OptionError("TLS needs both --ssl-certfile and --ssl-keyfile.")
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
-    except OSError as error:
-        remedy = "They must be a PEM certificate and its unencrypted key."
-        raise OptionError(f"Cannot use {chain} and {key} for TLS: {error}. {remedy}") from None
-    return Path(key).read_bytes(), Path(chain).read_bytes()

@@ -30,6 +30,7 @@ class Checkpoint:
     tensors: dict[str, TensorInfo]
     revision: str | None = None  # the hub's branch, tag or commit, as the user typed it
     commit: str | None = None  # what the revision stood for; None for a folder
+    overrides: dict[str, Any] = field(default_factory=dict)  # which `config` has in it already
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     unreadable: frozenset[str] = frozenset()  # tensors of the index whose absence `problems` explains

@@ -48,7 +48,9 @@ def read_header(files: Files, file: str) -> dict[str, TensorInfo]:
 
 def refuse_lfs_pointer(file: str, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError.of("lfs_pointer", f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        raise CheckpointError.of(
+            "lfs_pointer", f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+        )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

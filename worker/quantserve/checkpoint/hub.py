@@ -7,24 +7,28 @@ import logging
 import re
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
-from quantserve.checkpoint.shards import SINGLE_FILE, weight_files
+from quantserve.checkpoint.hub_retry import retried
+from quantserve.checkpoint.shards import weight_files
 from quantserve.errors import CheckpointError, Problem
 
 logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SIDE_FILE = re.compile(
-    r"(\w*config|params|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.safetensors\.index)"
+    r"(\w*config|params|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.index)"
     r"\.json|chat_template\.jinja|merges\.txt|tokenizer\.model|additional_chat_templates/[\w -][\w. -]*\.jinja"
 )
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
@@ -56,25 +60,28 @@ class HubFiles(Files):
     @contextmanager
     def open(self, name: str) -> Iterator[ReadInto]:
         def read_into(offset: int, buffer: memoryview) -> None:
-            url = hf_hub_url(self.repo, name, revision=self.commit)
-            headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
-            headers["Accept-Encoding"] = "identity"
-            with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True) as reply:
-                if reply.is_error:
-                    reply.read()
-                    hf_raise_for_status(reply)
-                skip = 0 if reply.status_code == 206 else offset  # some mirrors ignore ranges
-                for chunk in reply.iter_bytes():
-                    piece = chunk[skip : skip + len(buffer)]
-                    buffer[: len(piece)] = piece
-                    skip, buffer = max(0, skip - len(chunk)), buffer[len(piece) :]
-                    if not buffer and reply.status_code != 206:
-                        break
-            if buffer:
-                raise ConnectionError(f"{name} ended early")
+            retried(partial(self._read_range, name, offset, buffer))
 
         with explained(self.repo, self.commit):
             yield read_into
+
+    def _read_range(self, name: str, offset: int, buffer: memoryview) -> None:
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
+        headers["Accept-Encoding"] = "identity"
+        with get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT, follow_redirects=True) as reply:
+            if reply.is_error:
+                reply.read()
+                hf_raise_for_status(reply)
+            skip = 0 if reply.status_code == 206 else offset  # some mirrors ignore ranges
+            for chunk in reply.iter_bytes():
+                piece = chunk[skip : skip + len(buffer)]
+                buffer[: len(piece)] = piece
+                skip, buffer = max(0, skip - len(chunk)), buffer[len(piece) :]
+                if not buffer and reply.status_code != 206:
+                    break
+        if buffer:
+            raise ConnectionError(f"{name} ended early")
 
 
 @dataclass(frozen=True)
@@ -98,6 +105,16 @@ class CachedFiles(LocalFiles):
         return self.listing is not None and all(map(self.has, _side_files(self.listing)))
 
 
+class _Listed(CachedFiles):
+    """A cached commit as if it were whole, for choosing among its files."""
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self.listing or () if "/" not in name)
+
+    def has(self, name: str) -> bool:
+        return self.may_exist(name)
+
+
 def find_model(repo: str, revision: str | None) -> Snapshot:
     """The model's files: in the cache if they are all there, and otherwise on the hub."""
     cache = _Cache(repo, revision or "main")
@@ -113,9 +130,7 @@ def find_model(repo: str, revision: str | None) -> Snapshot:
         warning = Problem("using_cache", f"Using commit {whole.folder.name[:12]} from the cache. {error}")
         return Snapshot(whole, whole.folder.name, [warning])
     local = CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes))
-    # Cached shards do not stand for a commit that has the single file too.
-    has_weights = _has_weights(local) and local.has(SINGLE_FILE) == remote.has(SINGLE_FILE)
-    if not (has_weights and local.is_complete):
+    if not (local.is_complete and _has_weights(local)):
         return Snapshot(remote, remote.commit)
     cache.save_listing(remote)
     cache.point_to(remote.commit)
@@ -140,11 +155,12 @@ def fetch_side_files(repo: str, revision: str | None) -> CachedFiles:
     cached = cache.snapshot()
     if cached and cache.is_pinned and cached.is_complete:
         return cached
+    is_usable = cached is not None and (_has_tokenizer(cached) or _has_weights(cached))
     try:
-        remote = _list_files(repo, cache.revision, patient=cached is None)
+        remote = _list_files(repo, cache.revision, patient=not is_usable)
     except CheckpointError as error:
         is_gone = error.problems[0].code == "revision_not_found" and not cache.is_pinned
-        if cached and not is_gone and (_has_tokenizer(cached) or _has_weights(cached)):
+        if cached and is_usable and not is_gone:
             return cached
         raise
     cache.download(remote, _side_files(remote.sizes))
@@ -155,16 +171,22 @@ def fetch_side_files(repo: str, revision: str | None) -> CachedFiles:
 
 
 def _list_files(repo: str, revision: str, *, patient: bool) -> HubFiles:
+    """`patient` is false where the cache can stand in."""
     with explained(repo, revision):
-        timeout = _TIMEOUT if patient else _TIMEOUT_WHEN_CACHED
-        info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
-        if not info.sha or not _COMMIT.fullmatch(info.sha):
-            raise ValueError("its answer names no commit")
-        sizes = {file.rfilename: file.size for file in info.siblings or []}
-        if None in sizes.values():  # some mirrors give sizes only in the tree
-            tree = HfApi().list_repo_tree(repo, revision=info.sha, recursive=True)
-            sizes = {entry.path: getattr(entry, "size", None) for entry in tree}
-        return HubFiles(repo, info.sha, {name: size for name, size in sizes.items() if size is not None})
+        if patient:
+            return retried(partial(_ask_for_files, repo, revision, _TIMEOUT))
+        return _ask_for_files(repo, revision, _TIMEOUT_WHEN_CACHED)
+
+
+def _ask_for_files(repo: str, revision: str, timeout: float) -> HubFiles:
+    info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
+    if not info.sha or not _COMMIT.fullmatch(info.sha):
+        raise ValueError("its answer names no commit")
+    sizes = {file.rfilename: file.size for file in info.siblings or []}
+    if None in sizes.values():  # some mirrors give sizes only in the tree
+        tree = HfApi().list_repo_tree(repo, revision=info.sha, recursive=True)
+        sizes = {entry.path: getattr(entry, "size", None) for entry in tree}
+    return HubFiles(repo, info.sha, {name: size for name, size in sizes.items() if size is not None})
 
 
 def _side_files(names: Iterable[str]) -> list[str]:
@@ -176,9 +198,10 @@ def _has_tokenizer(files: Files) -> bool:
     return any(map(files.has, _TOKENIZERS))
 
 
-def _has_weights(files: Files) -> bool:
+def _has_weights(files: CachedFiles) -> bool:
+    """Those that the whole commit would be read from: another program may have cached a second copy of them."""
     try:
-        return all(map(files.has, weight_files(files)))
+        return all(map(files.has, weight_files(_Listed(files.folder, files.listing) if files.listing else files)))
     except CheckpointError:
         return False
 
@@ -211,15 +234,34 @@ class _Cache:
             missing = [name for name in names if not (folder / name).is_file()]
             if not missing:
                 return
-            needed = sum(remote.sizes[name] for name in missing)
-            free = shutil.disk_usage(folder).free
-            # Blobs count as room: they may be these very files, half downloaded or from another commit.
-            if needed > free and needed > free + sum(blob.stat().st_size for blob in self._root.glob("blobs/*")):
-                raise CheckpointError.of(*disk_full(self.repo, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free"))
+            self._remove_abandoned()
+            self._check_room([remote.sizes[name] for name in missing])
             # One at a time, so that the tokenizer follows the other side files, and a pod's log shows progress.
             for number, name in enumerate(missing, 1):
                 logger.info("Downloading %s (%d of %d, %.1f MB)", name, number, len(missing), remote.sizes[name] / 1e6)
-                hf_hub_download(self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT)
+                retried(partial(hf_hub_download, self.repo, name, revision=remote.commit, etag_timeout=_TIMEOUT))
+
+    def _remove_abandoned(self) -> None:
+        """A download that was killed leaves its part, which nothing resumes. A live one holds its blob's lock."""
+        locks = self._root.parent / ".locks" / self._root.name
+        for part in self._root.glob("blobs/*.incomplete"):
+            blob = part.name.partition(".")[0]
+            with suppress(OSError), FileLock(locks / f"{blob}.lock", timeout=0, mode=0o664):
+                part.unlink()
+
+    def _check_room(self, sizes: list[int]) -> None:
+        """A blob of a missing file's size may be that file from another commit. A part is another process's."""
+        wanted = Counter(sizes)
+        needed = sum(sizes)
+        for blob in self._root.glob("blobs/*"):
+            with suppress(FileNotFoundError):
+                size = blob.stat().st_size
+                if blob.suffix == ".incomplete" or wanted[size] > 0:
+                    wanted[size] -= 1
+                    needed -= size
+        free = shutil.disk_usage(self._root).free
+        if needed > free:
+            raise CheckpointError.of(*disk_full(self.repo, f"{needed / 1e9:.1f} GB needed, {free / 1e9:.1f} free"))
 
     def point_to(self, commit: str) -> None:
         """Record what the revision stands for, for a start without the hub."""

@@ -6,6 +6,7 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from huggingface_hub import constants, errors, get_token
 
@@ -32,9 +33,25 @@ def disk_full(repo: str, detail: str) -> tuple[str, str]:
     )
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def response_of(error: Exception) -> Any:
+    """The hub's answer, or None if the failure is not one."""
+    return next((cause.response for cause in causes(error) if isinstance(cause, errors.HfHubHTTPError)), None)
+
+
+def is_untrusted(error: Exception) -> bool:
+    return any("CERTIFICATE_VERIFY_FAILED" in str(cause) for cause in causes(error))
+
+
 def _explain(error: Exception, repo: str, revision: str) -> tuple[str, str]:
-    causes = list(_causes(error))
-    for cause in causes:
+    for cause in causes(error):
         if isinstance(cause, errors.HfHubHTTPError) and (refusal := _refusal(cause, repo, revision)):
             return refusal
         if isinstance(cause, errors.HFValidationError):
@@ -45,7 +62,7 @@ def _explain(error: Exception, repo: str, revision: str) -> tuple[str, str]:
         if number in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and getattr(cause, "filename", None):
             return "cache_not_writable", f"Cannot download {repo}: {cause}. Point HF_HUB_CACHE at a writable folder."
 
-    if any("CERTIFICATE_VERIFY_FAILED" in str(cause) for cause in causes):
+    if is_untrusted(error):
         remedy = "If a proxy or mirror uses a private CA, point SSL_CERT_FILE at its certificate."
     elif constants.HF_HUB_OFFLINE:
         remedy = "HF_HUB_OFFLINE is set, and the model is not in the cache: unset it."
@@ -58,16 +75,29 @@ def _explain(error: Exception, repo: str, revision: str) -> tuple[str, str]:
 
 def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str) -> tuple[str, str] | None:
     status = getattr(error.response, "status_code", None)
+    reason = _reason(error.response)
     if isinstance(error, errors.RevisionNotFoundError):
         return "revision_not_found", f"{repo} has no branch, tag or commit {revision!r}. Check the revision."
     if isinstance(error, errors.GatedRepoError) and status == 403:
         return "hub_licence_not_accepted", (
-            f"{repo} is gated, and the token's account has no access. Accept its licence on the model's page."
+            f"{repo} is gated, and the token's account has no access. Accept its licence on the model's page.{reason}"
         )
     if status == 401 and get_token():
         return "hub_token_missing", f"The hub rejected the token for {repo}: {_GIVE_TOKEN} to a valid one."
     if isinstance(error, errors.GatedRepoError):
         return "hub_token_missing", f"{repo} is gated and no token was given. Accept its licence and {_GIVE_TOKEN}."
+    if status == 429:
+        return "hub_unreachable", (
+            f"The hub is limiting requests for {repo} (429). "
+            f"Try again later, or {_GIVE_TOKEN}, which raises the limit.{reason}"
+        )
+    if status in (403, 451) and not isinstance(error, errors.RepositoryNotFoundError):
+        return "hub_access_denied", (
+            f"The hub refused access to {repo} ({status}).{reason} Check the token's permissions: a fine-grained one "
+            "must be allowed to read this repository, or gated ones. A proxy may have refused, too."
+        )
+    if isinstance(error, errors.EntryNotFoundError):
+        return "missing_file", f"The hub lists a file of {repo} that it does not serve. Check HF_ENDPOINT.{reason}"
     if status in (401, 403, 404):  # the hub does not say whether a private model exists
         return "model_not_found", (
             f"Model {repo!r} not found: there is no such folder, and the hub answered {status} for {revision!r}. "
@@ -76,9 +106,7 @@ def _refusal(error: errors.HfHubHTTPError, repo: str, revision: str) -> tuple[st
     return None
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__
+def _reason(response: Any) -> str:
+    """The hub's own words, as a sentence to follow another."""
+    said = " ".join(response.headers.get("X-Error-Message", "").split())[:300]
+    return f' It says: "{_SECRETS_IN_URLS.sub("", said)}"' if said else ""

@@ -5,30 +5,34 @@ from __future__ import annotations
 import os
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from quantserve.checkpoint.checkpoint import Checkpoint
-from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
+from quantserve.checkpoint.files import Files, LocalFiles
 from quantserve.checkpoint.meta import read_meta_checkpoint
+from quantserve.checkpoint.no_model import gguf_file, no_config
+from quantserve.checkpoint.overrides import apply_overrides, check_overrides
 from quantserve.checkpoint.settings import read_quantization
-from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, unsupported_file, weight_files
+from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, weight_files
 from quantserve.checkpoint.unused_files import check_unused_files
 from quantserve.errors import CheckpointError, Problem
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(model: str, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Checkpoint:
     """Read the config and headers of a folder or hub model. Nothing is downloaded.
 
     Faults in single weight files are collected in `problems`; any other fault raises CheckpointError.
     """
     if folder := _local_folder(model):
-        return _read(model, LocalFiles(folder))
+        return _read(model, LocalFiles(folder), overrides or {})
     from quantserve.checkpoint.hub import find_model
 
     snapshot = find_model(model, revision)
-    checkpoint = _read(model, snapshot.files)
+    checkpoint = _read(model, snapshot.files, overrides or {})
     checkpoint.revision = revision
     checkpoint.commit = snapshot.commit
     checkpoint.warnings += snapshot.warnings
@@ -64,11 +68,11 @@ def _open_copy(checkpoint: Checkpoint) -> Checkpoint:
         if not os.path.isdir(folder):
             message = f"There is no folder {folder} on {socket.gethostname()}. Put the model there on every machine."
             raise CheckpointError.of("model_not_found", message)
-        return _read(name, LocalFiles(folder))
+        return _read(name, LocalFiles(folder), checkpoint.overrides)
     from quantserve.checkpoint.hub import download_model
 
     snapshot = download_model(name, checkpoint.revision, checkpoint.commit)
-    copy = _read(name, snapshot.files)
+    copy = _read(name, snapshot.files, checkpoint.overrides)
     copy.commit = snapshot.commit
     copy.warnings += snapshot.warnings
     return copy
@@ -96,7 +100,7 @@ def _local_folder(model: str) -> Path | None:
     if os.path.isdir(path):
         return Path(path).absolute()
     if path.lower().endswith(".gguf"):
-        raise unsupported_file(model)
+        raise gguf_file(model)
     if os.path.exists(path):
         raise CheckpointError.of("model_not_found", f"{model} is a file. Name the folder that holds config.json.")
     if not _HUB_ID.fullmatch(path):
@@ -105,14 +109,23 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _read(name: str, files: Files) -> Checkpoint:
+def _read(name: str, files: Files, overrides: dict[str, Any]) -> Checkpoint:
     if META_WEIGHTS in weight_files(files):
-        return read_meta_checkpoint(name, files)
-    config = files.read_json("config.json")
-    if config is None:
-        raise CheckpointError.of("missing_config", f"{name} has no config.json. {DOWNLOAD_AGAIN}")
-    tensors, problems, unreadable = read_tensors(files)
-    problems += check_unused_files(files, config)
+        checkpoint = read_meta_checkpoint(name, files)
+        return replace(checkpoint, config=apply_overrides(checkpoint.config, overrides), overrides=overrides)
+    saved = files.read_json("config.json")
+    if saved is None:
+        raise no_config(name, files)
+    config = apply_overrides(saved, overrides)
+    contents = read_tensors(files)
     return Checkpoint(
-        name, files, config, read_quantization(files, config), tensors, problems=problems, unreadable=unreadable
+        name=name,
+        files=files,
+        config=config,
+        overrides=overrides,
+        quantization=read_quantization(files, config),
+        tensors=contents.tensors,
+        problems=contents.problems + check_unused_files(files, config),
+        warnings=contents.warnings + check_overrides(saved, overrides),
+        unreadable=contents.unreadable,
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantserve.checkpoint.header import are_sizes
+from quantserve.checkpoint.tensors import DTYPES
 
 _STORAGES = {
     "torch.BFloat16Storage": "BF16",
@@ -26,6 +27,10 @@ _STORAGES = {
 }
 _DICT = "collections.OrderedDict"
 _TENSOR = "torch._utils._rebuild_tensor_v2"
+# Types that are newer than the storage classes are named apart from their bytes.
+_NEWER_TENSOR = "torch._utils._rebuild_tensor_v3"
+_BYTES = "torch.storage.UntypedStorage"
+_NEWER_TYPES = {f"torch.{torch_name}": name for name, (_, torch_name) in DTYPES.items()}
 _PARAMETER = "torch._utils._rebuild_parameter"
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "NONE")
 
@@ -112,7 +117,7 @@ def _fill(container: Any, items: list[Any]) -> None:
 
 
 def _global(name: str) -> _Global:
-    if name not in (_DICT, _TENSOR, _PARAMETER, *_STORAGES):
+    if name not in (_DICT, _TENSOR, _NEWER_TENSOR, _PARAMETER, _BYTES, *_STORAGES, *_NEWER_TYPES):
         raise NotWeights(f"{name!r:.100}")
     return _Global(name)
 
@@ -124,6 +129,7 @@ def _call(function: _Global, arguments: list[Any]) -> Any:
         return arguments[0]
     (_, kind, storage, *_), first, shape, strides, *_ = arguments
     is_sound = are_sizes([first]) and are_sizes(shape) and are_sizes(strides) and len(shape) == len(strides)
-    if function.name != _TENSOR or not is_sound or not isinstance(storage, str):
+    if function.name not in (_TENSOR, _NEWER_TENSOR) or not is_sound or not isinstance(storage, str):
         raise ValueError("a tensor's description is malformed")
-    return PickledTensor(_STORAGES[kind.name], storage, first, tuple(shape), tuple(strides))
+    dtype = _STORAGES[kind.name] if function.name == _TENSOR else _NEWER_TYPES[arguments[6].name]
+    return PickledTensor(dtype, storage, first, tuple(shape), tuple(strides))

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files
 from quantserve.checkpoint.header import read_header
+from quantserve.checkpoint.names import check_gathered, plain_names
+from quantserve.checkpoint.no_model import no_weights
 from quantserve.checkpoint.tensors import TensorInfo
+from quantserve.checkpoint.torch_zip import read_torch_zip
 from quantserve.errors import CheckpointError, Problem
 
 META_WEIGHTS = "consolidated.00.pth"
 SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})\.safetensors")
+_PICKLE = "pytorch_model.bin"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
+_SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})(\.safetensors|\.bin)")
 _MTP_HEAD = re.compile(r"(model[-_.])?mtp\.safetensors")  # quantizers drop the head, and it is put back beside them
+_NO_WEIGHTS = ("adapter_", ".", "optimizer", "scheduler", "openvino", "ggml")
 _MAX_SHARDS = 2000
 
 
 def weight_files(files: Files) -> list[str]:
-    """The files that a load needs, present or not."""
+    """The files that a load needs, present or not. As in transformers, safetensors come before pickles."""
     index = _read_index(files)
     if index:
         return sorted(set(index.values()))
@@ -30,39 +37,61 @@ def weight_files(files: Files) -> list[str]:
         return [SINGLE_FILE, *filter(_MTP_HEAD.fullmatch, names)]
     if META_WEIGHTS in names:
         return [name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name)]
-    candidates = [name for name in names if name.endswith(".safetensors") and not name.startswith(("adapter_", "."))]
-    series = {(match[1], len(match[2]), match[3]) for match in map(_SHARD.fullmatch, candidates) if match}
-    if len(series) == 1:
-        stem, digits, total = series.pop()
-        if 0 < int(total) <= _MAX_SHARDS:
-            return [f"{stem}-{number:0{digits}}-of-{total}.safetensors" for number in range(1, int(total) + 1)]
+    candidates = _candidates(names, ".safetensors")
+    if not _has_safetensors(names):
+        candidates = _pickles(names) or candidates
+    if series := _series(candidates):
+        return series
     if len(candidates) > 1:  # older GPTQ files have names such as gptq_model-4bit-128g
         candidates = [name for name in candidates if "model" in name] or candidates
     if len(candidates) == 1:
         return candidates
-    raise _no_weights(names, candidates)
+    if candidates:
+        message = f"Cannot tell which of {some_of(candidates)} is the model. Move the others away, or add {_INDEX}."
+        raise CheckpointError.of("ambiguous_files", message)
+    raise no_weights(files)
+
+
+def _candidates(names: list[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.endswith(suffixes) and not name.startswith(_NO_WEIGHTS)]
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    """Of the model by name. Others may be a value head, or Mistral's second copy in its own layout."""
+    return any("model" in name and not _MTP_HEAD.fullmatch(name) for name in _candidates(names, ".safetensors"))
+
+
+def _pickles(names: list[str]) -> list[str]:
+    """Trainers pickle much besides the weights."""
+    if _PICKLE in names:
+        return [_PICKLE]
+    return [name for name in _candidates(names, ".bin", ".pt") if "model" in name and not name.endswith("_states.pt")]
+
+
+def _series(names: list[str]) -> list[str]:
+    """All the shards that these are some of, if they are of one series."""
+    series = {(match[1], len(match[2]), match[3], match[4]) for match in map(_SHARD.fullmatch, names) if match}
+    if len(series) != 1:
+        return []
+    stem, digits, total, suffix = series.pop()
+    if int(total) > _MAX_SHARDS:
+        return []
+    return [f"{stem}-{number:0{digits}}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
 
 
 class Contents(NamedTuple):
-    tensors: dict[str, TensorInfo]  # of every sound file
+    tensors: dict[str, TensorInfo]  # of every sound file, by their plain names
     problems: list[Problem]
+    warnings: list[Problem]
     unreadable: frozenset[str]  # listed in the index and not found; `problems` says why
 
 
 def read_tensors(files: Files) -> Contents:
-    def header_or_error(file: str) -> dict[str, TensorInfo] | CheckpointError:
-        try:
-            return read_header(files, file)
-        except CheckpointError as error:
-            if error.problems[0].code.startswith("hub_"):  # no fault of this file's
-                raise
-            return error
-
     index, wanted = _read_index(files), weight_files(files)
     with ThreadPoolExecutor(8) as pool:
-        headers = dict(zip(wanted, pool.map(header_or_error, wanted), strict=True))
+        headers = dict(zip(wanted, pool.map(partial(_header_or_error, files), wanted), strict=True))
     tensors: dict[str, TensorInfo] = {}
-    problems: list[Problem] = []
+    problems = _check_other_shards(files, wanted)
     for file, header in headers.items():
         if isinstance(header, CheckpointError):
             problems += header.problems
@@ -71,10 +100,49 @@ def read_tensors(files: Files) -> Contents:
             message = f"{file} repeats {some_of(repeated)} from {tensors[repeated[0]].file}. Remove the stale file."
             problems.append(Problem("duplicate_tensor", message))
         tensors |= {name: info for name, info in header.items() if name not in tensors or index.get(name) == file}
-    if absent := [name for name, file in index.items() if name not in tensors and isinstance(headers[file], dict)]:
+    check_gathered(tensors)
+
+    absent = [name for name, file in index.items() if name not in tensors and isinstance(headers[file], dict)]
+    if absent and not problems and tensors.keys() - index.keys():  # the files were written anew under their old names
+        index = {}
+    elif absent:
         message = f"The index lists {some_of(absent)}, which no weight file holds. {DOWNLOAD_AGAIN}"
         problems.append(Problem("missing_tensor", message))
-    return Contents(tensors, problems, frozenset(index.keys() - tensors.keys()))
+    warnings = []
+    if not index and (stale := _find_index(files)):
+        message = f"{stale} is left over from other weights, and is ignored. Reading {some_of(wanted, 2)}."
+        warnings.append(Problem("stale_index", message))
+
+    plain = plain_names(tensors.keys() | index.keys())
+    return Contents(
+        tensors={plain[name]: info for name, info in tensors.items() if name in plain},
+        problems=problems,
+        warnings=warnings,
+        unreadable=frozenset(plain[name] for name in index.keys() - tensors.keys() if name in plain),
+    )
+
+
+def _header_or_error(files: Files, file: str) -> dict[str, TensorInfo] | CheckpointError:
+    try:
+        return read_torch_zip(files, file) if file.endswith((".bin", ".pt")) else read_header(files, file)
+    except CheckpointError as error:
+        if error.problems[0].code.startswith("hub_"):  # no fault of this file's
+            raise
+        return error
+
+
+def _check_other_shards(files: Files, wanted: list[str]) -> list[Problem]:
+    """Where files are missing, the cause may be that the index belongs to an earlier save."""
+    if all(map(files.has, wanted)):
+        return []
+    others = sorted(set(files.names()) - set(wanted))
+    found = _series(_candidates(others, ".safetensors"))
+    if not any(map(files.has, wanted)):
+        found = found or _pickles(others)
+    if not found or not (index := index_file(files)):
+        return []
+    message = f"{index} does not list {some_of(found)}. If the model is there, remove the index and its files."
+    return [Problem("invalid_index", message)]
 
 
 def some_of(names: list[str], most: int = 5) -> str:
@@ -87,14 +155,21 @@ def index_file(files: Files) -> str | None:
 
 
 def _find_index(files: Files) -> str | None:
-    names = [name for name in files.names() if name.endswith(".safetensors.index.json")]
+    names = files.names()
     if _INDEX in names:
         return _INDEX
-    return names[0] if len(names) == 1 and not files.has(SINGLE_FILE) else None
+    if files.has(SINGLE_FILE):
+        return None
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    if len(indexes) == 1:
+        return indexes[0]
+    if _PICKLE_INDEX in names and _PICKLE not in names and not _has_safetensors(names):
+        return _PICKLE_INDEX
+    return None
 
 
 def _read_index(files: Files) -> dict[str, str]:
-    """Tensor name -> file. Empty without an index, or with one that leaves out model.safetensors."""
+    """Tensor name -> file. Empty without an index, or with one that is left over from other weights."""
     name = _find_index(files)
     if name is None:
         return {}
@@ -112,25 +187,6 @@ def _read_index(files: Files) -> dict[str, str]:
     index = {tensor: str(PurePosixPath(file)) for tensor, file in index.items()}
     if files.has(SINGLE_FILE) and SINGLE_FILE not in index.values():  # transformers, too, reads the single file then
         return {}
+    if not any(map(files.may_exist, set(index.values()))) and _has_safetensors(files.names()):
+        return {}
     return index
-
-
-def _no_weights(names: list[str], candidates: list[str]) -> CheckpointError:
-    if candidates:
-        message = f"Cannot tell which of {some_of(candidates)} is the model. Name it {SINGLE_FILE}, or add {_INDEX}."
-        return CheckpointError.of("ambiguous_files", message)
-    if "adapter_config.json" in names:
-        message = "This is a LoRA adapter, not a model. Merge it into its base model, and serve the result."
-        return CheckpointError.of("unsupported_format", message)
-    for name in names:
-        if name.lower().endswith((".gguf", ".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
-            return unsupported_file(name)
-    return CheckpointError.of("missing_file", f"There is no {SINGLE_FILE} or {_INDEX}. {DOWNLOAD_AGAIN}")
-
-
-def unsupported_file(name: str) -> CheckpointError:
-    if name.lower().endswith(".gguf"):
-        why = "GGUF, which is not supported. Use the model's safetensors checkpoint, with --quantization if need be"
-    else:
-        why = "a PyTorch pickle, which can run code and is never opened. Convert the model to safetensors"
-    return CheckpointError.of("unsupported_format", f"{name} is {why}.")

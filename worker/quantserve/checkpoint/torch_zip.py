@@ -15,17 +15,27 @@ from quantserve.checkpoint.pickle_data import NotWeights, PickledTensor, read_pi
 from quantserve.checkpoint.tensors import Strided, TensorInfo
 from quantserve.errors import CheckpointError
 
-_MAX_READ = 4 << 20  # far more than the directory or the pickle of any model
+_MAX_READ = 32 << 20  # the directory or the pickle of some 200,000 tensors
+_OLD_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")  # opens the format that torch wrote before 1.6
+_STATE_KEYS = ("model", "state_dict", "model_state_dict", "module")  # where trainers put the weights
 _ENTRY_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the padding
 
 
 def read_torch_zip(files: Files, file: str) -> dict[str, TensorInfo]:
+    if not files.has(file):
+        raise CheckpointError.of("missing_file", f"The weight file {file} is missing. {DOWNLOAD_AGAIN}")
     reader = _Reader(files, file)
-    refuse_lfs_pointer(file, reader.read(64))
+    start = reader.read(64)
+    refuse_lfs_pointer(file, start)
+    if start.startswith(b"\x80") and _OLD_MAGIC in start:
+        message = f"{file} is in torch's format from before 1.6, which is not read. Save the model as safetensors."
+        raise CheckpointError.of("unsupported_format", message)
     try:
         return _read_tensors(reader)
     except NotWeights as error:
-        message = f"{file} holds {error}, not only weights. It could run code, and is refused. Use the published file."
+        message = (
+            f"{file} holds {error}, not only weights. It could run code, and is refused. Save them as safetensors."
+        )
         raise CheckpointError.of("unsafe_pickle", message) from None
     except (ValueError, NotImplementedError, zipfile.BadZipFile, struct.error) as error:
         message = f"{file} is truncated, or is not a PyTorch archive: {error}. {DOWNLOAD_AGAIN}"
@@ -53,10 +63,9 @@ def _read_tensors(reader: _Reader) -> dict[str, TensorInfo]:
     if "byteorder" in entries and contents("byteorder") != b"little":
         raise ValueError("it is not little-endian")
     state = read_pickle(contents("data.pkl"))
-    if isinstance(state, dict) and isinstance(state.get("model"), dict):
-        state = state["model"]
     if not isinstance(state, dict):
         raise ValueError("it holds no state_dict")
+    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), dict)), state)
     tensors = {name: value for name, value in state.items() if isinstance(value, PickledTensor)}
     if not all(isinstance(name, str) and name.isprintable() for name in tensors):
         raise ValueError("a tensor's name is not text")

@@ -11,9 +11,8 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from quantserve.errors import OptionError
+from quantserve.options import EngineOptions
 from quantserve.settings import Rules, build, flag_name
-
-_MODEL_FLAG = "model_flag"
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,8 +28,8 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        if _MODEL_FLAG in values:
-            values["model"] = _one_model(values["model"], values.pop(_MODEL_FLAG))
+        if EngineOptions in groups.values() and not values["model"]:
+            raise OptionError("Name a model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
         instances = {
             name: build(group, {each.name: values.pop(each.name) for each in fields(group)})
             for name, group in groups.items()
@@ -47,7 +46,6 @@ def _parameters(group: type) -> Iterator[inspect.Parameter]:
     for each in fields(group):
         if "rules" not in each.metadata:
             yield _parameter("model", str | None, typer.Argument(metavar="MODEL", help="A folder, or a hub id."), None)
-            yield _parameter(_MODEL_FLAG, str | None, typer.Option("--model", hidden=True), None)
             continue
         yield _flag(each.name, hints[each.name], each.default, each.metadata["rules"])
 
@@ -68,17 +66,9 @@ def _flag(name: str, hint: Any, default: Any, rules: Rules) -> inspect.Parameter
     help = rules.help
     if rules.choices:
         help += f" One of: {', '.join(rules.choices)}."
-    info = typer.Option(*spellings, help=help, hidden=rules.hidden, show_default=default not in (None, False))
+    info = typer.Option(*spellings, help=help, show_default=default not in (None, False))
     return _parameter(name, hint, info, default)
 
 
 def _parameter(name: str, hint: Any, info: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[hint, info])
-
-
-def _one_model(positional: str | None, flag: str | None) -> str:
-    if positional and flag and positional != flag:
-        raise OptionError(f"Two models were named, {positional} and {flag}. Name one.")
-    if not (model := positional or flag):
-        raise OptionError("Name a model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
-    return model

@@ -6,14 +6,14 @@ import contextlib
 import importlib
 import json
 import os
-import re
 import sys
 import traceback
 from pathlib import Path
 
 import typer
 
-from quantserve.errors import OptionError, QuantServeError
+from quantserve.cli.arguments import normalize
+from quantserve.errors import QuantServeError
 from quantserve.escaping import escape_controls, escape_entry
 
 _COMMANDS = {
@@ -25,9 +25,6 @@ _COMMANDS = {
     "gateway": "Route requests to a cluster's models.",
     "operator": "Run the Kubernetes operator.",
 }
-_TAKE_SEVERAL = ("--served-model-name", "--api-key", "--allowed-media-domains", "--allowed-origins")
-_FLAG = re.compile(r"--[a-z-]+|-[a-z]{1,2}")
-_CLIENTS = ("chat", "bench")  # a word after their one key is a question or a URL
 
 
 def main() -> None:
@@ -52,23 +49,6 @@ def main() -> None:
     except Exception:  # a bug, whose message may quote a checkpoint or a server
         print(escape_entry(traceback.format_exc().rstrip()), file=sys.stderr)
         sys.exit(1)
-
-
-def normalize(arguments: list[str]) -> list[str]:
-    """Accept vLLM's spellings: underscores in flags, and several values after one flag."""
-    names = [argument.partition("=")[0].replace("_", "-") for argument in arguments]
-    model_is_named = "--model" in names or (len(names) > 1 and not names[1].startswith("-"))
-    takes_lists = model_is_named and names[0] not in _CLIENTS
-    normal: list[str] = []
-    for argument, name in zip(arguments, names, strict=True):
-        if normal[-1:] == ["--api-key"] and _FLAG.fullmatch(name):  # as after `--api-key $UNSET`
-            raise OptionError(f"--api-key has no value, and would take the flag {name} for the key. Give it one.")
-        if argument.startswith("--"):
-            argument = name + argument[len(name) :]
-        elif takes_lists and len(normal) > 1 and normal[-2] in _TAKE_SEVERAL and not argument.startswith("-"):
-            normal.append(normal[-2])
-        normal.append(argument)
-    return normal
 
 
 def _fail(error: QuantServeError) -> None:

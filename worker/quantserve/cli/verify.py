@@ -18,7 +18,7 @@ def verify(options: EngineOptions, _serve: ServeOptions, server: ServerOptions, 
 
     configure_logging(server.log_format)
     options = replace(options, verify=False)
-    with Replica(options, chat.chat_template, own_sampling=chat.own_sampling, wants_report=True) as replica:
+    with Replica(options, chat, wants_report=True) as replica:
         report = replica.report
     assert report is not None
     print(Report([replace(finding, detail=escape_line(finding.detail)) for finding in report.findings]))

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's NVFP4. Its FP8 modules are laid out as plain FP8 is."""
+"""NVIDIA ModelOpt's NVFP4, and its FP8 in blocks. Its other FP8 modules are laid out as plain FP8 is."""
 
 from __future__ import annotations
 
@@ -8,12 +8,21 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.formats.format import Format
 from quantserve.formats.module import Module, ceil_div, section
-from quantserve.formats.scaled import SCALAR, ScaledWeight, Scales, summary
+from quantserve.formats.scaled import SCALAR, USUAL_BLOCK, ScaledWeight, Scales, summary
 
-_WEIGHT_TYPES = {"nvfp4": "fp4", "w4a16_nvfp4": "fp4", "fp8": "fp8", "fp8_per_channel_per_token": "fp8"}
+_WEIGHT_TYPES = {
+    "nvfp4": "fp4",
+    "w4a16_nvfp4": "fp4",
+    "fp8": "fp8",
+    "fp8_per_channel_per_token": "fp8",
+    "fp8_pb_wo": "fp8",
+}
 
 
 def describe(module: Module) -> ScaledWeight | None:
+    scale = module.tensors.get("weight_scale")
+    if module.dtype_of("weight") == "F8_E4M3" and scale and len(scale.shape) == 4:
+        return _describe_blocks(module)
     if module.dtype_of("weight") != "U8" or not (module.method == "modelopt" or "weight_scale_2" in module):
         return None
     outputs, inputs = module.shape
@@ -21,6 +30,17 @@ def describe(module: Module) -> ScaledWeight | None:
     scales = Scales.claim(module, "weight_scale", ("F8_E4M3",), group=module.settings.get("group_size", 16))
     multiplier = module.claim("weight_scale_2", FLOATS, *SCALAR)  # where compressed-tensors divides
     return ScaledWeight(**summary(module, "modelopt-nvfp4", 4, scales), codes=codes, multiplier=multiplier)
+
+
+def _describe_blocks(module: Module) -> ScaledWeight:
+    """FP8_PB_WO. Its scales keep a dimension of size 1 for a block's rows, and one for its columns."""
+    outputs, inputs = module.shape
+    rows, columns = USUAL_BLOCK
+    height, width = ceil_div(outputs, rows), ceil_div(inputs, columns)
+    codes = module.claim("weight", ["F8_E4M3"], module.shape)
+    stored = module.claim("weight_scale", FLOATS, (height, 1, width, 1))
+    scales = Scales(f"{module.name}.weight_scale", stored.view(height, width), rows, min(columns, inputs))
+    return ScaledWeight(**summary(module, "modelopt-fp8", 8, scales), codes=codes)
 
 
 def unsupported_feature(settings: dict[str, Any]) -> str | None:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from quantserve.checkpoint import open_checkpoint
+from quantserve.checkpoint.names import check_prefix
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import check_quantization
 from quantserve.models.architectures import find_architecture
@@ -41,7 +42,7 @@ def make_plan(options: EngineOptions) -> Plan:
 
 def _describe(plan: Plan) -> None:
     options = plan.options
-    checkpoint = plan.opened = open_checkpoint(options.model, options.revision)
+    checkpoint = plan.opened = open_checkpoint(options.model, options.revision, options.hf_overrides)
     quantize, problems, warnings = check_quantization(checkpoint, options.quantization)
     plan.problems += [*checkpoint.problems, *problems]
     plan.warnings += [*checkpoint.warnings, *warnings]
@@ -64,6 +65,7 @@ def _describe(plan: Plan) -> None:
         raise CheckpointError(config.problems)
     if any(problem.code == "unsupported_format" for problem in problems):  # every matrix would say so again
         return
+    check_prefix(checkpoint.tensors, model.embedding.stored.module)
 
     inventory.report_unused()
     plan.described, plan.weights = model, inventory.weights
@@ -116,6 +118,7 @@ def _plan_draft(plan: Plan, speculation: Speculation) -> None:
         model=speculation.model or "",
         revision=speculation.revision,
         quantization=speculation.quantization,
+        hf_overrides=None,
         tokenizer=None,
         tokenizer_revision=None,
         tensor_parallel_size=1,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
@@ -13,17 +12,15 @@ from quantserve.engine.pacer import StepCosts
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
-from quantserve.errors import OutOfMemory
 from quantserve.models.describe.caches import BLOCK_SIZE
-from quantserve.options import EngineOptions
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity, fit_capacity, wanted_capacity
+from quantserve.plan.enough_cache import check_capacity
 from quantserve.plan.memory import cache_costs
 from quantserve.text.grammar_cache import GrammarCache
 
 log = logging.getLogger(__name__)
 
-_SHORTEST_CONTEXT = 256
 _TIMED_ROWS = {"cpu": (1, 2, 4, 8, 32), "cuda": (1, 4, 16, 64, 256)}
 _TIMINGS = 3
 
@@ -50,29 +47,6 @@ def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache) -> EngineLoop:
     core = _make_core(plan, ranks, capacity, stats)
     ranks.begin_serving()
     return EngineLoop(core, plan.vocab_size, grammars.start)
-
-
-def check_capacity(capacity: Capacity, wanted: Capacity, free_bytes: Sequence[int], options: EngineOptions) -> None:
-    """The context may shrink to the cache, unless it was asked for or would be useless."""
-    asked = options.kv_cache_memory_bytes
-    if asked and asked > min(free_bytes):
-        raise OutOfMemory(
-            f"--kv-cache-memory-bytes asks for {asked / 2**30:.2f} GiB, but a rank has only "
-            f"{min(free_bytes) / 2**30:.2f} GiB left beside its weights. Lower it."
-        )
-    tokens = capacity.max_model_len
-    if tokens == wanted.max_model_len:
-        return
-    remedy = "raise --kv-cache-memory-bytes or the memory limit, or use --kv-cache-dtype fp8"
-    if options.device == "cuda" and not asked:
-        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens, use --kv-cache-dtype fp8 or add GPUs"
-    if options.max_model_len or tokens == 0 or tokens < min(_SHORTEST_CONTEXT, wanted.max_model_len // 8):
-        raise OutOfMemory(
-            f"The KV cache has room for {tokens} tokens, fewer than one request of {wanted.max_model_len}. "
-            f"Lower --max-model-len, or {remedy}."
-        )
-    message = "The KV cache limits requests to %d of the model's %d tokens. For more, %s."
-    log.warning(message, tokens, wanted.max_model_len, remedy)
 
 
 def runs_ahead(plan: Plan) -> bool:

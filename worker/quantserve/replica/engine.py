@@ -35,6 +35,7 @@ from quantserve.sampling import (
     random_seed,
 )
 from quantserve.settings import build
+from quantserve.vllm_flags.carry import carry_over
 
 if TYPE_CHECKING:
     from quantserve.replica.offline_chat import OfflineChat
@@ -55,9 +56,13 @@ class Engine:
     """A model, loaded and verified. Keywords are the names of `quantserve serve`'s flags. Threads may share it."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options = carry_over({"model": model, **options})
         self._chat_options = build(ChatOptions, _pop_flags(options, _CHAT_FLAGS), spell=str)
         self._limits = build(ServerOptions, _pop_flags(options, _LIMIT_FLAGS), spell=str)
-        self._replica = Replica(make_options(model, **options), self._chat_options.chat_template, own_sampling=False)
+        text_options = self._chat_options
+        if text_options.own_sampling:  # only `chat` needs the model's sampling defaults to be usable
+            text_options = dataclasses.replace(text_options, generation_config="vllm")
+        self._replica = Replica(make_options(**options), text_options)
         self._close = weakref.finalize(self, self._replica.close)
 
     def score(self, prompt: Prompt) -> torch.Tensor:

@@ -97,13 +97,7 @@ class _LeaderPod:
 
         with (
             ServerThread(self._server) as front,
-            Replica(
-                self._options,
-                self._chat.chat_template,
-                own_sampling=self._chat.own_sampling,
-                members=members,
-                on_verifying=self._verifying,
-            ) as replica,
+            Replica(self._options, self._chat, members=members, on_verifying=self._verifying) as replica,
         ):
             self._replica = replica
             backend = LocalBackend(replica, self._names, self._chat, self._server.registry)

@@ -8,20 +8,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
-from quantserve.checkpoint import side_files
 from quantserve.engine.ranks import RankCalls
-from quantserve.options import EngineOptions
-from quantserve.plan import make_plan
+from quantserve.options import EngineOptions, TextOptions
 from quantserve.plan.fetch import fetch_weights
-from quantserve.plan.vocabulary import tokenizer_folder
+from quantserve.plan.verdict import judge
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
 from quantserve.replica.verification import Report, Verification
-from quantserve.text.generation import GenerationDefaults, load_end_ids, load_generation_defaults, turn_end_ids
+from quantserve.text.generation import turn_end_ids
 from quantserve.text.grammar_cache import GrammarCache
-from quantserve.text.template import load_chat_template
-from quantserve.text.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +26,23 @@ class Replica:
     def __init__(
         self,
         options: EngineOptions,
-        chat_template: str | None = None,
+        text_options: TextOptions | None = None,
         *,
-        own_sampling: bool = True,
         wants_report: bool = False,
         members: Members | None = None,
         on_verifying: Callable[[], None] = lambda: None,
     ) -> None:
-        """`wants_report` verifies without acting on the result.
-
-        `own_sampling` is false if the sampling defaults come from elsewhere, so that the model's need not be usable.
-        """
+        """`wants_report` verifies without acting on the result."""
         options = replace(options, device=choose_device(options))
-        plan = make_plan(options)
+        plan, text = judge(options, text_options or TextOptions())
         for warning in plan.warnings:
             log.warning("%s", warning.message)
         plan.raise_problems()  # from headers alone, before any weight is downloaded
-
-        self.text_folder = tokenizer_folder(plan)
-        self.tokenizer = load_tokenizer(self.text_folder)
-        self.template = load_chat_template(self.text_folder, self.tokenizer, chat_template)
-        model_folder = self.model_folder = side_files(options.model, plan.checkpoint.commit)
-        if own_sampling:
-            self.generation = load_generation_defaults(model_folder, self.tokenizer)
-        else:
-            self.generation = GenerationDefaults(load_end_ids(model_folder, self.tokenizer), sampling={})
+        assert text is not None
+        self.model_folder = text.model_folder
+        self.tokenizer = text.tokenizer
+        self.template = text.template
+        self.generation = text.generation
 
         fetch_weights(plan)
         self.plan = plan

@@ -13,8 +13,9 @@ def read_settings(path: Path) -> dict[str, Any]:
         return {}
     try:
         settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError.of("invalid_config", f"{path} cannot be read ({error}). Download it again.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        message = f"{path} cannot be read ({error}). Correct it, or download it again."
+        raise CheckpointError.of("invalid_config", message) from None
     if not isinstance(settings, dict):
         raise CheckpointError.of("invalid_config", f"{path} does not hold a JSON object. Download it again.")
     return settings

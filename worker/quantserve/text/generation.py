@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from quantserve.errors import CheckpointError, InvalidRequest
+from quantserve.options import TextOptions
 from quantserve.sampling import MAX_TOKENS, PARAMETERS
 from quantserve.text.files import read_settings
 from quantserve.text.generation_file import GenerationFile, read_generation_file
@@ -15,6 +16,7 @@ from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
 
 _MARK = re.compile(rb"<.+>|\[.+\]")
+_THE_MODELS = TextOptions()
 _ANSWER = "1234"
 _ONE_TURN = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER})
 
@@ -50,23 +52,31 @@ class GenerationDefaults:
     sampling: dict[str, Any]  # by the names of a request's fields
 
 
-def load_generation_defaults(folder: Path, tokenizer: Tokenizer | None) -> GenerationDefaults:
-    file = read_generation_file(folder)
-    stop_token_ids = _end_ids(file, folder, tokenizer) | _stop_string_ids(file, tokenizer)
-    sampling = _sampling(file)
-    _refuse_the_rest(file)
-    if file.problems:
-        raise CheckpointError(file.problems)
+def load_generation_defaults(
+    folder: Path, tokenizer: Tokenizer | None, options: TextOptions = _THE_MODELS
+) -> GenerationDefaults:
+    """The model's end ids always count. Its other keys need be usable only if they are used."""
+    model_file = read_generation_file(folder)
+    problems = model_file.problems
+    stop_token_ids = _end_ids(model_file, folder, tokenizer)
+    overrides = GenerationFile("--override-generation-config", options.override_generation_config or {}, problems)
+    files = [overrides]
+    if options.own_sampling:
+        files.insert(0, model_file.without(overrides.values))
+    elif options.generation_config != "vllm":
+        other = read_generation_file(Path(options.generation_config)).without(overrides.values)
+        files.insert(0, replace(other, name=f"{options.generation_config}/{other.name}", problems=problems))
+
+    sampling: dict[str, Any] = {}
+    for file in files:
+        stop_token_ids |= _stop_string_ids(file, tokenizer)
+        sampling |= _sampling(file)
+        _refuse_the_rest(file)
+    stop_token_ids |= overrides.token_ids("eos_token_id")
+    _refuse_unknown(overrides)
+    if problems:
+        raise CheckpointError(problems)
     return GenerationDefaults(stop_token_ids, sampling)
-
-
-def load_end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """For a server that takes its sampling defaults from elsewhere."""
-    file = read_generation_file(folder)
-    end_ids = _end_ids(file, folder, tokenizer)
-    if file.problems:
-        raise CheckpointError(file.problems)
-    return end_ids
 
 
 def turn_end_ids(template: ChatTemplate | None, tokenizer: Tokenizer | None) -> frozenset[int]:
@@ -146,3 +156,12 @@ def _refuse_the_rest(file: GenerationFile) -> None:
     for key, neutral in not_applied.items():
         if file.asks_for(key, neutral):
             file.refuse_unapplied(key)
+
+
+def _refuse_unknown(overrides: GenerationFile) -> None:
+    """A model's file has many keys that mean nothing here, but whoever types one means something by it."""
+    used = [name for name, parameter in PARAMETERS.items() if parameter.in_generation_config]
+    used += ["max_new_tokens", "do_sample", "eos_token_id", "stop_strings"]
+    for key in overrides.values:
+        if key not in (*used, *_NOT_APPLIED, *_NOT_APPLIED_TO_SAMPLING, *_NOT_APPLIED_TO_GREEDY):
+            overrides.refuse(key, f"the keys that have a default are {', '.join(used)}", "invalid_option")

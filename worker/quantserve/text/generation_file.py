@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,9 @@ class GenerationFile:
         values = dict(text) if isinstance(text, dict) else {}
         values |= {key: value for key, value in config.items() if value is not None}
         return cls("config.json", values, problems)
+
+    def without(self, keys: Container[str]) -> GenerationFile:
+        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -78,12 +81,12 @@ class GenerationFile:
             "quantserve does not apply it, so answers would differ from the model's own. "
             "Remove the key, or pass --generation-config vllm to serve without the model's sampling defaults"
         )
-        self._refuse(key, why, "unsupported_generation_config")
+        self.refuse(key, why, "unsupported_generation_config")
 
     def _refuse_value(self, key: str, what: str) -> None:
-        self._refuse(key, f"it must be {what}. Correct it", "invalid_config")
+        self.refuse(key, f"it must be {what}. Correct it", "invalid_config")
 
-    def _refuse(self, key: str, why: str, code: str) -> None:
+    def refuse(self, key: str, why: str, code: str) -> None:
         problem = Problem(code, f"{self.name}: {key} is {json.dumps(self.values[key])[:80]}, but {why}.")
         if problem not in self.problems:
             self.problems.append(problem)

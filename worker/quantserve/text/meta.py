@@ -8,8 +8,10 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, processors
 
+from quantserve.checkpoint.header import refuse_lfs_pointer
 from quantserve.errors import CheckpointError
 from quantserve.text.byte_level import spell, split_words
+from quantserve.text.sentencepiece import is_sentencepiece
 
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
 STOPS = (EOS, "<|eom_id|>", "<|eot_id|>")
@@ -27,7 +29,8 @@ _SPECIAL_TOKENS = 256
 
 
 def is_meta_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file()
+    path = folder / "tokenizer.model"
+    return path.is_file() and not (folder / "tokenizer.json").is_file() and not is_sentencepiece(path)
 
 
 def convert_ranks(path: Path) -> tokenizers.Tokenizer:
@@ -50,15 +53,17 @@ def convert_ranks(path: Path) -> tokenizers.Tokenizer:
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
+    content = path.read_bytes()
+    refuse_lfs_pointer(path.name, content)
     try:
-        lines = map(bytes.split, filter(None, path.read_bytes().splitlines()))
+        lines = map(bytes.split, filter(None, content.splitlines()))
         ranks = {spell(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
     except ValueError:
         ranks = {}
     if len(ranks) < 256:
         raise CheckpointError.of(
             "unsupported_tokenizer",
-            f"{path} is not a Llama 3 tokenizer, and there is no tokenizer.json beside it. "
+            f"{path} is neither SentencePiece's nor Llama 3's, and there is no tokenizer.json beside it. "
             "Name a repository that has this model's tokenizer.json with --tokenizer.",
         )
     return ranks

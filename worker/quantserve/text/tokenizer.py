@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from quantserve.checkpoint.header import refuse_lfs_pointer
 from quantserve.errors import CheckpointError
 from quantserve.text import meta
 from quantserve.text.byte_level import unspell
 from quantserve.text.files import read_settings
 from quantserve.text.merges import convert_merges, has_merges
+from quantserve.text.sentencepiece import add_ends, convert_sentencepiece, is_sentencepiece
 from quantserve.text.spacing import with_llamas_spacing
 
 # The parsers read these, so they count as text even where a tokenizer calls them special.
@@ -51,6 +53,12 @@ class Tokenizer:
         self.special_ids = frozenset(self.special.values())
         end_ids = (inner.token_to_id(token) for token in (roles.get("eos_token"), *stops) if token)
         self.end_ids = frozenset(index for index in end_ids if index is not None)
+
+    @property
+    def last_ordinary_id(self) -> int:
+        """The highest id that is no added token's."""
+        ids = reversed(range(self._inner.get_vocab_size(with_added_tokens=False)))
+        return next((index for index in ids if index not in self._added), 0)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
@@ -167,16 +175,16 @@ def _without_prefix(stage: Any) -> Any:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").is_file() or meta.is_meta_tokenizer(folder) or has_merges(folder)
+    return (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file() or has_merges(folder)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not has_tokenizer(folder):
         return None
-    if meta.is_meta_tokenizer(folder):
-        roles = {"bos_token": meta.BOS, "eos_token": meta.EOS}
-        return Tokenizer(meta.convert_ranks(folder / "tokenizer.model"), roles, meta.STOPS)
     try:
+        if meta.is_meta_tokenizer(folder):
+            roles = {"bos_token": meta.BOS, "eos_token": meta.EOS}
+            return Tokenizer(meta.convert_ranks(folder / "tokenizer.model"), roles, meta.STOPS)
         return _read_tokenizer(folder)
     except CheckpointError:
         raise
@@ -188,8 +196,14 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
     settings = _read_settings(folder)
+    is_converted = False
     if (path := folder / "tokenizer.json").is_file():
-        inner = tokenizers.Tokenizer.from_str(with_llamas_spacing(path.read_text("utf-8-sig"), settings))
+        saved = path.read_text("utf-8-sig")
+        refuse_lfs_pointer(path.name, saved[:64].encode())
+        inner = tokenizers.Tokenizer.from_str(with_llamas_spacing(saved, settings))
+    elif is_converted := is_sentencepiece(folder / "tokenizer.model"):
+        inner, own_roles = convert_sentencepiece(folder / "tokenizer.model", settings)
+        settings = own_roles | settings
     else:
         inner = convert_merges(folder, settings)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
@@ -203,6 +217,8 @@ def _read_tokenizer(folder: Path) -> Tokenizer:
     _add_listed_tokens(inner, folder, settings, special)
     added = {token.content for token in inner.get_added_tokens_decoder().values()}
     inner.add_special_tokens([name for name in special if name not in added and inner.token_to_id(name) is not None])
+    if is_converted:
+        add_ends(inner, settings, roles)
     return Tokenizer(inner, roles)
 
 

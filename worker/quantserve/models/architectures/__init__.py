@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import importlib
+import json
 import pkgutil
+import re
 from types import ModuleType
 
 from quantserve.errors import CheckpointError
 from quantserve.models.describe.config import Config
+
+# transformers saves the name of the model's class, which may be one that a trainer put around it.
+_SHARDED = re.compile("^(FSDP)+")
+_WRAPPERS = (
+    "AutoModelForCausalLM",
+    "DeepSpeedEngine",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "OptimizedModule",
+    "PeftModelForCausalLM",
+)
 
 
 def find_architecture(config: Config) -> ModuleType:
@@ -17,12 +30,17 @@ def find_architecture(config: Config) -> ModuleType:
     by_type = {model_type: module for module in modules for model_type in module.MODEL_TYPES}
     choose_another = f"Choose a model that quantserve can run: {', '.join(module.NAMES[0] for module in modules)}."
 
-    names = config.items("architectures", str, [])
-    named = [by_name[name.lower()] for name in names if name.lower() in by_name]
-    if names and not named:
-        raise _unsupported(f"names the architecture {', '.join(names)[:200]}. {choose_another}")
-
+    names = [name for name in config.items("architectures", str, []) if name not in _WRAPPERS]
+    plain = [_SHARDED.sub("", name).lower() for name in names]
+    named = [by_name[name] for name in plain if name in by_name]
     model_type = str(config.values.get("model_type") or "").lower()
+    if names and not named:
+        remedy = choose_another
+        if model_type in by_type:
+            override = json.dumps({"architectures": by_type[model_type].NAMES[:1]})
+            remedy = f"If that is a trainer's name for the plain model, pass --hf-overrides '{override}'. {remedy}"
+        raise _unsupported(f"names the architecture {', '.join(names)[:200]}. {remedy}")
+
     if model_type in by_type:
         return by_type[model_type]
     if model_type and named:

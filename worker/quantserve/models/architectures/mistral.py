@@ -8,7 +8,7 @@ from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import read_rope
 
-NAMES = ("MistralForCausalLM",)
+NAMES = ("MistralForCausalLM", "MinistralForCausalLM")
 MODEL_TYPES = ("mistral", "ministral")  # the second is transformers' name for a Mistral with layer_types
 
 

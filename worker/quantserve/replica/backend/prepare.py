@@ -6,7 +6,6 @@ import dataclasses
 import json
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantserve.api.options import ChatOptions
@@ -15,7 +14,7 @@ from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import Prompts, true_unless_set
 from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random_seed
-from quantserve.text.generation import GenerationDefaults, load_generation_defaults, turn_end_ids
+from quantserve.text.generation import GenerationDefaults, turn_end_ids
 from quantserve.text.grammar import answer_grammar
 from quantserve.text.grammar_cache import Grammar
 from quantserve.text.tools.beside_json import BesideJson
@@ -44,7 +43,7 @@ class CompletionMaker:
         self._vocab_size = replica.engine.vocab_size
         self._end_ids = generation.stop_token_ids
         self._chat_end_ids = self._end_ids | turn_end_ids(replica.template, replica.tokenizer)
-        self._defaults = DEFAULTS | _sampling_defaults(options, generation)
+        self._defaults = DEFAULTS | generation.sampling
         self._grammars = replica.grammars
 
     def make(
@@ -197,11 +196,3 @@ def _parameters(tool: pb.Tool) -> Schema:
     if schema.get("properties") == {} and not any(schema[key] for key in schema.keys() - _ANNOTATIONS):
         schema.setdefault("additionalProperties", False)  # the usual way to say that it takes no arguments
     return schema
-
-
-def _sampling_defaults(options: ChatOptions, generation: GenerationDefaults) -> dict[str, Any]:
-    if options.own_sampling:
-        return generation.sampling
-    if options.generation_config == "vllm":
-        return {}
-    return load_generation_defaults(Path(options.generation_config), None).sampling

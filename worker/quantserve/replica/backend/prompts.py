@@ -23,6 +23,7 @@ class Prompts:
         self.tokenizer = tokenizer
         self.template = template
         source = template.source if template else ""
+        self._default_variables = options.default_chat_template_kwargs or {}
         self._tool_call_parser = options.tool_call_parser
         self.tool_format, _ = choose_format(options.tool_call_parser, source)
         self._reasons = options.reasoning_parser == "qwen3" or (options.reasoning_parser == "auto" and THINK in source)
@@ -55,7 +56,7 @@ class Prompts:
             tools=list(map(_tool, request.tools)),
             tool_call_parser=self._tool_call_parser,
             add_generation_prompt=true_unless_set(request, "add_generation_prompt"),
-            variables=json.loads(request.chat_template_kwargs_json or "{}"),
+            variables=self._default_variables | json.loads(request.chat_template_kwargs_json or "{}"),
             max_tokens=max_tokens,
         )
 

@@ -1,0 +1,123 @@
+"""Whether a model can be served, as far as that is known without its weights. `inspect` and `serve` both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantserve.checkpoint import side_files
+from quantserve.errors import CheckpointError, InvalidRequest, OptionError, Problem
+from quantserve.options import Check, EngineOptions, TextOptions
+from quantserve.plan.make import make_plan
+from quantserve.plan.plan import Plan
+from quantserve.plan.vocabulary import tokenizer_folder
+from quantserve.text.generation import GenerationDefaults, load_generation_defaults
+from quantserve.text.template import ChatTemplate, load_chat_template
+from quantserve.text.tokenizer import Tokenizer, load_tokenizer
+
+_GREETING = ({"role": "user", "content": "Hi"},)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFiles:
+    model_folder: Path
+    tokenizer_folder: Path
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    generation: GenerationDefaults
+
+
+def judge(options: EngineOptions, text_options: TextOptions) -> tuple[Plan, TextFiles | None]:
+    """Every fault ends in the plan's `problems`. The text files are None only if there is one."""
+    plan = make_plan(options)
+    if plan.opened is None:
+        return plan, None
+    text = None
+    with _noting(plan):
+        text = _load_text(plan, text_options)
+    if text is not None and plan.described is not None:
+        _check_tokenizer(plan, text.tokenizer)
+        _try_template(plan, text.template, text_options)
+        for number, check in enumerate(options.verify_checks, 1):
+            _try_check(plan, text, number, check)
+    return plan, text
+
+
+@contextmanager
+def _noting(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        plan.problems += [problem for problem in error.problems if problem not in plan.problems]
+    except OptionError as error:
+        plan.problems.append(Problem("invalid_option", str(error)))
+
+
+def _load_text(plan: Plan, options: TextOptions) -> TextFiles:
+    folder = tokenizer_folder(plan)
+    tokenizer = load_tokenizer(folder)
+    template = None
+    with _noting(plan):
+        template = load_chat_template(folder, tokenizer, options.chat_template)
+    model_folder = side_files(plan.options.model, plan.checkpoint.commit)
+    return TextFiles(
+        model_folder=model_folder,
+        tokenizer_folder=folder,
+        tokenizer=tokenizer,
+        template=template,
+        generation=load_generation_defaults(model_folder, tokenizer, options),
+    )
+
+
+def _check_tokenizer(plan: Plan, tokenizer: Tokenizer | None) -> None:
+    """Added tokens may lie beyond the model's, since trainers add one for padding and never use it."""
+    if tokenizer is None or tokenizer.last_ordinary_id < plan.vocab_size:
+        return
+    message = (
+        f"The tokenizer has ids up to {tokenizer.last_ordinary_id}, but the model has {plan.vocab_size} tokens, "
+        "so it is another model's. Name the right one with --tokenizer."
+    )
+    _fails_verification(plan, Problem("tokenizer_mismatch", message))
+
+
+def _try_template(plan: Plan, template: ChatTemplate | None, options: TextOptions) -> None:
+    if template is None:
+        return
+    remedy = "Give another with --chat-template."
+    if not template.source.strip():
+        plan.problems.append(Problem("invalid_chat_template", f"The chat template is empty. {remedy}"))
+        return
+    try:
+        _check_ids(plan, template.encode(_GREETING))
+    except InvalidRequest as error:  # some are made for one kind of request, such as a translation
+        plan.warnings.append(Problem("unusable_chat_template", f"A plain chat will fail. {error} {remedy}"))
+        return
+    try:
+        if options.default_chat_template_kwargs:
+            template.encode(_GREETING, variables=options.default_chat_template_kwargs)
+    except InvalidRequest as error:
+        plan.problems.append(Problem("invalid_option", f"--default-chat-template-kwargs fails every chat. {error}"))
+
+
+def _try_check(plan: Plan, text: TextFiles, number: int, check: Check) -> None:
+    if text.tokenizer is None or check.prompt is not None:
+        return
+    try:
+        if text.template is None:
+            raise InvalidRequest("It has messages, but there is no chat template. Give it a prompt.")
+        _check_ids(plan, text.template.encode(check.messages))
+    except InvalidRequest:  # a template's error may quote the check, which is private
+        message = f"Your check {number} cannot run: no chat template takes its messages. Give it a prompt."
+        _fails_verification(plan, Problem("invalid_check", message))
+
+
+def _check_ids(plan: Plan, ids: list[int]) -> None:
+    if max(ids, default=0) >= plan.vocab_size:
+        raise InvalidRequest(f"The template writes token {max(ids)}, but the model has {plan.vocab_size} tokens.")
+
+
+def _fails_verification(plan: Plan, finding: Problem) -> None:
+    is_enforced = plan.options.verify and not plan.options.verify_warn_only
+    (plan.problems if is_enforced else plan.warnings).append(finding)

@@ -20,7 +20,7 @@ networkPolicy:
 operator:
   # Inspect Jobs that may run at once.
   maxInspections: 4
-  # Of each inspect Job, which requests 100m and 256Mi by default. Set limits where a ResourceQuota demands them.
+  # Of each inspect Job, which requests 100m and 512Mi by default. Set limits where a ResourceQuota demands them.
   inspectResources: {}
   resources:
     requests: {cpu: 50m, memory: 192Mi}

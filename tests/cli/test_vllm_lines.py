@@ -71,6 +71,8 @@ def test_values_arrive():
     got = parsed("""m -sc '{"method": "ngram"}' --speculative_config.num_speculative_tokens 3 --no-verify -dp 2""")
     assert got.speculative_config == Speculation(method="ngram", num_speculative_tokens=3)
     assert (got.model, got.verify, got.tensor_parallel_size, got.max_model_len) == ("m", False, 2, None)
+    lines = ("m", "m -ep", "m --no-enable-expert-parallel")
+    assert [parsed(line).enable_expert_parallel for line in lines] == [None, True, False]
 
 
 def test_each_flag_without_effect_gets_one_line(capsys):
@@ -142,7 +144,8 @@ enforce-eager: no
 verify: false
 async-scheduling: true
 enable-lora: false
-hf-overrides: '{"a": 1}'
+hf-overrides: {a: 1e6}
+override-generation-config: '{"top_k": 1}'
 speculative-config:
   method: ngram
   num_speculative_tokens: 3
@@ -151,7 +154,8 @@ verify-checks:
 """
 SAME = (
     "org/model --revision 1.10 --api-key 0123 second --served-model-name chat -tp 2 --max-model-len 8000 "
-    "--no-enable-prefix-caching --no-verify --hf-overrides.a 1 -sc.method ngram -sc.num_speculative_tokens 3 "
+    "--no-enable-prefix-caching --no-verify --hf-overrides.a 1e6 -sc.method ngram "
+    "-sc.num_speculative_tokens 3 --override-generation-config.top_k 1 "
     """--verify-checks '[{"prompt": "2 + 2 =", "contains": "4"}]'"""
 )
 
@@ -179,6 +183,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         ("enforce-eager: maybe", "true or false"),
         ("enable-lora: true", "line 1: --enable-lora is a flag of vLLM's"),
         ("config: other.yaml", "no flag that a file can set"),
+        ("", "must map flags to values"),
         ("- port", "must map flags to values"),
         ('port: 1\napi-key: "secret', "line 2: This is not valid YAML"),
         ("hf-overrides: {a: !!python/name:os.getcwd }", "not valid YAML"),

@@ -89,7 +89,7 @@ def inspect_job(model: Model, settings: Settings, one_node: bool = False) -> Obj
         _for_inspection(template.pod_template, one_node),
         pod_template({"command": command.inspect_command(template)}) | {"metadata": {"labels": labels}},
     )
-    _complete(pod, cpu="100m", memory="256Mi")
+    _complete(pod, cpu="100m", memory="512Mi")
     name = "quantserve-inspect-" + digest(json.dumps([pod, template.restarted_at], sort_keys=True), 12)
     return {
         "apiVersion": "batch/v1",

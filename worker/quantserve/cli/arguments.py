@@ -22,12 +22,12 @@ Values = dict[str, Any]  # by a setting's name: a bool, text, a list of texts, o
 
 _SERVING_COMMANDS = ("serve", "inspect", "verify")
 _GROUPS = (EngineOptions, ServeOptions, ServerOptions, ChatOptions, InspectOptions)
-_ON_BY_DEFAULT = {each.name for group in _GROUPS for each in fields(group) if each.default is True}
+_DEFAULTS = {each.name: each.default for group in _GROUPS for each in fields(group)}
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _what_flags_take() -> dict[str, str]:
-    kinds = {bool: "nothing", tuple[str, ...]: "values", dict[str, Any] | None: "json"}
+    kinds = {bool: "nothing", bool | None: "nothing", tuple[str, ...]: "values", dict[str, Any] | None: "json"}
     ours = {name: kinds.get(hint, "value") for group in _GROUPS for name, hint in get_type_hints(group).items()}
     theirs = {name: flag.takes for name, flag in VLLM_FLAGS.items()}
     return {**theirs, **TRANSLATED, **ours, "speculative_config": "json"}
@@ -190,8 +190,7 @@ def _no_value(name: str, following: str | None) -> OptionError:
 
 def _spell(name: str, value: Any) -> list[str]:
     if _TAKES[name] == "nothing":
-        is_default = value == (name in _ON_BY_DEFAULT)
-        return [] if is_default else [flag_name(name if value else f"no_{name}")]
+        return [] if value is _DEFAULTS[name] else [flag_name(name if value else f"no_{name}")]
     if isinstance(value, dict):
         value = json.dumps(value)
     return [f"{flag_name(name)}={each}" for each in (value if isinstance(value, list) else [value])]

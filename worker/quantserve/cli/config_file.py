@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,13 @@ from quantserve.errors import OptionError
 _NULL = "tag:yaml.org,2002:null"
 
 
+class _Loader(yaml.SafeLoader):
+    """Also takes 1e6 for a number, as YAML 1.2 and JSON do."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), list("-0123456789"))
+
+
 class Entry(NamedTuple):
     line: int
     key: str
@@ -23,7 +31,7 @@ class Entry(NamedTuple):
 def read_config_file(path: str) -> list[Entry]:
     try:
         text = Path(path).expanduser().read_bytes()
-        return list(_entries(yaml.compose(text, yaml.SafeLoader), path))
+        return list(_entries(yaml.compose(text, _Loader), path))
     except OSError as error:
         raise OptionError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
@@ -34,8 +42,6 @@ def read_config_file(path: str) -> list[Entry]:
 
 
 def _entries(root: yaml.Node | None, path: str) -> Iterator[Entry]:
-    if root is None:
-        return
     if not isinstance(root, yaml.MappingNode):
         raise OptionError(f"{path} must map flags to values, as in `max-model-len: 8192`.")
     for key, value in root.value:
@@ -50,4 +56,4 @@ def _word(node: yaml.Node) -> str:
     """A scalar stays as it was typed: YAML would make other numbers of a key 0123 and a revision 1.10."""
     if isinstance(node, yaml.ScalarNode):
         return node.value
-    return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
+    return json.dumps(_Loader("").construct_document(node), default=str)

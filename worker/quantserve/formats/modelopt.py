@@ -35,11 +35,13 @@ def describe(module: Module) -> ScaledWeight | None:
 def _describe_blocks(module: Module) -> ScaledWeight:
     """FP8_PB_WO. Its scales keep a dimension of size 1 for a block's rows, and one for its columns."""
     outputs, inputs = module.shape
-    rows, columns = USUAL_BLOCK
-    height, width = ceil_div(outputs, rows), ceil_div(inputs, columns)
+    side = module.settings.get("group_size")
+    if side not in (32, 64, 256):  # in a mixed checkpoint it is NVFP4's
+        side = USUAL_BLOCK[0]
+    height, width = ceil_div(outputs, side), ceil_div(inputs, side)
     codes = module.claim("weight", ["F8_E4M3"], module.shape)
     stored = module.claim("weight_scale", FLOATS, (height, 1, width, 1))
-    scales = Scales(f"{module.name}.weight_scale", stored.view(height, width), rows, min(columns, inputs))
+    scales = Scales(f"{module.name}.weight_scale", stored.view(height, width), side, min(side, inputs))
     return ScaledWeight(**summary(module, "modelopt-fp8", 8, scales), codes=codes)
 
 

@@ -47,7 +47,7 @@ def _describe(plan: Plan) -> None:
     plan.problems += [*checkpoint.problems, *problems]
     plan.warnings += [*checkpoint.warnings, *warnings]
 
-    config = Config(checkpoint.config)
+    config = Config(checkpoint.config, "config.json with --hf-overrides" if options.hf_overrides else "config.json")
     architecture = find_architecture(config)
     plan.architecture = architecture.NAMES[0]
     check_shared_keys(config)

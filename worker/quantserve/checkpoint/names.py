@@ -9,19 +9,25 @@ from quantserve.checkpoint.tensors import TensorInfo
 from quantserve.errors import CheckpointError
 
 # Of torch.compile, FSDP, activation checkpointing and PEFT, which wrap at any depth.
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
+_WRAPPERS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "base_layer.")
 # Some releases of transformers add this prefix again at every save, to the vision tower too.
 _REPEATED = re.compile(r"^model\.(language_model\.)+(?=language_model\.|visual\.)")
 # Of DDP, DeepSpeed, Lightning, PEFT or a trainer's own class, before the names that transformers gives.
-_OUTER = re.compile(r"(.+?\.)model\.(language_model\.)?(embed_tokens|layers\.0)\.")
+_OUTER = re.compile(r"(.+?\.)model\.(language_model\.)?layers\.0\.")
 _STATE_OF_TRANSFORMER_ENGINE = "._extra_state"
 
 
 def plain_names(names: Collection[str]) -> dict[str, str]:
     """Each stored name's plain one. Tensors that are no part of the model are left out."""
-    plain = {name: _WRAPPER.sub("", name) for name in names if not name.endswith(_STATE_OF_TRANSFORMER_ENGINE)}
-    outer = _outer_prefix(plain.values())
-    plain = {name: _REPEATED.sub("model.", each.removeprefix(outer)) for name, each in plain.items()}
+    plain = {name: name for name in names if not name.endswith(_STATE_OF_TRANSFORMER_ENGINE)}
+    all_names = " ".join(plain)  # one search spares most checkpoints a pass over 100,000 names
+    for wrapper in _WRAPPERS:
+        if wrapper in all_names:
+            plain = {name: re.sub(rf"(?<![^.]){re.escape(wrapper)}", "", each) for name, each in plain.items()}
+    if outer := _outer_prefix(plain.values()):
+        plain = {name: each.removeprefix(outer) for name, each in plain.items()}
+    if "language_model." in all_names:
+        plain = {name: _REPEATED.sub("model.", each) for name, each in plain.items()}
     if any(name.startswith("layers.0.") for name in plain.values()):  # saved without the head's class around it
         plain = {name: each if each.startswith("lm_head.") else f"model.{each}" for name, each in plain.items()}
     if len(set(plain.values())) < len(plain):  # two copies, and nothing says which is meant
@@ -31,7 +37,8 @@ def plain_names(names: Collection[str]) -> dict[str, str]:
 
 def _outer_prefix(names: Collection[str]) -> str:
     """Only one that every name has. Any other is a part of the model, as a language model is beside its tower."""
-    match = next(filter(None, map(_OUTER.match, names)), None)
+    telling = (name for name in names if "model.layers.0." in name)
+    match = next(filter(None, map(_OUTER.match, telling)), None)
     if match and all(name.startswith(match[1]) for name in names):
         return match[1]
     return ""

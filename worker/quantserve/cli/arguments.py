@@ -139,7 +139,8 @@ def _known_name(flag: Flag) -> tuple[str, bool]:
         name = name.removeprefix("no_")
     if name not in _TAKES:
         raise unknown_option(name, [known for known in _TAKES if known not in VLLM_FLAGS], _as_typed)
-    if flag.keys and _TAKES[name] != "json" and name not in VLLM_FLAGS:
+    is_refused = name in VLLM_FLAGS and not VLLM_FLAGS[name].why_ignored  # which has a better message
+    if flag.keys and _TAKES[name] != "json" and not is_refused:
         raise OptionError(f"{flag_name(name)} takes no JSON, so it has no key {flag.keys[0]!r:.80}.")
     return name, name == flag.name
 
@@ -158,7 +159,7 @@ def _set_switch(values: Values, name: str, is_on: bool) -> None:
 def _set_value(values: Values, flag: Flag, words: list[str]) -> None:
     if _TAKES[flag.name] == "values":
         values[flag.name] = [*values.get(flag.name, []), *words]
-    elif flag.keys and flag.name not in VLLM_FLAGS:
+    elif flag.keys:
         try:
             values[flag.name] = _with_key(parse_object(values.get(flag.name, {})), flag.keys, words[0])
         except ValueError as error:

@@ -18,15 +18,19 @@ def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name in VLLM_FLAGS and (value := values.pop(name)) is not None:
             ignore_or_refuse(name, value)
-    for translate in (_data_parallel, _rope, _image_limit, _media_settings, _speculation):
+    for translate in (_data_parallel, _rope, _image_limit, _speculation):
         translate(values)
     return values
 
 
 def ignore_or_refuse(name: str, value: Any) -> None:
     flag = VLLM_FLAGS[name]
-    if flag.harmless and str(value).lower() not in flag.harmless:
-        choices = ", ".join(flag.harmless)
+    choices = ", ".join(flag.harmless)
+    if flag.harmless and flag.takes == "json":
+        for key in _take({name: value}, name, parse_object):
+            if key not in flag.harmless:
+                raise OptionError(f"{flag_name(name)} may set only {choices}, not {key!r:.80}. {flag.remedy}.")
+    elif flag.harmless and str(value).lower() not in flag.harmless:
         raise OptionError(f"{flag_name(name)} must be one of {choices}, not {value!r:.80}. {flag.remedy}.")
     if flag.why_ignored:
         _ignore(flag_name(name), flag.why_ignored)
@@ -66,13 +70,6 @@ def _image_limit(values: dict[str, Any]) -> None:
             raise OptionError(f"--limit-mm-per-prompt limits image, video and audio, not {kind!r:.80}.")
         if limit:
             _ignore(f'"{kind}" in --limit-mm-per-prompt', f"{kind} is a 400")
-
-
-def _media_settings(values: dict[str, Any]) -> None:
-    for kind in _take(values, "media_io_kwargs", parse_object) or {}:
-        if kind not in ("video", "audio"):
-            raise OptionError(f"--media-io-kwargs cannot change how {kind!r:.80} is read. Convert it in the client.")
-        _ignore(f'"{kind}" in --media-io-kwargs', f"{kind} is a 400")
 
 
 def _speculation(values: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ class VllmFlag:
     takes: Takes
     why_ignored: str = ""
     remedy: str = ""  # a flag that has one is refused, except with a harmless value
-    harmless: tuple[str, ...] = ()
+    harmless: tuple[str, ...] = ()  # values, or the keys of its JSON
 
 
 SPELLINGS = {
@@ -37,9 +37,18 @@ SPELLINGS = {
 TRANSLATED: dict[str, Takes] = {
     "data_parallel_size": "value",
     "limit_mm_per_prompt": "json",
-    "media_io_kwargs": "json",
     "rope_scaling": "json",
     "rope_theta": "value",
+}
+
+# JSON flags: the keys that have no effect, why, and the remedy for any other key.
+_IGNORED_KEYS = {
+    "media_io_kwargs": (("video", "audio"), "video and audio are a 400", "Convert images in the client"),
+    "structured_outputs_config": (
+        ("backend", "disable_fallback"),
+        "llguidance enforces every schema",
+        "Leave it out, and say what is wanted in each request",
+    ),
 }
 
 # Why each has no effect. The end of a name says what follows it: = a value, {} JSON.
@@ -126,7 +135,6 @@ _REFUSED = {
     "Say it with --hf-overrides": "hf_config_path disable_sliding_window",
     "Say it with --speculative-config": "speculative_model num_speculative_tokens",
     "Leave it out. To keep the cache exact, use --kv-cache-dtype auto": "calculate_kv_scales",
-    "Send response_format with each request": "structured_outputs_config",
     "Set HF_HUB_CACHE instead": "download_dir",
     "Set HF_TOKEN instead": "hf_token",
     "Check clients' certificates in a proxy": "ssl_ca_certs ssl_cert_reqs",
@@ -155,6 +163,8 @@ def _gather() -> dict[str, VllmFlag]:
             flags[name] = VllmFlag(takes=endings[entry.removeprefix(name)], why_ignored=why)
     for name, (values, why, remedy) in _IGNORED_WITH.items():
         flags[name] = VllmFlag(takes="value", why_ignored=why, remedy=remedy, harmless=tuple(values.split()))
+    for name, (keys, why, remedy) in _IGNORED_KEYS.items():
+        flags[name] = VllmFlag(takes="json", why_ignored=why, remedy=remedy, harmless=keys)
     for remedy, names in _REFUSED.items():
         flags |= dict.fromkeys(names.split(), VllmFlag(takes="nothing", remedy=remedy))
     return flags

@@ -232,5 +232,7 @@ for folder in sys.argv[1:]:
     describe_weight(checkpoint, "model.layers.0.self_attn.o_proj", (128, 128), "int4")
 assert not {"torch", "numpy", "huggingface_hub"} & set(sys.modules)
 """
-    folders = [str(file.parent) for file in FIXTURES.glob("*/*/expected.safetensors")]
+    folders = [
+        str(file.parent) for kind in ("tiny", "meta") for file in FIXTURES.glob(f"{kind}/*/expected.safetensors")
+    ]
     subprocess.run([sys.executable, "-c", script, *folders], check=True)

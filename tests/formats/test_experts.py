@@ -144,6 +144,15 @@ def test_quantizing_while_loading_is_the_same_for_fused_and_single_experts(schem
     assert_exact(tmp_path / "fused", truth, tensor=3, quantization=scheme)
 
 
+def test_fused_experts_that_pytorch_saved_as_a_transposed_view(tmp_path):
+    tiny = Tiny(tmp_path)
+    truth = tiny.save_singly(None)
+    (tmp_path / "model.safetensors").unlink()
+    tensors = {name: t.mT.contiguous().mT if t.ndim == 3 else t for name, t in tiny.model.state_dict().items()}
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert_exact(tmp_path, truth)
+
+
 @pytest.mark.parametrize(("width", "ranks"), [(768, 4), (512, 8), (192, 5)])
 def test_narrow_experts_in_fp8_blocks_are_cut_anywhere(width, ranks, tmp_path):
     truth = Tiny(tmp_path, width).save_singly(fp8())

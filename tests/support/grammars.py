@@ -10,12 +10,14 @@ from quantserve.text.grammar import GrammarCompiler, answer_grammar
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.stream import TextStream
 from quantserve.text.tokenizer import load_tokenizer
-from quantserve.text.tools import FORMATS
+from quantserve.text.tools import FORMATS, MARKUP
+from quantserve.text.tools.search import Enforced
 from tests.support.tokenizers import save_tokenizer
 
 VOCABULARY = 400
-PLACES = ["response_format", *FORMATS]  # where a schema can stand
+PLACES = ["response_format", "qwen3_coder", "hermes", "llama3_json", "glm47"]  # each way to write a value
 _CLOSING = [b'"', b"]", b"}", b"\n", b"<", b"/", b",", b"@", b":"]
+_CLOSING_TAGS = ["\n</parameter>\n", "</function>", "</arg_value>\n", "</tool_call>", "</invoke>"]
 
 
 def small_grammars(folder):
@@ -55,13 +57,13 @@ class Grammars:
         """The text of a random walk, or None if it did not end. It leans to closing what is open, and to `phrases`."""
         constraint = constraint.copy()
         chance = random.Random(seed)
-        stream = TextStream(self.tokenizer, self.tokenizer.encode("a"))
+        stream = TextStream(self.tokenizer, self.tokenizer.encode("a"), markup=MARKUP)
         closing = [*(self._by_bytes[raw] for raw in _CLOSING), *self.tokenizer.end_ids]
         text, planned = "", []
         for _ in range(1500):
             tokens = allowed(constraint)
             if not planned and chance.random() < 0.3:
-                planned = self.spell(chance.choice([*phrases, "\n</parameter>\n", "</function>"]))
+                planned = self.spell(chance.choice([*phrases, *_CLOSING_TAGS]))
             if planned and planned[0] in tokens:
                 token = planned.pop(0)
             else:
@@ -86,11 +88,12 @@ def write(place, value):
     return FORMATS[place].render("f", value)
 
 
-def read(place, schema, text):
+def read(place, schema, text, is_enforced=True):
     """The JSON that the client gets."""
     if place == "response_format":
         return text
-    parsed = AnswerParser(Thinking.NO, FORMATS[place], {"f": schema}).push(text, last=True)
+    enforced = Enforced({"f": schema}) if is_enforced else None
+    parsed = AnswerParser(Thinking.NO, FORMATS[place], {"f": schema}, enforced=enforced).push(text, last=True)
     assert (parsed.content, [call.name for call in parsed.calls]) == ("", ["f"]), text
     return parsed.calls[0].arguments
 

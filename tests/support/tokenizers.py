@@ -28,6 +28,19 @@ _CODER_CALL = (
     "\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
 _LLAMA_CALL = '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}'
+_BARE_VALUE = "{{ value if value is string else value | tojson }}"
+_GLM_CALL = (
+    "\n<tool_call>{{ call.function.name }}\n{% for key, value in call.function.arguments | items %}"
+    "<arg_key>{{ key }}</arg_key>\n<arg_value>" + _BARE_VALUE + "</arg_value>\n{% endfor %}</tool_call>"
+)
+_MINIMAX_CALL = (
+    "{{ '<minimax:tool_call>\n' if loop.first }}<invoke name=\"{{ call.function.name }}\">\n"
+    '{% for key, value in call.function.arguments | items %}<parameter name="{{ key }}">'
+    + _BARE_VALUE
+    + "</parameter>\n{% endfor %}</invoke>\n{{ '</minimax:tool_call>' if loop.last }}"
+)
+_LISTED_CALL = "{{ 'OPENER[' if loop.first else ', ' }}{{ call.function | tojson }}{{ ']' if loop.last }}"
+_NAMED_CALL = "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}"
 
 
 def _template(head="", call="", opening=""):
@@ -41,14 +54,21 @@ TEMPLATES = {
     "hermes": _template(_TOOL_LIST, _HERMES_CALL, "{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"),
     "qwen3_coder": _template(_TOOL_LIST, _CODER_CALL, "<think>\n"),
     "llama3_json": _template("<|start_header_id|>" + _TOOL_LIST, _LLAMA_CALL),
+    "glm45": _template(_TOOL_LIST, _GLM_CALL),
+    "glm47": _template(_TOOL_LIST, _GLM_CALL.replace("\n", "")),
+    "minimax_m2": _template(_TOOL_LIST, _MINIMAX_CALL, "<think>\n"),
+    "mistral": _template(_TOOL_LIST, _LISTED_CALL.replace("OPENER", "[TOOL_CALLS] ")),
+    "mistral_v11": _template(_TOOL_LIST, _NAMED_CALL),
+    "granite": _template(_TOOL_LIST, _LISTED_CALL.replace("OPENER", "<|tool_call|>")),
 }
 
 
-def save_tokenizer(folder, template=TEMPLATES["plain"], sentencepiece=False):
+def save_tokenizer(folder, template=TEMPLATES["plain"], sentencepiece=False, more_special=()):
     """Write a tokenizer of under 400 tokens, and return how many it has."""
     special = ["<s>", "<|im_start|>", END, "<|image_pad|>"]
     inner = (_sentencepiece if sentencepiece else _byte_level)(special)
     inner.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    inner.add_special_tokens(list(more_special))
     folder.mkdir(parents=True, exist_ok=True)
     inner.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": END}

@@ -1,11 +1,17 @@
 """Whatever a template passes over reaches the model in another place, or is refused by name."""
 
+import functools
+import json
+import re
+
 import pytest
 
 from quantserve.errors import InvalidRequest
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import load_tokenizer
+from quantserve.text.tools.arguments import read_arguments
 from tests.support import published
+from tests.support.strict_templates import OWN
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 REAL = sorted({name for names in published.TEMPLATES_OF.values() for name in names})
@@ -31,8 +37,10 @@ def prompt(tmp_path_factory):
     save_tokenizer(folder)
     tokenizer = load_tokenizer(folder)
 
+    template = functools.cache(functools.partial(ChatTemplate, tokenizer))
+
     def prompt(source, messages, **more):
-        return tokenizer.decode(ChatTemplate(tokenizer, source).encode(messages, **more), skip_special_tokens=False)
+        return tokenizer.decode(template(source).encode(messages, **more), skip_special_tokens=False)
 
     return prompt
 
@@ -113,3 +121,114 @@ def test_a_variable_that_the_template_does_not_read_is_refused_unless_it_is_a_sw
         prompt(only("user"), messages, variables=documents)
     with pytest.raises(InvalidRequest, match=r"chat_template_kwargs\.m\b"):  # the name of its loop's variable
         prompt(only("user"), messages, variables={"m": "A fact."})
+
+
+def calling(*cities, content=""):
+    return said("assistant", content, tool_calls=[call(f"call_{city}", city) for city in cities])
+
+
+def result(city, content=None):
+    return said("tool", f"sky_over_{city}" if content is None else content, tool_call_id=f"call_{city}")
+
+
+USER = said("user", "a_question")
+HISTORIES = {
+    "a user twice": [USER, said("user", "more")],
+    "an assistant twice": [
+        USER,
+        said("assistant", "an_answer"),
+        said("assistant", "an_afterthought"),
+        said("user", "so"),
+    ],
+    "a greeting": [said("system", "a_rule"), said("assistant", "a_greeting"), USER],
+    "no user": [said("system", "a_rule")],
+    "only calls": [calling("Oslo"), result("Oslo")],
+    "an empty answer": [USER, said("assistant", "", reasoning_content="cut"), said("user", "go_on")],
+    "an empty result": [USER, calling("Oslo"), result("Oslo", "")],
+    "a result without its call": [result("Oslo"), said("assistant", "an_answer"), USER],
+    "a call without its result": [USER, calling("Oslo"), said("user", "never_mind")],
+    "a user after a result": [USER, calling("Oslo"), result("Oslo"), said("user", "and_then")],
+    "a reminder after a result": [USER, calling("Oslo"), result("Oslo"), said("system", "a_reminder")],
+    "no ids": [
+        USER,
+        said("assistant", "", tool_calls=[call("", "Oslo"), call("", "Lima")]),
+        said("tool", "rain_falls"),
+    ],
+    "remarks": [
+        *(USER, calling("Oslo", content="first_remark"), result("Oslo"), calling("Lima", content="second_remark")),
+        *(result("Lima"), said("assistant", "an_answer"), said("user", "thanks_a_lot")),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", [*REAL, *OWN, "gemma", "gemma3"])
+def test_every_template_takes_the_histories_that_clients_send(prompt, name):
+    source = OWN.get(name) or published.template(name)
+    for case, messages in HISTORIES.items():
+        text = prompt(source, messages, tools=TOOLS)
+        assert text.count("a_forecast") == 1, case
+        assert all(message["content"] in text for message in messages), case
+        assert all(
+            each["function"]["arguments"]["a_city"] in text for m in messages for each in m.get("tool_calls", ())
+        )
+
+
+@pytest.mark.parametrize("case", ["remarks", "a user after a result", "no ids", "a user twice"])
+def test_mistral_keeps_its_own_marks_for_calls_and_results(prompt, case):
+    messages = HISTORIES[case]
+    text = prompt(OWN["mistral_listed"], messages, tools=TOOLS)
+    answered = re.findall(r'"call_id": "(\w{9})"', text)
+    assert len(answered) == sum(message["role"] == "tool" for message in messages)
+    assert answered == re.findall(r'"id": "(\w{9})"', text)[: len(answered)]
+    assert "[AVAILABLE_TOOLS]" in text
+
+
+def test_only_a_stray_result_becomes_text(prompt):
+    text = prompt(OWN["minimax"], [result("Lima"), USER, calling("Oslo"), result("Oslo")], tools=TOOLS)
+    assert "<tool_response>\nsky_over_Lima" in text and "<response>sky_over_Oslo" in text
+
+
+def screenshot(city):
+    return result(city, [{"type": "text", "text": f"map_of_{city}"}, {"type": "image"}])
+
+
+def test_a_picture_stays_in_a_result_where_the_template_shows_it_there(prompt):
+    text = prompt(published.template("qwen3_5_think"), [USER, calling("Oslo"), screenshot("Oslo")], tools=TOOLS)
+    assert "map_of_Oslo<|vision_start|><|image_pad|><|vision_end|>\n</tool_response>" in text
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5_think"])
+def test_pictures_keep_the_requests_order_when_their_results_are_sorted(prompt, name):
+    messages = [USER, calling("Oslo", "Lima"), screenshot("Lima"), screenshot("Oslo")]
+    text = prompt(published.template(name), messages, tools=TOOLS)
+    assert re.search(r"Oslo\n\(Picture 2 .*Lima\n\(Picture 1 (.*<\|image_pad\|>){2}", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("shown", ["message.content", "message.content[0].text"])
+def test_a_picture_follows_a_result_that_the_template_cannot_show_it_in(prompt, shown):
+    as_text = "{% if message.content is string %}{{ message.content }}"
+    source = TEMPLATES["hermes"].replace(as_text, as_text + "{% elif message.role == 'tool' %}{{ " + shown + " }}")
+    text = prompt(source, [USER, calling("Oslo"), screenshot("Oslo")], tools=TOOLS)
+    assert "follows the results.)<|im_end|>\n<|im_start|>user\n<|image_pad|>" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        *((text, {}) for text in ["", " ", "null", "{", "[]"]),
+        ('{"a": "Os', {"a": "Os"}),
+        ('{"a": "Os\\ud83e\\udd', {"a": "Os"}),
+        ('{"a": true, ', {"a": True}),
+        ('{"a": [1, {"b": tr', {"a": [1, {"b": None}]}),
+        ('{"a": "}\n"}', {"a": "}\n"}),
+        ('"{\\"a\\": 1}"', {"a": 1}),
+        *((text, {"arguments": text}) for text in ["Oslo", "[1]", '{"a": 1}{"a": 2}', '{"a": "\\ud83e"}']),
+    ],
+)
+def test_any_arguments_can_be_sent_back(text, arguments):
+    assert read_arguments(text) == arguments
+
+
+def test_arguments_stay_an_object_wherever_they_are_cut():
+    text = json.dumps({"a": ['é"\\🦊', -1.5e-10, False, {"b": None}], "c": {}})
+    assert all(read_arguments(text[:end]).keys() <= {"a", "c", ""} for end in range(len(text)))

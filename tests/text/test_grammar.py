@@ -7,6 +7,7 @@ import pytest
 
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools import FORMATS
+from quantserve.text.tools.search import Enforced
 from tests.support.grammars import Grammars, allowed
 from tests.support.schemas import RECORDS, SCHEMAS
 from tests.support.tokenizers import END
@@ -35,7 +36,7 @@ def test_every_forced_call_parses_and_validates(grammars, family, name):
     start = grammars.compile(family=family, tools={name: TOOLS[name]}, must_call=True, one_call=True)
     for seed in range(4):
         text = grammars.walk(start, seed)
-        parsed = AnswerParser(Thinking.NO, FORMATS[family], TOOLS).push(text, last=True)
+        parsed = AnswerParser(Thinking.NO, FORMATS[family], TOOLS, enforced=Enforced(TOOLS)).push(text, last=True)
         assert (parsed.content, [call.name for call in parsed.calls]) == ("", [name])
         jsonschema.validate(json.loads(parsed.calls[0].arguments), TOOLS[name])
 
@@ -43,12 +44,13 @@ def test_every_forced_call_parses_and_validates(grammars, family, name):
 @pytest.mark.parametrize("family", FORMATS)
 def test_what_each_tool_choice_allows(grammars, family):
     good, bad = (FORMATS[family].render("tool_0", {"name": "Al", "age": age, "alive": True}) for age in (3, 99))
+    two = FORMATS[family].render_all([("tool_0", {"name": "Al", "age": 3, "alive": True})] * 2)
 
     def allows(text, **settings):
         return grammars.accepts(grammars.compile(family=family, tools=TOOLS, **settings), text)
 
-    assert allows(good, must_call=True) and allows(f"{good}\n{good}", must_call=True)
-    assert not allows("Hello", must_call=True) and not allows(f"{good}\n{good}", must_call=True, one_call=True)
+    assert allows(good, must_call=True) and allows(two, must_call=True)
+    assert not allows("Hello", must_call=True) and not allows(two, must_call=True, one_call=True)
     assert allows("Hello") and allows(good) and not allows(bad)
     assert (
         allows(good, schema=RECORDS[-1]) and allows("{}", schema=RECORDS[-1]) and not allows("Hi", schema=RECORDS[-1])

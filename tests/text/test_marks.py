@@ -15,7 +15,7 @@ from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 # The marks that these vocabularies spell in several tokens, as their makers' prompt guides give them.
 TAGS = {"mistral_v1": ["[INST]", "[/INST]"]}
-WITH_TOOLS = {"llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"}
+WITH_TOOLS = {"glm4moe", "glm4_7", "llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"}
 ORDINARY = 'if a[0] < b > c: <div class="x">[1] 日本語 \u4db5\u3402 \\u4db5\\u3402</div> <|fim_prefix|>'
 
 

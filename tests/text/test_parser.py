@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantserve.api import options
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.sandbox import SandboxedTemplate
-from quantserve.text.tools import FORMATS, choose_format
-from quantserve.text.tools.prompt import write_tools_into
+from quantserve.text.tools import FORMATS, REASONING_PARSERS, TOOL_PARSERS, choose_format
+from quantserve.text.tools.prompt import calls_as_text, results_as_text, with_tools_described
 from tests.support.tokenizers import END, TEMPLATES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
@@ -54,6 +55,9 @@ FRAGMENTS = [
     ),
     *('{"name": "f", "arguments": {', '{"name": "g"}', '{"parameters": {}, "name": "f"}', '{"name": "other"}'),
     *("<tool_call>\n<function=f>\n", "<parameter=text>\n", "<parameter=count>", "\n</parameter>\n", "</function>"),
+    *("[TOOL_CALLS]", "<|tool_call|>", "[", "]", ",", "f[ARGS]{", "```", "```json\n", "'text': ", "True", "<tools>"),
+    *("<tool_call>f", "<arg_key>text</arg_key>", "<arg_value>", "</arg_value>", "<function=g>"),
+    *("<minimax:tool_call>", '<invoke name="f">', '<parameter name="rows">', "</invoke>", "</minimax:tool_call>"),
 ]
 
 
@@ -90,7 +94,7 @@ def test_calls_round_trip_through_the_familys_template(family):
     def round_trips(calls):
         tool_calls = [{"function": {"name": "f", "arguments": arguments}} for arguments in calls]
         turn = template.render({"messages": [{"role": "assistant", "content": "", "tool_calls": tool_calls}]})
-        ours = "\n".join(FORMATS[family].render("f", arguments) for arguments in calls)
+        ours = FORMATS[family].render_all([("f", arguments) for arguments in calls])
         for text in (turn.split("assistant\n", 1)[1].split(END)[0], ours):
             _, content, parsed = parse(text, family)
             assert (content, [json.loads(arguments) for _, arguments in parsed]) == ("", calls)
@@ -143,13 +147,29 @@ def test_a_template_without_tools_gets_them_as_text():
         {"role": "tool", "content": "one"},
         {"role": "tool", "content": "two"},
     ]
-    system, _, calling, results = write_tools_into(messages, [{"function": {"name": "f"}}], tool_format)
+    described = with_tools_described(messages, [{"function": {"name": "f"}}], tool_format)
+    system, _, calling, results = results_as_text(calls_as_text(tool_format, described))
     assert not is_native and '{"name": "f"}' in system["content"]
     assert parse(calling["content"], "hermes")[2] == [["f", '{"count": 1}']] * 2
     assert results["role"] == "user" and "one" in results["content"] and "two" in results["content"]
 
 
-@pytest.mark.parametrize("flag", FORMATS)
-@pytest.mark.parametrize("family", FORMATS)
-def test_a_template_presents_tools_only_in_the_format_that_is_parsed(flag, family):
-    assert choose_format(flag, TEMPLATES[family]) == (FORMATS[flag], flag == family)
+@pytest.mark.parametrize(
+    ("flag", "family", "chosen"),
+    [
+        ("hermes", "hermes", "hermes"),
+        ("hermes", "qwen3_coder", "hermes"),
+        ("qwen3_xml", "qwen3_coder", "qwen3_coder"),
+        ("llama3_json", "hermes", "llama3_json"),
+        ("glm45", "glm47", "glm47"),
+        ("glm47", "glm45", "glm45"),
+        ("mistral", "mistral_v11", "mistral_v11"),
+        ("mistral", "plain", "mistral"),
+    ],
+)
+def test_a_template_presents_tools_only_in_the_format_that_is_parsed(flag, family, chosen):
+    assert choose_format(flag, TEMPLATES[family]) == (FORMATS[chosen], chosen == family)
+
+
+def test_the_flags_take_every_parsers_name():
+    assert (tuple(TOOL_PARSERS), tuple(REASONING_PARSERS)) == (options.TOOL_PARSERS, options.REASONING_PARSERS)

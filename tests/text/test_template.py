@@ -11,7 +11,7 @@ from quantserve.text.tools import FORMATS
 from tests.support.tokenizers import END, TEMPLATES, save_tokenizer
 
 CALL = {
-    "id": "1",
+    "id": "call00001",
     "type": "function",
     "function": {"name": "weather", "arguments": {"city": "Zürich <b>", "days": [1, 2]}},
 }

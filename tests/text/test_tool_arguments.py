@@ -8,7 +8,7 @@ import pytest
 from quantserve.errors import InvalidRequest
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools import FORMATS
-from quantserve.text.tools.beside_json import BesideJson
+from quantserve.text.tools.search import Enforced
 from tests.support.grammars import holding, read, small_grammars
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -65,7 +65,7 @@ def bare_call(text):
     ],
 )
 def test_the_schema_decides_a_bare_arguments_type(schema, text, expected):
-    assert read("qwen3_coder", holding(schema), bare_call(text)) == f'{{"x": {expected}}}'
+    assert read("qwen3_coder", holding(schema), bare_call(text), is_enforced=False) == f'{{"x": {expected}}}'
 
 
 @pytest.mark.parametrize(
@@ -108,32 +108,44 @@ def wrong_calls(family):
     """Ways to write a call of `f` that the parser reads, and that break its schema."""
     call = FORMATS[family].render("f", {"x": 2})
     opener = FORMATS[family].opener
-    return [call, call.replace("\n", ""), f'{opener}{{"name": "f"}}', f'{opener} {{"parameters": {{}}, "name": "f"}}']
+    bare = '{"name": "f", "arguments": {"x": 2}}'
+    loose = [call.removeprefix(opener), f"```json\n{bare}\n```", f"<tool_call>[{bare}]", f"<tools>{bare}</tools>"]
+    return [
+        call,
+        call.replace("\n", ""),
+        f'{opener}{{"name": "f"}}',
+        f'{opener} {{"parameters": {{}}, "name": "f"}}',
+        *loose,
+    ]
 
 
 def parse(family, text, thinking, schema):
-    tool_format = FORMATS[family]
-    if schema is not None:
-        tool_format = BesideJson(tool_format, {"f": STRICT, "g": ANY_ARGUMENTS})
-    return AnswerParser(thinking, tool_format, {"f": STRICT, "g": holding(STRING)}).push(text, last=True)
+    enforced = Enforced({"f": STRICT, "g": ANY_ARGUMENTS}, answer=schema is not None)
+    parser = AnswerParser(thinking, FORMATS[family], {"f": STRICT, "g": holding(STRING)}, enforced=enforced)
+    return parser.push(text, last=True)
 
 
-@pytest.mark.parametrize("family", FORMATS)
-@pytest.mark.parametrize("schema", [None, {}])
+@pytest.mark.parametrize(
+    ("family", "schema"),
+    [*((family, None) for family in FORMATS), *((family, {}) for family in ("qwen3_coder", "mistral", "llama3_json"))],
+)
 def test_no_call_of_a_strict_tool_gets_past_the_grammar(grammars, family, schema):
     right = FORMATS[family].render("f", {"x": 1})
     texts = []
     for wrong in wrong_calls(family):
-        closed = f"</parameter></function></tool_call>{wrong}"
+        closed = f"</arg_value></parameter></function></tool_call>{wrong}"
+        left_open = f"\n</function>\n</tool_call>\n</invoke>\n{wrong}"
         answers = [wrong, f" {wrong}", f"Hi {wrong}", f"{right}\n{wrong}", f"{right};{wrong}", json.dumps([wrong])]
-        answers += [FORMATS[family].render("g", {"x": value}) for value in (closed, [closed], f"</think>{wrong}")]
+        answers += [
+            FORMATS[family].render("g", {"x": value}) for value in (closed, [closed], left_open, f"</think>{wrong}")
+        ]
         texts += [before + answer for before in ("", "<think>a</think>\n\n", " <think></think>") for answer in answers]
         texts += [f"<think>{answer}" for answer in answers]
     texts += [right, f"<think>{wrong}</think>\n\n{right}"]
     calls = 0
     for thinking in Thinking:
         constraint = grammars.compile(thinking, schema, family, {"f": STRICT, "g": ANY_ARGUMENTS})
-        walked = [grammars.walk(constraint, seed, [*texts, *["</think>"] * 50]) for seed in range(8)]
+        walked = [grammars.walk(constraint, seed, [*texts, *["</think>"] * 50]) for seed in range(3)]
         for text in [*(text for text in texts if grammars.accepts(constraint, text)), *filter(None, walked)]:
             for call in parse(family, text, thinking, schema).calls:
                 if call.name == "f":

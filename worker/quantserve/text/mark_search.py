@@ -10,11 +10,14 @@ from typing import Any
 
 from quantserve.text.marks import Marks, any_of
 from quantserve.text.sandbox import SandboxedTemplate
-from quantserve.text.tokenizer import ANSWER_MARKUP, Tokenizer
+from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools import MARKUP
 from quantserve.text.tools.prompt import CALL_MARKS, RESULT_MARKS
 
 # Such as <|user|>, <<SYS>> and [/INST], which older vocabularies spell in several tokens.
 _TAG = re.compile(r"<\|[^\n<>]+\|>|<+[^\s<>=]+>+|\[[/|]?[A-Za-z]\w+\|?\]")
+
+_ALWAYS_AN_ANSWERS = MARKUP - {"<response>", "</response>"}  # MiniMax puts results in those
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "A question"}
@@ -41,16 +44,16 @@ def find_marks(tokenizer: Tokenizer, templates: Iterable[SandboxedTemplate]) -> 
 
     written = "\0".join([*turns, *answers, *others, *literals])
     tokens = {name for name in tokenizer.added if name in written and not _is_ordinary_text(name)}
-    tokens |= tokenizer.special.keys()
+    tokens |= tokenizer.special.keys() | (MARKUP & tokenizer.added.keys())
     # The tags of a tool's definition are left out: <name> and <type> are in any XML that a user pastes.
     names = tokens | _tags_in([*turns, *answers], tokens)
     worded = _worded_turns(chats, names)
     names |= worded
 
-    turn_marks = set(any_of(names).findall("\0".join(turns))) - ANSWER_MARKUP
+    turn_marks = set(any_of(names).findall("\0".join(turns))) - _ALWAYS_AN_ANSWERS
     # A template may look for tags in a message, as for the </think> up to which it drops an old answer.
     sought = {tag for tag in _tags_in(literals, tokens) if not any(tag in name for name in names)}
-    assistants = sought | (names - tokenizer.special.keys() - turn_marks)
+    assistants = sought | (names - (tokenizer.special.keys() - MARKUP) - turn_marks)
     # Instructions may show the model how thoughts, calls and results look, as the template's own do.
     instructors = assistants | (set(RESULT_MARKS) - tokenizer.special.keys())
     kept = {"user": sought, "assistant": assistants, "system": instructors, "developer": instructors}

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from quantserve.text.reader import Reader, Step, Trimmed
+from quantserve.text.reader import Reader, Sink, Step, Trimmed
 from quantserve.text.stream import StopStrings
-from quantserve.text.tools.format import ToolFormat, Tools
-
-THINK, END_THINK = "<think>", "</think>"
+from quantserve.text.tools.calls import Call, CallPiece
+from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
+from quantserve.text.tools.search import CallSearch, Enforced
 
 
 class Thinking(Enum):
     NO = auto()
-    MAYBE = auto()  # the model may open with <think>
+    MAYBE = auto()  # the model may open a thought
     ALREADY = auto()  # the template has opened it
 
     @classmethod
-    def after(cls, prompt_tail: str) -> Thinking:
+    def after(cls, prompt_tail: str, thought_format: ThoughtFormat = THINK_TAGS) -> Thinking:
         tail = prompt_tail.rstrip()
-        return cls.ALREADY if tail.endswith(THINK) else cls.NO if tail.endswith(END_THINK) else cls.MAYBE
-
-
-@dataclass
-class CallPiece:
-    index: int
-    name: str = ""  # in a call's first piece
-    arguments: str = ""
+        if tail.endswith(thought_format.openers):
+            return cls.ALREADY
+        return cls.NO if tail.endswith(thought_format.closers) else cls.MAYBE
 
 
 @dataclass
@@ -47,50 +41,44 @@ class AnswerParser:
         tools: Tools,
         one_call: bool = False,
         stop: Sequence[str] = (),
+        *,
+        thought_format: ThoughtFormat = THINK_TAGS,
+        enforced: Enforced | None = None,
     ) -> None:
         """`stop` is looked for only after the reasoning."""
-        self._format = tool_format
-        self._tools = tools
-        self._one_call = one_call
+        self._thought_format = thought_format
+        self._is_enforced = enforced is not None
+        self._search = CallSearch(tool_format, tools, one_call=one_call, enforced=enforced)
         self._stops = StopStrings(stop)
         self._output = Reader()  # all that the model writes
-        self._reader = Reader()  # what follows the reasoning, up to a stop string
+        self._answer = Reader()  # what follows the reasoning, up to a stop string
         self._parsed = Parsed()
-        self._reasoning_steps = self._read_reasoning(thinking)
+        self._output_steps = self._read_output(thinking)
         self._answer_steps = self._read_answer()
-        self._arguments: list[str] = []  # of the latest call
-        self.calls = 0
+        self._thought_calls: list[Call] = []  # the latest that the reasoning holds
+        self._calls_end_thought = False
         self.done = False  # a stop string has come, or the one call that was allowed is whole
 
-    def push(self, text: str, *, last: bool = False) -> Parsed:
+    def push(self, text: str, *, last: bool = False, is_cut: bool = False) -> Parsed:
+        """`is_cut` says that the last text is not where the model chose to end."""
         self._output.text += text
         self._output.ended = last
-        next(self._reasoning_steps, None)
+        self._output.is_cut = is_cut
+        next(self._output_steps, None)
         if last:
-            self._reader.text += self._stops.finish()
-        self._reader.ended = last or self._stops.stopped
+            self._answer.text += self._stops.finish()
+        self._answer.ended = last or self._stops.stopped
+        self._answer.is_cut = is_cut or self._stops.stopped
         next(self._answer_steps, None)
         self.done = self.done or self._stops.stopped
         parsed, self._parsed = self._parsed, Parsed()
+        parsed.calls = self._search.calls.take_news()
         return parsed
 
     def has_whole_call(self) -> bool:
         """A stop string or an early end can cut the latest one short."""
-        try:
-            return isinstance(json.loads("".join(self._arguments)), dict)
-        except (ValueError, RecursionError):
-            return False
-
-    def begin_call(self, name: str) -> None:
-        self._arguments = []
-        self._parsed.calls.append(CallPiece(self.calls, name))
-        self.calls += 1
-
-    def add_arguments(self, text: str) -> None:
-        if not self._parsed.calls:
-            self._parsed.calls.append(CallPiece(self.calls - 1))
-        self._parsed.calls[-1].arguments += text
-        self._arguments.append(text)
+        made = self._search.calls.made
+        return bool(made) and made[-1].arguments() is not None
 
     def _add_content(self, text: str) -> None:
         self._parsed.content += text
@@ -99,36 +87,90 @@ class AnswerParser:
         self._parsed.reasoning += text
 
     def _add_answer(self, text: str) -> None:
-        self._reader.text += self._stops.push(text)
+        self._answer.text += self._stops.push(text)
 
-    def _read_reasoning(self, thinking: Thinking) -> Step[None]:
-        reader = self._output
-        if thinking is Thinking.ALREADY or (thinking is Thinking.MAYBE and (yield from reader.accept_words(THINK))):
+    def _read_output(self, thinking: Thinking) -> Step[None]:
+        reader, marks = self._output, self._thought_format
+        is_thinking = thinking is Thinking.ALREADY
+        if thinking is not Thinking.NO and (yield from reader.accept_word(*marks.openers)):
+            is_thinking = True
+        if is_thinking:
+            yield from self._read_reasoning()
+        # Models close a thought twice, or one that they never opened.
+        while thinking is not Thinking.NO and not self._is_enforced and (yield from reader.accept_word(*marks.closers)):
             yield from reader.skip()
-            yield from reader.until(END_THINK, Trimmed(self._add_reasoning))
-            yield from reader.skip()
+        if thinking is not Thinking.NO and (yield from reader.accept_word(marks.answer_opener)):
+            yield from self._read_wrapped_answer()
         yield from reader.rest(self._add_answer)
 
-    def _read_answer(self) -> Step[None]:
-        if self._tools:
-            yield from self._read_calls()
-        else:
-            yield from self._reader.rest(self._add_content)
+    def _read_reasoning(self) -> Step[None]:
+        reader, marks = self._output, self._thought_format
+        yield from reader.skip()
+        if marks.stays_in_content:
+            self._add_content(f"{marks.openers[0]}\n")
+        yield from self._read_thought(Trimmed(self._add_content if marks.stays_in_content else self._add_reasoning))
+        closer = yield from reader.accept(*marks.closers)
+        if marks.stays_in_content and (closer or self._calls_end_thought):
+            self._add_content(f"\n{marks.closers[0]}\n\n")
+        yield from reader.skip()
 
-    def _read_calls(self) -> Step[None]:
-        reader, opener, content = self._reader, self._format.opener, Trimmed(self._add_content)
-        while not opener or (yield from reader.until(opener, content)):
+    def _read_thought(self, sink: Sink) -> Step[None]:
+        """Up to its closer. A model may go from thinking straight to calling, but it also drafts calls there."""
+        reader, closers = self._output, self._thought_format.closers
+        marks = [*closers, *self._search.marks_in_thought]
+        while (mark := (yield from reader.find(marks, sink))) and mark not in closers:
             start = reader.position
-            if (yield from self._format.read(reader, self._tools, self)):
-                if self._one_call:
-                    self.done = True
-                    return
-                yield from reader.skip(" \t\r\n;")
-                continue
+            if calls := (yield from self._search.read_aside(reader)):
+                may_search_on = yield from self._keep_calls(calls, start, sink)
+            else:
+                may_search_on = not self._search.has_read_far(reader)
+                reader.hand_over(start + len(mark), sink)
+            if not may_search_on:
+                marks = list(closers)
+
+    def _keep_calls(self, calls: list[Call], start: int, sink: Sink) -> Step[bool]:
+        """False if they were left open and ran past the thought's end. The reader then goes back to `start`."""
+        reader = self._output
+        written = reader.text[start : reader.position]
+        are_admitted = self._search.admits(calls)
+        are_whole = are_admitted and all(call.arguments() is not None for call in calls)
+        if not are_whole and any(closer in written for closer in self._thought_format.closers):
             reader.position = start
-            content(opener)
-            if not opener:
-                yield from reader.rest(content)
-                break
-        if not self.calls:
-            self._add_content(content.held)
+            return False
+        if are_admitted and (yield from reader.look_ahead(self._thought_ends_here())):
+            self._thought_calls = calls
+            self._calls_end_thought = True
+        else:
+            self._thought_calls = calls if are_whole else []
+            sink(written)
+        return True
+
+    def _thought_ends_here(self) -> Step[bool]:
+        """And no answer follows that writes the calls anew."""
+        reader = self._output
+        if (yield from reader.accept_word(*self._thought_format.closers)):
+            return not (yield from reader.accept_word(*self._search.marks_in_thought))
+        return (yield from reader.is_over())
+
+    def _read_wrapped_answer(self) -> Step[None]:
+        """Up to the mark that closes it, which is the last text."""
+        reader, closer = self._output, self._thought_format.answer_closer
+        self._search.leave_grammar()
+        yield from reader.skip()
+        while (yield from reader.find([closer], self._add_answer)):
+            reader.position += len(closer)
+            if (yield from reader.is_over()):
+                yield from reader.skip()
+            else:
+                self._add_answer(closer)
+
+    def _read_answer(self) -> Step[None]:
+        reader, search = self._answer, self._search
+        if not search.calls.tools:
+            yield from reader.rest(self._add_content)
+            return
+        yield from search.read_answer(reader, self._add_content)
+        is_silent = not reader.text.strip() and not reader.is_cut
+        if not search.calls.made and (self._calls_end_thought or is_silent):
+            search.make(self._thought_calls)
+        self.done = search.done and self.has_whole_call()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 from quantserve.text.tokenizer import Tokenizer
@@ -12,9 +12,12 @@ from quantserve.text.tokenizer import Tokenizer
 class TextStream:
     """Holds back only an unfinished character, and a tail that may become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
-        """The text continues that of `prompt_ids`. With none, it is a text of its own."""
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = (), markup: Collection[str] = ()
+    ) -> None:
+        """The text continues that of `prompt_ids`, if there are any. Of special tokens, it shows only `markup`."""
         self._tokenizer = tokenizer
+        self._markup = markup
         self._stops = StopStrings(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._is_opening = all(token in tokenizer.special_ids for token in prompt_ids)
@@ -26,7 +29,9 @@ class TextStream:
 
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids:
-            return self._stops.push(self._tokenizer.decode([token], skip_special_tokens=False), shown=False)
+            name = self._tokenizer.decode([token], skip_special_tokens=False)
+            if name not in self._markup:
+                return self._stops.push(name, shown=False)
         raw = self._tokenizer.opening_bytes(token) if self._is_opening else self._tokenizer.token_bytes(token)
         self._is_opening = self._is_opening and not self._tokenizer.token_bytes(token)
         return self._release(self._utf8.decode(raw))
@@ -73,9 +78,9 @@ class StopStrings:
         return text
 
 
-def undecided_from(text: str, marker: str) -> int:
+def undecided_from(text: str, marker: str, start: int = 0) -> int:
     """Where the longest tail of `text` begins that could grow into `marker`."""
-    start = max(len(text) - len(marker) + 1, 0)
+    start = max(len(text) - len(marker) + 1, start)
     while (start := text.find(marker[0], start)) >= 0:
         if marker.startswith(text[start:]):
             return start

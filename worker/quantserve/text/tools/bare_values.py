@@ -1,4 +1,4 @@
-"""Reads a value that stands without quotes, as `qwen3_coder` writes it. Only the schema tells "1" from 1."""
+"""Reads a value that stands without quotes, as in a call made of tags. Only the schema tells "1" from 1."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from quantserve.text.schema.numbers import wants_integer
 from quantserve.text.schema.shapes import Document, Shape, identity, kind_of
 from quantserve.text.schema.validator import Validator
 
-# The family's templates print these as Python does, so its models write them so.
-_PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
-_PYTHON_MARKS = _PYTHON_WORDS | {"(": "[", ")": "]", ",": "", "+": "", ".": "0."}
+# Qwen's templates print these as Python does, so its models write them so.
+PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
+_PYTHON_MARKS = PYTHON_WORDS | {"(": "[", ")": "]", ",": "", "+": "", ".": "0."}
 _PYTHON_STRING = r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?"""
 _LOOSE_MARK = r",(?=\s*+[\])}])|(?<![\w.])[+.](?=\.?\d)"  # as in [1,], +1 and .5
 _PYTHON_TOKEN = re.compile(rf"{_PYTHON_STRING}|\w+|[()]|{_LOOSE_MARK}", re.DOTALL)
@@ -62,6 +62,9 @@ class BareValues:
 
     def kinds(self, key: str) -> set[str]:
         return {shape.kind for choice in self._choices(key) for shape in choice}
+
+    def is_listed(self, key: str) -> bool:
+        return any(key in properties.listed for _, properties in self._objects)
 
     def depends_on_others(self, key: str) -> bool:
         """Whether the parameters are a union whose options disagree on how to read this one."""
@@ -111,7 +114,7 @@ class BareValues:
         kinds = {shape.kind for shape in shapes}
         is_listed = any(identity(text) in (shape.constants or ()) for shape in shapes)
         if "string" in kinds and text == text.strip():
-            exact = text if is_listed else _PYTHON_WORDS.get(text, text)
+            exact = text if is_listed else PYTHON_WORDS.get(text, text)
             for value in _values_but_strings(exact):
                 # JSON Schema counts 1.0 as an integer, but beside a string it is more likely a version.
                 others = [shape for shape in shapes if not (isinstance(value, float) and wants_integer(shape.parts))]

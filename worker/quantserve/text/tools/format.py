@@ -1,35 +1,101 @@
+"""What a family's file says about its markup."""
+
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from quantserve.text.lark import GrammarError, Rules
+from quantserve.text.lark import GrammarError, Rules, literal
 from quantserve.text.reader import Reader, Step
 from quantserve.text.schema.keywords import Schema
 from quantserve.text.schema.shapes import Document, Shape
+from quantserve.text.tools.calls import Calls
 
 Tools = Mapping[str, Schema]  # each tool's parameters, by its name
+Message = dict[str, Any]
+Arguments = Mapping[str, Any]
 
 
-class Calls(Protocol):
-    def begin_call(self, name: str) -> None: ...
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ToolFormat(ABC):
+    """A turn's calls are `opener`, `before`, the calls with a `separator` between them, `after` and `closer`."""
 
-    def add_arguments(self, text: str) -> None:
-        """Add a piece of the latest call's JSON."""
+    signs: tuple[str, ...]  # the family's chat templates contain all of these
+    opener: str = ""  # a grammar enforces the calls that follow it; with none, those that begin the answer
+    other_openers: tuple[str, ...] = ()  # as good as `opener`
+    before: str = ""
+    separator: str
+    after: str = ""
+    closer: str = ""
+    inner_marks: tuple[str, ...] = ()  # others that a vocabulary may have as special tokens
+    # What else the family's models begin a call with, each with what ends it or "".
+    wrappers: Mapping[str, str] = field(default_factory=dict)
+    heads: tuple[str, ...] = ()  # a call's own first text, by which it is found if its opener is missing
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
 
-class ToolFormat(Protocol):
-    opener: str  # what every call begins with; without one, calls can only begin the answer
-    sign: str  # what the chat templates of this family contain
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return tuple(filter(None, [*self.openers, self.closer, *self.inner_marks]))
 
-    def render(self, name: str, arguments: Mapping[str, Any]) -> str:
-        """A whole call, as the model would write it."""
+    @property
+    def boundaries(self) -> tuple[str, ...]:
+        """What tells that a call is over, though it was left open."""
+        return tuple(filter(None, [*self.openers, self.closer, *self.wrappers, *self.wrappers.values()]))
 
-    def read(self, reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
-        """Read what follows the opener. If that is no call of one of `tools`, report nothing and return False."""
+    def render(self, name: str, arguments: Arguments) -> str:
+        return self.render_all([(name, arguments)])
 
+    def render_all(self, calls: Sequence[tuple[str, Arguments]]) -> str:
+        """As the model would write them."""
+        written = self.separator.join(self.write(name, arguments) for name, arguments in calls)
+        return self.opener + self.before + written + self.after + self.closer
+
+    def after_opener(self, rules: Rules, call: str, most: int | None) -> str:
+        """The rule for the rest of a turn's calls, given that for one."""
+        calls = rules.separated(call, self.separator and literal(self.separator), 1, most)
+        ending = self.after + self.closer
+        return rules.choice([self.before and literal(self.before), calls, ending and literal(ending)])
+
+    def prepare_history(self, messages: list[Message]) -> list[Message]:
+        """Meet what the family's templates demand of calls and results."""
+        return messages
+
+    @abstractmethod
+    def write(self, name: str, arguments: Arguments) -> str:
+        """One call, without what stands around it."""
+
+    @abstractmethod
     def grammar(self, rules: Rules, name: str, parameters: Schema) -> str:
-        """The rule for what follows the opener in a call of this tool."""
+        """The rule for what `write` gives for this tool."""
+
+    def read(self, reader: Reader, calls: Calls) -> Step[bool]:
+        """Read one call in a form of the family's own, or begin none and return False. JSON is tried next."""
+        yield from ()
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThoughtFormat:
+    """How reasoning is marked. Of several spellings, the first is the usual one."""
+
+    signs: tuple[str, ...]
+    openers: tuple[str, ...]
+    closers: tuple[str, ...]
+    answer_opener: str = ""
+    answer_closer: str = ""
+    stays_in_content: bool = False
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return tuple(filter(None, [*self.openers, *self.closers, self.answer_opener, self.answer_closer]))
+
+
+THINK_TAGS = ThoughtFormat(signs=("<think>",), openers=("<think>",), closers=("</think>",))
 
 
 def argument_shapes(parameters: Document) -> list[Shape]:

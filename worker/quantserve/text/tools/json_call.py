@@ -1,110 +1,143 @@
-"""Calls written as `{"name": ..., "arguments": {...}}`: Hermes and Qwen in tags, and Llama 3 bare."""
+"""Calls written as `{"name": ..., "arguments": {...}}`. Many families do, and the models of the others slip into it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from quantserve.text.lark import Rules, literal
 from quantserve.text.reader import Reader, Step
 from quantserve.text.schema.json_rules import COMMA, JsonRules, json_key, spell
-from quantserve.text.tools.format import Calls, Schema, Tools, argument_shapes
+from quantserve.text.schema.keywords import Schema
+from quantserve.text.tools.calls import Call, Calls
+from quantserve.text.tools.format import Arguments, ToolFormat, argument_shapes
+from quantserve.text.tools.loose_json import LooseJson, read_json
 
-_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
+_NAME_KEYS = ("name", "function")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_IDLE_KEYS = ("type", "id")
+_KEY = re.compile(r"[\w.-]*")
+_MOST_BRACES = 3
 
 
-@dataclass
-class JsonCall:
-    sign: str
-    key: str
-    opener: str = ""
-    closer: str = ""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class JsonFormat(ToolFormat):
+    key: str = "arguments"
 
-    def render(self, name: str, arguments: Mapping[str, Any]) -> str:
-        call = json.dumps({"name": name, self.key: arguments}, ensure_ascii=False)
-        return f"{self.opener}\n{call}\n{self.closer}".strip()
+    def write(self, name: str, arguments: Arguments) -> str:
+        return spell({"name": name, self.key: arguments})
 
     def grammar(self, rules: Rules, name: str, parameters: Schema) -> str:
-        values = JsonRules(rules, parameters)
-        arguments = values.rule(argument_shapes(values.document))
         # In the same lexemes as a JSON answer, which may begin alike. The lexer would drop it for a longer one.
         named = [literal("{"), json_key("name"), literal(spell(name)), COMMA]
-        call = [*named, json_key(self.key), arguments, literal("}")]
-        if not self.opener:
-            return rules.choice(call)
-        return rules.choice([literal("\n"), *call, literal(f"\n{self.closer}")])
+        return rules.choice([*named, json_key(self.key), json_arguments(rules, parameters), literal("}")])
 
-    def read(self, reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
+
+def json_arguments(rules: Rules, parameters: Schema) -> str:
+    values = JsonRules(rules, parameters)
+    return values.rule(argument_shapes(values.document))
+
+
+class JsonCall:
+    """Reads one, with its members in any order. In the usual one, the arguments are passed on as they come."""
+
+    def __init__(self, reader: Reader, calls: Calls, boundaries: Sequence[str], *, is_marked: bool) -> None:
+        """With no mark before it, an object may be part of an answer. So it must have only a call's members."""
+        self._reader = reader
+        self._calls = calls
+        self._boundaries = boundaries
+        self._is_marked = is_marked
+        self._name = ""
+        self._arguments: str | None = None
+        self._others: list[str] = []  # members that belong in the arguments
+        self._has_begun = False
+        self._braces = 0
+
+    def read(self) -> Step[bool]:
+        reader = self._reader
+        if not (yield from self._open()):
+            return False
+        while (yield from self._read_member()):
+            if (yield from reader.accept_words(",")) and not (yield from reader.look_ahead(reader.accept_words("}"))):
+                continue
+            is_closed = yield from reader.accept_words("}")
+            if is_closed and self._braces > 1 and (yield from reader.accept_words(",")):
+                self._braces -= 1
+                continue
+            if is_closed or (yield from reader.look_ahead(reader.accept_word(*self._boundaries))):
+                self._begin_with_what_was_read()
+            break
+        return self._has_begun
+
+    def _open(self) -> Step[bool]:
+        """Qwen2.5's first template showed doubled braces, and its models copy them."""
+        before = self._braces
+        while self._braces < _MOST_BRACES and (yield from self._reader.accept_words("{")):
+            self._braces += 1
+        return self._braces > before
+
+    def _read_member(self) -> Step[bool]:
+        reader = self._reader
+        key = yield from self._read_key()
+        if key == "function" and (yield from self._open()):  # as the API itself wraps it
+            return (yield from self._read_member())
+        if not key or not (self._is_marked or key in (*_NAME_KEYS, *_ARGUMENT_KEYS, *_IDLE_KEYS)):
+            return False
+        if key in _ARGUMENT_KEYS and self._name and not self._has_begun:
+            yield from reader.skip()
+            if (yield from reader.peek()) == "{":
+                self._begin()
+                return (yield from LooseJson(reader, self._calls.add_arguments, self._boundaries).read())
+        value = yield from read_json(reader, self._boundaries)
+        return value is not None and self._take(key, value)
+
+    def _read_key(self) -> Step[str]:
+        reader = self._reader
         yield from reader.skip()
-        start = reader.position
-        if not (yield from _read_name_first(reader, tools, calls)):
-            reader.position = start
-            if not (yield from _read_any_order(reader, tools, calls)):
-                return False
-        yield from reader.accept_words(self.closer)
+        quote = yield from reader.accept('"', "'")
+        key = yield from reader.take(_KEY)
+        yield from reader.accept(quote)
+        return key if (yield from reader.accept_words(":")) else ""
+
+    def _take(self, key: str, value: str) -> bool:
+        if key in _NAME_KEYS and not self._name:
+            self._name = self._calls.find_tool(_in_string(value) or "") or ""
+            return bool(self._name)
+        if key in _ARGUMENT_KEYS and self._arguments is None:
+            quoted = _in_string(value)  # JSON in a string, as the API itself sends it
+            self._arguments = value if quoted is None else quoted
+        elif key not in _IDLE_KEYS or self._is_parameter(key):
+            self._others.append(f'"{key}": {value}')
         return True
 
+    def _is_parameter(self, key: str) -> bool:
+        return key in self._properties()
 
-def _read_name_first(reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
-    """The usual order, in which the arguments can be passed on as they come."""
-    if not (yield from reader.accept_words("{", '"name"', ":", '"')):
-        return False
-    name = yield from reader.read_until('"')
-    if name is None or name not in tools:
-        return False
-    for key in _ARGUMENT_KEYS:
-        if (yield from reader.accept_words(",", f'"{key}"', ":", "{")):
-            reader.position -= 1
-            calls.begin_call(name)
-            yield from reader.json_object(calls.add_arguments)
-            yield from reader.accept_words("}")
-            return True
-    return False
+    def _properties(self) -> Schema:
+        properties = self._calls.tools.get(self._name, {}).get("properties")
+        return properties if isinstance(properties, dict) else {}
 
+    def _begin_with_what_was_read(self) -> None:
+        if self._has_begun or not self._name:
+            return
+        arguments = self._arguments
+        if arguments is None and not self._is_marked and self._properties():
+            return
+        if arguments in (None, "", "null", "[]"):
+            arguments = "{" + ", ".join(self._others) + "}"
+        if Call(self._name, [arguments]).arguments() is not None:
+            self._begin()
+            self._calls.add_arguments(arguments)
 
-def _read_any_order(reader: Reader, tools: Tools, calls: Calls) -> Step[bool]:
-    if (yield from reader.peek()) != "{":
-        return False
-    pieces: list[str] = []
-    yield from reader.json_object(pieces.append)
-    try:
-        members = _members("".join(pieces))
-        name = json.loads(members.get("name", "null"))
-        arguments = next((members[key] for key in _ARGUMENT_KEYS if key in members), "{}")
-        if arguments.startswith('"'):  # JSON in a string, as the API itself sends it
-            arguments = json.loads(arguments).encode(errors="backslashreplace").decode()  # a lone surrogate
-        is_object = isinstance(json.loads(arguments), dict)
-    except (ValueError, RecursionError):
-        return False
-    if not isinstance(name, str) or name not in tools or not is_object:
-        return False
-    calls.begin_call(name)
-    calls.add_arguments(arguments)
-    return True
+    def _begin(self) -> None:
+        self._has_begun = True
+        self._calls.begin_call(self._name)
 
 
-def _members(text: str) -> dict[str, str]:
-    """An object's values as they are written. Writing them anew would round numbers and drop repeated keys."""
-    json.loads(text)  # from here on it is known to be valid
-    decoder = json.JSONDecoder()
-    members = {}
-    position = _next_token(text, len("{"))
-    while text[position] != "}":
-        key, end = decoder.raw_decode(text, position)
-        start = _next_token(text, end)
-        _, end = decoder.raw_decode(text, start)
-        members[key] = text[start:end]
-        position = _next_token(text, end)
-    return members
-
-
-def _next_token(text: str, position: int) -> int:
-    while text[position] in " \t\r\n:,":
-        position += 1
-    return position
-
-
-HERMES = JsonCall(sign="<tool_call>", key="arguments", opener="<tool_call>", closer="</tool_call>")
-LLAMA3_JSON = JsonCall(sign="<|start_header_id|>", key="parameters")
+def _in_string(value: str) -> str | None:
+    if not value.startswith('"'):
+        return None
+    text: str = json.loads(value)
+    return text.encode(errors="backslashreplace").decode()  # a lone surrogate

@@ -3,46 +3,85 @@
 from __future__ import annotations
 
 import json
-from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
-from quantserve.text.tools.format import ToolFormat
+from quantserve.text.tools.format import Message, ToolFormat
+from quantserve.text.turns import INSTRUCTING, join_contents
 
-Message = dict[str, Any]
-
-# What `write_tools_into` may write, whatever the template.
+# What is written here, whatever the template.
 CALL_MARKS = ("<tool_call>", "</tool_call>")
 RESULT_MARKS = ("<tool_response>", "</tool_response>")
 
 
-def write_tools_into(messages: Sequence[Message], tools: Sequence[Message], tool_format: ToolFormat) -> list[Message]:
-    """The same conversation in system, user and assistant text alone."""
-    plain: list[Message] = []
-    for index, message in enumerate(messages):
-        if message["role"] != "tool":
-            functions = [call["function"] for call in message.get("tool_calls", ())]
-            calls = [tool_format.render(function["name"], function["arguments"]) for function in functions]
-            kept = {key: value for key, value in message.items() if key != "tool_calls"}
-            plain.append(_extended(kept, "\n", *calls))
-            continue
-        if not index or messages[index - 1]["role"] != "tool":
-            plain.append({"role": "user", "content": ""})
-        opener, closer = RESULT_MARKS
-        plain[-1] = _extended(plain[-1], "\n", f"{opener}\n{message['content']}\n{closer}")
-    if tools:
-        if plain[0]["role"] not in ("system", "developer"):
-            plain.insert(0, {"role": "system", "content": ""})
-        plain[0] = _extended(plain[0], "\n\n", _instructions(tools, tool_format))
+def with_tools_described(messages: list[Message], tools: Sequence[Message], tool_format: ToolFormat) -> list[Message]:
+    if not tools:
+        return messages
+    if messages[0]["role"] not in INSTRUCTING:
+        messages = [{"role": "system", "content": ""}, *messages]
+    content = join_contents(messages[0]["content"], _instructions(tools, tool_format))
+    return [{**messages[0], "content": content}, *messages[1:]]
+
+
+def calls_as_text(tool_format: ToolFormat, messages: Sequence[Message]) -> list[Message]:
+    plain = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            written = tool_format.render_all(
+                [(each["function"]["name"], each["function"]["arguments"]) for each in calls]
+            )
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message["content"] = join_contents(message["content"], written, separator="\n")
+        plain.append(message)
     return plain
+
+
+def results_as_text(messages: Sequence[Message]) -> list[Message]:
+    plain: list[Message] = []
+    for is_result, run in _runs(messages):
+        plain += [_as_user_turn(run)] if is_result else run
+    return plain
+
+
+def stray_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """A client that trims its history may cut a call off from its results."""
+    turns: list[Message] = []
+    for is_result, run in _runs(messages):
+        follows_call = bool(turns and turns[-1].get("tool_calls"))
+        turns += [_as_user_turn(run)] if is_result and not follows_call else run
+    return turns
+
+
+def pictures_after_results(messages: Sequence[Message]) -> list[Message]:
+    """Most templates show a picture only in a user's turn."""
+    turns: list[Message] = []
+    for is_result, run in _runs(messages):
+        pictures: list[Message] = []
+        for message in run:
+            if is_result and has_picture(message):
+                texts = []
+                for part in message["content"]:
+                    if "text" in part:
+                        texts.append(part["text"])
+                    else:
+                        texts.append(f"(Picture {len(pictures) + 1} follows the results.)")
+                        pictures.append(part)
+                message = {**message, "content": "\n".join(texts)}
+            turns.append(message)
+        if pictures:
+            turns.append({"role": "user", "content": pictures})
+    return turns
+
+
+def has_picture(message: Message) -> bool:
+    content = message["content"]
+    return isinstance(content, list) and any("text" not in part for part in content)
 
 
 def results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     """Most templates write no ids, so only its place tells the model which call a result belongs to."""
     ordered: list[Message] = []
-    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(group)
+    for is_result, run in _runs(messages):
         if is_result and ordered:
             ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
             places = {id: place for place, id in enumerate(ids)}
@@ -63,30 +102,15 @@ def text_before_calls(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Calls that were made at once become turns of their own, each followed by its result."""
-    turns: list[Message] = []
-    pending = deque(messages)
-    while pending:
-        message = pending.popleft()
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
-            turns.append(message)
-            continue
-        results: dict[object, Message] = {}
-        while pending and pending[0]["role"] == "tool" and len(results) < len(calls):
-            result = pending.popleft()
-            key = result.get("tool_call_id")
-            results[object() if key in results else key] = result
-        for number, call in enumerate(calls):
-            turns.append({**({"role": "assistant", "content": ""} if number else message), "tool_calls": [call]})
-            if results:
-                turns.append(results.pop(call["id"] if call["id"] in results else next(iter(results))))
-    return turns
+def _runs(messages: Sequence[Message]) -> list[tuple[bool, list[Message]]]:
+    """Results that follow each other, and the messages between them."""
+    return [(is_result, list(run)) for is_result, run in groupby(messages, lambda message: message["role"] == "tool")]
 
 
-def _extended(message: Message, separator: str, *texts: str) -> Message:
-    return {**message, "content": separator.join(filter(None, [message["content"], *texts]))} if texts else message
+def _as_user_turn(results: list[Message]) -> Message:
+    opener, closer = RESULT_MARKS
+    contents = [join_contents(f"{opener}\n", result["content"], f"\n{closer}", separator="") for result in results]
+    return {"role": "user", "content": join_contents(*contents, separator="\n")}
 
 
 def _instructions(tools: Sequence[Message], tool_format: ToolFormat) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -13,13 +13,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantserve.errors import InvalidRequest
 from quantserve.text.lark import ANY_TEXT, MAX_SYMBOLS, STACK_BYTES, GrammarError, Rules, failure, literal
-from quantserve.text.parser import END_THINK, THINK, Thinking
+from quantserve.text.marks import any_of
+from quantserve.text.parser import Thinking
 from quantserve.text.schema.json_rules import JsonRules
 from quantserve.text.schema.regexes import Regexes
 from quantserve.text.tokenizer import Tokenizer
-from quantserve.text.tools.format import ToolFormat, Tools
+from quantserve.text.tools import MARKUP
+from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
 
 _TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
+_GAP = r"/\n{1,3}| /"  # between a thought and the answer, where the families differ
 _LEXER_STATES = 250_000  # of a kilobyte or so each
 _LEXER_STATES_A_TOKEN = 16
 # Sets of tokens that a mask allows at once if a lexeme takes them all. These are llguidance's own, less the two line
@@ -36,6 +39,7 @@ def answer_grammar(
     *,
     must_call: bool,
     one_call: bool,
+    thought_format: ThoughtFormat = THINK_TAGS,
 ) -> str:
     """Free reasoning, then calls of `tools` or, unless it must call, JSON under `schema` or else free text."""
     rules = Rules(Regexes())
@@ -49,15 +53,17 @@ def answer_grammar(
             answers.append([JsonRules(rules, schema or {}).value([schema])])
             _check_satisfiable(answers[0][0], rules.matching())
     param = "tools" if must_call or schema is None else "response_format"
+    unclosed = [[rules.lexeme(ANY_TEXT)]] if is_free else []  # the ways for the output to end in its reasoning
     if tools:
         call = _call(rules, tool_format, tools)
-        first = ""
-        if opener:
-            first = rules.through(opener) if is_free else literal(opener)
         with _refusing("tools"):
-            answers.append([first, rules.separated(call, literal(f"\n{opener}"), 1, 1 if one_call else None)])
+            calls = tool_format.after_opener(rules, call, 1 if one_call else None)
+        answers.append([_mark(rules, tool_format.openers, after_text=is_free) if opener else "", calls])
+        if must_call and opener:
+            unclosed.append([_mark(rules, tool_format.openers, after_text=True), calls])
     with _refusing(param):
-        return rules.grammar(rules.choice([_reasoning(rules, thinking, is_free), rules.choice(*answers)]))
+        answer = rules.choice(*answers)
+        return rules.grammar(_with_reasoning(rules, answer, unclosed, thinking, thought_format, is_free))
 
 
 def _call(rules: Rules, tool_format: ToolFormat, tools: Tools) -> str:
@@ -73,15 +79,25 @@ def _call(rules: Rules, tool_format: ToolFormat, tools: Tools) -> str:
         return rules.choice(*([call] for call in calls.values()))
 
 
-def _reasoning(rules: Rules, thinking: Thinking, is_free: bool) -> str:
+def _mark(rules: Rules, spellings: Sequence[str], *, after_text: bool) -> str:
+    return rules.choice(*([rules.through(each) if after_text else literal(each)] for each in spellings))
+
+
+def _with_reasoning(
+    rules: Rules, answer: str, unclosed: list[list[str]], thinking: Thinking, marks: ThoughtFormat, is_free: bool
+) -> str:
     """It begins and ends where the parser says so. If the two disagreed, a call could get past the grammar."""
     if thinking is Thinking.NO:
-        return ""
-    thought = [rules.through(END_THINK), literal("\n\n")]
+        return answer
+    gap = rules.choice([], [rules.lexeme(_GAP)])
+    thought = rules.choice([_mark(rules, marks.closers, after_text=True), gap, answer], *unclosed)
     if thinking is Thinking.ALREADY:
-        return rules.choice(thought)
-    opening = rules.through(THINK, r"/[ \t\r\n]*/") if is_free else literal(THINK)
-    return rules.choice([], [opening, *thought])
+        return thought
+    if is_free:
+        openings = [[rules.through(opener, r"/[ \t\r\n]*/")] for opener in marks.openers]
+    else:
+        openings = [[literal(lead + opener)] for opener in marks.openers for lead in ("", "\n")]
+    return rules.choice([answer], [rules.choice(*openings), thought])
 
 
 def _check_satisfiable(rule: str, matching: set[str]) -> None:
@@ -217,13 +233,23 @@ class _Vocabulary:
         self._tokenizer = tokenizer
         self.eos_token_id = ends[0]
         spelled = [tokenizer.token_bytes(token) for token in range(size)]
-        special = {*tokenizer.special_ids, *ends}
+        markup = (tokenizer.special[name] for name in MARKUP & tokenizer.special.keys())
+        self._markup = {tokenizer.token_bytes(token).decode(): token for token in markup}
+        self._any_markup = any_of(self._markup)
+        special = {*tokenizer.special_ids.difference(self._markup.values()), *ends}
         self.special_token_ids = [token for token, raw in enumerate(spelled) if token in special or not raw]
         self.tokens = [raw or b"<padding>" for raw in spelled]
         self._single_bytes = {raw[0]: token for token, raw in enumerate(spelled) if len(raw) == 1}
 
     def __call__(self, raw: bytes) -> list[int]:
-        """Tokens that spell exactly the bytes that a grammar forces. A tokenizer may add a space, or normalize."""
+        """Tokens that spell exactly the bytes that a grammar forces."""
+        ids = []
+        for piece in filter(None, self._any_markup.split(raw.decode())):
+            ids += [self._markup[piece]] if piece in self._markup else self._spell(piece.encode())
+        return ids
+
+    def _spell(self, raw: bytes) -> list[int]:
+        """A tokenizer may add a space, or normalize."""
         tokenizer = self._tokenizer
         for encode in (partial(tokenizer.encode, add_special_tokens=False), tokenizer.encode_literally):
             ids = encode(raw.decode())

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from quantserve.engine.messages import Image, Logprobs, Output, Request
 from quantserve.replica.backend.completion import Completion
-from quantserve.text.parser import END_THINK, THINK, AnswerParser, CallPiece, Thinking
+from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.stream import TextStream
 from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools import MARKUP
+from quantserve.text.tools.calls import CallPiece
 
 _NO_REQUEST = -1
 
@@ -50,7 +52,7 @@ class Choice:
         if tokenizer is not None:
             # A new turn does not begin with the space that SentencePiece puts before a word.
             preceding = () if completion.opens_turn else completion.prompt_ids
-            self._stream = TextStream(tokenizer, preceding, stop_anywhere)
+            self._stream = TextStream(tokenizer, preceding, stop_anywhere, _shown_markup(completion))
 
     def request(self, images: Sequence[Image] = ()) -> Request:
         """What the engine must do for this choice."""
@@ -122,18 +124,19 @@ class Choice:
 
     def _finish(self, reason: str) -> None:
         if self._stream is not None:
-            self._write(self._stream.finish(), last=True)
+            text = self._stream.finish()
+            self._write(text, last=True, is_cut=reason != "stop" or self._stream.stopped)
         if self.is_stopped():  # by text that was held back until now
             reason = "stop"
         if reason == "stop" and self._parser is not None and self._parser.has_whole_call():
             reason = "tool_calls"
         self.finish_reason = reason
 
-    def _write(self, text: str, last: bool = False) -> None:
+    def _write(self, text: str, last: bool = False, is_cut: bool = False) -> None:
         if self._parser is None:
             self.text += text
             return
-        parsed = self._parser.push(text, last=last)
+        parsed = self._parser.push(text, last=last, is_cut=is_cut)
         self.text += parsed.content
         self.reasoning += parsed.reasoning
         for piece in parsed.calls:
@@ -168,7 +171,22 @@ def _parser(completion: Completion, stop: Sequence[str]) -> AnswerParser | None:
     is_plain = completion.thinking is Thinking.NO and not completion.tools
     if is_plain or completion.tool_format is None:
         return None
-    return AnswerParser(completion.thinking, completion.tool_format, completion.tools, completion.one_call, stop)
+    return AnswerParser(
+        completion.thinking,
+        completion.tool_format,
+        completion.tools,
+        completion.one_call,
+        stop,
+        thought_format=completion.thought_format,
+        enforced=completion.enforced,
+    )
+
+
+def _shown_markup(completion: Completion) -> Collection[str]:
+    """The special tokens that a grammar or the parser takes for text."""
+    if completion.grammar is not None or completion.tools:
+        return MARKUP
+    return () if completion.thinking is Thinking.NO else completion.thought_format.marks
 
 
 def _sort_stops(completion: Completion, tokenizer: Tokenizer | None) -> tuple[list[str], list[str]]:
@@ -179,7 +197,7 @@ def _sort_stops(completion: Completion, tokenizer: Tokenizer | None) -> tuple[li
     stops = list(completion.stop)
     if completion.thinking is Thinking.NO or tokenizer is None:
         return stops, []
-    markup = (THINK, END_THINK, *tokenizer.special)
+    markup = (*completion.thought_format.marks, *tokenizer.special)
     anywhere = [stop for stop in stops if any(name in stop for name in markup)]
     return anywhere, [stop for stop in stops if stop not in anywhere]
 

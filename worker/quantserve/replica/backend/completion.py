@@ -9,7 +9,8 @@ from quantserve.errors import InvalidRequest
 from quantserve.sampling import Sampling
 from quantserve.text.grammar_cache import Grammar
 from quantserve.text.parser import Thinking
-from quantserve.text.tools.format import ToolFormat, Tools
+from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
+from quantserve.text.tools.search import Enforced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +33,11 @@ class Completion:
     echo: str | None = None  # the prompt's text, if each choice begins with it
     stop: Sequence[str] = ()
     thinking: Thinking = Thinking.NO
+    thought_format: ThoughtFormat = THINK_TAGS
     tool_format: ToolFormat | None = None  # of a chat
     tools: Tools = field(default_factory=dict)  # those that may be called
     one_call: bool = False
+    enforced: Enforced | None = None  # by the grammar
 
 
 def check_token_ids(tokens: Collection[int], vocab_size: int, param: str) -> None:

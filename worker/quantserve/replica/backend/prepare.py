@@ -17,8 +17,8 @@ from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random
 from quantserve.text.generation import GenerationDefaults, turn_end_ids
 from quantserve.text.grammar import answer_grammar
 from quantserve.text.grammar_cache import Grammar
-from quantserve.text.tools.beside_json import BesideJson
 from quantserve.text.tools.format import Schema, Tools
+from quantserve.text.tools.search import Enforced
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import ResumeState
 
@@ -84,6 +84,7 @@ class CompletionMaker:
             echo=self._prompt_text(request, ids) if request.echo else None,
             stop=list(request.stop),
             thinking=self.prompts.thinking(request, ids),
+            thought_format=self.prompts.thought_format,
             tool_format=self.prompts.tool_format,
             tools=_callable_tools(request),
             one_call=bool(request.tool_name) or not true_unless_set(request, "parallel_tool_calls"),
@@ -159,20 +160,23 @@ class CompletionMaker:
             return completion
         schema = json.loads(request.json_schema) if request.json_schema else None
         tools = {name: each if name in enforced else _ANY_ARGUMENTS for name, each in completion.tools.items()}
-        tool_format = self.prompts.tool_format
         lark = answer_grammar(
-            completion.thinking, schema, tool_format, tools, must_call=must_call, one_call=completion.one_call
+            completion.thinking,
+            schema,
+            self.prompts.tool_format,
+            tools,
+            must_call=must_call,
+            one_call=completion.one_call,
+            thought_format=completion.thought_format,
         )
-        param = "tools"
-        if schema is not None and not must_call:
-            param = "response_format"
-            tool_format = BesideJson(tool_format, tools)
+        held = Enforced(tools, answer=schema is not None and not must_call)
+        param = "response_format" if held.answer else "tools"
         grammar = Grammar(lark=lark, end_ids=self._chat_end_ids, param=param, cache_salt=completion.cache_salt)
         self._grammars.start(grammar)  # so that a bad one is refused before the answer begins
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         stop_token_ids = completion.sampling.stop_token_ids | self._chat_end_ids
         sampling = dataclasses.replace(completion.sampling, stop_token_ids=stop_token_ids)
-        return dataclasses.replace(completion, sampling=sampling, tool_format=tool_format, grammar=grammar)
+        return dataclasses.replace(completion, sampling=sampling, enforced=held, grammar=grammar)
 
 
 def _fields_set(message: pb.GenerateRequest) -> dict[str, Any]:

@@ -8,10 +8,12 @@ from typing import Any
 
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
-from quantserve.text.parser import THINK, Thinking
+from quantserve.text.parser import Thinking
 from quantserve.text.template import ChatTemplate, check_length
 from quantserve.text.tokenizer import Tokenizer
-from quantserve.text.tools import choose_format
+from quantserve.text.tools import choose_format, choose_thought_format
+from quantserve.text.tools.arguments import read_arguments
+from quantserve.text.tools.format import THINK_TAGS
 from quantserve_proto import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -26,7 +28,9 @@ class Prompts:
         self._default_variables = options.default_chat_template_kwargs or {}
         self._tool_call_parser = options.tool_call_parser
         self.tool_format, _ = choose_format(options.tool_call_parser, source)
-        self._reasons = options.reasoning_parser == "qwen3" or (options.reasoning_parser == "auto" and THINK in source)
+        thought_format = choose_thought_format(options.reasoning_parser, source)
+        self._reasons = thought_format is not None
+        self.thought_format = thought_format or THINK_TAGS
 
     def need_tokenizer(self, param: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -45,7 +49,7 @@ class Prompts:
     def thinking(self, request: pb.GenerateRequest, ids: list[int]) -> Thinking:
         if not (self._reasons and request.messages and self.tokenizer):
             return Thinking.NO
-        return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False))
+        return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False), self.thought_format)
 
     def _encode_messages(self, request: Input, max_tokens: int) -> list[int]:
         if self.template is None:
@@ -87,13 +91,7 @@ def _message(message: pb.Message) -> Json:
 
 
 def _tool_call(call: pb.ToolCall) -> Json:
-    try:
-        arguments = json.loads(call.arguments_json or "{}")
-        json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair parses, but is not text
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise InvalidRequest("The arguments of a tool call in messages are not a JSON object.", "messages")
+    arguments = read_arguments(call.arguments_json)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 

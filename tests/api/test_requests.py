@@ -153,7 +153,7 @@ def test_add_special_tokens_means_the_same_for_messages(tmp_path):
         assert tokens == [running.tokenizer.special["<s>"], *submitted(running, CHAT, messages=HELLO).prompt]
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", ["hermes", "llama3_json", "qwen3_coder"])
 def test_a_strict_tool_does_not_make_the_others_strict(tmp_path, family):
     save_tokenizer(tmp_path)
     properties = {"a": {"type": "array", "uniqueItems": True}, "b": {"type": "string"}}

@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from quantserve.api.options import ChatOptions
 from quantserve.text.tools import FORMATS
 from tests.support.grammars import Grammars, holding
 from tests.support.scripted import HELLO, scripted_server
-from tests.support.tokenizers import save_tokenizer
+from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -19,8 +18,8 @@ def family(request):
 @pytest.fixture(scope="module")
 def server(family, tmp_path_factory):
     folder = tmp_path_factory.mktemp(family)
-    save_tokenizer(folder)
-    with scripted_server(folder, ChatOptions(tool_call_parser=family)) as running:
+    save_tokenizer(folder, TEMPLATES[family].replace("<think>", ""))
+    with scripted_server(folder) as running:
         yield running
 
 

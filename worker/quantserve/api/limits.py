@@ -101,8 +101,8 @@ def _check_messages(messages: Sequence[pb.Message], options: ServerOptions) -> N
             _refuse(f"{param}.role must be one of {', '.join(_ROLES)}.", f"{param}.role")
         if message.content and message.parts:
             _refuse(f"{param} has both content and parts.", param)
-        if message.role != "user" and any(part.HasField("image_url") for part in message.parts):
-            _refuse("Only a user's message may have an image.", param)
+        if message.role not in ("user", "tool") and any(part.HasField("image_url") for part in message.parts):
+            _refuse("Only a user's message or a tool's result may have an image.", param)
         for name in ("reasoning", "tool_calls"):
             if message.role != "assistant" and getattr(message, name):
                 _refuse(f"Only an assistant's message may have {name}.", f"{param}.{name}")

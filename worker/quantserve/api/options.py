@@ -17,6 +17,14 @@ MIB = 1 << 20
 _GRPC_PORT = 8001
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# The names that `text.tools` knows, which is not cheap to import.
+TOOL_PARSERS = (
+    *("glm45", "glm47", "granite", "granite4", "hermes", "llama3_json", "llama4_json", "minimax_m2", "mistral"),
+    *("qwen3_coder", "qwen3_xml"),
+)
+REASONING_PARSERS = (
+    *("deepseek_r1", "glm45", "glm47", "granite", "minimax_m2", "minimax_m2_append_think", "mistral", "qwen3"),
+)
 
 
 def _parse_origins(values: Sequence[str]) -> tuple[str, ...]:
@@ -84,11 +92,11 @@ class ServerOptions:
 
 @dataclass(frozen=True)
 class ChatOptions(TextOptions):
-    tool_call_parser: str = option(
-        "auto", "How the model writes tool calls.", choices=("auto", "hermes", "llama3_json", "qwen3_coder")
-    )
+    tool_call_parser: str = option("auto", "How the model writes tool calls.", choices=("auto", *TOOL_PARSERS))
     enable_auto_tool_choice: bool = option(True, "Let the model decide whether to call a tool.")
-    reasoning_parser: str = option("auto", "How the model marks its reasoning.", choices=("auto", "none", "qwen3"))
+    reasoning_parser: str = option(
+        "auto", "How the model marks its reasoning.", choices=("auto", "none", *REASONING_PARSERS)
+    )
     allowed_media_domains: tuple[str, ...] = option((), "A host that images may be fetched from; may repeat.")
     max_images: int = option(16, "The most images in one request.", minimum=0)
     max_image_bytes: int = option(20 * MIB, "The largest image file.", minimum=1, parse=parse_size)

@@ -94,6 +94,13 @@ def test_reasoning_is_free_and_the_answer_after_it_is_not(grammars):
     assert not allows(Thinking.ALREADY, "12") and not allows(Thinking.MAYBE, "<think></think>\n\nno")
 
 
+@pytest.mark.parametrize("must_call", [True, False])
+def test_a_call_may_end_the_thought(grammars, must_call):
+    constraint = grammars.compile(Thinking.ALREADY, tools={"f": POINT}, must_call=must_call)
+    assert grammars.accepts(constraint, "Hm.\n" + FORMATS["hermes"].render("f", {"x": 1}))
+    assert grammars.accepts(constraint, "Hm.") != must_call
+
+
 def test_rolling_back_restores_the_mask_even_past_the_end(grammars):
     constraint = grammars.compile(schema={"enum": [1, 2]})
     first = allowed(constraint)

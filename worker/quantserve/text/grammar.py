@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from quantserve.errors import InvalidRequest
-from quantserve.text.lark import ANY_TEXT, MAX_SYMBOLS, STACK_BYTES, GrammarError, Rules, failure, literal
+from quantserve.text.lark import ANY_TEXT, MAX_SYMBOLS, STACK_BYTES, GrammarError, Option, Rules, failure, literal
 from quantserve.text.marks import any_of
 from quantserve.text.parser import Thinking
 from quantserve.text.schema.json_rules import JsonRules
@@ -22,7 +22,6 @@ from quantserve.text.tools import MARKUP
 from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
 
 _TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
-_GAP = r"/\n{1,3}| /"  # between a thought and the answer, where the families differ
 _LEXER_STATES = 250_000  # of a kilobyte or so each
 _LEXER_STATES_A_TOKEN = 16
 # Sets of tokens that a mask allows at once if a lexeme takes them all. These are llguidance's own, less the two line
@@ -63,7 +62,9 @@ def answer_grammar(
             unclosed.append([_mark(rules, tool_format.openers, after_text=True), calls])
     with _refusing(param):
         answer = rules.choice(*answers)
-        return rules.grammar(_with_reasoning(rules, answer, unclosed, thinking, thought_format, is_free))
+        return rules.grammar(
+            with_reasoning(rules, answer, thinking, thought_format, is_free=is_free, unclosed=unclosed)
+        )
 
 
 def _call(rules: Rules, tool_format: ToolFormat, tools: Tools) -> str:
@@ -83,20 +84,26 @@ def _mark(rules: Rules, spellings: Sequence[str], *, after_text: bool) -> str:
     return rules.choice(*([rules.through(each) if after_text else literal(each)] for each in spellings))
 
 
-def _with_reasoning(
-    rules: Rules, answer: str, unclosed: list[list[str]], thinking: Thinking, marks: ThoughtFormat, is_free: bool
+def with_reasoning(
+    rules: Rules,
+    answer: str,
+    thinking: Thinking,
+    marks: ThoughtFormat,
+    *,
+    is_free: bool = False,
+    unclosed: Sequence[Option] = (),
 ) -> str:
     """It begins and ends where the parser says so. If the two disagreed, a call could get past the grammar."""
     if thinking is Thinking.NO:
         return answer
-    gap = rules.choice([], [rules.lexeme(_GAP)])
-    thought = rules.choice([_mark(rules, marks.closers, after_text=True), gap, answer], *unclosed)
+    closed = [_mark(rules, marks.closers, after_text=True), marks.after and literal(marks.after), answer]
+    thought = rules.choice(closed, *unclosed)
     if thinking is Thinking.ALREADY:
         return thought
-    if is_free:
-        openings = [[rules.through(opener, r"/[ \t\r\n]*/")] for opener in marks.openers]
-    else:
-        openings = [[literal(lead + opener)] for opener in marks.openers for lead in ("", "\n")]
+    openings = (
+        [rules.through(opener, r"/[ \t\r\n]*/") if is_free else literal(marks.before + opener)]
+        for opener in marks.openers
+    )
     return rules.choice([answer], [rules.choice(*openings), thought])
 
 

@@ -17,7 +17,14 @@ FORMATS: dict[str, ToolFormat] = {
     "hermes": hermes.CALLS,
     "llama3_json": llama3.CALLS,
 }
-THOUGHT_FORMATS = (granite.WORDED_THOUGHT, granite.TAGGED_THOUGHT, mistral.THOUGHT, THINK_TAGS)
+THOUGHT_FORMATS = (
+    glm.THOUGHT_ON_ONE_LINE,
+    glm.THOUGHT,
+    granite.WORDED_THOUGHT,
+    granite.TAGGED_THOUGHT,
+    mistral.THOUGHT,
+    THINK_TAGS,
+)
 
 # By vLLM's names. Where a family has several forms, the template says which, and otherwise it is the first.
 TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
@@ -35,8 +42,8 @@ TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
 }
 REASONING_PARSERS: dict[str, tuple[ThoughtFormat, ...]] = {
     "deepseek_r1": (THINK_TAGS,),
-    "glm45": (THINK_TAGS,),
-    "glm47": (THINK_TAGS,),
+    "glm45": (glm.THOUGHT, glm.THOUGHT_ON_ONE_LINE),
+    "glm47": (glm.THOUGHT_ON_ONE_LINE, glm.THOUGHT),
     "granite": (granite.WORDED_THOUGHT, granite.TAGGED_THOUGHT),
     "minimax_m2": (THINK_TAGS,),
     "minimax_m2_append_think": (minimax.THOUGHT_IN_CONTENT,),

@@ -86,6 +86,8 @@ class ThoughtFormat:
     signs: tuple[str, ...]
     openers: tuple[str, ...]
     closers: tuple[str, ...]
+    before: str = ""  # the white space that the family writes around a thought, and a grammar asks for
+    after: str = ""
     answer_opener: str = ""
     answer_closer: str = ""
     stays_in_content: bool = False
@@ -95,7 +97,7 @@ class ThoughtFormat:
         return tuple(filter(None, [*self.openers, *self.closers, self.answer_opener, self.answer_closer]))
 
 
-THINK_TAGS = ThoughtFormat(signs=("<think>",), openers=("<think>",), closers=("</think>",))
+THINK_TAGS = ThoughtFormat(signs=("<think>",), openers=("<think>",), closers=("</think>",), after="\n\n")
 
 
 def argument_shapes(parameters: Document) -> list[Shape]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from quantserve.text.tools.format import THINK_TAGS
 from quantserve.text.tools.tagged_call import TaggedFormat
 from quantserve.text.tools.tags import Tags
 
@@ -23,5 +26,10 @@ def _calls(sign: str, line_break: str) -> TaggedFormat:
     )
 
 
-CALLS = _calls("<arg_key>", "\n")  # GLM-4.5 and 4.6
-CALLS_ON_ONE_LINE = _calls("</arg_key><arg_value>", "")  # from GLM-4.7 on
+# GLM-4.5 and 4.6
+CALLS = _calls("<arg_key>", "\n")
+THOUGHT = replace(THINK_TAGS, signs=("<think>", *CALLS.signs), before="\n", after="\n")
+
+# From GLM-4.7 on
+CALLS_ON_ONE_LINE = _calls("</arg_key><arg_value>", "")
+THOUGHT_ON_ONE_LINE = replace(THINK_TAGS, signs=("<think>", *CALLS_ON_ONE_LINE.signs), after="")

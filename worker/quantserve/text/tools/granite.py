@@ -22,12 +22,14 @@ WORDED_THOUGHT = ThoughtFormat(
     signs=("Here is my thought process:",),
     openers=("Here is my thought process:", "Here's my thought process:"),
     closers=("Here is my response:", "Here's my response:"),
+    after="\n",
 )
 
 # Granite 3.3
 TAGGED_THOUGHT = replace(
     THINK_TAGS,
     signs=("<|start_of_role|>", "<think>", "<response>"),
+    after="",
     answer_opener="<response>",
     answer_closer="</response>",
 )

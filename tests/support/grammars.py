@@ -31,8 +31,9 @@ class Grammars:
         self._compiler = GrammarCompiler(tokenizer, VOCABULARY, tokenizer.end_ids)
         self._by_bytes = {tokenizer.token_bytes(token): token for token in range(260)}
 
-    def compile(self, thinking=Thinking.NO, schema=None, family="hermes", tools=None, must_call=False, one_call=False):
-        grammar = answer_grammar(thinking, schema, FORMATS[family], tools or {}, must_call=must_call, one_call=one_call)
+    def compile(self, thinking=Thinking.NO, schema=None, family="hermes", tools=None, **options):
+        options = {"must_call": False, "one_call": False} | options
+        grammar = answer_grammar(thinking, schema, FORMATS[family], tools or {}, **options)
         return self._compiler.compile(grammar, "response_format")
 
     def at(self, place, schema):

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from quantserve.text.parser import AnswerParser, Thinking
-from quantserve.text.tools import FORMATS
+from quantserve.text.tools import FORMATS, granite
 from quantserve.text.tools.search import Enforced
 from tests.support.grammars import Grammars, allowed
 from tests.support.schemas import RECORDS, SCHEMAS
@@ -99,6 +99,12 @@ def test_a_call_may_end_the_thought(grammars, must_call):
     constraint = grammars.compile(Thinking.ALREADY, tools={"f": POINT}, must_call=must_call)
     assert grammars.accepts(constraint, "Hm.\n" + FORMATS["hermes"].render("f", {"x": 1}))
     assert grammars.accepts(constraint, "Hm.") != must_call
+
+
+def test_a_thought_that_is_marked_in_words_never_comes_before_json(grammars):
+    for schema, is_allowed in (None, True), ({}, False):
+        constraint = grammars.compile(Thinking.MAYBE, schema, thought_format=granite.WORDED_THOUGHT)
+        assert grammars.accepts(constraint, "Here is my thought process: Here is my response:\n1") == is_allowed
 
 
 def test_rolling_back_restores_the_mask_even_past_the_end(grammars):

@@ -122,6 +122,7 @@ SLIPS = {
     ],
     "minimax_m2": [
         (INVOKE, [OSLO]),
+        (INVOKE.replace("</parameter>", '</parameter>,<parameter name="unit">C</parameter>'), [IN_CELSIUS]),
         *((f"<minimax:tool_call>{INVOKE.replace(chr(34), quote)}", [OSLO]) for quote in ("'", "")),
         (INVOKE.replace("</parameter>", '\n<parameter name="unit">C'), [IN_CELSIUS]),
         (f"<minimax:tool_call>\n{INVOKE[:-9]}{INVOKE[:-9]}</minimax:tool_call>", [OSLO, OSLO]),
@@ -192,6 +193,13 @@ def test_a_call_that_is_cut_short_never_has_other_arguments(family):
         parser = AnswerParser(Thinking.NO, FORMATS[family], TOOLS)
         calls = parser.push(text[:end], last=True, is_cut=True).calls
         assert not parser.has_whole_call() or json.loads(calls[0].arguments) == IN_CELSIUS[1]
+
+
+@pytest.mark.parametrize(("ending", "is_cut"), [("Sorry.", False), ("", True)])
+def test_the_one_call_that_is_allowed_ends_the_answer_unless_the_tokens_did(ending, is_cut):
+    parser = AnswerParser(Thinking.NO, FORMATS["qwen3_coder"], TOOLS, one_call=True)
+    parser.push(f"<function=get_sky>\n{CITY}{ending}", last=is_cut, is_cut=is_cut)
+    assert parser.done != is_cut
 
 
 def test_a_slip_with_two_meanings_is_passed_on():

@@ -96,6 +96,8 @@ def with_reasoning(
     """It begins and ends where the parser says so. If the two disagreed, a call could get past the grammar."""
     if thinking is Thinking.NO:
         return answer
+    if thinking is Thinking.MAYBE and marks.is_prose and not is_free:
+        return answer  # a model that began "Here is the JSON" would be led into a thought that it never closes
     closed = [_mark(rules, marks.closers, after_text=True), marks.after and literal(marks.after), answer]
     thought = rules.choice(closed, *unclosed)
     if thinking is Thinking.ALREADY:

@@ -173,4 +173,4 @@ class AnswerParser:
         is_silent = not reader.text.strip() and not reader.is_cut
         if not search.calls.made and (self._calls_end_thought or is_silent):
             search.make(self._thought_calls)
-        self.done = search.done and self.has_whole_call()
+        self.done = search.done and (self.has_whole_call() or not reader.ended)

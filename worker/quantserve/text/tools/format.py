@@ -90,6 +90,7 @@ class ThoughtFormat:
     after: str = ""
     answer_opener: str = ""
     answer_closer: str = ""
+    is_prose: bool = False  # so an ordinary answer may begin like a thought
     stays_in_content: bool = False
 
     @property

@@ -23,6 +23,7 @@ WORDED_THOUGHT = ThoughtFormat(
     openers=("Here is my thought process:", "Here's my thought process:"),
     closers=("Here is my response:", "Here's my response:"),
     after="\n",
+    is_prose=True,
 )
 
 # Granite 3.3

@@ -12,6 +12,7 @@ from quantserve.text.reader import Reader, Sink, Step
 from quantserve.text.tools.bare_values import BareValues
 from quantserve.text.tools.tags import Tags, words_of
 
+_STRAYS = (",", ";")  # between two arguments
 _LOOSE_KEY = re.compile(r"[^<>\n]*")
 
 
@@ -40,7 +41,7 @@ class TagReader:
     def read_key(self) -> Step[str | None]:
         """Up to where its value begins. None, with no key passed, if none comes next."""
         reader = self._reader
-        while (yield from reader.accept_words(*self._value_closer)):  # written twice
+        while (yield from reader.accept_words(*self._value_closer)) or (yield from reader.accept_word(*_STRAYS)):
             pass
         start = reader.position
         key = yield from (self._read_exact_key() if self._is_exact else self._read_loose_key())
@@ -102,6 +103,7 @@ class TagReader:
 
     def _more_of_the_call_follows(self) -> Step[bool]:
         reader = self._reader
+        yield from reader.accept_word(*_STRAYS)
         if (yield from reader.accept_words(*self._key_opener)) or (yield from reader.accept_words(*self._value_closer)):
             return True
         return bool((yield from reader.accept_word(*self._closers, *self._openers))) or (yield from reader.is_over())

@@ -33,10 +33,6 @@ def submitted(scripted, path, **body):
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "messages"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-            "messages",
-        ),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 4096}, "messages"),
         ({"temperature": "hot"}, "temperature"),

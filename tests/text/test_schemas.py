@@ -51,8 +51,9 @@ def comes_through(grammars, place, schema, constraint, value):
 @pytest.mark.parametrize("place", PLACES)
 def test_every_walk_through_a_random_schema_validates(grammars, place):
     first = 1000 * PLACES.index(place)
+    is_own_syntax = place in (*TWO_SYNTAXES, "glm47")  # whose tags no line break sets off
     checked = 0
-    for seed in range(first, first + (120 if place in TWO_SYNTAXES else 30)):
+    for seed in range(first, first + (120 if is_own_syntax else 30)):
         schema = random_parameters(seed)
         try:
             grammars.at(place, schema)
@@ -61,7 +62,7 @@ def test_every_walk_through_a_random_schema_validates(grammars, place):
         for answer in walks(grammars, place, schema, 2):  # from here on, nothing may fail
             validator(schema).validate(json.loads(answer))
             checked += 1
-    assert checked >= (100 if place in TWO_SYNTAXES else 20)
+    assert checked >= (100 if is_own_syntax else 20)
 
 
 def objects(count, **more):

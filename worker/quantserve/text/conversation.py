@@ -79,10 +79,15 @@ def fit(conversation: Conversation, render: Render, tool_format: ToolFormat, tem
 
 def _arrangements(tool_format: ToolFormat, template_has_tools: bool, keeps_pictures: bool) -> Iterator[_Arrangement]:
     """From the least change to the greatest."""
-    pictures = [] if keeps_pictures else [prompt.pictures_after_results]
+    pictures: list[Change] = [] if keeps_pictures else [prompt.pictures_after_results]
     native: list[Change] = [*pictures, prompt.results_in_call_order, tool_format.prepare_history]
-    calls_as_text = partial(prompt.calls_as_text, tool_format)
-    as_text = [prompt.pictures_after_results, prompt.results_in_call_order, calls_as_text, prompt.results_as_text]
+    calls_as_text: Change = partial(prompt.calls_as_text, tool_format)
+    as_text: list[Change] = [
+        prompt.pictures_after_results,
+        prompt.results_in_call_order,
+        calls_as_text,
+        prompt.results_as_text,
+    ]
     orders: list[list[Change]] = [[], [prompt.stray_results_as_text, turns.joined]]
     if template_has_tools:
         strict_orders = [*orders, [*orders[-1], turns.alternating_around_calls]]

@@ -1,6 +1,6 @@
 """Compile every kernel for every supported chip, with no GPU, and inspect the result.
 
-    python -m tests.gpu.compile_kernels [--verbose] [75 80 ...]
+    python -m tests.gpu.compile_kernels [--verbose] [--only experts] [75 80 ...]
 
 The backend's own ops run on the meta device with launches turned into compilations, so what is
 built here is what a GPU would build.
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from types import SimpleNamespace
 
 import torch
@@ -21,14 +22,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantserve_kernels.activations import Activation
-from quantserve_kernels.cuda import TritonOps, matmul, noise, vendor
+from quantserve_kernels.cuda import TritonOps, grouped, matmul, noise, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
-from tests.support.gpu_inputs import PAGE, SCHEMES, make_batch, random_weight
+from tests.support.gpu_inputs import PAGE, ROUTERS, SCHEMES, make_batch, random_matrix, random_weight, whole_members
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
 META = torch.device("meta")
 _TENSOR_CORES = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma"
+_MATMULS = ("_multiply", "_multiply_grouped")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,23 @@ def run_products(ops):
             vendor.eight_bit(ops.gpu, x, weight, bias, ops.empty(40, 2048)[:, :1024])
     kernel_input(ops.gpu, ops.empty(40, 1001), weight)
     kernel_input(ops.gpu, x, replace(weight, source=ops.gpu.empty(1024, dtype=torch.int32)))
+
+
+def run_experts(ops):
+    x, logits = ops.empty(40, 1024), ops.empty(40, 513, torch.float32)
+    for experts, routing in ROUTERS.values():
+        choices = ops.route(logits[:, :experts], routing, logits[0] if routing.groups > 1 else None, None)
+    ops.group_choices(ops.empty(4096, 10, torch.int32), 512, ops.gpu.empty(512, dtype=torch.int64))
+    grouping, out = ops.group_choices(choices.experts, 512), ops.empty(400, 256)
+    ops.combine(out, choices, range(512))
+    ops.combine(out, choices, range(512), x[:, :256], logits[:, 512:])
+    for scheme in *SCHEMES.values(), None:
+        weight = random_matrix(scheme, 256, 1024)
+        (bank,) = ops.pack_group(chain(whole_members([weight]), whole_members([weight], 511)), (256, 1024)).banks
+        for tile in grouped.tiles(ops.gpu, bank.form):
+            grouped.multiply(ops.gpu, x, bank, grouping, out, tile, 2, ops.methods.arrivals)
+    reordered = replace(bank, sources=ops.gpu.empty(2, 1024, dtype=torch.int32))
+    grouped.multiply(ops.gpu, x, reordered, grouping, out, tile, 1, ops.methods.arrivals)
 
 
 def run_attention(ops):
@@ -109,21 +128,21 @@ def main_loop(ptx):
     return min((loop for loop in loops if re.search(_TENSOR_CORES, loop)), key=len, default="")
 
 
-def faults(binary, spilled, gpu):
+def faults(name, binary, spilled, gpu):
     if binary.metadata.shared > gpu.shared_bytes:
         yield f"needs {binary.metadata.shared} bytes of shared memory"
     if not gpu.has_tensor_cores:
         return
     if spilled:
         yield f"spills {spilled} bytes"
-    if binary.name not in ("_multiply", "_attend"):
+    if binary.name not in (*_MATMULS, "_attend"):
         return
     loop, ir = main_loop(binary.asm["ptx"]), binary.asm["ttgir"]
     if not loop:
         yield "has no tensor-core instruction in a loop"
     if not re.search(r"cp\.async\.cg.*, 0x10\b", loop):
         yield "has no 128-bit load in its loop"
-    if binary.name == "_multiply":
+    if binary.name in _MATMULS and "unquantized" not in name:
         if not re.search(r"async_copy_global_to_local .*contiguity = 4 .*x(16|32)x!tt.ptr<i32>", ir):
             yield "does not prefetch its codes 128 bits at a time"
         if gpu.capability != 100 and re.search(r"st\.shared|stmatrix|shfl", loop):  # tcgen05 reads no registers
@@ -140,22 +159,24 @@ def check(job):
     lines = []
     for name, binary in gpu.built.values():
         registers, spilled = resources(binary)
-        found = ", ".join(faults(binary, spilled, gpu))
+        found = ", ".join(faults(name, binary, spilled, gpu))
         usage = f"{registers} registers, {binary.metadata.shared} bytes shared"
         lines.append((bool(found), f"{gpu.name} {dtype} {name}: {found or usage}"))
     return lines
 
 
 def main():
+    runs = {"products": run_products, "experts": run_experts, "attention": run_attention, "rest": run_the_rest}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_KIB))
     parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and shared memory")
+    parser.add_argument("--only", choices=runs, help="compile only these kernels")
     options = parser.parse_args()
     if INTERPRETED:
         parser.error("unset TRITON_INTERPRET")
     jobs = [
         (capability, dtype, run)
-        for run in (run_products, run_attention, run_the_rest)
+        for run in ([runs[options.only]] if options.only else runs.values())
         for capability in options.capabilities
         for dtype in (torch.float16, torch.bfloat16)[: 2 if capability >= 80 else 1]
     ]

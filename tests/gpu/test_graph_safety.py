@@ -1,7 +1,8 @@
 """What a CUDA graph would freeze or refuse, found by tracing decode steps on the meta device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ from torch.utils._pytree import tree_leaves
 from quantserve.collectives import Group
 from quantserve.engine.step import Chunk, StateSlots
 from quantserve.models.describe.caches import FULL, RECURRENT
+from quantserve.models.run.linear import GroupedLinear
+from quantserve.models.run.loader import Loader
+from quantserve.models.run.model import LanguageModel
 from quantserve.options import make_options
 from quantserve.plan import make_plan
 from quantserve.plan.capacity import Capacity
@@ -25,6 +29,7 @@ from tests.support.gpu_inputs import SCHEMES
 from tests.support.gpu_model import TOY, random_llama
 
 META = torch.device("meta")
+EXPERTS = Path(__file__).parents[1] / "fixtures" / "experts"
 
 
 class Hazard(Exception):
@@ -98,6 +103,21 @@ class TracingOps(TritonOps):
         return replay
 
 
+class PackingLoader(Loader):
+    """Reads a checkpoint's experts, and packs them on the CPU: the meta device has no values to pack."""
+
+    def grouped_linear(self, *parts):
+        cpu = torch.device("cpu")
+        real = TritonOps(cpu, self.ops.dtype, replace(self.ops.gpu, device=cpu))
+        real.bank_selector = self.ops.bank_selector
+        group = Loader(self._checkpoint, real, self.group, positions=0).grouped_linear(*parts).group
+        return GroupedLinear(self.ops, replace(group, banks=[on_meta(bank) for bank in group.banks]))
+
+
+def on_meta(bank):
+    return replace(bank, **{name: part.to(META) for name, part in vars(bank).items() if torch.is_tensor(part)})
+
+
 def decode(model, ops, **settings):
     """Steps that differ in all that a graph's inputs can. Returns the kernels that were launched."""
     cache = {FULL: 100, RECURRENT: 4}
@@ -129,6 +149,14 @@ def test_so_can_a_recurrent_model_and_its_mtp_head(tmp_path):
     assert {"_causal_conv", "_gated_delta", "_attend"} <= decode(model, ops)
     ops.replays = 0
     assert "_attend" in decode(model.mtp, ops, takes_hidden=True)
+
+
+@pytest.mark.parametrize(("name", "more"), [("ct-w4a16-mixed", set()), ("gptq-4bit-actorder", {"_reorder"})])
+def test_so_can_a_mixture_of_experts(name, more):
+    ops, plan = TracingOps(), make_plan(make_options(str(EXPERTS / f"qwen3moe-{name}"), max_model_len=256))
+    loader = PackingLoader(plan.checkpoint, ops, Group(), positions=400)
+    kernels = decode(LanguageModel(plan.ranks[0].spec, loader, may_round_head=False), ops)
+    assert {"_route", "_sort_pairs", "_multiply_grouped", "_combine_experts", *more} <= kernels
 
 
 @pytest.mark.parametrize(

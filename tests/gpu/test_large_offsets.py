@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from quantserve_kernels.activations import Activation
-from quantserve_kernels.cuda import matmul
+from quantserve_kernels.cuda import grouped, matmul
+from quantserve_kernels.routing import Routing, Scoring
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import PAGE, SCHEMES, make_batch, random_weight
+from tests.support.gpu_inputs import PAGE, SCHEMES, act_order, make_batch, random_weight, whole_members
 
 STRIDE = 2**30 + 2**10  # fits in int32, and twice it does not
 
@@ -51,6 +52,22 @@ def test_weights(ops, far_apart):
     far = replace(packed, words=far_apart(packed.words))
     assert torch.equal(ops.linear(x, far), ops.linear(x, packed))
     assert torch.equal(matmul.dequantize(ops.gpu, far, 0, 16), matmul.dequantize(ops.gpu, packed, 0, 16))
+
+
+def test_experts(ops, far_apart):
+    weights = [random_weight(SCHEMES["int4-g32"], 16, 128) for _ in range(3)]
+    x, logits = strided(ops, 3, 128), torch.eye(3, device=ops.device)
+    far, routing = far_apart(x), Routing(scoring=Scoring.SOFTMAX, top_k=1, normalize=False)
+    choices = ops.route(far_apart(logits), routing, None, None)
+    assert choices.experts.flatten().tolist() == [0, 1, 2]
+    assert torch.equal(ops.combine(far, choices, range(3), far), ops.combine(x, choices, range(3), x))
+    grouping = ops.group_choices(choices.experts, 3)
+    for members in weights, map(act_order, weights):
+        group = ops.pack_group(whole_members(members), (16, 128))
+        (bank,), far_out = group.banks, far_apart(ops.empty(3, 16))
+        far_bank, tile = replace(bank, words=far_apart(bank.words)), grouped.tiles(ops.gpu, bank.form)[0]
+        grouped.multiply(ops.gpu, far, far_bank, grouping, far_out, tile, 1, ops.methods.arrivals)
+        assert torch.equal(far_out, ops.grouped_linear(x, group, grouping))
 
 
 def test_cache_pages(ops, reference, far_apart):

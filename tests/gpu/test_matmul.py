@@ -8,7 +8,7 @@ from quantserve_kernels.cuda.packing import FORMS, kernel_input
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import SCHEMES, Scheme, random_weight
+from tests.support.gpu_inputs import SCHEMES, Scheme, act_order, random_weight
 
 
 def product(x, weight, bias=0):
@@ -82,8 +82,7 @@ def test_any_group_size_and_width(each_ops, scheme, columns):
 
 @pytest.mark.parametrize("columns", [384, 200])
 def test_act_order_whole_and_sharded(ops, columns):
-    weight = random_weight(SCHEMES["int4"], 16, 384)
-    weight = replace(weight, codes=weight.codes[:, :columns], group_index=torch.randperm(384)[:columns] // 128)
+    weight = act_order(random_weight(SCHEMES["int4"], 16, 384), columns)
     x = strided(ops, 2, columns)
     assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
 

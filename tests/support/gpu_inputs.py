@@ -1,11 +1,13 @@
 """Random inputs for the Triton kernels' tests, their compilation and their benchmark. Needs only torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 
+from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Batch
+from quantserve_kernels.routing import Routing, Scoring
 from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight, standard_table
 
 PAGE = 16
@@ -29,6 +31,11 @@ SCHEMES = {
     "w8a8": Scheme(Codes.INTEGER, 8, None, activations=torch.int8),
     "fp8": Scheme(Codes.E4M3, 8, None, activations=torch.float8_e4m3fn),
 }
+ROUTERS = {  # with the number of experts
+    "mixtral": (8, Routing(scoring=Scoring.SOFTMAX, top_k=2, normalize=True)),
+    "deepseek-v3": (256, Routing(scoring=Scoring.SIGMOID, top_k=8, normalize=True, scale=2.5, groups=8, top_groups=4)),
+    "qwen3.5-397b": (512, Routing(scoring=Scoring.SOFTMAX, top_k=10, normalize=True)),
+}
 
 
 def random_weight(scheme, rows, columns, device="cpu"):
@@ -50,6 +57,28 @@ def random_weight(scheme, rows, columns, device="cpu"):
     return QuantWeight(
         codes, scheme.bits, scheme.kind, table.to(device), scales.half(), size, None, zeros, row_scale, activations
     )
+
+
+def random_matrix(scheme, rows, columns, device="cpu"):
+    """Unquantized if `scheme` is None."""
+    if scheme is None:
+        return torch.empty(rows, columns, dtype=torch.bfloat16, device=device).normal_(std=columns**-0.5)
+    return random_weight(scheme, rows, columns, device)
+
+
+def act_order(weight, columns=None):
+    """The weight with a random column order. Fewer `columns` are a rank's share, whose groups are cut unevenly."""
+    order = torch.randperm(weight.shape[1], device=weight.codes.device)[:columns]
+    return replace(weight, codes=weight.codes[:, :columns], group_index=order // weight.group_size)
+
+
+def whole_members(weights, first=0):
+    """A group's members, each a whole matrix."""
+    return (Member(index=index, first_output=0, weight=weight) for index, weight in enumerate(weights, first))
+
+
+def random_choices(tokens, experts, top_k, device):
+    return torch.rand(tokens, experts, device=device).topk(top_k).indices.int()
 
 
 def make_batch(sequences, device, reads=None, writes=None):

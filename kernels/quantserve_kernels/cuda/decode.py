@@ -11,6 +11,16 @@ _BOTH = tl.constexpr(0x10001)  # times 16 bits: the same in each half
 
 
 @triton.jit
+def stored_tile(
+    words: tl.tensor, step: tl.tensor, n: tl.tensor, padded_rows: tl.tensor, step_stride: tl.tensor,
+    row_stride: tl.tensor, WORDS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rows `n` (int64) of one step, as they lie in memory."""
+    first_word = n[:, None] * row_stride + tl.cast(step, tl.int64) * step_stride
+    return tl.load(words + first_word + tl.arange(0, WORDS)[None, :], (n < padded_rows)[:, None], other=0)
+
+
+@triton.jit
 def weight_tile(
     words: tl.tensor, scales: tl.tensor, step: tl.tensor, n: tl.tensor, padded_rows: tl.tensor, step_stride: tl.tensor,
     row_stride: tl.tensor, group_shift: tl.tensor,
@@ -20,8 +30,7 @@ def weight_tile(
     """Rows `n` (int64) of one step, [rows, STEP], short of their row scale."""
     ROWS: tl.constexpr = n.shape[0]
     inside = (n < padded_rows)[:, None]
-    first_word = n[:, None] * row_stride + tl.cast(step, tl.int64) * step_stride
-    packed = tl.load(words + first_word + tl.arange(0, STEP * BITS // 32)[None, :], inside, other=0)
+    packed = stored_tile(words, step, n, padded_rows, step_stride, row_stride, STEP * BITS // 32)
     groups = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN) >> group_shift
     factors = tl.load(scales + groups.to(tl.int64)[None, :] * padded_rows + n[:, None], inside, other=0)
 

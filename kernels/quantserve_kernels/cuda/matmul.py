@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantserve_kernels.cuda.decode import STEP, weight_tile
+from quantserve_kernels.cuda.decode import STEP, stored_tile, weight_tile
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
 from quantserve_kernels.cuda.numerics import dot, settled, store, widen
 from quantserve_kernels.cuda.packing import Form, PackedWeight, adjacent_pairs
@@ -55,7 +55,7 @@ def multiply(
         x, out, weight.row_scale if bias is None else bias, partials, arrivals,
         rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
         *_weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
-        STAGES=_stages(gpu, tile, weight.form), num_warps=tile.warps,
+        STAGES=stages(gpu, tile, weight.form), num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -70,7 +70,7 @@ def dequantize(gpu: Gpu, weight: PackedWeight, first: int, count: int) -> Tensor
     return dense
 
 
-def _stages(gpu: Gpu, tile: Tile, form: Form) -> int:
+def stages(gpu: Gpu, tile: Tile, form: Form) -> int:
     """Prefetch as deep as shared memory allows. mma copies a step to registers, so it needs one buffer fewer."""
     buffers = gpu.shared_bytes // (2 * tile.rows * STEP.value + OUTPUTS * (STEP.value * form.bits // 8 + 16))
     return min(4, buffers if gpu.capability in (90, 100) else buffers + 1) if gpu.has_tensor_cores else 1
@@ -80,7 +80,7 @@ def _weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
     words, form = weight.words, weight.form
     return (
         words, weight.scales, weight.row_scale, words.shape[1], words.stride(0), words.stride(1),
-        weight.group_shift, form.kind.value, form.bits, form.span, adjacent_pairs(gpu), weight.table,
+        weight.group_shift, form.kind_name, form.bits, form.span, adjacent_pairs(gpu), weight.table,
     )  # fmt: skip
 
 
@@ -93,9 +93,32 @@ def _multiply(
     KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, CAN_SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes the transpose: as the left operand the weights can stay in registers, and few rows waste little."""
     m = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    multiply_tile(
+        m, m, m < rows, n, x, out, bias, partials, arrived, rows, outputs, columns, x_stride, out_stride, has_bias,
+        steps, steps_each, words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
+        KIND, BITS, SPAN, ADJACENT, TABLE, CAN_SPLIT, STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
+def multiply_tile(
+    x_rows: tl.tensor, m: tl.tensor, present: tl.tensor, n: tl.tensor, x: tl.tensor, out: tl.tensor, bias: tl.tensor,
+    partials: tl.tensor, arrived: tl.tensor, rows: tl.tensor, outputs: tl.tensor, columns: tl.tensor,
+    x_stride: tl.tensor, out_stride: tl.tensor, has_bias: tl.tensor, steps: tl.tensor, steps_each: tl.tensor,
+    words: tl.tensor, scales: tl.tensor, row_scale: tl.tensor, padded_rows: tl.tensor, step_stride: tl.tensor,
+    row_stride: tl.tensor, group_shift: tl.tensor,
+    KIND: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, ADJACENT: tl.constexpr, TABLE: tl.constexpr,
+    CAN_SPLIT: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out[m, n] = x[x_rows] @ weight[n].T + bias[n]` in the rows that are `present`. Grid axis 2 splits the steps.
+
+    Computes the transpose: as the left operand the weights can stay in registers, and few rows waste little.
+    """
+    ROWS: tl.constexpr = m.shape[0]
+    OUTPUTS: tl.constexpr = n.shape[0]
     split, splits = tl.program_id(2), tl.num_programs(2)
     if CAN_SPLIT:  # asked for now, so that the end does not wait for them; the widest tile has no registers to spare
         factor, offset = _finishing(row_scale, bias, n, outputs, (has_bias != 0) & (split == 0))
@@ -103,28 +126,32 @@ def _multiply(
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in tl.range(split * steps_each, tl.minimum((split + 1) * steps_each, steps), num_stages=STAGES):
         k = step * STEP + tl.arange(0, STEP)[:, None]
-        inputs = tl.load(x + m[None, :] * x_stride + k, (m < rows)[None, :] & (k < columns), other=0.0)
-        weights = weight_tile(
-            words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
-            KIND, BITS, SPAN, ADJACENT, TABLE, x.dtype.element_ty,
-        )  # fmt: skip
+        inputs = tl.load(x + x_rows[None, :] * x_stride + k, present[None, :] & (k < columns), other=0.0)
+        if KIND == "unquantized":
+            weights = stored_tile(words, step, n, padded_rows, step_stride, row_stride, STEP)
+        else:
+            weights = weight_tile(
+                words, scales, step, n, padded_rows, step_stride, row_stride, group_shift,
+                KIND, BITS, SPAN, ADJACENT, TABLE, x.dtype.element_ty,
+            )  # fmt: skip
         if ROWS == 1:
             total += tl.sum(widen(weights) * widen(inputs).reshape(1, STEP), 1, keep_dims=True)
+        elif KIND == "unquantized":  # both operands are in shared memory
+            total = dot(weights, inputs, total)
         else:
             total = settled(dot(weights, inputs, total))
 
     if not CAN_SPLIT:
         factor, offset = _finishing(row_scale, bias, n, outputs, has_bias != 0)
     total = total * factor[:, None] + offset[:, None]
-    targets, wanted = out + m[None, :] * out_stride + n[:, None], (n < outputs)[:, None] & (m < rows)[None, :]
+    targets, wanted = out + m[None, :] * out_stride + n[:, None], (n < outputs)[:, None] & present[None, :]
     if CAN_SPLIT and splits > 1:
         # The last split to arrive adds them all up in a fixed order, so results repeat exactly.
-        inside = (n < padded_rows)[:, None] & (m < rows)[None, :]
+        inside = (n < padded_rows)[:, None] & present[None, :]
         parts = partials + m[None, :] * padded_rows + n[:, None]
         split_stride = rows.to(tl.int64) * padded_rows
         tl.store(parts + split * split_stride, total, inside)
         tl.debug_barrier()
-        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         if tl.atomic_add(arrived, 1, sem="acq_rel") == splits - 1:
             tl.store(arrived, 0)
             store(

@@ -12,6 +12,7 @@ from torch import Tensor
 from quantserve_kernels.cuda import matmul, vendor
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
 from quantserve_kernels.cuda.packing import PackedWeight
+from quantserve_kernels.cuda.truth import TOLERANCE
 
 _PROGRAMS_A_PROCESSOR = (2, 1, 3, 4)  # what splitting aims at, the likeliest first
 _MOST_SPLITS = 16
@@ -29,13 +30,13 @@ class Method:
     @property
     def tolerance(self) -> float:
         """The largest error that rounding explains, in standard deviations of the result."""
-        return 0.4 if self.rounds_inputs else 0.05
+        return 0.4 if self.rounds_inputs else TOLERANCE
 
 
 class Methods:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._arrivals = torch.zeros(max(_PROGRAMS_A_PROCESSOR) * gpu.processors, dtype=torch.int32, device=gpu.device)
+        self.arrivals = torch.zeros(max(_PROGRAMS_A_PROCESSOR) * gpu.processors, dtype=torch.int32, device=gpu.device)
 
     def candidates(self, weight: PackedWeight, rows: int) -> list[Method]:
         """Methods for up to `rows` rows, the best guess first. That one never rounds activations to 8 bits."""
@@ -55,16 +56,21 @@ class Methods:
         return found
 
     def fused(self, tile: matmul.Tile, splits: int) -> Method:
-        run = partial(matmul.multiply, self._gpu, tile=tile, splits=splits, arrivals=self._arrivals)
+        run = partial(matmul.multiply, self._gpu, tile=tile, splits=splits, arrivals=self.arrivals)
         return Method(f"tile {tile.rows}, split {splits}", run)
 
     def forget_failure(self) -> None:
         """A launch that went wrong may have left its splits half counted."""
-        self._arrivals.zero_()
+        self.arrivals.zero_()
 
     def _splits(self, weight: PackedWeight, rows: int, tile: matmul.Tile) -> list[int]:
         steps, padded_rows, _ = weight.words.shape
         tiles = ceil_div(rows, tile.rows) * ceil_div(padded_rows, matmul.OUTPUTS)
-        most = min(_MOST_SPLITS, _MOST_PARTIAL_ROWS // tile.rows, steps // 2) if tile.can_split else 1
-        wanted = [max(1, min(most, each * self._gpu.processors // tiles)) for each in _PROGRAMS_A_PROCESSOR]
-        return list(dict.fromkeys(ceil_div(steps, ceil_div(steps, splits)) for splits in wanted))
+        return split_counts(self._gpu, tile, tiles, steps)
+
+
+def split_counts(gpu: Gpu, tile: matmul.Tile, tiles: int, steps: int) -> list[int]:
+    """Into how many parts to cut the steps, so that so many tiles fill the GPU. The best guess is first."""
+    most = min(_MOST_SPLITS, _MOST_PARTIAL_ROWS // tile.rows, steps // 2) if tile.can_split else 1
+    wanted = [max(1, min(most, each * gpu.processors // tiles)) for each in _PROGRAMS_A_PROCESSOR]
+    return list(dict.fromkeys(ceil_div(steps, ceil_div(steps, splits)) for splits in wanted))

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from quantserve_kernels.activations import Activation
-from quantserve_kernels.cuda import attention, noise, recurrent, rope, rowwise, vendor
+from quantserve_kernels.cuda import attention, grouped, noise, recurrent, rope, router, rowwise, vendor
+from quantserve_kernels.cuda.bank_selection import BankSelector
+from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
 from quantserve_kernels.cuda.graphs import Graphs
 from quantserve_kernels.cuda.methods import Methods
-from quantserve_kernels.cuda.packing import PackedWeight, forms_for, kernel_input, pack
+from quantserve_kernels.cuda.packing import PackedWeight, aligned_input, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
-from quantserve_kernels.ops import Batch, Declined, KVCache, Ops, Packed
-from quantserve_kernels.reference import experts
+from quantserve_kernels.ops import Batch, KVCache, Ops
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
@@ -43,26 +43,29 @@ class TritonOps(Ops):
         self.cache_dtype = torch.bfloat16 if dtype != torch.float16 and self.gpu.has_bfloat16 else torch.float16
         self.methods = Methods(self.gpu)
         self.selector = Selector(self.gpu, self.methods)
+        self.bank_selector = BankSelector(self.gpu, self.methods)
         self._graphs = Graphs(self.device) if self.device.type == "cuda" and not INTERPRETED else None
 
     def pack(self, weight: Weight) -> PackedWeight | Tensor:
         if isinstance(weight, Tensor):
             return weight.to(self.device, self.dtype).contiguous()
-        if not forms_for(weight):
-            raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
-        weight = replace(weight, scales=weight.scales.float())  # torch has few ops for fp8 ones
         packed = pack(self.gpu, weight, self.cache_dtype)
         self.selector.add(weight, packed)
         return packed
 
     def pack_exact(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype).contiguous()
+        # Tensor cores multiply 16-bit floats exactly, so a matrix of the activations' type can stay in it.
+        dtype = self.dtype if weight.dtype == self.dtype else torch.float32
+        return weight.to(self.device, dtype).contiguous()
 
-    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> Packed:
-        raise Declined("there is no Triton kernel for experts")
+    def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> PackedGroup:
+        group, truths = pack_group(self.gpu, members, shape, self.cache_dtype)
+        self.bank_selector.add(group, truths)
+        return group
 
     def prepare(self, largest_step: int) -> None:
         if not INTERPRETED:  # whose times mean nothing
+            self.bank_selector.check()
             self.selector.measure(largest_step, choices_file(self.gpu))
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
@@ -80,18 +83,27 @@ class TritonOps(Ops):
         return out
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
-        return experts.route(logits, routing, bias, live)
+        return router.route(self.gpu, logits, routing, bias, live)
 
     def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
-        return experts.group_choices(chosen, matrices, totals)
+        return router.group_choices(self.gpu, chosen, matrices, totals)
 
-    def grouped_linear(self, x: Tensor, group: Packed, grouping: Grouping) -> Tensor:
-        raise TypeError("The Triton kernels decline every group.")
+    def grouped_linear(self, x: Tensor, group: PackedGroup, grouping: Grouping) -> Tensor:
+        group.check_operands(x, grouping)
+        out = self.empty(grouping.pairs.shape[0], group.shape[0])
+        if x.shape[0]:
+            x = aligned_input(self.gpu, x, self.cache_dtype)
+            for bank in group.banks:
+                tile, splits = self.bank_selector.choose(bank, grouping)
+                grouped.multiply(self.gpu, x, bank, grouping, out, tile, splits, self.methods.arrivals)
+        return out
 
     def combine(
         self, x: Tensor, choices: Choices, held: range, shared: Tensor | None = None, shared_gate: Tensor | None = None
     ) -> Tensor:
-        return experts.combine(x, choices, held, shared, shared_gate).to(self.dtype)
+        out = self.empty(choices.experts.shape[0], x.shape[1])
+        router.combine(self.gpu, x, choices, held, shared, shared_gate, out)
+        return out
 
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
         out = self.empty(ids.shape[0], table.shape[1])

@@ -7,7 +7,7 @@ thread reads 16 bytes, decodes them in its registers, and exchanges nothing with
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
 from quantserve_kernels.cuda.rowwise import take_columns
+from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight
 
 STEP = 128
@@ -28,10 +29,14 @@ _EXPONENT_BIAS = {torch.float16: 15, torch.bfloat16: 127, Codes.E2M1: 1, Codes.E
 class Form:
     """What the kernels are compiled for. The true group size is an argument, and a multiple of `span`."""
 
-    kind: Codes
+    kind: Codes | None  # None for plain 16-bit floats
     bits: int
     span: int  # columns between one look at the scales and the next
     has_zeros: bool = False
+
+    @property
+    def kind_name(self) -> str:
+        return "unquantized" if self.kind is None else self.kind.value
 
 
 # A weight takes the first that suits it. At a span of 128 a bare 16-bit scale would be too small a
@@ -45,6 +50,7 @@ FORMS = (
     Form(Codes.E2M1, 4, 16),
     Form(Codes.E4M3, 8, 32),
 )
+UNQUANTIZED = Form(None, 16, STEP)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +76,7 @@ class PackedWeight:
     def signature(self) -> str:
         """Weights that share it are equally fast by any method."""
         form, scheme = self.form, self.activations
-        details = [f"{self.shape[0]}x{self.columns} {form.kind.value}/{form.bits}", str(self.dtype)]
+        details = [f"{self.shape[0]}x{self.columns} {form.kind_name}/{form.bits}", str(self.dtype)]
         details += [f"groups of {1 << self.group_shift}"] if len(self.scales) > 1 else []
         details += ["zeros"] if form.has_zeros else []
         details += [f"{scheme.dtype} inputs"] if scheme else []
@@ -82,13 +88,16 @@ def adjacent_pairs(gpu: Gpu) -> int:
     return 1 if gpu.capability == 90 else 2
 
 
-def forms_for(weight: QuantWeight) -> list[Form]:
+def _forms_for(weight: QuantWeight) -> list[Form]:
     alike = [form for form in FORMS if (form.kind, form.bits) == (weight.kind, weight.bits)]
     return [form for form in alike if form.has_zeros or weight.zeros is None]
 
 
 def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
-    shape, forms = weight.shape, forms_for(weight)
+    shape, forms = weight.shape, _forms_for(weight)
+    if not forms:
+        raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
+    weight = replace(weight, scales=weight.scales.float())  # torch has few ops for fp8 ones
     table = _table_words(weight.table, dtype) if weight.kind is Codes.LOOKUP else ()
     weight, source = weight.to(gpu.device), None
     finest = min(form.span for form in forms)
@@ -98,7 +107,7 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     group = _ONE_GROUP if one_group else weight.group_size & -weight.group_size  # the power of two in it
     form = next(form for form in forms if group % form.span == 0)
 
-    rows, columns = ceil_div(shape[0], _ROW_MULTIPLE) * _ROW_MULTIPLE, ceil_div(weight.shape[1], STEP) * STEP
+    rows, columns = _padded(*weight.shape)
     scales, row_scale = _scale_bits(weight, form, dtype)
     groups = torch.arange(0, columns, group, device=gpu.device) // (_ONE_GROUP if one_group else weight.group_size)
     scales = scales.index_select(1, groups.clamp(max=scales.shape[1] - 1))
@@ -119,14 +128,47 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     )
 
 
+def pack_unquantized(gpu: Gpu, weight: Tensor, dtype: torch.dtype) -> PackedWeight:
+    """Floats, cut into the same steps as codes. Only experts need this: cuBLAS takes a lone matrix as it is."""
+    outputs, inputs = weight.shape
+    rows, columns = _padded(outputs, inputs)
+    padded = F.pad(weight.to(gpu.device, dtype), (0, columns - inputs, 0, rows - outputs))
+    return PackedWeight(
+        shape=(outputs, inputs),
+        form=UNQUANTIZED,
+        dtype=dtype,
+        words=padded.reshape(rows, -1, STEP).transpose(0, 1),
+        scales=gpu.empty(1, rows, dtype=torch.int16),  # never read
+        group_shift=_ONE_GROUP.bit_length() - 1,
+        row_scale=torch.ones(rows, dtype=torch.float32, device=gpu.device),
+        table=(),
+        columns=inputs,
+        source=None,
+        activations=None,
+    )
+
+
 def kernel_input(gpu: Gpu, x: Tensor, weight: PackedWeight) -> Tensor:
     """x in the weight's column order and type, aligned for 16-byte loads. Usually that is x itself."""
+    if weight.source is None:
+        return aligned_input(gpu, x, weight.dtype)
+    return _copied(gpu, x, weight.source, weight.dtype)
+
+
+def aligned_input(gpu: Gpu, x: Tensor, dtype: torch.dtype) -> Tensor:
     aligned = all(n % 16 == 0 for n in (x.shape[1], x.stride(0), x.storage_offset()))
-    if aligned and weight.source is None and x.dtype == weight.dtype:
-        return x
-    moved = gpu.empty(x.shape[0], ceil_div(weight.columns, 16) * 16, dtype=weight.dtype)
-    take_columns(gpu, x, weight.source, moved)
+    return x if aligned and x.dtype == dtype else _copied(gpu, x, None, dtype)
+
+
+def _copied(gpu: Gpu, x: Tensor, source: Tensor | None, dtype: torch.dtype) -> Tensor:
+    columns = x.shape[1] if source is None else source.shape[0]
+    moved = gpu.empty(x.shape[0], ceil_div(columns, 16) * 16, dtype=dtype)
+    take_columns(gpu, x, source, moved)
     return moved
+
+
+def _padded(rows: int, columns: int) -> tuple[int, int]:
+    return ceil_div(rows, _ROW_MULTIPLE) * _ROW_MULTIPLE, ceil_div(columns, STEP) * STEP
 
 
 def _words(codes: Tensor, form: Form, adjacent: int) -> Tensor:

@@ -131,9 +131,17 @@ def _take_columns(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    take_run(x + row * x_stride, source, out + row * width, x_width, width, column)
+
+
+@triton.jit
+def take_run(
+    x: tl.tensor, source: tl.tensor, out: tl.tensor, x_width: tl.tensor, width: tl.tensor, column: tl.tensor
+) -> None:
+    """`take_columns`, for some columns of one row."""
     wanted = column if source is None else tl.load(source + column, column < width, other=-1)
-    values = load(x + row * x_stride + wanted, (wanted >= 0) & (wanted < x_width))
-    store(out + row * width + column, values, column < width)
+    values = load(x + wanted, (wanted >= 0) & (wanted < x_width))
+    store(out + column, values, column < width)
 
 
 @triton.jit

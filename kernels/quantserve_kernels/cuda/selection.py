@@ -12,13 +12,13 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from quantserve_kernels.cuda.choices import Choice, read_choices, write_choices
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.methods import Method, Methods
 from quantserve_kernels.cuda.packing import PackedWeight, kernel_input
 from quantserve_kernels.cuda.timing import BEYOND_CACHE, seconds_each
+from quantserve_kernels.cuda.truth import KnownProduct, Truth, why_wrong
 from quantserve_kernels.ops import Unusable
 from quantserve_kernels.weight import QuantWeight
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 BUCKETS = tuple(2**power for power in range(13))  # of rows; the last also stands for anything larger
 _BUDGET_SECONDS = 55  # a method's compilation may overrun it, by a second or two
-_CHECKED_OUTPUTS = 256
 _MOST_RESULTS = 2**27  # an output head is never asked for thousands of rows
 _NOTABLE = 1.1  # a smaller ratio between two times is not worth a warning, or a loss of precision
 
@@ -38,8 +37,7 @@ class _Shape:
     """The weights that share a signature."""
 
     first: PackedWeight
-    outputs: Tensor  # some of the first one's rows
-    truth: QuantWeight  # and what they held before packing
+    truth: Truth  # of the first
     members: list[weakref.ref[PackedWeight]] = field(default_factory=list)
     dropped: set[str] = field(default_factory=set)
 
@@ -52,11 +50,7 @@ class Selector:
 
     def add(self, weight: QuantWeight, packed: PackedWeight) -> None:
         if packed.signature not in self._shapes:
-            rows = weight.shape[0]
-            outputs = torch.linspace(0, rows - 1, min(rows, _CHECKED_OUTPUTS), dtype=torch.float64).round().long()
-            per_row = {name: getattr(weight, name) for name in ("codes", "scales", "zeros", "row_scale")}
-            some = {name: part[outputs] for name, part in per_row.items() if part is not None}
-            self._shapes[packed.signature] = _Shape(packed, outputs, replace(weight, **some))
+            self._shapes[packed.signature] = _Shape(packed, Truth.of(weight))
         self._shapes[packed.signature].members.append(weakref.ref(packed))
 
     def method(self, weight: PackedWeight, rows: int) -> Method:
@@ -139,16 +133,9 @@ class Selector:
         return best, Choice(best.name, times[best.name] / self._timer(self._gpu.device, trial.unquantized_calls()))
 
     def _works(self, method: Method, shape: _Shape, trial: _Trial) -> bool:
-        try:
-            error = trial.error(method)
-        except torch.OutOfMemoryError:
-            raise  # says nothing of the method, and the engine knows what to lower
-        except Exception as failure:
-            reason = f"{type(failure).__name__}: {failure}"
-        else:
-            if error <= method.tolerance:
-                return True
-            reason = f"it differs from the reference by {error:.2g} standard deviations"
+        reason = why_wrong(partial(trial.error, method), method.tolerance)
+        if reason is None:
+            return True
         log.warning("Dropped kernel '%s' for %s: %s", method.name, shape.first.signature, reason)
         shape.dropped.add(method.name)
         self._methods.forget_failure()
@@ -160,25 +147,17 @@ def _key(signature: str, rows: int) -> str:
 
 
 class _Trial:
-    """One product with a known answer."""
+    """One product, to check and to time."""
 
     def __init__(self, gpu: Gpu, shape: _Shape, rows: int) -> None:
         self._gpu, self._shape, weight = gpu, shape, shape.first
-        generator = torch.Generator(gpu.device).manual_seed(0)
-        x = torch.randn(rows, weight.shape[1], generator=generator, device=gpu.device).to(weight.dtype)
-        truth = shape.truth.to(gpu.device).dequantize()
-        self._expected = x.float() @ truth.t()
-        norms = truth.norm(dim=1)
-        self._deviation = norms.maximum(norms.mean()) + 1e-5  # float16 cannot hold smaller results
-        self._x = kernel_input(gpu, x, weight)
+        self._known = KnownProduct(shape.truth, rows, weight.dtype, gpu.device)
+        self._x = kernel_input(gpu, self._known.x, weight)
         self._out = gpu.empty(rows, weight.shape[0], dtype=weight.dtype)
 
     def error(self, method: Method) -> float:
-        """The largest, in standard deviations of the result; infinite if any output is left unwritten."""
         method.run(self._x, self._shape.first, None, self._out.fill_(torch.nan))
-        if self._out.isnan().any():
-            return torch.inf
-        return float(((self._out[:, self._shape.outputs] - self._expected).abs() / self._deviation).max())
+        return self._known.error(self._out)
 
     def calls(self, method: Method) -> list[Callable[[], object]]:
         """Serving finds no weight in the L2 cache, so take the model's layers in turn."""

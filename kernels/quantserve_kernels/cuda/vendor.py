@@ -18,8 +18,12 @@ _FEWEST_INT8_ROWS = 32  # cuBLAS refuses 16 or fewer
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    x = x.to(weight.dtype)  # a router's matrix may be wider than the activations
     if out.dtype != x.dtype:  # logits: keep the float32 that the tensor cores add up in
-        wide = torch.mm(x, weight.t(), out_dtype=out.dtype) if x.is_cuda else x.to(out.dtype) @ weight.to(out.dtype).t()
+        if x.is_cuda and x.dtype != torch.float32:
+            wide = torch.mm(x, weight.t(), out_dtype=torch.float32)
+        else:
+            wide = x.float() @ weight.float().t()
         out.copy_(wide if bias is None else wide.add_(bias))
     elif bias is None:
         torch.mm(x, weight.t(), out=out)

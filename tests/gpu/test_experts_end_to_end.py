@@ -1,0 +1,69 @@
+"""Mixtures of experts on the Triton kernels, against the logits of each format's own library."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantserve import Engine
+from quantserve_kernels.cuda import TritonOps
+from quantserve_kernels.cuda.gpu import Gpu
+from tests.support.threaded_ranks import ThreadedRanks, plan_for
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "experts"
+NAMES = sorted(path.name for path in FIXTURES.glob("qwen3moe-*"))
+SLICED = {"enable_expert_parallel": False}
+LAYOUTS = {
+    "qwen3moe-gptq-4bit-actorder": {"tensor": 2, **SLICED},
+    "qwen3moe-fp8-block": {"tensor": 3, **SLICED},
+    "qwen3moe-ct-w4a16-mixed": {"tensor": 2, "enable_expert_parallel": True},
+    "qwen3moe-awq": {"pipeline": 2},
+}
+
+
+def truth_of(name):
+    expected = load_file(FIXTURES / name / "expected.safetensors")
+    return expected["input_ids"][0].tolist(), expected["logits"][0].log_softmax(-1)
+
+
+def median_kl(truth, logprobs):
+    """Rounding may flip a near tie between experts, which moves a few positions far."""
+    return float((truth.exp() * (truth - logprobs.cpu())).sum(-1).median())
+
+
+@pytest.fixture
+def one_launch_at_a_time(monkeypatch):
+    """The ranks are threads, and the interpreter keeps its state in globals."""
+    launch, lock = Gpu.launch, threading.Lock()
+
+    def locked(*args, **constants):
+        with lock:
+            launch(*args, **constants)
+
+    monkeypatch.setattr(Gpu, "launch", locked)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_format_and_layout(device, poisoned, one_launch_at_a_time, name):
+    ids, truth = truth_of(name)
+    ranks = ThreadedRanks(plan_for(FIXTURES / name, **LAYOUTS.get(name, {})), TritonOps(device, torch.bfloat16))
+    assert not any(model.fallbacks for model in ranks.models)
+    with device:
+        logprobs = ranks.head(ranks.hidden(ids, [len(ids)]))
+    assert logprobs.isfinite().all()
+    assert median_kl(truth, logprobs) <= 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3moe-gptq-4bit-actorder", "qwen3moe-ct-w4a16-mixed"])
+def test_graphs_decode_exactly_as_eager_steps_do(name):
+    """Three streams, so that a graph has a row of padding."""
+    (ids, truth), answers = truth_of(name), []
+    for eager in False, True:
+        with Engine(str(FIXTURES / name), device="cuda", enforce_eager=eager, kv_cache_memory_bytes=2**22) as engine:
+            assert median_kl(truth, engine.score(ids)) <= 0.01
+            found = engine.generate([ids, ids[:5], ids[9:]], max_tokens=8, temperature=0, ignore_eos=True)
+        answers.append([answer.token_ids for answer in found])
+    assert answers[0] == answers[1]

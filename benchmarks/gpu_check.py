@@ -1,4 +1,4 @@
-"""Test the GPU path on this machine, then time it on Llama-3-8B's shapes. Needs no network and no install.
+"""Test the GPU path on this machine, then time it on real models' shapes. Needs no network and no install.
 
 make gpu-check
 python -m benchmarks.gpu_check --no-tests    # from the checkout, with PYTHONPATH=.:kernels:worker
@@ -17,10 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 
 from benchmarks.gpu_decode import time_decode
+from benchmarks.gpu_experts import QWEN3_30B, TOY_EXPERTS, time_experts
 from benchmarks.gpu_products import TORCH_INT4, UNQUANTIZED, time_layer
 from quantserve_kernels.cuda.gpu import INTERPRETED, find_gpu
 from quantserve_kernels.ops import Unusable
@@ -80,8 +82,9 @@ def table(title, columns, names, measure, describe, deadline):
             outcomes["measured"] += 1
             baseline = seconds if name == names[0] else baseline
             ratios = [f"{base / own:.2f}x" for base, own in zip(baseline, seconds, strict=True)] if baseline else None
+            read = np.broadcast_to(nbytes, len(seconds))  # the same in all columns, unless experts are chosen
             cells = [
-                f"{describe(own)} {nbytes / own / 1e9:5.0f} GB/s {ratios[index] if ratios else '-'}"
+                f"{describe(own)} {read[index] / own / 1e9:5.0f} GB/s {ratios[index] if ratios else '-'}"
                 for index, own in enumerate(seconds)
             ]
         print(f"{name:14}" + "".join(f"{cell:>{_CELL}}" for cell in cells), flush=True)
@@ -92,8 +95,10 @@ def table(title, columns, names, measure, describe, deadline):
 
 def benchmark(gpu, deadline):
     config, rows, streams, context, steps = LLAMA_3_8B, (1, 16, 32, 128, 2048), (1, 32), 512, 100
+    sizes, quantized = QWEN3_30B, ["int4", "nf4", "nvfp4", "fp8"]
     if INTERPRETED:
         config, rows, streams, context, steps = TOY, (1,), (2,), 3, 2
+        sizes, quantized = TOY_EXPERTS, ["int4"]
     rivals = [TORCH_INT4] if gpu.has_bfloat16 else []
     products = table(
         "One layer's four products: time, weight bytes read, and speed over cuBLAS on unquantized weights",
@@ -103,15 +108,23 @@ def benchmark(gpu, deadline):
         lambda seconds: f"{seconds * 1e6:.0f} us",
         deadline,
     )
+    experts = table(
+        f"One layer's {sizes.experts} experts, checked against the reference; speed is over our own unquantized ones",
+        [f"{count} tokens" for count in rows],
+        [UNQUANTIZED, *quantized],
+        partial(time_experts, gpu.device, sizes=sizes, token_counts=rows),
+        lambda seconds: f"{seconds * 1e6:.0f} us",
+        deadline,
+    )
     decoding = table(
         f"One decode step of the whole model, after {context} tokens",
         [f"{count} streams" for count in streams],
-        [UNQUANTIZED, "int4", "nf4", "nvfp4", "fp8"][: 2 if INTERPRETED else None],
+        [UNQUANTIZED, *quantized],
         partial(time_decode, gpu.device, config=config, stream_counts=streams, context=context, steps=steps),
         lambda seconds: f"{seconds * 1e3:.2f} ms",
         deadline,
     )
-    return products + decoding
+    return products + experts + decoding
 
 
 def main(arguments=None):

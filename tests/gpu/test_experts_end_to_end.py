@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from quantserve import Engine
 from quantserve_kernels.cuda import TritonOps
-from quantserve_kernels.cuda.gpu import Gpu
+from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "experts"
@@ -21,11 +21,15 @@ LAYOUTS = {
     "qwen3moe-ct-w4a16-mixed": {"tensor": 2, "enable_expert_parallel": True},
     "qwen3moe-awq": {"pipeline": 2},
 }
+# The others have a near tie between experts at an early token. bfloat16 can flip it, on the reference kernels too,
+# and attention then carries the difference to most later positions. They run in float16.
+CLEAR_CHOICES = ("qwen3moe-ct-w4a16", "qwen3moe-gptq-4bit-actorder")
+TOKENS = 8 if INTERPRETED else None  # the interpreter takes 0.2 s for each
 
 
 def truth_of(name):
     expected = load_file(FIXTURES / name / "expected.safetensors")
-    return expected["input_ids"][0].tolist(), expected["logits"][0].log_softmax(-1)
+    return expected["input_ids"][0, :TOKENS].tolist(), expected["logits"][0, :TOKENS].log_softmax(-1)
 
 
 def median_kl(truth, logprobs):
@@ -48,7 +52,8 @@ def one_launch_at_a_time(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_format_and_layout(device, poisoned, one_launch_at_a_time, name):
     ids, truth = truth_of(name)
-    ranks = ThreadedRanks(plan_for(FIXTURES / name, **LAYOUTS.get(name, {})), TritonOps(device, torch.bfloat16))
+    ops = TritonOps(device, torch.bfloat16 if name in CLEAR_CHOICES else torch.float16)
+    ranks = ThreadedRanks(plan_for(FIXTURES / name, **LAYOUTS.get(name, {})), ops)
     assert not any(model.fallbacks for model in ranks.models)
     with device:
         logprobs = ranks.head(ranks.hidden(ids, [len(ids)]))
@@ -62,7 +67,8 @@ def test_graphs_decode_exactly_as_eager_steps_do(name):
     """Three streams, so that a graph has a row of padding."""
     (ids, truth), answers = truth_of(name), []
     for eager in False, True:
-        with Engine(str(FIXTURES / name), device="cuda", enforce_eager=eager, kv_cache_memory_bytes=2**22) as engine:
+        options = {"device": "cuda", "dtype": "float16", "enforce_eager": eager, "kv_cache_memory_bytes": 2**22}
+        with Engine(str(FIXTURES / name), **options) as engine:
             assert median_kl(truth, engine.score(ids)) <= 0.01
             found = engine.generate([ids, ids[:5], ids[9:]], max_tokens=8, temperature=0, ignore_eos=True)
         answers.append([answer.token_ids for answer in found])

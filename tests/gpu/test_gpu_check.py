@@ -30,7 +30,7 @@ def test_the_benchmarks_run_and_the_tests_import_on_a_bare_box():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line[:14].strip() for line in done.stdout.splitlines() if "GB/s" in line]
-    assert rows == ["unquantized", "torch int4", *SCHEMES, "unquantized", "int4"]
+    assert rows == ["unquantized", "torch int4", *SCHEMES, *["unquantized", "int4"] * 2]
 
 
 def test_without_a_gpu_the_errors_say_what_to_do():

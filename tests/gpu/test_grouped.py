@@ -142,7 +142,9 @@ def test_tiles_grow_with_the_pairs_an_expert_and_only_small_steps_are_split(ops)
 
 def test_a_tile_that_fails_its_check_is_dropped(ops, monkeypatch, caplog):
     ops = TritonOps(ops.device, torch.float16, replace(ops.gpu, capability=80))
-    members = [replace(member, bias=torch.ones(16, device=ops.device)) for member in members_of("int4", 2, (16, 128), 1)]
+    members = [
+        replace(member, bias=torch.ones(16, device=ops.device)) for member in members_of("int4", 2, (16, 128), 1)
+    ]
     case, multiply, broken = Case(ops, members, (16, 128), [[2, 1]], 3), grouped.multiply, {16}
 
     def faulty(gpu, x, bank, grouping, out, tile, *rest):

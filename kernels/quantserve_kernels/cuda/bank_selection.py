@@ -52,6 +52,8 @@ class BankSelector:
         pairs_a_matrix = grouping.pairs.shape[0] / (grouping.starts.shape[0] - 1)
         tiles = self._alike[bank.signature].tiles
         tile = next((tile for tile in tiles if tile.rows >= _HEADROOM * pairs_a_matrix), tiles[-1])
+        if not grouped.can_split(tile):
+            return tile, 1
         likely_pairs = max(1, round(pairs_a_matrix * len(bank.matrices)))
         programs = grouped.most_tiles(likely_pairs, len(bank.matrices), tile) * ceil_div(len(bank.outputs), OUTPUTS)
         return tile, split_counts(self._gpu, tile, programs, bank.most_steps)[0]

@@ -19,7 +19,6 @@ from quantserve_kernels.cuda.rowwise import take_run
 from quantserve_kernels.grouped import Grouping
 
 _BAND = 8  # tiles that run side by side, so that those of one matrix find its weights in the L2 cache
-_MOST_SPLIT_ROWS = 16  # steps with wider tiles have enough of them to fill the GPU
 _COLUMNS = 1024
 _FIELDS = tl.constexpr(len(Entry._fields))
 
@@ -27,6 +26,11 @@ _FIELDS = tl.constexpr(len(Entry._fields))
 def tiles(gpu: Gpu, form: Form) -> tuple[Tile, ...]:
     """The widest of a lone weight has no registers left for the numbers of its rows."""
     return tuple(tile for tile in matmul.tiles(gpu, form) if tile.rows <= 128)
+
+
+def can_split(tile: Tile) -> bool:
+    """A step that takes a wider tile has chosen nearly every matrix, which is enough to fill the GPU."""
+    return tile.rows <= 16
 
 
 def most_tiles(pairs: int, matrices: int, tile: Tile) -> int:
@@ -43,8 +47,7 @@ def multiply(
         x = _reordered(gpu, x, bank, grouping)
     pairs, form, words, padded_rows = out.shape[0], bank.form, bank.words, bank.words.shape[1]
     down, across = most_tiles(pairs, len(bank.matrices), tile), ceil_div(padded_rows, OUTPUTS)
-    can_split = tile.rows <= _MOST_SPLIT_ROWS
-    if not can_split or down * across > arrivals.shape[0]:
+    if not can_split(tile) or down * across > arrivals.shape[0]:
         splits = 1
     partials = gpu.empty(splits, pairs, padded_rows, dtype=bank.row_scale.dtype) if splits > 1 else bank.row_scale
     band = min(_BAND, down)
@@ -55,7 +58,7 @@ def multiply(
         int(bank.bias is not None), band, *_routing_arguments(x, bank, grouping),
         words, bank.scales, bank.row_scale, padded_rows, words.stride(0), words.stride(1),
         form.kind_name, form.bits, form.span, adjacent_pairs(gpu), bank.table,
-        ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=can_split, STAGES=matmul.stages(gpu, tile, form),
+        ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=can_split(tile), STAGES=matmul.stages(gpu, tile, form),
         num_warps=tile.warps,
     )  # fmt: skip
 

@@ -51,6 +51,8 @@ def multiply(
         splits = 1
     partials = gpu.empty(splits, pairs, padded_rows, dtype=bank.row_scale.dtype) if splits > 1 else bank.row_scale
     band = min(_BAND, down)
+    # Here ptxas would spill to fit two programs on a processor, although shared memory holds only one.
+    registers = 255 if gpu.capability == 120 and tile.warps == 8 else None
     gpu.launch(
         _multiply_grouped, (band * across, ceil_div(down, band), splits),
         x, out, bank.row_scale if bank.bias is None else bank.bias, partials, arrivals,
@@ -59,7 +61,7 @@ def multiply(
         words, bank.scales, bank.row_scale, padded_rows, words.stride(0), words.stride(1),
         form.kind_name, form.bits, form.span, adjacent_pairs(gpu), bank.table,
         ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=can_split(tile), STAGES=matmul.stages(gpu, tile, form),
-        num_warps=tile.warps,
+        num_warps=tile.warps, maxnreg=registers,
     )  # fmt: skip
 
 

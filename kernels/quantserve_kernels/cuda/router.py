@@ -53,7 +53,7 @@ def combine(
     gpu.launch(
         _combine_experts, (tokens, ceil_div(width, _COLUMNS)),
         x, shared, shared_gate, *choices, out, held.start, held.stop, width, *strides,
-        TOP_K=choices.experts.shape[1], COLUMNS=_COLUMNS,
+        TOP_K=choices.experts.shape[1], COLUMNS=_COLUMNS, maxnreg=128,  # left to itself, ptxas takes 46 and spills
     )  # fmt: skip
 
 

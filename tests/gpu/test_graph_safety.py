@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -22,6 +21,7 @@ from quantserve.plan import make_plan
 from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
 from quantserve.runner.forward import Forward
+from quantserve.runner.page_tables import PageTables
 from quantserve.runner.rows import Rows
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import Gpu
@@ -122,7 +122,10 @@ def decode(model, ops, **settings):
     """Steps that differ in all that a graph's inputs can. Returns the kernels that were launched."""
     cache = {FULL: 100, RECURRENT: 4}
     capacity = Capacity(cache=cache, max_requests=4, step_chunks=4, step_tokens=16, max_model_len=400)
-    forward = Forward(model, ops, capacity, {FULL: np.arange(100).reshape(4, 25)}, graphs=True, **settings)
+    tables = PageTables(capacity)
+    for index in range(4):
+        tables.extend(index, 0, range(25 * index, 25 * index + 25))
+    forward = Forward(model, ops, capacity, {FULL: tables}, graphs=True, **settings)
     for streams, position in (3, 0), (4, 17), (3, 390):
         chunks = [Chunk(index, position, position + 1, [], 1) for index in range(streams)]
         states = [StateSlots(index, {0: index}) for index in range(streams)]

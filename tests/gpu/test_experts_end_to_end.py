@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from quantserve import Engine
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
+from tests.support.fixtures import median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "experts"
@@ -32,11 +33,6 @@ def truth_of(name):
     return expected["input_ids"][0, :TOKENS].tolist(), expected["logits"][0, :TOKENS].log_softmax(-1)
 
 
-def median_kl(truth, logprobs):
-    """Rounding may flip a near tie between experts, which moves a few positions far."""
-    return float((truth.exp() * (truth - logprobs.cpu())).sum(-1).median())
-
-
 @pytest.fixture
 def one_launch_at_a_time(monkeypatch):
     """The ranks are threads, and the interpreter keeps its state in globals."""
@@ -56,7 +52,7 @@ def test_every_format_and_layout(device, poisoned, one_launch_at_a_time, name):
     ranks = ThreadedRanks(plan_for(FIXTURES / name, **LAYOUTS.get(name, {})), ops)
     assert not any(model.fallbacks for model in ranks.models)
     with device:
-        logprobs = ranks.head(ranks.hidden(ids, [len(ids)]))
+        logprobs = ranks.head(ranks.hidden(ids, [len(ids)])).cpu()
     assert logprobs.isfinite().all()
     assert median_kl(truth, logprobs) <= 0.01
 

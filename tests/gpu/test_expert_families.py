@@ -20,6 +20,7 @@ def test_prefill_and_decode(tmp_path, device, kind):
     options = {"device": device.type, "kernels": "triton", "max_num_batched_tokens": 6, "verify": False}
     with Engine(str(tmp_path), **options, **SMALL) as engine:
         logprobs = engine.score(ids)
+        assert engine._replica.engine.stats.kernel_fallbacks == 0
     truth = true_logprobs(model, ids)
     assert median_kl(truth, logprobs) <= 0.01
     assert median_kl(truth[-1:], logprobs[-1:]) <= 0.01

@@ -94,7 +94,7 @@ class ExpertsSpec(BlockSpec):
     @property
     def workspace_elements(self) -> int:
         hidden = len(self.router.columns)
-        routed = self.routing.top_k * (3 * self.width + hidden)
+        routed = self.routing.top_k * (3 * self.width + 2 * hidden)  # act-order needs a copy of the inputs
         return 2 * self.count + routed + (self.shared.workspace_elements + hidden if self.shared else 0)
 
     @property

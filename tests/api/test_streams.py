@@ -6,7 +6,7 @@ import socket
 import openai
 import pytest
 
-from quantserve.api.http import replies
+from quantserve.api.http import answering
 from quantserve.errors import GenerationError, RankFailure
 from quantserve.replica.backend import events
 from tests.support.scripted import HELLO, events_of, eventually, scripted_server
@@ -136,7 +136,7 @@ def test_a_waiting_stream_sends_keep_alives(scripted, monkeypatch):
 
 
 def test_a_stream_whose_text_is_held_back_sends_keep_alives(scripted, monkeypatch):
-    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(answering, "HEARTBEAT_SECONDS", 0)
     scripted.engine.say('<tool_call>{"arguments": {"text": "' + "x" * 300)
     assert ": keep-alive" in scripted.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS, "stream": True}).text
 

@@ -10,6 +10,7 @@ import pytest
 from grpc import StatusCode, aio
 
 from quantserve.api.errors import ApiError
+from quantserve.api.features import own_features
 from quantserve.api.options import ServerOptions
 from quantserve.api.server import Server
 from quantserve.errors import InvalidRequest, RankFailure
@@ -31,6 +32,7 @@ class Counting:
     go_on: asyncio.Event = field(default_factory=asyncio.Event)
     silent: bool = False
     max_model_len: int = 64
+    features: list[str] = field(default_factory=own_features)
     token_seconds: float = 0
     requests: int = 0
     open: int = 0
@@ -73,7 +75,9 @@ class Counting:
     async def list_models(self, caller):
         if self.silent:
             await self.go_on.wait()
-        return [pb.Model(name="own", fingerprint=self.fingerprint, max_model_len=self.max_model_len)]
+        return [
+            pb.Model(name="own", fingerprint=self.fingerprint, max_model_len=self.max_model_len, features=self.features)
+        ]
 
     async def tokenize(self, request, caller):
         assert not request.model

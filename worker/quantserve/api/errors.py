@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,14 +21,14 @@ _GRPC_CODES = {
     401: StatusCode.UNAUTHENTICATED,
     403: StatusCode.PERMISSION_DENIED,
     404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
     409: StatusCode.FAILED_PRECONDITION,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
     500: StatusCode.INTERNAL,
     503: StatusCode.UNAVAILABLE,
 }
-_STATUSES = {code: status for status, code in _GRPC_CODES.items()}
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_STATUSES = {code: status for status, code in _GRPC_CODES.items() if status != 408}
 _LONGEST_MESSAGE = 600  # characters; gRPC drops trailers over 8 KB, and messages may quote the request
 
 
@@ -46,6 +49,9 @@ class ApiError(QuantServeError):
         self.code = code
         self.param = param and param[:100]
         self.retry_after = retry_after
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, str(self)), vars(self)
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
@@ -93,9 +99,18 @@ class ApiError(QuantServeError):
         metadata = tuple((key, quote(str(value), safe="[]")) for key, value in trailers.items() if value is not None)
         return _GRPC_CODES.get(self.status, StatusCode.UNKNOWN), str(self), metadata
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Have errors call a field what the client called it. `names` is keyed by what the checks call it."""
+    try:
+        yield
+    except (ApiError, InvalidRequest) as error:
+        field = re.split(r"[.\[]", error.param or "")[0]
+        error.param = names.get(field, error.param)
+        # A name with no underscore may stand in the message as a plain word.
+        error.args = (re.sub(r"[a-z]+(_[a-z]+)+", lambda word: names.get(word[0], word[0]), str(error)),)
+        raise
 
 
 def model_not_found(name: str) -> ApiError:

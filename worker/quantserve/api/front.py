@@ -8,7 +8,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -16,11 +16,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from quantserve.api.backend import Backend, Caller, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.keys import KeyCheck
+from quantserve.api.offload import RequestReader
 from quantserve.api.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
+UPLOAD_SECONDS = 120
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
@@ -29,11 +31,21 @@ def choose_request_id(offered: str) -> str:
     return offered if _REQUEST_ID.fullmatch(offered) else f"req_{secrets.token_hex(12)}"
 
 
+@asynccontextmanager
+async def upload_deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            yield
+    except TimeoutError:
+        raise ApiError(408, f"The request did not arrive within {UPLOAD_SECONDS} seconds.") from None
+
+
 class CallContext:
     """What the front keeps for one admitted HTTP or gRPC call, to any route."""
 
-    def __init__(self, backend: Backend, caller: Caller) -> None:
+    def __init__(self, backend: Backend, caller: Caller, reader: RequestReader) -> None:
         self.backend = backend
+        self.reader = reader
         self.caller = caller
         self.cleanup = AsyncExitStack()
         self.timeout = asyncio.timeout(None)
@@ -61,6 +73,7 @@ class Front:
         self.on_loopback = True  # until the ports are bound
         self.calls: set[CallContext] = set()
         self.keys = keys
+        self.reader = RequestReader(options)
         labels = ("protocol", "route")
         self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
         self._seconds = Histogram(
@@ -72,11 +85,13 @@ class Front:
         return self.backend is not None and not self.leaving
 
     @asynccontextmanager
-    async def call(self, protocol: str, route: str, authorization: str, request_id: str) -> AsyncIterator[CallContext]:
+    async def call(
+        self, protocol: str, route: str, headers: Mapping[str, str], request_id: str
+    ) -> AsyncIterator[CallContext]:
         """Admit a request. Whatever goes wrong inside comes out as an ApiError."""
         started, status, call = time.monotonic(), CLIENT_LEFT, None
         try:
-            call = self._admit(authorization, request_id)
+            call = self._admit(headers, request_id)
             async with call.cleanup, call.timeout:
                 self.calls.add(call)
                 try:
@@ -91,18 +106,24 @@ class Front:
         finally:
             self.record(protocol, route, status, time.monotonic() - started, request_id)
 
-    def _admit(self, authorization: str, request_id: str) -> CallContext:
-        scheme, _, key = authorization.partition(" ")
-        offered = key.strip() if scheme.lower() == "bearer" else ""
-        caller = Caller() if self.keys is None else self.keys(offered)
+    def _identify(self, headers: Mapping[str, str]) -> Caller | None:
+        """Anthropic's clients send the key as x-api-key, and some send a placeholder in the other header."""
+        if self.keys is None:
+            return Caller()
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        bearer = key.strip() if scheme.lower() == "bearer" else ""
+        return self.keys(bearer) or self.keys(headers.get("x-api-key", "").strip())
+
+    def _admit(self, headers: Mapping[str, str], request_id: str) -> CallContext:
+        caller = self._identify(headers)
         if caller is None:
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, message, code="invalid_api_key")
         if self.draining:
             raise ApiError(503, "This server is shutting down. Try again.", code="shutting_down", retry_after=1)
         if self.backend is None:
             raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
-        return CallContext(self.backend, dataclasses.replace(caller, request_id=request_id))
+        return CallContext(self.backend, dataclasses.replace(caller, request_id=request_id), self.reader)
 
     def record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
         self._count.labels(protocol, route, status).inc()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -12,8 +12,9 @@ from grpc.aio import ServicerContext
 
 from quantserve.api.backend import Resumable
 from quantserve.api.errors import ApiError
-from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id
-from quantserve.api.limits import check_generate, check_input, check_size
+from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id, upload_deadline
+from quantserve.api.limits import check_counts, check_generate, check_input, check_size
+from quantserve.api.options import ServerOptions
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
@@ -21,6 +22,8 @@ from quantserve_proto.relay_pb2 import RelayRequest
 INFERENCE = "quantserve.v1.Inference"
 _RELAY = "quantserve.internal.Relay"
 
+MessageT = TypeVar("MessageT", bound=Message)
+_Parse = Callable[[bytes, ServerOptions], Any]
 _Method = Callable[[CallContext, Any, ServicerContext], Awaitable[Any]]
 
 
@@ -29,41 +32,37 @@ class GrpcService:
         self._front = front
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
-        stream, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+        # To gRPC each takes a stream, so that we can refuse a caller, or give up on it, before its message has come.
+        stream, unary = grpc.stream_stream_rpc_method_handler, grpc.stream_unary_rpc_method_handler
         inference = {
-            "Generate": self._handler(stream, "Generate", pb.GenerateRequest, self._generate),
-            "Tokenize": self._handler(unary, "Tokenize", pb.TokenizeRequest, self._tokenize),
-            "Detokenize": self._handler(unary, "Detokenize", pb.DetokenizeRequest, self._detokenize),
-            "ListModels": self._handler(unary, "ListModels", pb.ListModelsRequest, self._list_models),
+            "Generate": self._handler(stream, "Generate", _read_generate, self._generate),
+            "Tokenize": self._handler(unary, "Tokenize", _read_tokenize, self._tokenize),
+            "Detokenize": self._handler(unary, "Detokenize", _read_detokenize, self._detokenize),
+            "ListModels": self._handler(unary, "ListModels", _read_list_models, self._list_models),
         }
-        relay = {"Generate": self._handler(stream, "Relay", RelayRequest, self._relay)}
+        relay = {"Generate": self._handler(stream, "Relay", _read_relay, self._relay)}
         return [
             grpc.method_handlers_generic_handler(INFERENCE, inference),
             grpc.method_handlers_generic_handler(_RELAY, relay),
         ]
 
-    def _handler(self, kind: Callable[..., Any], route: str, request_type: Any, method: _Method) -> Any:
-        # It takes bytes, so that nothing is parsed for a caller without a key.
-        async def handle(raw: bytes, context: ServicerContext) -> Any:
+    def _handler(self, kind: Callable[..., Any], route: str, parse: _Parse, method: _Method) -> Any:
+        async def handle(messages: object, context: ServicerContext) -> Any:
             metadata = dict(context.invocation_metadata() or ())
             request_id = choose_request_id(metadata.get("x-request-id", ""))
             identity = (("x-request-id", request_id),)
             context.set_trailing_metadata(identity)
             try:
-                async with self._front.call("grpc", route, metadata.get("authorization", ""), request_id) as call:
-                    if request_type is not RelayRequest:
-                        check_size(len(raw), self._front.options.max_body_bytes)
-                    return await method(call, _parse(request_type, raw), context)
+                async with self._front.call("grpc", route, metadata, request_id) as call:
+                    return await method(call, await call.reader.read(parse, await _receive(context)), context)
             except ApiError as error:
                 error.drop_tracebacks()
-                del raw  # gRPC keeps this frame in a reference cycle with the abort's exception
                 code, message, trailers = error.grpc_status()
                 await context.abort(code, message, trailers + identity)
 
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
 
     async def _generate(self, call: CallContext, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        check_generate(request, self._front.options)
         async for event in await call.own(call.backend.generate(request, call.caller)):
             if event.WhichOneof("kind"):  # HTTP/2 pings are this protocol's keep-alives
                 await _write(context, event)
@@ -71,13 +70,10 @@ class GrpcService:
     async def _relay(self, call: CallContext, request: RelayRequest, context: ServicerContext) -> None:
         if not isinstance(call.backend, Resumable):
             raise ApiError(403, "Only replicas answer this internal service.")
-        check_size(request.request.ByteSize(), self._front.options.max_body_bytes)
-        check_generate(request.request, self._front.options)
         async for event in await call.own(call.backend.relay(request, call.caller)):
             await _write(context, event)
 
     async def _tokenize(self, call: CallContext, request: pb.TokenizeRequest, context: ServicerContext) -> Any:
-        check_input(request, self._front.options)
         return await call.backend.tokenize(request, call.caller)
 
     async def _detokenize(self, call: CallContext, request: pb.DetokenizeRequest, context: ServicerContext) -> Any:
@@ -87,6 +83,25 @@ class GrpcService:
         return pb.ListModelsResponse(models=await call.backend.list_models(call.caller))
 
 
+class UnknownMethods(grpc.GenericRpcHandler):
+    """Logs and counts the calls that no handler before it takes. gRPC answers them."""
+
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    def service(self, details: grpc.HandlerCallDetails) -> None:
+        offered = dict(details.invocation_metadata or ()).get("x-request-id", "")
+        self._front.record("grpc", "other", 404, 0, choose_request_id(offered))
+
+
+async def _receive(context: ServicerContext) -> bytes:
+    async with upload_deadline():
+        raw = await context.read()
+    if raw is grpc.aio.EOF:
+        raise InvalidRequest("The call has no request.")
+    return raw
+
+
 async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
     try:
         await context.write(event)
@@ -94,14 +109,49 @@ async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
         raise ApiError(CLIENT_LEFT, "The client left.") from None
 
 
-def _parse(request_type: Any, raw: bytes) -> Any:
+def _read_generate(raw: bytes, options: ServerOptions) -> pb.GenerateRequest:
+    request = _read_public(pb.GenerateRequest, raw, options)
+    check_generate(request, options)
+    return request
+
+
+def _read_tokenize(raw: bytes, options: ServerOptions) -> pb.TokenizeRequest:
+    request = _read_public(pb.TokenizeRequest, raw, options)
+    check_input(request, options)
+    return request
+
+
+def _read_detokenize(raw: bytes, options: ServerOptions) -> pb.DetokenizeRequest:
+    request = _read_public(pb.DetokenizeRequest, raw, options)
+    check_counts(request)
+    return request
+
+
+def _read_list_models(raw: bytes, options: ServerOptions) -> pb.ListModelsRequest:
+    return _read_public(pb.ListModelsRequest, raw, options)
+
+
+def _read_relay(raw: bytes, options: ServerOptions) -> RelayRequest:
+    """A gateway of a later release may add to the envelope, but sends in the request only what we listed."""
+    relayed = _parse(RelayRequest, raw)
+    check_size(relayed.request.ByteSize(), options.max_body_bytes)
+    _refuse_unknown_fields(relayed.request)
+    check_generate(relayed.request, options)
+    return relayed
+
+
+def _read_public(request_type: type[MessageT], raw: bytes, options: ServerOptions) -> MessageT:
+    check_size(len(raw), options.max_body_bytes)
+    request = _parse(request_type, raw)
+    _refuse_unknown_fields(request)
+    return request
+
+
+def _parse(request_type: type[MessageT], raw: bytes) -> MessageT:
     try:
-        request = request_type.FromString(raw)
+        return request_type.FromString(raw)
     except DecodeError:
         raise InvalidRequest(f"The request is not a valid {request_type.__name__}.") from None
-    if request_type is not RelayRequest:  # a gateway of a later release may add to that one
-        _refuse_unknown_fields(request)
-    return request
 
 
 def _refuse_unknown_fields(request: Message) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NoReturn
 
+from google.protobuf.message import Message
 from pydantic_core import from_json
 
 from quantserve.api.errors import ApiError
@@ -17,10 +18,25 @@ from quantserve_proto import inference_pb2 as pb
 
 MAX_JSON_VALUES = 1 << 21
 MAX_JSON_CONTAINERS = 1 << 17
-_MAX_STOP_CHARACTERS = 1024
+MAX_LOGPROBS = 1 << 22  # that one request may have reported, alternatives included
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_MAX_EMBEDDED_VALUES = 1 << 18  # in JSON that the replica parses again, such as a call's arguments
+_MAX_PARTS = 1 << 15  # of all messages, their calls included
+_MAX_GRAMMAR_BYTES = 1 << 16
+_MAX_WORD_CHARACTERS = 1024
 _MAX_NAME_CHARACTERS = 4096
-_MOST = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 8192, "tools": 1024, "messages": 16384}
-_CHAT_ONLY = ("tools", "tool_name", "chat_template_kwargs_json")
+_MOST = {
+    "stop": 64,
+    "stop_token_ids": 1024,
+    "bad_words": 1024,
+    "logit_bias": 8192,
+    "allowed_token_ids": 1 << 18,
+    "choice": 1 << 15,
+    "tools": 1024,
+    "messages": 16384,
+    "token_ids": MAX_JSON_VALUES,
+}
+_CHAT_ONLY = ("tools", "tool_name", "chat_template_kwargs_json", "continue_final_message", "reasoning_effort")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -32,14 +48,16 @@ def check_size(size: int, limit: int) -> None:
         raise ApiError(413, f"The request is larger than {limit} bytes (--max-body-bytes).", code="request_too_large")
 
 
-def check_json_shape(text: bytes, options: ServerOptions, param: str | None = None) -> None:
+def check_json_shape(
+    text: bytes, options: ServerOptions, param: str | None = None, max_values: int = MAX_JSON_VALUES
+) -> None:
     """Refuse JSON that would be costly to parse, without parsing it."""
-    structure, strings = _STRING.subn(b"", text, count=MAX_JSON_VALUES // 2)
+    structure, strings = _STRING.subn(b"", text, count=max_values // 2)
     brackets = structure.translate(None, _ALL_BUT_BRACKETS)
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets[: 2 * MAX_JSON_CONTAINERS])
     if max(depths, default=0) > options.max_json_depth:
         _refuse(f"The JSON is nested more than {options.max_json_depth} deep (--max-json-depth).", param)
-    if max(2 * strings, structure.count(b",")) >= MAX_JSON_VALUES or len(brackets) > 2 * MAX_JSON_CONTAINERS:
+    if max(2 * strings, structure.count(b",")) >= max_values or len(brackets) > 2 * MAX_JSON_CONTAINERS:
         raise ApiError(413, "The JSON has too many values. Split the request.", code="request_too_large", param=param)
 
 
@@ -47,12 +65,42 @@ def check_generate(request: pb.GenerateRequest, options: ServerOptions) -> None:
     if bool(request.prompt) + bool(request.messages) + bool(request.token_ids) != 1:
         _refuse("Give exactly one of prompt, messages and token_ids, and not an empty one.", "prompt")
     _check_ranges(request)
-    check_choice_count(request.n if request.HasField("n") else 1, options)
+    check_answer_size(request, options)
     check_input(request, options)
-    if any(len(stop) > _MAX_STOP_CHARACTERS for stop in request.stop):
-        _refuse(f"A stop string may have at most {_MAX_STOP_CHARACTERS} characters.", "stop")
+    _check_words(request)
+    _check_structure(request, options)
+    _check_tool_choice(request)
     if request.echo and request.messages:
         _refuse("echo needs a prompt, not messages.", "echo")
+    if request.HasField("thinking_token_budget") and not request.messages:
+        _refuse("thinking_token_budget needs messages.", "thinking_token_budget")
+
+
+def _check_words(request: pb.GenerateRequest) -> None:
+    for name, words in {"stop": request.stop, "bad_words": request.bad_words}.items():
+        if any(len(word) > _MAX_WORD_CHARACTERS for word in words):
+            _refuse(f"A string in {name} may have at most {_MAX_WORD_CHARACTERS} characters.", name)
+    if len(request.cache_salt) > _MAX_WORD_CHARACTERS:
+        _refuse(f"cache_salt may have at most {_MAX_WORD_CHARACTERS} characters.", "cache_salt")
+
+
+def _check_structure(request: pb.GenerateRequest, options: ServerOptions) -> None:
+    texts = {"regex": request.regex, "choice": "".join(request.choice), "grammar": request.grammar}
+    given = [field.name for field, _ in request.ListFields() if field.name in texts]
+    if not given:
+        return
+    name = given[0]
+    if len(given) > 1 or request.json_schema:
+        _refuse("Give only one of a JSON schema, a regex, a choice and a grammar.", name)
+    if request.tools and request.tool_choice != "none":
+        _refuse(f"A {name} leaves no room for tool calls. Set tool_choice to none, or leave one of them out.", name)
+    if len(texts[name].encode()) > options.max_schema_bytes:
+        _refuse(f"The {name} takes more than {options.max_schema_bytes} bytes (--max-schema-bytes).", name)
+    if len(request.grammar.encode()) > _MAX_GRAMMAR_BYTES:
+        _refuse(f"A grammar may take at most {_MAX_GRAMMAR_BYTES} bytes.", name)
+
+
+def _check_tool_choice(request: pb.GenerateRequest) -> None:
     if request.tool_choice not in ("", "auto", "none", "required"):
         _refuse("tool_choice must be auto, none or required.", "tool_choice")
     if request.tool_choice == "required" and not request.tools:
@@ -70,11 +118,27 @@ def _check_ranges(request: pb.GenerateRequest) -> None:
     for bias in request.logit_bias.values():
         if not LOGIT_BIAS.least <= bias <= LOGIT_BIAS.most:
             _refuse(f"logit_bias values must be from {LOGIT_BIAS.least} to {LOGIT_BIAS.most}.", "logit_bias")
+    if request.HasField("max_tokens") and request.min_tokens > request.max_tokens:
+        _refuse("min_tokens may not be more than max_tokens.", "min_tokens")
+    if request.HasField("truncate_prompt_tokens") and (kept := request.truncate_prompt_tokens) < 1 and kept != -1:
+        _refuse("truncate_prompt_tokens must be 1 or more, or -1 for as many as fit.", "truncate_prompt_tokens")
+    if request.truncation_side not in ("", "left", "right"):
+        _refuse("truncation_side must be left or right.", "truncation_side")
 
 
-def check_choice_count(choices: int, options: ServerOptions) -> None:
+def check_answer_size(request: pb.GenerateRequest, options: ServerOptions, prompts: int = 1) -> None:
+    choices = prompts * (request.n if request.HasField("n") else 1)
     if not 1 <= choices <= options.max_n:
         _refuse(f"n times the number of prompts must be from 1 to {options.max_n} (--max-n).", "n")
+    if request.HasField("logprobs") and choices * request.max_tokens * (request.logprobs + 1) > MAX_LOGPROBS:
+        remedy = "Lower n, max_tokens or the number of alternatives."
+        _refuse(f"A request may ask for at most {MAX_LOGPROBS} log-probabilities. {remedy}", "logprobs")
+
+
+def check_counts(request: Message) -> None:
+    for name, most in _MOST.items():
+        if len(getattr(request, name, ())) > most:
+            _refuse(f"{name} may have at most {most} entries.", name)
 
 
 def check_input(request: pb.GenerateRequest | pb.TokenizeRequest, options: ServerOptions) -> None:
@@ -83,18 +147,31 @@ def check_input(request: pb.GenerateRequest | pb.TokenizeRequest, options: Serve
         _refuse("Give prompt or messages, not both.", "prompt")
     if len(request.model) > _MAX_NAME_CHARACTERS:
         _refuse("model is too long to be a model's name.", "model")
-    for name, most in _MOST.items():
-        if len(getattr(request, name, ())) > most:
-            _refuse(f"{name} may have at most {most} entries.", name)
+    check_counts(request)
     for name in _CHAT_ONLY:
         if getattr(request, name, None) and not request.messages:
             _refuse(f"{name} needs messages.", name)
+    if request.reasoning_effort not in ("", *EFFORTS):
+        _refuse(f"reasoning_effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
+    if request.continue_final_message:
+        _check_continuing(request)
     _check_messages(request.messages, options)
     _check_object(request.chat_template_kwargs_json, options, "chat_template_kwargs")
     _check_schemas(getattr(request, "json_schema", ""), request.tools, options)
 
 
+def _check_continuing(request: pb.GenerateRequest | pb.TokenizeRequest) -> None:
+    if request.add_generation_prompt:
+        _refuse("continue_final_message and add_generation_prompt cannot both be true.", "continue_final_message")
+    final = request.messages[-1]
+    ends_in_image = bool(final.parts) and final.parts[-1].HasField("image_url")
+    if final.role not in ("assistant", "user") or final.tool_calls or ends_in_image:
+        _refuse("Only an assistant's or a user's message that ends in text can be continued.", "continue_final_message")
+
+
 def _check_messages(messages: Sequence[pb.Message], options: ServerOptions) -> None:
+    if sum(len(message.parts) + len(message.tool_calls) for message in messages) > _MAX_PARTS:
+        _refuse(f"The messages may have at most {_MAX_PARTS} parts and calls in all.", "messages")
     for index, message in enumerate(messages):
         param = f"messages[{index}]"
         if message.role not in _ROLES:
@@ -107,7 +184,7 @@ def _check_messages(messages: Sequence[pb.Message], options: ServerOptions) -> N
             if message.role != "assistant" and getattr(message, name):
                 _refuse(f"Only an assistant's message may have {name}.", f"{param}.{name}")
         for call in message.tool_calls:
-            check_json_shape(call.arguments_json.encode(), options, f"{param}.tool_calls")
+            check_json_shape(call.arguments_json.encode(), options, f"{param}.tool_calls", _MAX_EMBEDDED_VALUES)
 
 
 def _check_schemas(schema: str, tools: Sequence[pb.Tool], options: ServerOptions) -> None:
@@ -127,7 +204,7 @@ def _check_schemas(schema: str, tools: Sequence[pb.Tool], options: ServerOptions
 def _check_object(text: str, options: ServerOptions, param: str) -> None:
     if not text:
         return
-    check_json_shape(text.encode(), options, param)
+    check_json_shape(text.encode(), options, param, _MAX_EMBEDDED_VALUES)
     try:
         value = from_json(text, allow_inf_nan=False)
     except ValueError as error:

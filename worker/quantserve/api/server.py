@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,8 +20,9 @@ from grpc_reflection.v1alpha import reflection
 from quantserve.api.backend import Backend, Caller
 from quantserve.api.errors import ApiError
 from quantserve.api.front import Front
-from quantserve.api.grpc_service import INFERENCE, GrpcService
+from quantserve.api.grpc_service import INFERENCE, GrpcService, UnknownMethods
 from quantserve.api.http.app import internal_app, public_app
+from quantserve.api.http.connection import IDLE_SECONDS, Connection
 from quantserve.api.http.operations import Report, operation_routes
 from quantserve.api.http.origins import is_loopback
 from quantserve.api.keys import KeyCheck, Keys, configured_keys
@@ -28,10 +30,10 @@ from quantserve.api.options import ServerOptions
 from quantserve.errors import OptionError
 
 _BACKLOG = 4096
-_IDLE_SECONDS = 620  # longer than load balancers keep a connection, so that it is they who close it
 _RESUME_BYTES = 8 << 20  # a resumed request also brings the ids of its prompt and of its answers so far
 _GRPC_SETTINGS = {
     "grpc.so_reuseport": 0,  # or a second server would share a busy port without a word
+    "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
     "grpc.keepalive_time_ms": 15_000,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
@@ -72,6 +74,7 @@ class Server:
         _allow_many_connections()
         certificate = self.options.read_certificate()
         async with AsyncExitStack() as cleanup:
+            cleanup.callback(self._front.reader.close)
             tls = {"ssl_certfile": self.options.ssl_certfile, "ssl_keyfile": self.options.ssl_keyfile}
             app = public_app(self._front, self._operations if self.internal_port is None else None)
             self._http, self.http_port = self._start_http(cleanup, app, self.http_port, "--port", **tls)
@@ -140,6 +143,7 @@ class Server:
         self._front.on_loopback = is_loopback(listener.getsockname()[0])
         config = uvicorn.Config(
             app,
+            http=partial(Connection, self._front),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_config=None,
@@ -147,7 +151,7 @@ class Server:
             proxy_headers=False,
             server_header=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=1,
             **tls,
         )
@@ -170,6 +174,7 @@ class Server:
         server = grpc.aio.server(handlers=GrpcService(self._front).handlers(), options=list(settings.items()))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        server.add_generic_rpc_handlers([UnknownMethods(self._front)])
         await self._publish_health()
         address = f"[{host}]:{self.grpc_port}" if ":" in host else f"{host}:{self.grpc_port}"
         if certificate:

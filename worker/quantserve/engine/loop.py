@@ -14,6 +14,7 @@ from functools import partial
 from quantserve.engine.constraints import Constraint, ForcedAnswer
 from quantserve.engine.core import EngineCore
 from quantserve.engine.messages import Outbox, Output, Request
+from quantserve.engine.token_rules import RuledAnswer
 from quantserve.errors import InvalidRequest, QuantServeError, RankFailure
 from quantserve.text.grammar_cache import Grammar
 
@@ -105,18 +106,21 @@ class EngineLoop:
         self._outboxes[request.id] = outbox
         if self.failure is not None:
             return
-        if request.grammar is not None:
+        if request.grammar is not None or request.rules is not None:
             # Compiling may take seconds, which the running streams must not wait for.
-            compiling = self._grammar_threads.submit(self._follow_grammar, request.grammar, request.resumed)
+            compiling = self._grammar_threads.submit(self._start_constraint, request)
             compiling.add_done_callback(lambda done: self._inbox.put(partial(self._add_compiled, request, done)))
         elif request.forced_answer:
             self._core.add(request, ForcedAnswer(request.forced_answer, self.vocab_size))
         else:
             self._core.add(request)
 
-    def _follow_grammar(self, grammar: Grammar, answer: Collection[int]) -> Constraint:
-        constraint = self._start_grammar(grammar)
-        for token in answer:
+    def _start_constraint(self, request: Request) -> Constraint:
+        constraint = None if request.grammar is None else self._start_grammar(request.grammar)
+        if request.rules is not None:
+            constraint = RuledAnswer(request.rules, self.vocab_size, constraint)
+        assert constraint is not None
+        for token in request.resumed:
             constraint.advance(token)
         return constraint
 

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
+from quantserve.engine.token_rules import TokenRules
 from quantserve.errors import QuantServeError
 from quantserve.sampling import Sampling
 from quantserve.text.grammar_cache import Grammar
@@ -36,6 +37,7 @@ class Request:
     priority: int = 0  # lower goes first
     resumed: Sequence[int] = ()  # the answer so far, from another replica
     grammar: Grammar | None = None
+    rules: TokenRules | None = None
     forced_answer: Sequence[int] = ()  # decode these tokens, whatever the model would choose
     images: Sequence[Image] = ()
     wants_distributions: bool = False

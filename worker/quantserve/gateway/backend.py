@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import logging
 import time
@@ -9,6 +10,7 @@ from typing import Any
 
 from quantserve.api.backend import Caller, Events
 from quantserve.api.errors import ApiError
+from quantserve.api.features import needed_features
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.placement import Placement
@@ -31,7 +33,7 @@ class GatewayBackend:
         pool = self._directory.find(request.model, caller)
         # Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt.
         salt = hmac.digest(self._worker_key, b"cache salt:" + caller.cache_salt, "sha256")
-        placement = Placement(pool, self._options, Affinity.of(request, salt))
+        placement = Placement(pool, self._options, Affinity.of(request, salt), needed_features(request))
         transcript = _Transcript(request, pool, salt)
         with pool.request():
             while transcript.usage is None:
@@ -41,6 +43,7 @@ class GatewayBackend:
                         yield pb.GenerateEvent()
                     continue
                 accepted = False
+                echo: list[pb.GenerateEvent] = []  # held until its tokens come, or another replica would repeat it
                 try:
                     call = replica.relay.Generate(transcript.relay, metadata=replica.metadata(caller))
                     with Attempt(replica, call):
@@ -48,7 +51,16 @@ class GatewayBackend:
                             replica.heard = True
                             kind = event.WhichOneof("kind")
                             if kind == "delta":
-                                transcript.add(event.delta)
+                                delta = event.delta
+                                if not (delta.token_ids or delta.finish_reason):
+                                    echo.append(event)
+                                    continue
+                                if echo:
+                                    for piece in echo:
+                                        yield piece
+                                        await asyncio.sleep(0)
+                                    echo.clear()
+                                transcript.add(delta)
                             elif kind == "usage":
                                 transcript.usage = event
                                 continue
@@ -79,7 +91,7 @@ class GatewayBackend:
 
     async def _ask(self, method: str, request: pb.TokenizeRequest | pb.DetokenizeRequest, caller: Caller) -> Any:
         pool = self._directory.find(request.model, caller)
-        placement = Placement(pool, self._options, Affinity())
+        placement = Placement(pool, self._options, Affinity(), needed_features(request))
         request.model = ""
         with pool.request():
             while True:

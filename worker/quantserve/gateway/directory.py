@@ -66,6 +66,7 @@ class Directory:
                 model = pb.Model()
                 for replica in pool.answering()[:1]:
                     model.CopyFrom(replica.info)
+                    model.features[:] = sorted({name for each in pool.answering() for name in each.info.features})
                 model.name, model.created = name, pool.listing.created
                 models.append(model)
         return models

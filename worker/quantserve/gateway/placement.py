@@ -17,7 +17,9 @@ _REFUSALS = (400, 409, 413)
 
 
 class Placement:
-    def __init__(self, pool: Pool, options: GatewayOptions, affinity: Affinity) -> None:
+    def __init__(self, pool: Pool, options: GatewayOptions, affinity: Affinity, features: frozenset[str]) -> None:
+        """`features` are those that the request needs of a replica."""
+        self._features = features
         self._pool = pool
         self._options = options
         self._affinity = affinity
@@ -69,13 +71,23 @@ class Placement:
             self._deadline = time.monotonic() + self._options.hold_seconds
 
     def _fits(self, replica: Replica) -> bool:
-        return self._fingerprint in (None, replica.info.fingerprint) and replica not in self._refusals
+        is_same_model = self._fingerprint in (None, replica.info.fingerprint)
+        return is_same_model and replica not in self._refusals and not self._lacking(replica)
+
+    def _may_fit(self, replica: Replica) -> bool:
+        """A new request also waits for a replica that has not said yet what it can do."""
+        return self._fits(replica) or (self._fingerprint is None and not replica.info.fingerprint)
+
+    def _lacking(self, replica: Replica) -> frozenset[str]:
+        return self._features.difference(replica.info.features) if self._features else self._features
 
     def _check_worth_waiting(self) -> None:
         pool, listing = self._pool, self._pool.listing
         if self._full and self._fingerprint is None:
             raise next(iter(self._full.values()))
-        if pool.answering() and not any(map(self._fits, pool.replicas.values())):
+        if pool.answering() and not any(map(self._may_fit, pool.replicas.values())):
+            if self._fingerprint is None:
+                raise self._unsupported(min(self._lacking(pool.answering()[0])))
             if self._refusals:
                 raise next(iter(self._refusals.values()))
             raise self._unavailable("model_changed", "has changed, and no replica can finish this answer. Ask again")
@@ -86,6 +98,13 @@ class Placement:
             raise self._unavailable("model_not_ready", f"had no replica for {self._options.hold_seconds:g} s: {why}")
         if not self._admitted and pool.held >= self._options.max_held_requests:
             raise self._unavailable("too_many_held", f"has no replica, and {pool.held} requests wait for it already")
+
+    def _unsupported(self, feature: str) -> ApiError:
+        message = (
+            f"The replicas of {self._pool.listing.id} run an older release, which lacks {feature}. "
+            "Leave it out, or roll the model out again with this release's image."
+        )
+        return ApiError(400, message, code="unsupported_parameter", param=feature)
 
     def _unavailable(self, code: str, predicate: str) -> ApiError:
         message = f"The model {self._pool.listing.id} {predicate.rstrip('.')}."

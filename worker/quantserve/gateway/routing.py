@@ -7,12 +7,14 @@ from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import islice
 
 from quantserve_proto import inference_pb2 as pb
 
 MAX_LOAD = 1.25  # times the mean
 HEAD_BYTES = 256  # about 64 tokens: a shorter shared prefix saves next to nothing
 PIECE_LENGTH = 8192  # of each text in an opening; more would only cost time
+PIECES = 512
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Affinity:
     @classmethod
     def of(cls, request: pb.GenerateRequest, cache_salt: bytes = b"") -> Affinity:
         """Prompts under different salts share no cache, so nothing draws them to one replica."""
-        opening = "\0".join(text[:PIECE_LENGTH] for text in _opening_texts(request)).encode()
+        cache_salt += request.cache_salt.encode()
+        opening = "\0".join(text[:PIECE_LENGTH] for text in islice(_opening_texts(request), PIECES)).encode()
         opening += array("I", request.token_ids[: PIECE_LENGTH // 4]).tobytes()
         return cls(cache_salt + opening[:HEAD_BYTES], _digest(cache_salt + opening))
 

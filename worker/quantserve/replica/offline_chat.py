@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from quantserve.api.http import convert, schema
-from quantserve.api.limits import check_generate
+from quantserve.api.errors import renaming
+from quantserve.api.http.openai.convert import read_chat
 from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.choice import Choice
@@ -23,7 +23,7 @@ from quantserve.text.generation import load_generation_defaults
 from quantserve.waiting import take
 from quantserve_proto import inference_pb2 as pb
 
-_HTTP_ONLY = ("messages", "model", "stream", "stream_options")
+_HTTP_ONLY = ("messages", "model", "stream", "stream_options", "return_tokens_as_token_ids")
 
 
 class OfflineChat:
@@ -54,6 +54,9 @@ class OfflineChat:
                 self._submit(mailbox, completion, own, files)
                 choices += own
             mailbox.wait_for_all()
+        if parameters.get("include_reasoning") is False:
+            for choice in choices:
+                choice.reasoning = ""
         return choices
 
     def _prepare(self, messages: Any, parameters: Mapping[str, Any]) -> tuple[Completion, list[bytes]]:
@@ -61,10 +64,10 @@ class OfflineChat:
             raw = json.dumps({**parameters, "messages": messages}).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"Messages and parameters must be what JSON can hold: {error}.") from None
-        request = convert.chat_request(convert.parse(schema.ChatRequest, raw, self._limits))
-        check_generate(request, self._limits)
-        files = self._load_images(request)
-        return self._maker.make(request, files), files
+        question = read_chat(raw, self._limits)
+        files = self._load_images(question.request)
+        with renaming(question.field_names):
+            return self._maker.make(question.request, files), files
 
     def _load_images(self, request: pb.GenerateRequest) -> list[bytes]:
         if not image_parts(request.messages):

@@ -21,9 +21,11 @@ from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import MARKUP
 from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
 
+OWN_FORMS = ("regex", "choice", "grammar")  # what a request may give in place of a schema
 _TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
 _LEXER_STATES = 250_000  # of a kilobyte or so each
 _LEXER_STATES_A_TOKEN = 16
+_ITEMS_A_STEP = 50_000  # llguidance's own default
 # Sets of tokens that a mask allows at once if a lexeme takes them all. These are llguidance's own, less the two line
 # separators that a pattern's `.` does not match.
 _SLICES = [each.replace(r"\x7F", r"\x7F\u2028\u2029") for each in LLTokenizer.general_slices()]
@@ -130,7 +132,8 @@ def _refusing(param: str, tool: str = "") -> Iterator[None]:
 def _refusal(param: str, cause: str, tool: str = "") -> InvalidRequest:
     where = f"of the tool {tool}" if tool else f"in {param}"
     cause = cause.encode(errors="backslashreplace").decode()  # it may quote half of a surrogate pair
-    return InvalidRequest(f"The schema {where} cannot be enforced: {cause}", param)
+    subject = param if param in OWN_FORMS else f"schema {where}"
+    return InvalidRequest(f"The {subject} cannot be enforced: {cause}", param)
 
 
 class GrammarConstraint:
@@ -198,22 +201,25 @@ class GrammarCompiler:
         if not ends:
             raise InvalidRequest("Structured output needs an end token, and this model names none.", "response_format")
         self._end_ids = end_ids
-        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, ends))
-        self._vocabulary = LLTokenizer(vocabulary, eos_token=ends, slices=_SLICES)
+        vocabulary = _Vocabulary(tokenizer, vocab_size, ends)
+        vocabulary(b"{")  # for some tokenizers, the first call builds a copy
+        self._vocabulary = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends, slices=_SLICES)
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
-        anew = partial(self._matcher, grammar)
+        anew = partial(self._matcher, grammar, param == "grammar")
         constraint = GrammarConstraint(anew(0), anew, self._end_ids, param)
         constraint.allowed()  # what llguidance refuses shows here
         return constraint
 
-    def _matcher(self, grammar: str, tokens: int) -> LLMatcher:
-        # A limit on a step would end an answer in its middle. The grammar's size bounds a step, and is checked first.
+    def _matcher(self, grammar: str, may_be_ambiguous: bool, tokens: int) -> LLMatcher:
+        # A limit on a step would end an answer in its middle. A schema's size bounds a step, and is checked first.
+        # Nothing bounds a step of a request's own grammar, and every other request would wait for it.
+        items = _ITEMS_A_STEP if may_be_ambiguous else 2**31
         limits = LLParserLimits(
             max_grammar_size=10 * MAX_SYMBOLS,
             initial_lexer_fuel=20_000_000,
-            max_items_in_row=2**31,
-            step_max_items=2**31,
+            max_items_in_row=items,
+            step_max_items=items,
             step_lexer_fuel=50_000_000,
             max_lexer_states=_LEXER_STATES + _LEXER_STATES_A_TOKEN * tokens,
             verbose_errors=False,
@@ -247,7 +253,8 @@ class _Vocabulary:
         self._any_markup = any_of(self._markup)
         special = {*tokenizer.special_ids.difference(self._markup.values()), *ends}
         self.special_token_ids = [token for token, raw in enumerate(spelled) if token in special or not raw]
-        self.tokens = [raw or b"<padding>" for raw in spelled]
+        # Each has a name of its own: indexing equal ones takes time by the square of their number.
+        self.tokens = [raw or b"<padding %d>" % token for token, raw in enumerate(spelled)]
         self._single_bytes = {raw[0]: token for token, raw in enumerate(spelled) if len(raw) == 1}
 
     def __call__(self, raw: bytes) -> list[int]:

@@ -38,13 +38,21 @@ class GrammarCache:
         with self._lock:
             return compiled.copy()
 
-    def _compile(self, grammar: Grammar) -> GrammarConstraint:
-        from quantserve.text.grammar import GrammarCompiler  # a bare GPU machine has no llguidance
+    def index_vocabulary(self, end_ids: frozenset[int]) -> None:
+        """Ahead of the first grammar. It holds the interpreter lock for up to a second, which would stall streams."""
+        if self._tokenizer is not None and any(token < self._vocab_size for token in end_ids):
+            self._compiler(self._tokenizer, end_ids)
 
+    def _compile(self, grammar: Grammar) -> GrammarConstraint:
         if self._tokenizer is None:
             message = f"This model has no tokenizer, which {grammar.param} needs. Serve it with --tokenizer."
             raise InvalidRequest(message, grammar.param, "no_tokenizer")
+        return self._compiler(self._tokenizer, grammar.end_ids).compile(grammar.lark, grammar.param)
+
+    def _compiler(self, tokenizer: Tokenizer, end_ids: frozenset[int]) -> GrammarCompiler:
+        from quantserve.text.grammar import GrammarCompiler  # a bare GPU machine has no llguidance
+
         with self._lock:
-            if grammar.end_ids not in self._compilers:
-                self._compilers[grammar.end_ids] = GrammarCompiler(self._tokenizer, self._vocab_size, grammar.end_ids)
-        return self._compilers[grammar.end_ids].compile(grammar.lark, grammar.param)
+            if end_ids not in self._compilers:
+                self._compilers[end_ids] = GrammarCompiler(tokenizer, self._vocab_size, end_ids)
+        return self._compilers[end_ids]

@@ -75,6 +75,10 @@ class AnswerParser:
         parsed.calls = self._search.calls.take_news()
         return parsed
 
+    @property
+    def stops(self) -> StopStrings:
+        return self._stops
+
     def has_whole_call(self) -> bool:
         """A stop string or an early end can cut the latest one short."""
         made = self._search.calls.made

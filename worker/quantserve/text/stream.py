@@ -27,6 +27,10 @@ class TextStream:
     def stopped(self) -> bool:
         return self._stops.stopped
 
+    @property
+    def stops(self) -> StopStrings:
+        return self._stops
+
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids:
             name = self._tokenizer.decode([token], skip_special_tokens=False)
@@ -52,12 +56,14 @@ class StopStrings:
         self._held = ""
         self._shown: list[bool] = []  # for each held character
         self.stopped = False
+        self.matched = ""
+        self.is_paused = False
 
     def push(self, text: str, shown: bool = True) -> str:
         """Text that is not `shown`, the name of a special token, can still be part of a stop string."""
         if self.stopped:
             return ""
-        if not self._stops:
+        if not self._stops or self.is_paused:
             return text if shown else ""
         self._held += text
         self._shown += [shown] * len(text)
@@ -65,7 +71,9 @@ class StopStrings:
         found = [(start + len(stop), start) for stop in self._stops if (start := self._held.find(stop)) >= 0]
         if found:
             self.stopped = True
-            return self._take(min(found)[1])
+            end, start = min(found)
+            self.matched = self._held[start:end]
+            return self._take(start)
         return self._take(min(undecided_from(self._held, stop) for stop in self._stops))
 
     def finish(self) -> str:

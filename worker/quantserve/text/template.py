@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,7 @@ class ChatTemplate:
         tools: Sequence[Json] = (),
         tool_call_parser: str = "auto",
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         variables: Json | None = None,
         max_tokens: int | None = None,
     ) -> list[int]:
@@ -51,9 +53,16 @@ class ChatTemplate:
         render = partial(self._render, settings | {"add_generation_prompt": add_generation_prompt})
 
         conversation = Conversation(list(map(marks.escape_message, messages)), marks.escape(tools))
+        if continue_final_message:
+            conversation.messages[-1] = _with_ending(conversation.messages[-1], ending := _new_ending())
         text = render(fit(conversation, render, *choose_format(tool_call_parser, self.source)))
+        if continue_final_message:
+            text = _cut_at(text, ending)
         check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")
         return marks.encode(text)
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._plain.variables or variable in self._with_tools.variables
 
     def _render(self, settings: Json, conversation: Conversation) -> str:
         template = self._with_tools if conversation.tools else self._plain
@@ -65,14 +74,34 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused these messages: {cause}", "messages") from None
 
     def _check_variables(self, variables: Json) -> None:
-        read = self._plain.variables | self._with_tools.variables
         for name, value in variables.items():
             if name in ("messages", "tools", "add_generation_prompt", *self._tokenizer.roles):
                 raise InvalidRequest(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
             # Clients send switches such as enable_thinking to every model. Anything else is content.
-            if name not in read and value not in (True, False, None, "", [], {}):
+            if not self.reads(name) and value not in (True, False, None, "", [], {}):
                 message = f"The chat template does not read chat_template_kwargs.{name}. Leave it out."
                 raise InvalidRequest(message, "chat_template_kwargs")
+
+
+def _new_ending() -> str:
+    """A text to find the end of a message by. Its space shows whether the template trims the message."""
+    return f"{secrets.randbelow(10**30):030} "
+
+
+def _with_ending(message: Json, ending: str) -> dict[str, Any]:
+    content = message["content"]
+    if isinstance(content, str):
+        return {**message, "content": content + ending}
+    *earlier, last = content
+    return {**message, "content": [*earlier, {**last, "text": last["text"] + ending}]}
+
+
+def _cut_at(text: str, ending: str) -> str:
+    before, found, after = text.rpartition(ending.rstrip())
+    if not found:
+        message = "The chat template leaves out the end of the final message, so it cannot be continued."
+        raise InvalidRequest(message, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None, param: str) -> None:

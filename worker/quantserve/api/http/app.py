@@ -16,23 +16,28 @@ from starlette.routing import BaseRoute, Route
 
 from quantserve.api.errors import ApiError
 from quantserve.api.front import Front
+from quantserve.api.http import catalog
+from quantserve.api.http.anthropic import routes as anthropic
 from quantserve.api.http.exchange import Admission, error_response
+from quantserve.api.http.openai import routes as openai
 from quantserve.api.http.operations import health_route
-from quantserve.api.http.routes import BODIES, PATHS, openai_routes
+from quantserve.api.http.responses import routes as responses
 
+BODIES = {**openai.BODIES, **responses.BODIES, **anthropic.BODIES}
 _CORS: dict[str, Any] = {
     "allow_methods": ["*"],
     "allow_headers": ["*"],
     "allow_private_network": True,
-    "expose_headers": ["retry-after", "x-request-id", "x-should-retry"],
+    "expose_headers": ["retry-after", "request-id", "x-request-id", "x-should-retry"],
 }
 
 
 def public_app(front: Front, operations: list[Route] | None) -> FastAPI:
     routes: list[BaseRoute] = [health_route(front), *(operations or ())]
     app = FastAPI(routes=routes, docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.include_router(openai_routes(front.options))
-    app.add_middleware(Admission, front=front, named_paths=PATHS)
+    for module in (openai, responses, anthropic, catalog):
+        app.include_router(module.router)
+    app.add_middleware(Admission, front=front, named_paths={*BODIES, *catalog.PATHS})
     if origins := front.options.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, **_CORS)  # outermost: a preflight carries no key
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
@@ -46,7 +51,7 @@ def internal_app(front: Front, operations: list[Route]) -> Starlette:
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"{request.method} {request.scope['path']}: {error.detail}. /openapi.json lists the routes."
-    response = error_response(ApiError(error.status_code, message))
+    response = error_response(ApiError(error.status_code, message), request.scope)
     response.headers.update(error.headers or {})
     return response
 

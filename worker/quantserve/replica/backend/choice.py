@@ -33,7 +33,9 @@ class Choice:
         self.index = index
         self.tokenizer = tokenizer
         self.token_count = 0  # resumed ones included
+        self.reasoning_tokens = 0
         self.finish_reason = ""
+        self.stop_string = ""
 
         # What it has read since the last `clear`.
         self.token_ids: list[int] = []
@@ -46,13 +48,16 @@ class Choice:
         self._end_ids = completion.sampling.stop_token_ids
         self._resumed: list[int] = []
         self._owes_echo = completion.echo is not None
+        self._echo_offsets = _echo_offsets(completion, tokenizer)
+        self._stops_wait = completion.min_tokens > 0
         stop_anywhere, stop_after_reasoning = _sort_stops(completion, tokenizer)
         self._parser = _parser(completion, stop_after_reasoning)
         self._stream = None
         if tokenizer is not None:
             # A new turn does not begin with the space that SentencePiece puts before a word.
             preceding = () if completion.opens_turn else completion.prompt_ids
-            self._stream = TextStream(tokenizer, preceding, stop_anywhere, _shown_markup(completion))
+            self._stream = TextStream(tokenizer, preceding, stop_anywhere, _shown_markup(completion, tokenizer))
+        self._stops = [reader.stops for reader in (self._stream, self._parser) if reader is not None]
 
     def request(self, images: Sequence[Image] = ()) -> Request:
         """What the engine must do for this choice."""
@@ -66,6 +71,7 @@ class Choice:
             priority=completion.priority,
             resumed=self._resumed,
             grammar=completion.grammar,
+            rules=completion.rules,
             images=tuple(images),
             cache_salt=completion.cache_salt,
         )
@@ -95,7 +101,9 @@ class Choice:
             self.token_ids.append(token)
             if output.logprobs and not (is_end and self._completion.is_chat):
                 self.scores.append(TokenScore(token, output.logprobs[position], self._text_offset()))
-            if self._stream is not None and not is_end:
+            if self._stops_wait:
+                self._pause_stops(self.token_count <= self._completion.min_tokens)
+            if self._stream is not None and (not is_end or self._completion.keeps_stop):
                 self._write(self._stream.push(token))
             if is_end or self.is_stopped():
                 ending = "stop"
@@ -122,6 +130,11 @@ class Choice:
             return True
         return self._parser is not None and self._parser.done
 
+    def _pause_stops(self, is_paused: bool) -> None:
+        self._stops_wait = is_paused
+        for stops in self._stops:
+            stops.is_paused = is_paused
+
     def _finish(self, reason: str) -> None:
         if self._stream is not None:
             text = self._stream.finish()
@@ -130,6 +143,9 @@ class Choice:
             reason = "stop"
         if reason == "stop" and self._parser is not None and self._parser.has_whole_call():
             reason = "tool_calls"
+        self.stop_string = next((stops.matched for stops in self._stops if stops.matched), "")
+        if self._completion.keeps_stop:
+            self.text += self.stop_string
         self.finish_reason = reason
 
     def _write(self, text: str, last: bool = False, is_cut: bool = False) -> None:
@@ -138,7 +154,9 @@ class Choice:
             return
         parsed = self._parser.push(text, last=last, is_cut=is_cut)
         self.text += parsed.content
-        self.reasoning += parsed.reasoning
+        if parsed.reasoning:
+            self.reasoning += parsed.reasoning
+            self.reasoning_tokens = self.token_count
         for piece in parsed.calls:
             if piece.name or not self.calls:
                 self.calls.append(piece)
@@ -153,9 +171,7 @@ class Choice:
         self._owes_echo = False
         self.text = self._completion.echo or ""
         if self._completion.sampling.prompt_logprobs is not None:
-            ids = self._completion.prompt_ids
-            offsets = _offsets(self.tokenizer, ids, self.text)
-            self.scores += map(TokenScore, ids, [None, *prompt_logprobs], offsets)
+            self.scores += map(TokenScore, self._completion.prompt_ids, [None, *prompt_logprobs], self._echo_offsets)
 
 
 def spell_token(tokenizer: Tokenizer | None, token: int) -> tuple[str, bytes]:
@@ -182,8 +198,10 @@ def _parser(completion: Completion, stop: Sequence[str]) -> AnswerParser | None:
     )
 
 
-def _shown_markup(completion: Completion) -> Collection[str]:
-    """The special tokens that a grammar or the parser takes for text."""
+def _shown_markup(completion: Completion, tokenizer: Tokenizer) -> Collection[str]:
+    """The special tokens that the client, a grammar or the parser takes for text."""
+    if completion.keeps_special_tokens:
+        return tokenizer.special
     if completion.grammar is not None or completion.tools:
         return MARKUP
     return () if completion.thinking is Thinking.NO else completion.thought_format.marks
@@ -202,8 +220,11 @@ def _sort_stops(completion: Completion, tokenizer: Tokenizer | None) -> tuple[li
     return anywhere, [stop for stop in stops if stop not in anywhere]
 
 
-def _offsets(tokenizer: Tokenizer | None, ids: Sequence[int], text: str) -> list[int]:
-    """Where each token begins in `text`, which may or may not spell out the special ones."""
+def _echo_offsets(completion: Completion, tokenizer: Tokenizer | None) -> list[int]:
+    """Where each token begins in the echoed text, which may or may not spell out the special ones."""
+    ids, text = completion.prompt_ids, completion.echo
+    if text is None or completion.sampling.prompt_logprobs is None:
+        return []
     if tokenizer is None:
         return [0] * len(ids)
     stream = TextStream(tokenizer, ())

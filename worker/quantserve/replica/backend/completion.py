@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from quantserve.engine.token_rules import TokenRules
 from quantserve.errors import InvalidRequest
 from quantserve.sampling import Sampling
 from quantserve.text.grammar_cache import Grammar
@@ -26,12 +27,16 @@ class Completion:
     pixel_bytes: int = 0  # what the images will take once they are decoded
     sampling: Sampling  # of the first choice
     grammar: Grammar | None = None
+    rules: TokenRules | None = None
 
     # How the tokens become text.
     is_chat: bool = False
     opens_turn: bool = False  # the text stands alone, instead of continuing the prompt
     echo: str | None = None  # the prompt's text, if each choice begins with it
     stop: Sequence[str] = ()
+    min_tokens: int = 0  # no stop string counts in these
+    keeps_stop: bool = False  # the text ends with the stop string or token
+    keeps_special_tokens: bool = False
     thinking: Thinking = Thinking.NO
     thought_format: ThoughtFormat = THINK_TAGS
     tool_format: ToolFormat | None = None  # of a chat

@@ -15,6 +15,7 @@ from prometheus_client import CollectorRegistry
 
 from quantserve.api.backend import HEARTBEAT_SECONDS, Caller, Events
 from quantserve.api.errors import ApiError, model_not_found
+from quantserve.api.features import own_features
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
@@ -25,6 +26,7 @@ from quantserve.replica.backend.image_memory import ImageLease, ImageMemory
 from quantserve.replica.backend.mailbox import AsyncMailbox
 from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
 from quantserve.replica.backend.prepare import CompletionMaker
+from quantserve.replica.backend.prompts import LONGEST_TOKENIZED
 from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import Progress, RelayRequest, ResumeState
@@ -33,8 +35,6 @@ if TYPE_CHECKING:
     from quantserve.replica.replica import Replica
 
 log = logging.getLogger(__name__)
-
-_TOKENIZE_LIMIT = 1 << 18  # callers tokenize to learn that a text is too long, so this exceeds most contexts
 
 
 class LocalBackend:
@@ -46,9 +46,10 @@ class LocalBackend:
         self._names = list(served_names)
         self._max_queued = options.max_queued_requests
         self._created = int(time.time())
-        self._tokenize_limit = max(_TOKENIZE_LIMIT, replica.engine.max_model_len)
+        self._tokenize_limit = max(LONGEST_TOKENIZED, replica.engine.max_model_len)
         self._tokenizer = replica.tokenizer
         self._maker = CompletionMaker(replica, options, replica.generation)
+        self._maker.index_vocabulary()
         self._image_memory = ImageMemory(options)
         self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
         self._feeds: set[EventFeed] = set()
@@ -90,9 +91,14 @@ class LocalBackend:
         return pb.DetokenizeResponse(text=await asyncio.to_thread(tokenizer.decode, request.token_ids, False))
 
     async def list_models(self, caller: Caller) -> list[pb.Model]:
-        limit = self._engine.max_model_len
         return [
-            pb.Model(name=name, created=self._created, max_model_len=limit, fingerprint=self._fingerprint)
+            pb.Model(
+                name=name,
+                created=self._created,
+                max_model_len=self._engine.max_model_len,
+                fingerprint=self._fingerprint,
+                features=own_features(),
+            )
             for name in self._names
         ]
 
@@ -117,18 +123,20 @@ class LocalBackend:
                                 yield heartbeat
                 images = await self._decode(completion, files)
             feed = EventFeed(
+                completion=completion,
                 choices=choices,
-                prompt_tokens=len(completion.prompt_ids),
-                earlier_tokens=sum(len(each.token_ids) for each in progress.values() if each.finished),
+                finished={index for index, each in progress.items() if each.finished},
+                returns_stop_string=request.return_stop_string,
                 mailbox=self._mailbox,
                 stopwatch=stopwatch,
                 on_engine_done=lease.release_pixels,  # a client that stops reading must not keep others waiting
             )
             self._feeds.add(feed)
             try:
-                feed.submit(images)
+                await feed.submit(images)
                 del files, images  # now only the engine holds the pixels, and they go when it is done
                 start = pb.Start(id=completion.id, model=request.model or self._names[0], fingerprint=self._fingerprint)
+                start.prompt_tokens = len(completion.prompt_ids)
                 if resumable:
                     start.resume_state = completion.resume_state
                 yield pb.GenerateEvent(start=start)
@@ -147,15 +155,12 @@ class LocalBackend:
         progress: Mapping[int, Progress],
         salt: bytes,
     ) -> tuple[Completion, list[Choice]]:
-        """The choices are those that the client has not had to their end."""
         completion = self._maker.make(request, files, resumed=state, cache_salt=salt)
         choices = []
         for index in range(completion.n):
-            received = progress.get(index, Progress())
-            if received.finished:
-                continue
             choice = Choice(completion, index, self._tokenizer)
             if state is not None:
+                received = progress.get(index, Progress())
                 check_token_ids(received.token_ids, self._engine.vocab_size, "progress")
                 choice.resume(list(received.token_ids))
             choices.append(choice)

@@ -14,7 +14,8 @@ from quantserve.engine.messages import TokenEngine
 
 _STEPS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _SPANS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-_TOKENS = tuple(4**power for power in range(10))
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))  # as vLLM's
+_ENDINGS = ("stop", "length", "abort", "error")
 
 # By the attribute of EngineStats.
 _GAUGES = {
@@ -68,7 +69,7 @@ class ReplicaMetrics:
         success = Counter(
             "vllm:request_success", "Requests that finished.", [*self._labels, "finished_reason"], registry=registry
         )
-        self.success = {reason: success.labels(*self._labels.values(), reason) for reason in ("stop", "length")}
+        self.success = {reason: success.labels(*self._labels.values(), reason) for reason in _ENDINGS}
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats
@@ -120,6 +121,9 @@ class Stopwatch:
         times.latest = now
         times.tokens += new_tokens
         metrics.generation_tokens.inc(new_tokens)
+
+    def break_off(self, reason: str, choices: int) -> None:
+        self._metrics.success[reason].inc(choices)
 
     def finish(self, choice: int, reason: str, prompt_tokens: int) -> None:
         metrics, times = self._metrics, self._times[choice]

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import hmac
 import json
 import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from quantserve.api.limits import MAX_LOGPROBS
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.backend.images import ImageReader
-from quantserve.replica.backend.prompts import Prompts, true_unless_set
+from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, Prompts, opens_turn, true_unless_set
+from quantserve.replica.backend.rules import token_rules
+from quantserve.replica.backend.truncation import truncated
 from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random_seed
 from quantserve.text.generation import GenerationDefaults, turn_end_ids
-from quantserve.text.grammar import answer_grammar
+from quantserve.text.grammar import OWN_FORMS, answer_grammar
 from quantserve.text.grammar_cache import Grammar
+from quantserve.text.own_grammars import own_grammar
 from quantserve.text.tools.format import Schema, Tools
 from quantserve.text.tools.search import Enforced
 from quantserve_proto import inference_pb2 as pb
@@ -46,6 +51,9 @@ class CompletionMaker:
         self._defaults = DEFAULTS | generation.sampling
         self._grammars = replica.grammars
 
+    def index_vocabulary(self) -> None:
+        self._grammars.index_vocabulary(self._chat_end_ids)
+
     def make(
         self,
         request: pb.GenerateRequest,
@@ -55,12 +63,13 @@ class CompletionMaker:
         cache_salt: bytes = b"",
     ) -> Completion:
         """`files` are the request's images, of which only the headers are read."""
-        given_ids = request.token_ids if resumed is None else resumed.prompt_ids
-        template_ids = list(given_ids) or self.prompts.encode(request, self._max_model_len)
+        template_ids = (
+            self._prompt_ids(request, has_images=bool(files)) if resumed is None else list(resumed.prompt_ids)
+        )
         ids, image_spans = self.images.place(template_ids, files)
         self._check(request, ids)
         room = self._max_model_len - len(ids)
-        state = resumed or self._new_state(template_ids, room)
+        state = resumed or self._new_state(request, template_ids, room)
         sampling = self._sampling(request, state.defaults)
         if resumed is None:
             self._check_new(request, ids, sampling.max_tokens)
@@ -73,28 +82,43 @@ class CompletionMaker:
             id=state.id,
             n=request.n or 1,
             priority=request.priority,
-            cache_salt=cache_salt,
+            cache_salt=_with_own_salt(cache_salt, request.cache_salt),
             resume_state=state.SerializeToString(),
             prompt_ids=ids,
             image_spans=image_spans,
             pixel_bytes=self.images.pixel_bytes(image_spans),
             sampling=sampling,
             is_chat=is_chat,
-            opens_turn=is_chat and true_unless_set(request, "add_generation_prompt"),
+            opens_turn=is_chat and opens_turn(request),
             echo=self._prompt_text(request, ids) if request.echo else None,
             stop=list(request.stop),
+            min_tokens=request.min_tokens,
+            keeps_stop=request.include_stop_str_in_output,
+            keeps_special_tokens=request.keep_special_tokens,
             thinking=self.prompts.thinking(request, ids),
             thought_format=self.prompts.thought_format,
             tool_format=self.prompts.tool_format,
             tools=_callable_tools(request),
             one_call=bool(request.tool_name) or not true_unless_set(request, "parallel_tool_calls"),
         )
-        return self._with_grammar(completion, request)
+        completion = self._with_grammar(completion, request)
+        return dataclasses.replace(completion, rules=token_rules(request, completion, self.prompts, self._vocab_size))
 
-    def _new_state(self, template_ids: list[int], room: int) -> ResumeState:
+    def _prompt_ids(self, request: pb.GenerateRequest, *, has_images: bool) -> list[int]:
+        if not request.HasField("truncate_prompt_tokens"):
+            return list(request.token_ids) or self.prompts.encode(request, self._max_model_len)
+        if has_images:
+            message = "truncate_prompt_tokens could cut through an image. Leave it out."
+            raise InvalidRequest(message, "truncate_prompt_tokens")
+        ids = list(request.token_ids) or self.prompts.encode(request, max(self._max_model_len, LONGEST_TOKENIZED))
+        return truncated(ids, request, self._max_model_len, self.prompts.tokenizer)
+
+    def _new_state(self, request: pb.GenerateRequest, template_ids: list[int], room: int) -> ResumeState:
         """The prompt has one token for each image here, which the next replica widens again."""
+        if request.HasField("logprobs"):
+            room = min(room, MAX_LOGPROBS // ((request.n or 1) * (request.logprobs + 1)))
         defaults = dict(self._defaults)
-        defaults["max_tokens"] = max(min(defaults.get("max_tokens", room), room), 1)
+        defaults["max_tokens"] = max(min(defaults.get("max_tokens", room), room), request.min_tokens, 1)
         defaults["seed"] = random_seed()
         return ResumeState(
             fingerprint=self._fingerprint,
@@ -149,11 +173,16 @@ class CompletionMaker:
         return sampling.for_kernels(self._vocab_size)
 
     def _prompt_text(self, request: pb.GenerateRequest, ids: list[int]) -> str:
-        if request.prompt or self.prompts.tokenizer is None:
+        is_as_sent = request.prompt and not request.HasField("truncate_prompt_tokens")
+        if is_as_sent or self.prompts.tokenizer is None:
             return request.prompt
         return self.prompts.tokenizer.decode(ids, skip_special_tokens=False)
 
     def _with_grammar(self, completion: Completion, request: pb.GenerateRequest) -> Completion:
+        for field, value in request.ListFields():
+            if field.name in OWN_FORMS:
+                lark = own_grammar(field.name, value, completion.thinking, completion.thought_format)
+                return self._constrained(completion, lark, field.name, Enforced({}, answer=True))
         must_call = _must_call(request)
         enforced = {tool.name for tool in request.tools if tool.strict or must_call} & completion.tools.keys()
         if not (request.json_schema or enforced):
@@ -170,13 +199,20 @@ class CompletionMaker:
             thought_format=completion.thought_format,
         )
         held = Enforced(tools, answer=schema is not None and not must_call)
-        param = "response_format" if held.answer else "tools"
+        return self._constrained(completion, lark, "response_format" if held.answer else "tools", held)
+
+    def _constrained(self, completion: Completion, lark: str, param: str, held: Enforced) -> Completion:
         grammar = Grammar(lark=lark, end_ids=self._chat_end_ids, param=param, cache_salt=completion.cache_salt)
         self._grammars.start(grammar)  # so that a bad one is refused before the answer begins
         # Nothing can follow a finished grammar, so its end token counts even under ignore_eos.
         stop_token_ids = completion.sampling.stop_token_ids | self._chat_end_ids
         sampling = dataclasses.replace(completion.sampling, stop_token_ids=stop_token_ids)
         return dataclasses.replace(completion, sampling=sampling, enforced=held, grammar=grammar)
+
+
+def _with_own_salt(callers: bytes, own: str) -> bytes:
+    """A request's salt divides its key's cache, and never leads out of it."""
+    return hmac.digest(callers, b"request:" + own.encode(), "sha256") if own else callers
 
 
 def _fields_set(message: pb.GenerateRequest) -> dict[str, Any]:

@@ -19,6 +19,9 @@ from quantserve_proto import inference_pb2 as pb
 Json = dict[str, Any]
 Input = pb.GenerateRequest | pb.TokenizeRequest
 
+LONGEST_TOKENIZED = 1 << 18  # tokens of a text to count or to truncate, unless the context is longer
+_CHARACTERS_A_TOKEN = 16  # far more than a prompt has, since a template may drop earlier thoughts
+
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, options: ChatOptions) -> None:
@@ -41,6 +44,7 @@ class Prompts:
     def encode(self, request: Input, max_tokens: int) -> list[int]:
         tokenizer = self.need_tokenizer("messages" if request.messages else "prompt")
         if request.messages:
+            _check_size(request, max_tokens)
             ids = self._encode_messages(request, max_tokens)
             return tokenizer.with_special_tokens(ids) if request.add_special_tokens else ids
         check_length(tokenizer, request.prompt, max_tokens, "prompt")
@@ -49,7 +53,11 @@ class Prompts:
     def thinking(self, request: pb.GenerateRequest, ids: list[int]) -> Thinking:
         if not (self._reasons and request.messages and self.tokenizer):
             return Thinking.NO
-        return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False), self.thought_format)
+        marks = self.thought_format
+        if request.continue_final_message and (begun := _text_of(request.messages[-1]).strip()):
+            is_open = begun.startswith(marks.openers) and not any(closer in begun for closer in marks.closers)
+            return Thinking.ALREADY if is_open else Thinking.NO
+        return Thinking.after(self.tokenizer.decode(ids[-16:], skip_special_tokens=False), marks)
 
     def _encode_messages(self, request: Input, max_tokens: int) -> list[int]:
         if self.template is None:
@@ -59,14 +67,47 @@ class Prompts:
             list(map(_message, request.messages)),
             tools=list(map(_tool, request.tools)),
             tool_call_parser=self._tool_call_parser,
-            add_generation_prompt=true_unless_set(request, "add_generation_prompt"),
-            variables=self._default_variables | json.loads(request.chat_template_kwargs_json or "{}"),
+            add_generation_prompt=opens_turn(request),
+            continue_final_message=request.continue_final_message,
+            variables=self._default_variables | _variables(request, self.template),
             max_tokens=max_tokens,
         )
 
 
 def true_unless_set(request: Any, name: str) -> bool:
     return getattr(request, name) or not request.HasField(name)
+
+
+def opens_turn(request: Input) -> bool:
+    return true_unless_set(request, "add_generation_prompt") and not request.continue_final_message
+
+
+def _check_size(request: Input, max_tokens: int) -> None:
+    """Before the template, whose work on a long text cannot be interrupted for other threads."""
+    characters = len(request.chat_template_kwargs_json) + sum(len(tool.description) for tool in request.tools)
+    for message in request.messages:
+        characters += len(_text_of(message)) + len(message.reasoning) + len(message.name) + len(message.tool_call_id)
+        characters += sum(len(call.id) + len(call.name) + len(call.arguments_json) for call in message.tool_calls)
+    if characters > _CHARACTERS_A_TOKEN * max(max_tokens, LONGEST_TOKENIZED):
+        cause = f"The messages are far longer than the maximum context length of {max_tokens} tokens. Shorten them."
+        raise InvalidRequest(cause, "messages", "context_length_exceeded")
+
+
+def _variables(request: Input, template: ChatTemplate) -> Json:
+    """As in vLLM, an effort also sets the switch that most templates have in its place."""
+    variables = json.loads(request.chat_template_kwargs_json or "{}")
+    if effort := request.reasoning_effort:
+        if effort == "none" and variables.get("enable_thinking"):
+            raise InvalidRequest("reasoning_effort is none, but enable_thinking is true. Give one.", "reasoning_effort")
+        for switch in ("enable_thinking", "thinking"):
+            variables.setdefault(switch, effort != "none")
+        if template.reads("reasoning_effort"):
+            variables["reasoning_effort"] = effort
+    return variables
+
+
+def _text_of(message: pb.Message) -> str:
+    return message.content or "\n".join(part.text for part in message.parts)
 
 
 def _message(message: pb.Message) -> Json:
@@ -80,7 +121,7 @@ def _message(message: pb.Message) -> Json:
             else:
                 content.append({"type": "text", "text": "".join(part.text for part in parts)})
     else:
-        content = message.content or "\n".join(part.text for part in message.parts)
+        content = _text_of(message)
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,

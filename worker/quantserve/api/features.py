@@ -1,0 +1,20 @@
+"""What a replica can do, and what a request needs of it.
+
+Replicas outlive an upgrade of the gateway, and protobuf drops the fields that it does not know. So each replica lists
+its features in ListModels, and gets no request that needs another. A field added to GenerateRequest or TokenizeRequest
+is a feature with no change here. One added to a message inside them needs a name of its own in both functions.
+"""
+
+from __future__ import annotations
+
+from quantserve_proto import inference_pb2 as pb
+
+_LAST_ORIGINAL_FIELD = 28  # every release knows the fields up to this number
+
+
+def own_features() -> list[str]:
+    return [field.name for field in pb.GenerateRequest.DESCRIPTOR.fields if field.number > _LAST_ORIGINAL_FIELD]
+
+
+def needed_features(request: pb.GenerateRequest | pb.TokenizeRequest | pb.DetokenizeRequest) -> frozenset[str]:
+    return frozenset(field.name for field, _ in request.ListFields() if field.number > _LAST_ORIGINAL_FIELD)

@@ -1,0 +1,33 @@
+"""Anthropic's Messages API."""
+
+from __future__ import annotations
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from quantserve.api.errors import ApiError
+from quantserve.api.http.framing import Json
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def is_spoken(scope: Scope) -> bool:
+    """Both APIs have /v1/models, where only a header tells their clients apart."""
+    if scope["path"].startswith("/v1/models"):
+        return "anthropic-version" in Headers(scope=scope)
+    return scope["path"].startswith("/v1/messages")
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    message = str(error)
+    if error.code == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # agents shorten their history when they read these words
+    return {"type": "error", "error": {"type": kind, "message": message}}

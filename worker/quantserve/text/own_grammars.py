@@ -1,0 +1,80 @@
+"""Answers whose form a request gives as a regex, a list of choices, or a grammar of its own."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from quantserve.errors import InvalidRequest
+from quantserve.text.grammar import with_reasoning
+from quantserve.text.lark import GrammarError, Rules
+from quantserve.text.parser import Thinking
+from quantserve.text.schema.regexes import Regexes
+from quantserve.text.tools.format import ThoughtFormat
+
+_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
+_FLAGS = re.compile(r"(\(\?[a-zA-Z]+\))?")
+# These count tokens or take text back, which neither speculation nor resuming can follow.
+_LEXEME_OPTIONS = re.compile(r"^[ \t]*[?!]?\w+\s*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
+
+
+def own_grammar(form: str, given: Any, thinking: Thinking, marks: ThoughtFormat) -> str:
+    """Free reasoning, and then the answer. `form` is one of OWN_FORMS."""
+    rules = Rules(Regexes())
+    with _refusing(form):
+        if form != "grammar":
+            answer = _regex(rules, given) if form == "regex" else _choice(rules, given)
+            return rules.grammar(with_reasoning(rules, answer, thinking, marks))
+        # It stays a grammar apart, so that its names cannot meet ours.
+        whole = rules.grammar(with_reasoning(rules, rules.subgrammar("@answer"), thinking, marks))
+        return json.dumps({"grammars": [{"lark_grammar": whole}, {"name": "answer", "lark_grammar": _lark(given)}]})
+
+
+def _regex(rules: Rules, regex: str) -> str:
+    regexes = rules.regexes
+    _ = regexes.pattern(regex).lexeme  # alone first, or a stray parenthesis could pair with ours
+    flags = _FLAGS.match(regex)[0]  # type: ignore[index]
+    pattern = regexes.pattern(f"{flags}^(?:{regex.removeprefix(flags)})$")
+    if regexes.is_empty(pattern.lexeme):
+        raise GrammarError("no text matches it.")
+    text = rules.lexeme(pattern.lexeme, pattern.longest_run)
+    return rules.choice([text], []) if regexes.matches(pattern.lexeme, "") else text
+
+
+def _choice(rules: Rules, choices: Sequence[str]) -> str:
+    texts = list(filter(None, choices))
+    options = [[rules.one_of(texts)]] if texts else []
+    if len(texts) < len(choices):
+        options.append([])
+    return rules.choice(*options)
+
+
+def _lark(source: str) -> str:
+    lark = _from_gbnf(source) if _GBNF_RULE.search(source) else source
+    if option := _LEXEME_OPTIONS.search(lark):
+        raise GrammarError(f"a rule's option {option[1]} is not supported. Leave it out.")
+    return lark
+
+
+def _from_gbnf(source: str) -> str:
+    try:
+        return gbnf_to_lark(source)
+    except RecursionError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise GrammarError(f"it is not valid GBNF ({str(error)[:200]}).") from None
+
+
+@contextmanager
+def _refusing(param: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise InvalidRequest(f"The {param} cannot be enforced: {error}", param) from None
+    except RecursionError:
+        raise InvalidRequest(f"The {param} cannot be enforced: it nests too deeply. Flatten it.", param) from None

@@ -55,12 +55,13 @@ def submitted(scripted, path, **body):
         ({"response_format": {"type": "json_object", "schema": {"type": "array"}}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}, "response_format"),
         ({"max_tokens": 1.5}, "max_tokens"),
-        ({"continue_final_message": True}, "continue_final_message"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        *(({name: 2}, name) for name in ("best_of", "min_tokens", "functions", "reasoning_effort", "made_up")),
+        *(({name: 2}, name) for name in ("best_of", "prompt_logprobs", "functions", "reasoning_effort", "made_up")),
     ],
 )
 def test_a_bad_parameter_is_a_400_that_names_it(scripted, fields, param):
+    scripted.engine.say("ok")
     reply = scripted.http.post(CHAT, json={"messages": HELLO, "stream": True} | fields)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import functools
-from contextlib import asynccontextmanager
+import queue
+import threading
+from contextlib import asynccontextmanager, contextmanager
 
 import httpx
 from grpc import aio
 from openai import AsyncOpenAI
 
 from quantserve.api.options import ServerOptions
-from quantserve.gateway.discovery import Listing
+from quantserve.gateway.discovery import Endpoint, Listing
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.service import Gateway
 from quantserve_proto.inference_pb2_grpc import InferenceStub
@@ -80,3 +82,30 @@ async def gateway_for(*listings, synced=True, **options):
     finally:
         front.stop.set()
         await front.running
+
+
+@contextmanager
+def gateway_thread(*listings, **options):
+    """For clients that block."""
+    started, stop = queue.SimpleQueue(), threading.Event()
+
+    async def run():
+        async with gateway_for(*listings, **options) as front:
+            front.url = str(front.http.base_url).rstrip("/")
+            front.target = f"127.0.0.1:{front.gateway.server.grpc_port}"
+            started.put(front)
+            await asyncio.to_thread(stop.wait)
+
+    thread = threading.Thread(target=asyncio.run, args=[run()])
+    thread.start()
+    try:
+        yield started.get(timeout=60)
+    finally:
+        stop.set()
+        thread.join()
+
+
+def listing_of(*servers):
+    """Scripted servers, as the replicas of a model that has their own name."""
+    endpoints = tuple(Endpoint(server.target, server.target, "key") for server in servers)
+    return Listing("chat", "team", names=("tiny",), endpoints=endpoints)

@@ -45,12 +45,15 @@ class ScriptedEngine:
         self.grammars = grammars
         self.stats = EngineStats(block_size=16, total_blocks=64)
         self.script, self.requests, self.held = [], [], set()
+        self.respond = None  # if set, it gives the text to say from the prompt's
         self._tokenizer = tokenizer
 
     def say(self, text, end=END):
         self.script = self._tokenizer.encode(text + end, add_special_tokens=False)
 
     def submit(self, request, outbox):
+        if self.respond:
+            self.say(self.respond(self._tokenizer.decode(request.prompt, skip_special_tokens=False)))
         self.requests.append(request)
         self.held.add(request.id)
         threading.Thread(target=self._answer, args=(request, outbox, list(self.script)), daemon=True).start()

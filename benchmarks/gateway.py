@@ -74,8 +74,8 @@ async def run_replica(port: int, grpc_port: int) -> None:
         await asyncio.Event().wait()
 
 
-async def run_gateway(port: int, internal_port: int, replica_port: int) -> None:
-    options = ServerOptions(port=port, grpc_port=0), GatewayOptions(internal_port=internal_port)
+async def run_gateway(port: int, internal_port: int, replica_port: int, grpc_port: int = 0) -> None:
+    options = ServerOptions(port=port, grpc_port=grpc_port), GatewayOptions(internal_port=internal_port)
     await Gateway(OneReplica(replica_port), *options, "worker key").run(asyncio.Event())
 
 

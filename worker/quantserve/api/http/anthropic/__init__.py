@@ -27,7 +27,9 @@ def is_spoken(scope: Scope) -> bool:
 
 def error_body(error: ApiError) -> Json:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    message = str(error)
+    described: Json = {"type": kind, "message": str(error)}
     if error.code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # agents shorten their history when they read these words
-    return {"type": "error", "error": {"type": kind, "message": message}}
+        described["message"] = f"prompt is too long: {error}"  # agents shorten their history when they read this
+    if error.param == "thread":
+        described["details"] = {"error_code": "thread_unsupported_request"}  # the SDK then sends the whole history
+    return {"type": "error", "error": described}

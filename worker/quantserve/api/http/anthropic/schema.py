@@ -136,7 +136,7 @@ class CountTokensRequest(Body):
 
 
 class MessagesRequest(CountTokensRequest, GenerationBody):
-    remedies = GenerationBody.remedies
+    remedies = GenerationBody.remedies | {"thread": "This server stores no conversations: send all of the messages."}
 
     max_tokens: Annotated[int, bounds(MAX_TOKENS), Whole]
     stop_sequences: Items[str] | None = None

@@ -1,0 +1,146 @@
+"""No request or connection can stall the rest, or stay for ever. benchmarks/stalls.py has the timings."""
+
+import contextlib
+import json
+import multiprocessing
+import queue
+import socket
+
+import grpc
+import httpx
+import pytest
+
+from quantserve.api import front, limits
+from quantserve.api.http import connection
+from quantserve.engine.messages import Logprobs, Output
+from quantserve.errors import RankFailure
+from quantserve.text.grammar import _Vocabulary
+from quantserve_proto import inference_pb2 as pb
+from quantserve_proto.inference_pb2_grpc import InferenceStub
+from tests.support.gateway import gateway_thread, listing_of
+from tests.support.scripted import HELLO, eventually, scripted_server
+
+CHAT = "/v1/chat/completions"
+
+
+def test_a_large_request_is_parsed_in_another_process_that_may_die(text_folder):
+    large = {"messages": HELLO, "metadata": "x" * 300_000}
+    before = set(multiprocessing.active_children())
+    with scripted_server(text_folder) as server:
+        server.engine.say("ok")
+        assert server.http.post(CHAT, json=large).json()["choices"][0]["message"]["content"] == "ok"
+        assert server.http.post(CHAT, json=large | {"top_p": 2}).json()["error"]["param"] == "top_p"
+        assert server.http.post(CHAT, json=large | {"user": [[]] * 2**18}).status_code == 413
+        with pytest.raises(grpc.RpcError, match="at most 16384 entries"):
+            list(InferenceStub(server.channel).Generate(pb.GenerateRequest(messages=[pb.Message()] * 200_000)))
+
+        for parser in set(multiprocessing.active_children()) - before:
+            parser.kill()
+            parser.join()
+        assert [server.http.post(CHAT, json=large).status_code for _ in range(2)] == [503, 200]
+    eventually(lambda: set(multiprocessing.active_children()) <= before)
+
+
+def test_padding_ids_have_names_of_their_own(scripted):
+    """llguidance takes minutes to index 200,000 equal ones."""
+    tokens = _Vocabulary(scripted.tokenizer, 2000, [2]).tokens
+    assert len(set(tokens)) == len(tokens)
+
+
+def test_the_vocabulary_is_indexed_before_the_first_request(scripted):
+    assert scripted.engine.grammars._compilers
+
+
+def test_log_probabilities_have_a_limit_that_an_unset_max_tokens_keeps(scripted):
+    scripted.engine.say("")
+    body = {"messages": HELLO, "n": 64, "logprobs": True, "top_logprobs": 20}
+    assert scripted.http.post(CHAT, json=body | {"max_tokens": 4000}).json()["error"]["param"] == "logprobs"
+    assert scripted.http.post(CHAT, json=body).status_code == 200
+    assert scripted.engine.requests[-1].sampling.max_tokens == limits.MAX_LOGPROBS // (64 * 21)
+
+
+class EngineAtOnce:
+    """Has said everything by the time that the client reads its first delta."""
+
+    def __init__(self, engine, tokens):
+        self.scores = Logprobs(-1.0, [(token, -1.0) for token in range(20)])
+        self.tokens = tokens
+        engine.submit = self.submit
+
+    def submit(self, request, outbox):
+        outputs = [Output(request.id, [token], logprobs=[self.scores]) for token in self.tokens]
+        outputs[0].prompt_logprobs = [self.scores] * (len(request.prompt) - 1)
+        outputs[-1].finish_reason = "length"
+        outbox(outputs[len(request.resumed) :])
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_client_that_pauses_gets_small_events_whose_text_goes_with_their_tokens(text_folder, echo):
+    prompt, said = "Q" * 900, "XYZ" * 300
+    with scripted_server(text_folder) as server:
+        EngineAtOnce(server.engine, server.tokenizer.encode(said))
+        request = pb.GenerateRequest(prompt=prompt, max_tokens=900, logprobs=20, echo=echo)
+        events = list(InferenceStub(server.channel).Generate(request))
+        deltas = [event.delta for event in events[1:-1]]
+        assert max(event.ByteSize() for event in events) < 16_000
+        assert "".join(delta.text for delta in deltas) == (prompt + said if echo else said)
+        assert [each.text_offset for delta in deltas for each in delta.logprobs] == list(range(1800 if echo else 900))
+        assert all(delta.text == server.tokenizer.decode(delta.token_ids) for delta in deltas if delta.token_ids)
+
+
+def test_an_echo_that_breaks_off_is_not_repeated(text_folder):
+    with scripted_server(text_folder) as server, gateway_thread(listing_of(server)) as gateway:
+        EngineAtOnce(server.engine, server.tokenizer.encode("XYZ"))
+        backend = server.server._front.backend
+
+        async def break_off_once(request, caller):
+            del backend.relay
+            events = backend.relay(request, caller)
+            for _ in range(3):
+                yield await anext(events)
+            await events.aclose()
+            raise RankFailure("It died.")
+
+        backend.relay = break_off_once
+        body = {"model": "tiny", "prompt": "Q" * 100, "echo": True, "logprobs": 20}
+        [choice] = httpx.post(f"{gateway.url}/v1/completions", json=body).json()["choices"]
+        assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == "Q" * 100 + "XYZ"
+        assert gateway.metric("resumes_total") == 1
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [],
+        [b"POST /v1/completions HTTP/1.1\r\nHost: loc"],
+        [b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n", b"\r\n"],
+    ],
+    ids=["nothing", "half of the headers", "a blank line after a request"],
+)
+def test_a_silent_connection_is_closed(scripted, monkeypatch, pieces):
+    monkeypatch.setattr(connection, "HEADER_SECONDS", 0.2)
+    with socket.create_connection(("127.0.0.1", scripted.server.http_port), timeout=30) as client:
+        with contextlib.suppress(ConnectionError):
+            for piece in pieces:
+                client.sendall(piece)
+                client.recv(4096)
+            while client.recv(4096):
+                pass
+
+
+def test_a_client_that_never_reads_is_let_go(text_folder, monkeypatch):
+    with scripted_server(text_folder) as server, socket.socket() as client:
+        monkeypatch.setattr(connection, "IDLE_SECONDS", 0.05)
+        EngineAtOnce(server.engine, [40] * 3000)
+        body = json.dumps({"messages": HELLO, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True}).encode()
+        client.connect(("127.0.0.1", server.server.http_port))
+        client.sendall(b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body))
+        eventually(lambda: f'route="{CHAT}",status="499"' in server.http.get("/metrics").text)
+
+
+def test_a_grpc_call_without_its_message_ends(scripted, monkeypatch):
+    monkeypatch.setattr(front, "UPLOAD_SECONDS", 0.05)
+    never = queue.SimpleQueue()
+    with pytest.raises(grpc.RpcError, match="did not arrive"):
+        list(scripted.channel.stream_stream("/quantserve.v1.Inference/Generate")(iter(never.get, None)))
+    never.put(None)

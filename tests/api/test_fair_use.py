@@ -119,13 +119,13 @@ def test_an_echo_that_breaks_off_is_not_repeated(text_folder):
 )
 def test_a_silent_connection_is_closed(scripted, monkeypatch, pieces):
     monkeypatch.setattr(connection, "HEADER_SECONDS", 0.2)
-    with socket.create_connection(("127.0.0.1", scripted.server.http_port), timeout=30) as client:
-        with contextlib.suppress(ConnectionError):
-            for piece in pieces:
-                client.sendall(piece)
-                client.recv(4096)
-            while client.recv(4096):
-                pass
+    address = "127.0.0.1", scripted.server.http_port
+    with socket.create_connection(address, timeout=30) as client, contextlib.suppress(ConnectionError):
+        for piece in pieces:
+            client.sendall(piece)
+            client.recv(4096)
+        while client.recv(4096):
+            pass
 
 
 def test_a_client_that_never_reads_is_let_go(text_folder, monkeypatch):

@@ -1,7 +1,4 @@
-"""Parses and checks requests where they cannot stall the event loop.
-
-A JSON or protobuf parser holds the interpreter lock until it is done, so for a large request a thread is no help.
-"""
+"""Runs a request's heavy work where it cannot stall the event loop or the engine."""
 
 from __future__ import annotations
 
@@ -9,10 +6,11 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from quantserve.api.errors import ApiError
 from quantserve.api.options import ServerOptions
@@ -23,9 +21,40 @@ T = TypeVar("T")
 _INLINE_BYTES = 16 << 10
 _THREAD_BYTES = 256 << 10
 _PROCESSES = 2  # so that one request cannot keep the others waiting
+_SWITCH_SECONDS = 0.0005
+
+
+class _Threads:
+    """While a thread runs Python, a step of the engine waits out the switch interval dozens of times."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = 0
+        self._usual_interval = sys.getswitchinterval()
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._count(1)
+        try:
+            return function(*arguments)
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._running += change
+            sys.setswitchinterval(_SWITCH_SECONDS if self._running else self._usual_interval)
+
+
+_threads = _Threads()
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.to_thread(_threads.run, function, *arguments)
 
 
 class RequestReader:
+    """A JSON or protobuf parser holds the interpreter lock until it is done, so a large request needs a process."""
+
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._pool: ProcessPoolExecutor | None = None  # until the first large request
@@ -35,7 +64,7 @@ class RequestReader:
         if len(raw) <= _INLINE_BYTES:
             return parse(raw, self._options)
         if len(raw) <= _THREAD_BYTES:
-            return await asyncio.to_thread(parse, raw, self._options)
+            return await in_thread(parse, raw, self._options)
         pool = self._pool = self._pool or _new_pool()
         try:
             return await asyncio.wrap_future(pool.submit(parse, raw, self._options))

@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry
 from quantserve.api.backend import HEARTBEAT_SECONDS, Caller, Events
 from quantserve.api.errors import ApiError, model_not_found
 from quantserve.api.features import own_features
+from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
@@ -76,8 +77,8 @@ class LocalBackend:
         images = self._maker.images
         with self._place_in_queue(1), ImageLease(self._image_memory) as lease:
             files = await images.load(request.messages, lease.count_file_bytes)
-            template_ids = await asyncio.to_thread(self._maker.prompts.encode, request, self._tokenize_limit)
-            ids, _ = await asyncio.to_thread(images.place, template_ids, files)
+            template_ids = await in_thread(self._maker.prompts.encode, request, self._tokenize_limit)
+            ids, _ = await in_thread(images.place, template_ids, files)
             for file in files:
                 await self._image_memory.run_decoder(images.check, file)
         return pb.TokenizeResponse(token_ids=ids, max_model_len=self._engine.max_model_len)
@@ -88,7 +89,7 @@ class LocalBackend:
         if len(request.token_ids) > self._tokenize_limit:
             raise InvalidRequest(f"tokens may have at most {self._tokenize_limit} entries.", "tokens")
         check_token_ids(request.token_ids, self._engine.vocab_size, "tokens")
-        return pb.DetokenizeResponse(text=await asyncio.to_thread(tokenizer.decode, request.token_ids, False))
+        return pb.DetokenizeResponse(text=await in_thread(tokenizer.decode, request.token_ids, False))
 
     async def list_models(self, caller: Caller) -> list[pb.Model]:
         return [
@@ -115,7 +116,7 @@ class LocalBackend:
         with ImageLease(self._image_memory) as lease:
             with self._place_in_queue(request.n or 1):
                 files = await self._maker.images.load(request.messages, lease.count_file_bytes)
-                completion, choices = await asyncio.to_thread(self._prepare, request, files, state, progress, salt)
+                completion, choices = await in_thread(self._prepare, request, files, state, progress, salt)
                 if files:
                     async with aclosing(_wait_for_room(lease, completion.pixel_bytes)) as heartbeats:
                         async for heartbeat in heartbeats:

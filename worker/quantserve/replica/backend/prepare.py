@@ -106,6 +106,8 @@ class CompletionMaker:
 
     def _prompt_ids(self, request: pb.GenerateRequest, *, has_images: bool) -> list[int]:
         if not request.HasField("truncate_prompt_tokens"):
+            if len(request.token_ids) > self._max_model_len:  # before millions are copied and checked
+                raise self._too_long(request, len(request.token_ids), request.max_tokens)
             return list(request.token_ids) or self.prompts.encode(request, self._max_model_len)
         if has_images:
             message = "truncate_prompt_tokens could cut through an image. Leave it out."
@@ -143,16 +145,19 @@ class CompletionMaker:
     def _check_new(self, request: pb.GenerateRequest, ids: list[int], max_tokens: int) -> None:
         """What this replica's flags refuse to begin. They do not stop it from finishing another replica's answer."""
         if len(ids) + max_tokens > self._max_model_len:
-            raise InvalidRequest(
-                f"This model's maximum context length is {self._max_model_len} tokens, but the prompt has {len(ids)} "
-                f"and the answer may take {max_tokens}. Shorten the prompt, send fewer or smaller images if it has "
-                "any, or lower max_tokens.",
-                "messages" if request.messages else "prompt",
-                "context_length_exceeded",
-            )
+            raise self._too_long(request, len(ids), max_tokens)
         model_decides = request.tools and request.tool_choice != "none" and not _must_call(request)
         if model_decides and not self._options.enable_auto_tool_choice:
             raise InvalidRequest("This server runs with --no-enable-auto-tool-choice. Set tool_choice.", "tool_choice")
+
+    def _too_long(self, request: pb.GenerateRequest, prompt_tokens: int, max_tokens: int) -> InvalidRequest:
+        return InvalidRequest(
+            f"This model's maximum context length is {self._max_model_len} tokens, but the prompt has {prompt_tokens} "
+            f"and the answer may take {max_tokens}. Shorten the prompt, send fewer or smaller images if it has "
+            "any, or lower max_tokens.",
+            "messages" if request.messages else "prompt",
+            "context_length_exceeded",
+        )
 
     def _sampling(self, request: pb.GenerateRequest, defaults: pb.GenerateRequest) -> Sampling:
         values = _fields_set(defaults) | _fields_set(request)

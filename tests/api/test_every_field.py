@@ -1,6 +1,6 @@
 """No field of a request is dropped: it changes what the engine gets or what comes back, or is refused, or is listed.
 
-The fields come from the OpenAI SDK's types, from our own OpenAPI document and from the proto, so a new one fails here
+The fields come from the SDKs' types, from our own OpenAPI document and from the proto, so a new one fails here
 until it has a sample value.
 """
 
@@ -21,18 +21,20 @@ import numpy as np
 import pytest
 import typing_extensions
 from google.protobuf import json_format
+from anthropic.types import message_create_params
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
 from PIL import Image
 
-from quantserve.api.http import extras, routes, schema
+from quantserve.api.http import app, bodies
 from quantserve.errors import GenerationError
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
-from tests.support.scripted import scripted_server
+from tests.support.scripted import HELLO, scripted_server
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 DOCS = (Path(__file__).parents[2] / "docs/api.md").read_text()
 
 
@@ -69,6 +71,31 @@ CONVERSATION = {
 }
 SAMPLING = {"seed": 1, "temperature": 0.5, "stream": True, "stream_options": {}}
 FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}
+INPUT = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"role": "user", "content": [{"type": "input_image", "image_url": picture("red")}]},
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Done."},
+    ],
+    "tools": [{"type": "function", **TOOL["function"]}, {"type": "function", "name": "g"}],
+    "reasoning": {},
+}
+BLOCKS = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "messages": [
+        {"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": picture("red")}}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Done."}]},
+    ],
+    "tools": [{"name": name, "input_schema": PARAMETERS} for name in "fg"],
+    "max_tokens": 500,
+    "thinking": {"type": "enabled"},
+    "tool_choice": {"type": "auto"},
+    "output_config": {},
+}
 NAMED_TOOL = {"type": "function", "function": {"name": "f"}}
 # A field must matter, or be refused, in at least one of its route's requests.
 REQUESTS = {
@@ -79,10 +106,12 @@ REQUESTS = {
         CONVERSATION | SAMPLING | {"tool_choice": NAMED_TOOL},
     ],
     COMPLETIONS: [{"prompt": "Hi", "max_tokens": 90} | SAMPLING],
+    RESPONSES: [INPUT | SAMPLING | {"text": {}}, INPUT | SAMPLING | {"text": {"format": {"type": "json_object"}}}],
+    MESSAGES: [BLOCKS | {"seed": 1, "temperature": 0.5}],
     "/tokenize": [CONVERSATION, {"prompt": "Hi"}],
     "/detokenize": [{"tokens": [40]}],
 }
-SAID = 'one two <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool_call>\n{"name": "g", "arguments": {}}'
+SAID = '<think>Hm.</think>one<|im_start|> two <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool_call>\n{"name": "g", "arguments": {}}'
 # Values to try that differ from the default. Any other field is tried with ANYTHING.
 SAMPLES = {
     **{name: [3] for name in ("max_tokens", "max_completion_tokens", "n", "seed", "top_k", "top_logprobs", "index")},
@@ -93,6 +122,14 @@ SAMPLES = {
     **{name: [{"type": "object", "properties": {"b": {"const": 1}}}] for name in ("parameters", "schema")},
     **{name: ['{"type": "array"}'] for name in ("parameters_json", "arguments", "arguments_json")},
     "json_schema": ['{"type": "array"}', {"schema": {"type": "string"}}],
+    **{name: [3] for name in ("max_output_tokens", "min_tokens", "thinking_token_budget", "budget_tokens")},
+    **{name: [True, False] for name in ("include_reasoning", "skip_special_tokens", "keep_special_tokens")},
+    **{name: ["none"] for name in ("reasoning_effort", "effort")},
+    "stop_sequences": [["two"]],
+    "allowed_token_ids": [[50]],
+    "display": ["omitted"],
+    "include": [["message.output_text.logprobs"]],
+    "truncation_side": ["right"],
     "repetition_penalty": [1.5],
     "best_of": [3],
     "priority": [-3],
@@ -116,6 +153,14 @@ SAMPLES = {
     "chat_template_kwargs": [{"enable_thinking": False}],
     "chat_template_kwargs_json": ['{"enable_thinking": false}'],
 }
+# Some fields matter only beside these.
+NEEDED_BY_OTHERS = {"truncate_prompt_tokens": 3, "stop": ["two"]}
+WITHOUT_IMAGES = {
+    CHAT: {"messages": HELLO},
+    COMPLETIONS: {"prompt": "Hi there", "logprobs": 1},
+    RESPONSES: {"input": "Hi"},
+    MESSAGES: {"messages": HELLO},
+}
 ANYTHING = ["Other", {"text": "Other"}, ["Other"], 7, True]
 # What other APIs put in these objects.
 FOREIGN = {"images", "input_schema", "documents", "thinking", "schema", "strict", "prefix", "made_up"}
@@ -137,8 +182,9 @@ def given_to_the_engine(served):
     """What the requests since the last call asked of it."""
     requests, served.engine.requests = served.engine.requests, []
     return [
-        (request.prompt, dataclasses.asdict(request.sampling), request.priority, digests, grammar)
+        (request.prompt, dataclasses.asdict(request.sampling), settings, digests, grammar)
         for request in requests
+        for settings in [(request.priority, request.rules, request.cache_salt)]
         for digests in [[image.digest for image in request.images]]
         for grammar in [request.grammar and longest_answer(served.engine.grammars.start(request.grammar))]
     ]
@@ -157,7 +203,7 @@ def http_outcome(served, path, body):
     reply = served.http.post(path, json=body)
     if 400 <= reply.status_code < 500:
         return "refused"
-    said = re.findall(r'"(?:content|text|name|prompt)":"((?:[^"\\]|\\.)*)"', reply.text)
+    said = re.findall(r'"(?:content|text|name|prompt|delta|token)":"((?:[^"\\]|\\.)*)"', reply.text)
     shape = sorted(set(re.findall(r'"(\w+)":[^n]', reply.text)))
     tokens = re.findall(r'"tokens":\[[\d,]*\]', reply.text) if path == "/tokenize" else None
     return given_to_the_engine(served), sorted("".join(said)), shape, tokens
@@ -169,7 +215,7 @@ def objects_in(value, path=()):
         yield path, value
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in ("parameters", "schema"):
+            if key not in ("parameters", "schema", "input_schema") and (key, type(child)) != ("input", dict):
                 yield from objects_in(child, (*path, key))
 
 
@@ -188,7 +234,7 @@ def declared(kind, owner, fields):
     """Collect the fields of a TypedDict or a pydantic model, at any depth, by the name of the object."""
     if typing_extensions.is_typeddict(kind):
         hints = typing_extensions.get_type_hints(kind)
-    elif isinstance(kind, type) and issubclass(kind, schema.Object):
+    elif isinstance(kind, type) and issubclass(kind, bodies.Object):
         hints = {field.alias or name: field.annotation for name, field in kind.model_fields.items()}
     else:
         hints = {}
@@ -222,23 +268,30 @@ def dropped_fields(requests, fields, outcome_of):
     return {(parent if parent == "tool_choice" else owner, name) for (owner, parent, *_), name in dropped}
 
 
-@pytest.mark.parametrize("path", routes.BODIES)
+@pytest.mark.parametrize("path", sorted(app.BODIES.keys() - {f"{MESSAGES}/count_tokens"}))
 def test_no_field_of_a_json_request_is_dropped(served, path):
-    fields = declared(routes.BODIES[path], "The request", collections.defaultdict(lambda: set(FOREIGN)))
+    fields = declared(app.BODIES[path], "The request", collections.defaultdict(lambda: set(FOREIGN)))
     sdk = {
         CHAT: chat_create_params.CompletionCreateParamsStreaming,
         COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming,
+        RESPONSES: response_create_params.ResponseCreateParamsStreaming,
+        MESSAGES: message_create_params.MessageCreateParamsStreaming,
     }
     declared(sdk.get(path), "The request", fields)
-    dropped = dropped_fields(REQUESTS[path], fields, functools.partial(http_outcome, served, path))
+    requests = REQUESTS[path]
+    if "seed" in requests[0]:
+        requests = [*requests, requests[0] | NEEDED_BY_OTHERS | WITHOUT_IMAGES[path]]
+    dropped = dropped_fields(requests, fields, functools.partial(http_outcome, served, path))
     if path == "/tokenize":  # it gives the prompt, in which these have no part
         dropped -= {("function", "strict"), ("image_url", "url"), ("content", "image_url")}
     assert dropped <= documented_as_empty()
 
 
 def test_the_docs_list_every_field_that_is_ignored():
-    listed = {name for _, name in documented_as_empty()}
-    assert {name for names in extras.IGNORED.values() for name in names} <= listed
+    def ignored(kind):
+        return set(kind.ignored).union(*map(ignored, kind.__subclasses__()))
+
+    assert ignored(bodies.Object) <= {name for _, name in documented_as_empty()}
 
 
 def proto_fields(descriptor, owner, fields):
@@ -261,7 +314,7 @@ def test_no_field_of_a_grpc_request_is_dropped(served):
                 return "refused"
             deltas = []
         calls = [call.name for delta in deltas for call in delta.tool_calls if call.name]
-        return given_to_the_engine(served), sorted("".join(delta.text for delta in deltas)), calls
+        return given_to_the_engine(served), sorted("".join(delta.text + delta.stop_string for delta in deltas)), calls
 
     messages = [
         {"role": "user", "parts": [{"text": "Hi"}]},
@@ -270,7 +323,8 @@ def test_no_field_of_a_grpc_request_is_dropped(served):
     ]
     chat = {"messages": messages, "tools": [{"name": "f"}, {"name": "g"}], "seed": 1}
     fields = proto_fields(pb.GenerateRequest.DESCRIPTOR, "The request", collections.defaultdict(set))
-    assert dropped_fields([chat, {"prompt": "Hi", "seed": 1}], fields, outcome_of) <= documented_as_empty()
+    plain = {"prompt": "Hi there", "seed": 1}
+    assert dropped_fields([chat, plain, plain | NEEDED_BY_OTHERS], fields, outcome_of) <= documented_as_empty()
 
 
 def test_a_grpc_field_from_a_newer_proto_is_refused_at_any_depth(served):

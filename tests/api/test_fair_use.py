@@ -85,7 +85,11 @@ def test_a_client_that_pauses_gets_small_events_whose_text_goes_with_their_token
         assert max(event.ByteSize() for event in events) < 16_000
         assert "".join(delta.text for delta in deltas) == (prompt + said if echo else said)
         assert [each.text_offset for delta in deltas for each in delta.logprobs] == list(range(1800 if echo else 900))
-        assert all(delta.text == server.tokenizer.decode(delta.token_ids) for delta in deltas if delta.token_ids)
+        text, ids = "", []
+        for delta in deltas:
+            text += delta.text
+            ids += delta.token_ids
+            assert not delta.token_ids or text.lstrip("Q") == server.tokenizer.decode(ids)
 
 
 def test_an_echo_that_breaks_off_is_not_repeated(text_folder):

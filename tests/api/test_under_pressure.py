@@ -121,8 +121,12 @@ def test_schemathesis_finds_no_500(server, tmp_path):
             schema["additionalProperties"] = False
         if "max_tokens" in schema.get("properties", {}):
             schema["properties"]["max_tokens"] = {"enum": [1, 4]}
+            schema["required"] = sorted({*schema["required"], "max_tokens"})
+        if "max_completion_tokens" in schema.get("properties", {}):
             schema["properties"]["max_completion_tokens"] = {"enum": [1, 4]}  # it overrides max_tokens
-            schema["required"].append("max_tokens")
+        if "max_output_tokens" in schema.get("properties", {}):
+            schema["properties"]["max_output_tokens"] = {"enum": [1, 4]}
+            schema["required"].append("max_output_tokens")
     (tmp_path / "openapi.json").write_text(json.dumps(document))
     flags = "--checks not_a_server_error --phases fuzzing --max-examples 25 --seed 1 --suppress-health-check all"
     command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", server.url, *flags.split()]

@@ -70,38 +70,26 @@ def forget_features(server):
     backend.list_models = list_models
 
 
-@pytest.mark.parametrize(
-    ("path", "fields", "param"),
-    [
-        ("/v1/chat/completions", {"priority": 1}, "priority"),
-        ("/v1/chat/completions", {"guided_choice": ["ok"]}, "guided_choice"),
-        ("/tokenize", {"reasoning_effort": "none"}, "reasoning_effort"),
-    ],
-)
-def test_an_old_replica_gets_only_what_it_knows(folder, path, fields, param):
-    plain = {"model": "tiny", "messages": HELLO}
+def test_an_old_replica_gets_only_what_it_knows(folder):
+    plain = {"model": "tiny", "priority": 0, "min_tokens": 0, "skip_special_tokens": True, "bad_words": []}
+    newer = [
+        ("/v1/chat/completions", "priority", 1),
+        ("/v1/chat/completions", "guided_choice", ["ok"]),
+        ("/tokenize", "reasoning_effort", "none"),
+    ]
     with scripted_server(folder) as old, scripted_server(folder) as new:
         forget_features(old)
         old.engine.say("ok")
         new.engine.say("ok")
-        with gateway_thread(listing_of(old)) as gateway:
-            error = httpx.post(gateway.url + path, json=plain | fields).json()["error"]
-            assert (error["param"], error["code"]) == (param, "unsupported_parameter")
-            assert not old.engine.requests
-        with gateway_thread(listing_of(old, new)) as gateway, httpx.Client(base_url=gateway.url) as http:
-            for number in range(8):  # enough for either replica to be the preferred one
-                body = plain | fields | {"messages": [{"role": "user", "content": str(number)}]}
-                assert http.post(path, json=body).status_code == 200
-            assert not old.engine.requests
-
-
-def test_an_old_replica_answers_plain_requests_in_every_dialect(folder):
-    neutral = {"model": "tiny", "priority": 0, "min_tokens": 0, "skip_special_tokens": True, "bad_words": []}
-    with scripted_server(folder) as old:
-        forget_features(old)
-        old.engine.say("ok")
         with gateway_thread(listing_of(old)) as gateway, httpx.Client(base_url=gateway.url) as http:
-            http.post("/v1/chat/completions", json=neutral | {"messages": HELLO}).raise_for_status()
-            http.post("/v1/responses", json=neutral | {"input": "Hi"}).raise_for_status()
-            http.post("/v1/messages", json=neutral | {"messages": HELLO, "max_tokens": 9}).raise_for_status()
-        assert len(old.engine.requests) == 3
+            http.post("/v1/chat/completions", json=plain | {"messages": HELLO}).raise_for_status()
+            http.post("/v1/responses", json=plain | {"input": "Hi"}).raise_for_status()
+            http.post("/v1/messages", json=plain | {"messages": HELLO, "max_tokens": 9}).raise_for_status()
+            for path, name, value in newer:
+                error = http.post(path, json={"model": "tiny", "messages": HELLO, name: value}).json()["error"]
+                assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+        with gateway_thread(listing_of(old, new)) as gateway, httpx.Client(base_url=gateway.url) as http:
+            for number, (path, name, value) in enumerate(newer * 8):  # each prompt prefers a replica of its own
+                messages = [{"role": "user", "content": str(number)}]
+                http.post(path, json={"model": "tiny", "messages": messages, name: value}).raise_for_status()
+        assert (len(old.engine.requests), len(new.engine.requests)) == (3, 16)

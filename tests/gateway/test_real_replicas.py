@@ -17,6 +17,7 @@ from openai import AsyncOpenAI
 from quantserve.gateway.discovery import Endpoint
 from quantserve_proto import inference_pb2 as pb
 from tests.support.answers import NO_THINKING, Answer, resumable_requests, save_talker
+from tests.support.dialects import MessageStream, ResponseStream
 from tests.support.gateway import chat_model, gateway_for, in_loop
 from tests.support.serve_process import serve_process
 
@@ -125,16 +126,19 @@ async def test_the_sdks_helpers_work(replica):
 
 @in_loop
 async def test_answers_survive_a_frozen_replica_and_a_killed_one(folder, replica):
-    requests = resumable_requests(120).values()
+    ruled = NO_THINKING | {"seed": 5, "min_tokens": 120, "bad_words": ["he t"]}
+    requests = [(Answer, request) for request in resumable_requests(120).values()]
+    requests.append((ResponseStream, {"max_output_tokens": 120, "extra_body": ruled}))
+    requests.append((MessageStream, {"max_tokens": 120, "extra_body": ruled}))
     async with AsyncOpenAI(base_url=f"{replica.url}/v1", api_key="key") as direct:
-        undisturbed = await asyncio.gather(*(Answer().read(direct, "chat", request) for request in requests))
+        undisturbed = await asyncio.gather(*(kind().read(direct, "chat", request) for kind, request in requests))
 
     with serving(folder) as victim:
         for last_signal in (signal.SIGSTOP, signal.SIGKILL):
             victim.process.send_signal(signal.SIGCONT)
             async with gateway_for(chat_model(victim.endpoint), heartbeat_timeout_seconds=3) as front:
-                answers = [Answer() for _ in requests]
-                reading = asyncio.gather(*map(Answer.read, answers, [front.openai] * 4, ["chat"] * 4, requests))
+                answers = {kind(): request for kind, request in requests}
+                reading = asyncio.gather(*(each.read(front.openai, "chat", answers[each]) for each in answers))
                 # The victim runs only in short bursts, so it cannot finish before we have looked.
                 while not all(answer.under_way for answer in answers) and not reading.done():
                     victim.process.send_signal(signal.SIGCONT)

@@ -32,15 +32,46 @@ CHAT_HISTORY = {
 }
 
 
+class ResponseStream:
+    """Reads as `answers.Answer` does."""
+
+    def __init__(self):
+        self.text = ""
+
+    @property
+    def under_way(self):
+        return len(self.text) > 12
+
+    async def read(self, client, model, request):
+        async with client.responses.stream(model=model, input="Tell a story.", **request) as stream:
+            async for event in stream:
+                self.text += getattr(event, "delta", "")
+        return self.text, event.type, outline_of_response(event.response), event.response.usage.output_tokens
+
+
+class MessageStream(ResponseStream):
+    async def read(self, client, model, request):
+        url = str(client.base_url).removesuffix("/v1/")
+        asked = [{"role": "user", "content": "Tell a story."}]
+        async with (
+            anthropic_client(url, anthropic.AsyncAnthropic) as own,
+            own.messages.stream(model=model, messages=asked, **request) as stream,
+        ):
+            async for text in stream.text_stream:
+                self.text += text
+            message = await stream.get_final_message()
+        return self.text, message.stop_reason, outline_of_message(message), message.usage.output_tokens
+
+
 def png_base64():
     file = io.BytesIO()
     Image.new("RGB", (56, 28), "red").save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 
-def openai_client(url, kind=openai.OpenAI):
+def openai_client(url):
     """It validates every reply and event against its own types."""
-    return kind(base_url=f"{url}/v1", api_key="key", max_retries=0, _strict_response_validation=True)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, _strict_response_validation=True)
 
 
 def anthropic_client(url, kind=anthropic.Anthropic, **keys):

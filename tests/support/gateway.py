@@ -90,7 +90,7 @@ def gateway_thread(*listings, **options):
     started, stop = queue.SimpleQueue(), threading.Event()
 
     async def run():
-        async with gateway_for(*listings, **options) as front:
+        async with gateway_for(*listings, drain_seconds=0, **options) as front:
             front.url = str(front.http.base_url).rstrip("/")
             front.target = f"127.0.0.1:{front.gateway.server.grpc_port}"
             started.put(front)

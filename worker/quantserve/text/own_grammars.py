@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,8 @@ from quantserve.text.parser import Thinking
 from quantserve.text.schema.regexes import Regexes
 from quantserve.text.tools.format import ThoughtFormat
 
-_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
+_MAX_GBNF_RULES = 1024  # converting them takes time by the square of their number
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _FLAGS = re.compile(r"(\(\?[a-zA-Z]+\))?")
 # These count tokens or take text back, which neither speculation nor resuming can follow.
 _LEXEME_OPTIONS = re.compile(r"^[ \t]*[?!]?\w+\s*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
@@ -30,8 +32,8 @@ def own_grammar(form: str, given: Any, thinking: Thinking, marks: ThoughtFormat)
         if form != "grammar":
             answer = _regex(rules, given) if form == "regex" else _choice(rules, given)
             return rules.grammar(with_reasoning(rules, answer, thinking, marks))
-        # It stays a grammar apart, so that its names cannot meet ours.
-        whole = rules.grammar(with_reasoning(rules, rules.subgrammar("@answer"), thinking, marks))
+        # It stays a grammar apart, so that its names cannot meet ours. A few rules can force a text of any length.
+        whole = rules.grammar(with_reasoning(rules, rules.subgrammar("@answer", forced=sys.maxsize), thinking, marks))
         return json.dumps({"grammars": [{"lark_grammar": whole}, {"name": "answer", "lark_grammar": _lark(given)}]})
 
 
@@ -62,6 +64,8 @@ def _lark(source: str) -> str:
 
 
 def _from_gbnf(source: str) -> str:
+    if len(_GBNF_RULE.findall(source)) > _MAX_GBNF_RULES:
+        raise GrammarError(f"it has over {_MAX_GBNF_RULES} rules. Merge some, or write it in Lark.")
     try:
         return gbnf_to_lark(source)
     except RecursionError:

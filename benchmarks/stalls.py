@@ -62,6 +62,7 @@ CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "largest schema": lambda: (CHAT, schema(properties(4000)), 200),
     "largest enum": lambda: (CHAT, schema({"enum": [f"word {n * 7919}" for n in range(28_000)]}), 200),
     "schema for most choices": lambda: (CHAT, schema(properties(100), n=256, max_tokens=8), 200),
+    "slow regex": lambda: (CHAT, {"messages": HELLO, "max_tokens": 40, "guided_regex": "(.{0,1000}a){1000}"}, 200),
     "many tools": lambda: (
         "/v1/messages",
         {"messages": HELLO, "max_tokens": 32, "tools": tools(256), "tool_choice": {"type": "any"}},

@@ -236,6 +236,8 @@ def test_pipeline_stages_get_different_micro_batches():
 
 def test_a_grammar_that_fails_spoils_no_block_that_another_shares():
     class Broken:
+        is_slow = False
+
         def allowed(self):
             raise InvalidRequest("too complex")
 

@@ -1,11 +1,14 @@
 """vLLM's fields that constrain an answer, on a random model that would write anything."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from quantserve import Engine
 from quantserve.errors import InvalidRequest
+from quantserve.text.grammar import GrammarConstraint
 from tests.support.answers import NO_THINKING, save_talker
 from tests.support.fixtures import EXACT
 
@@ -13,6 +16,7 @@ HELLO = [{"role": "user", "content": "Hello there"}]
 SETTINGS = EXACT | {"verify": False, "kv_cache_memory_bytes": "16Mi"}
 SUMS_GBNF = 'root ::= sum "="\nsum ::= digit | "(" sum "+" digit ")"\ndigit ::= [0-9]'
 SUMS_LARK = 'start: sum "="\nsum: DIGIT | "(" sum "+" DIGIT ")"\nDIGIT: /[0-9]/'
+DOUBLING = "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(60))
 SUMS = r"(\(*)\d(\+\d\))*="
 
 
@@ -81,6 +85,9 @@ def test_an_answer_has_its_form_under_either_name_and_after_a_thought(engine, to
         ({"guided_grammar": "root ::= " + "(" * 5000}, "guided_grammar"),
         ({"guided_grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "guided_grammar"),
         ({"guided_grammar": "start: text\ntext[max_tokens=3]: /.*/"}, "guided_grammar"),
+        ({"guided_grammar": "start: A0\n" + DOUBLING + 'A60: "a"'}, "guided_grammar"),
+        ({"guided_grammar": "root ::= A0\n" + DOUBLING.replace(":", " ::=") + 'A60 ::= "a"'}, "guided_grammar"),
+        ({"guided_grammar": "start: x\nx: x x x | x x | /[a-z ]/", "min_tokens": 60}, "grammar"),  # in mid-answer
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.regex"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
@@ -96,6 +103,32 @@ def test_what_cannot_be_enforced_is_refused_by_its_name(engine, fields, param):
     with pytest.raises(InvalidRequest) as refusal:
         answers(engine, **fields)
     assert refusal.value.param == param
+
+
+def test_others_are_answered_while_a_slow_mask_is_computed(engine, monkeypatch):
+    expected, allowed = answers(engine, guided_regex="[a-z]{9}"), GrammarConstraint.allowed
+    stuck, go_on = threading.Event(), threading.Event()
+
+    def stick_in_the_middle(constraint):
+        if len(constraint._tokens) == 2:
+            stuck.set()
+            assert go_on.wait(60)
+        return allowed(constraint)
+
+    monkeypatch.setattr(GrammarConstraint, "allowed", stick_in_the_middle)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(answers, engine, guided_regex="[a-z]{9}")
+        assert stuck.wait(60)
+        assert {each.text for each in answers(engine, guided_regex="X")} == {"X"}
+        go_on.set()
+        assert slow.result() == expected
+
+
+def test_slow_masks_outlast_preemption(folder, engine):
+    fields = {"guided_regex": "[a-z]{400}", "n": 12}
+    with Engine(folder, **SETTINGS | {"kv_cache_memory_bytes": "512Ki", "max_model_len": 128}) as small:
+        assert answers(small, **fields) == answers(engine, **fields)
+        assert small._replica.engine.stats.preemptions
 
 
 def test_only_allowed_tokens_come_and_no_bad_word(engine, token):

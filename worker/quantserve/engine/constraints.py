@@ -9,6 +9,10 @@ from typing import Protocol
 class Constraint(Protocol):
     """A grammar's position in one answer."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether a mask may take so long that other requests should not wait for it."""
+
     def allowed(self) -> bytes:
         """A bit for each token that may come next: token t is bit t % 8 of byte t // 8."""
 
@@ -19,6 +23,8 @@ class Constraint(Protocol):
 
 class ForcedAnswer:
     """Allows only the next token of a given answer."""
+
+    is_slow = False
 
     def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
         self._tokens = tokens

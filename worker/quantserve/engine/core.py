@@ -11,6 +11,7 @@ from quantserve.engine.messages import EngineStats, Outbox, Output, Request
 from quantserve.engine.ranks import Ranks
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.sequence import Sequence
+from quantserve.engine.slow_masks import SlowMasks
 from quantserve.engine.speculation import Speculator
 from quantserve.engine.step import Step, StepResult
 from quantserve.engine.step_writer import StepWriter
@@ -42,6 +43,7 @@ class EngineCore:
         self._speculator = speculator
         self._cache = scheduler.cache
         self._writer = StepWriter(scheduler.cache)
+        self._slow_masks = SlowMasks()
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._in_flight: deque[_InFlight] = deque()
         self._outputs: list[Output] = []
@@ -61,6 +63,7 @@ class EngineCore:
             sequence.ended = True
             self.scheduler.remove(sequence)
             self._writer.forget(sequence)
+            self._slow_masks.forget(sequence)
             self._count()
 
     def turn(self, publish: Outbox) -> None:
@@ -72,6 +75,8 @@ class EngineCore:
         began = time.perf_counter()
         if self._speculator is not None:  # drafting may take long
             self.flush(publish)
+        if self._slow_masks.pending:
+            self._slow_masks.release_ready()
         while len(self._in_flight) < self._depth and (rows := self.scheduler.schedule()):
             self._submit(rows)
         if not self._in_flight and self._writer.owes_step:
@@ -118,7 +123,10 @@ class EngineCore:
                 continue
             own_drafts = drafts.get(sequence, [])
             try:
-                found = masks_along(sequence.constraint, own_drafts, sequence.stop_token_ids)
+                if mask := self._slow_masks.take(sequence):
+                    found = [mask.result()]
+                else:
+                    found = masks_along(sequence.constraint, own_drafts, sequence.stop_token_ids)
             except QuantServeError as error:
                 errors[sequence] = error
                 continue
@@ -149,6 +157,8 @@ class EngineCore:
                 self._judge_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
             if output.finish_reason:
                 self.cancel(output.request_id)
+            elif sequence.constraint is not None and sequence.constraint.is_slow:
+                self._slow_masks.start(sequence)
             self._outputs.append(output)
 
     def _judge_drafts(self, sequence: Sequence, *, drafted: int, accepted: int) -> None:

@@ -122,6 +122,8 @@ class EngineLoop:
         assert constraint is not None
         for token in request.resumed:
             constraint.advance(token)
+        if request.resumed and constraint.is_slow:
+            constraint.allowed()  # the second time, on the engine's thread, it is quick
         return constraint
 
     def _add_compiled(self, request: Request, compiled: Future[Constraint]) -> None:

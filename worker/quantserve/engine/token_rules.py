@@ -49,6 +49,10 @@ class RuledAnswer:
         self._tokens: list[int] = []
         self._closed_at: int | None = None  # the place of the token that closed the thought
 
+    @property
+    def is_slow(self) -> bool:
+        return self._grammar is not None and self._grammar.is_slow
+
     def allowed(self) -> bytes:
         rules = self._rules
         tokens = rules.allowed

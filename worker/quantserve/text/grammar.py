@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,6 +26,9 @@ OWN_FORMS = ("regex", "choice", "grammar")  # what a request may give in place o
 _TEXT_BUT_NO_OBJECT = r"/\s*([^{\s](?s:.*))?/"
 _LEXER_STATES = 250_000  # of a kilobyte or so each
 _LEXER_STATES_A_TOKEN = 16
+# A grammar counts as slow once a mask has taken this long, or from the start if it is this large.
+_SLOW_SECONDS = 0.02
+_SLOW_CHARACTERS = 1 << 16
 _ITEMS_A_STEP = 50_000  # llguidance's own default
 # Sets of tokens that a mask allows at once if a lexeme takes them all. These are llguidance's own, less the two line
 # separators that a pattern's `.` does not match.
@@ -139,25 +143,40 @@ def _refusal(param: str, cause: str, tool: str = "") -> InvalidRequest:
 class GrammarConstraint:
     """The engine's Constraint."""
 
-    def __init__(self, matcher: LLMatcher, anew: Callable[[int], LLMatcher], end_ids: Set[int], param: str) -> None:
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        anew: Callable[[int], LLMatcher],
+        end_ids: Set[int],
+        param: str,
+        slowness: threading.Event,
+    ) -> None:
         self._matcher = matcher
+        self._slowness = slowness  # shared by all answers under this grammar
         self._anew = anew  # gives a matcher at its start, with room for so many tokens
         self._param = param
         self._end_ids = end_ids
         self._tokens: list[int] = []  # that the matcher has taken
         self._past_end = 0  # tokens that the matcher is not shown, because it cannot roll an end token back
 
+    @property
+    def is_slow(self) -> bool:
+        return self._slowness.is_set()
+
     def copy(self) -> GrammarConstraint:
-        twin = GrammarConstraint(self._matcher.deep_copy(), self._anew, self._end_ids, self._param)
+        twin = GrammarConstraint(self._matcher.deep_copy(), self._anew, self._end_ids, self._param, self._slowness)
         twin._tokens = list(self._tokens)
         twin._past_end = self._past_end
         return twin
 
     def allowed(self) -> bytes:
+        began = time.thread_time()
         mask = self._matcher.compute_bitmask()
         if self._renew_if_full():
             mask = self._matcher.compute_bitmask()
         self._check()
+        if time.thread_time() - began > _SLOW_SECONDS:
+            self._slowness.set()
         return mask
 
     def advance(self, token: int) -> None:
@@ -207,13 +226,16 @@ class GrammarCompiler:
 
     def compile(self, grammar: str, param: str) -> GrammarConstraint:
         anew = partial(self._matcher, grammar, param == "grammar")
-        constraint = GrammarConstraint(anew(0), anew, self._end_ids, param)
+        slowness = threading.Event()
+        if param in ("regex", "grammar") or len(grammar) > _SLOW_CHARACTERS:
+            slowness.set()
+        constraint = GrammarConstraint(anew(0), anew, self._end_ids, param, slowness)
         constraint.allowed()  # what llguidance refuses shows here
         return constraint
 
     def _matcher(self, grammar: str, may_be_ambiguous: bool, tokens: int) -> LLMatcher:
         # A limit on a step would end an answer in its middle. A schema's size bounds a step, and is checked first.
-        # Nothing bounds a step of a request's own grammar, and every other request would wait for it.
+        # Nothing bounds a step of a request's own grammar.
         items = _ITEMS_A_STEP if may_be_ambiguous else 2**31
         limits = LLParserLimits(
             max_grammar_size=10 * MAX_SYMBOLS,

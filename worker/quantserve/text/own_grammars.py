@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -19,6 +21,13 @@ from quantserve.text.schema.regexes import Regexes
 from quantserve.text.tools.format import ThoughtFormat
 
 _MAX_GBNF_RULES = 1024  # converting them takes time by the square of their number
+_MAX_TERMINAL_CHARACTERS = 1 << 20
+_LARK_WORD = re.compile(
+    r'"(?:\\.|[^"\\])*+"?'  # a string
+    r"|(?://|#).*"  # a comment
+    r"|/(?:\\.|[^/\\])*+/?"  # a regex
+    r"|(?P<name>[\w-]++)(?P<colon>(?:\.\d+)?\s*:)?"  # a name, and the colon that defines it
+)
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 _FLAGS = re.compile(r"(\(\?[a-zA-Z]+\))?")
 # These count tokens or take text back, which neither speculation nor resuming can follow.
@@ -60,7 +69,31 @@ def _lark(source: str) -> str:
     lark = _from_gbnf(source) if _GBNF_RULE.search(source) else source
     if option := _LEXEME_OPTIONS.search(lark):
         raise GrammarError(f"a rule's option {option[1]} is not supported. Leave it out.")
+    _check_terminals(lark)
     return lark
+
+
+def _check_terminals(lark: str) -> None:
+    """llguidance writes each terminal out. Sixty that each name the next one twice would take it for ever."""
+    sizes: Counter[str] = Counter()
+    uses: defaultdict[str, list[str]] = defaultdict(list)
+    defined = ""
+    for word in _LARK_WORD.finditer(lark):
+        if word["colon"]:
+            defined = word["name"]
+        elif word["name"] and word["name"].isupper():
+            uses[defined].append(word["name"])
+        else:
+            sizes[defined] += len(word[0])
+    try:
+        for name in TopologicalSorter(uses).static_order():
+            sizes[name] += sum(1 + sizes[used] for used in uses.get(name, ()))
+            if name.isupper() and sizes[name] > _MAX_TERMINAL_CHARACTERS:
+                raise GrammarError(
+                    f"{name[:80]} has over {_MAX_TERMINAL_CHARACTERS:,} characters once written out. Simplify it."
+                )
+    except CycleError:
+        raise GrammarError("a terminal uses itself. Make it a rule, with a name in lower case.") from None
 
 
 def _from_gbnf(source: str) -> str:

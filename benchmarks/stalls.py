@@ -11,6 +11,7 @@ import http.client
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -33,6 +34,7 @@ CONTEXT = 32768
 MIB = 1 << 20
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+GREEDY = {"model": MODEL, "temperature": 0}  # drawing for many rows would lengthen the step itself
 LOGPROBS = {"messages": HELLO, "n": 64, "max_tokens": 512, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
 
 
@@ -53,7 +55,7 @@ CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "idle": lambda: (COMPLETIONS, {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True}, 200),
     "most values": lambda: (CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [0.5] * (2**21 - 99)}, 200),
     "longest text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<é " * (4 * MIB - 99)}]}, 400),
-    "longest templated text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<a " * (MIB + 300_000)}]}, 400),
+    "longest templated text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<a " * (2 * MIB // 3)}]}, 400),
     "most messages": lambda: ("/v1/responses", {"input": HELLO * 16384}, 400),
     "most token ids": lambda: (COMPLETIONS, {"prompt": [7] * (2**21 - 99)}, 400),
     "tokenize": lambda: ("/tokenize", {"prompt": "a " * (2**18 - 99)}, 200),
@@ -147,7 +149,8 @@ def send(ports: tuple[int, int], route: str, body: bytes) -> int:
 def measure(ports: tuple[int, int], case: str) -> dict[str, float]:
     route, body, expected = CASES[case]()
     if isinstance(body, dict):
-        body = json.dumps(body | {"model": MODEL}, ensure_ascii=False, separators=(",", ":")).encode()
+        body = (GREEDY if "n" in body else {"model": MODEL}) | body
+        body = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
     ours, theirs = multiprocessing.Pipe()
     watcher = multiprocessing.Process(target=watch, args=(ports[0], theirs), daemon=True)
     watcher.start()
@@ -165,6 +168,7 @@ def measure(ports: tuple[int, int], case: str) -> dict[str, float]:
 
 def gateway(*ports: int) -> None:
     gc.freeze()  # as `quantserve gateway` does
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     uvloop.run(run_gateway(*ports))
 
 
@@ -185,7 +189,7 @@ def main(cases: list[str]) -> None:
                     found = {"server": measure(direct, case), "gateway": measure((port, grpc_port), case)}
                     print(json.dumps({"case": case, **found}), flush=True)
             finally:
-                front.kill()
+                front.terminate()
 
 
 if __name__ == "__main__":

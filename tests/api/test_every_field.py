@@ -110,7 +110,8 @@ REQUESTS = {
     "/tokenize": [CONVERSATION, {"prompt": "Hi"}],
     "/detokenize": [{"tokens": [40]}],
 }
-SAID = '<think>Hm.</think>one<|im_start|> two <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool_call>\n{"name": "g", "arguments": {}}'
+SAID = "<think>Hm.</think>one<|im_start|> two "
+SAID += '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><tool_call>\n{"name": "g", "arguments": {}}'
 # Values to try that differ from the default. Any other field is tried with ANYTHING.
 SAMPLES = {
     **{name: [3] for name in ("max_tokens", "max_completion_tokens", "n", "seed", "top_k", "top_logprobs", "index")},

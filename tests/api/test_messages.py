@@ -186,12 +186,9 @@ def test_errors_have_anthropics_shape(seeing, fields, kind, words):
 
 def test_either_header_carries_the_key(text_folder):
     with scripted_server(text_folder, api_key=("key",)) as running:
-        for keys in (
-            {"api_key": "key"},
-            {"auth_token": "key"},
-            {"api_key": "key", "default_headers": {"Authorization": "Bearer unused"}},
-        ):
+        for keys in ({"api_key": "key"}, {"auth_token": "key"}):
             assert [model.id for model in anthropic_client(running.url, **keys).models.list()] == ["tiny", "org/alias"]
+        assert running.http.get("/version", headers={"authorization": "Bearer unused", "x-api-key": "key"}).is_success
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             anthropic_client(running.url, api_key="wrong").messages.create(**ASK)
     assert refusal.value.body["type"] == "error" and refusal.value.request_id

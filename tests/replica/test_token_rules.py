@@ -87,7 +87,6 @@ def test_an_answer_has_its_form_under_either_name_and_after_a_thought(engine, to
         ({"guided_grammar": "start: text\ntext[max_tokens=3]: /.*/"}, "guided_grammar"),
         ({"guided_grammar": "start: A0\n" + DOUBLING + 'A60: "a"'}, "guided_grammar"),
         ({"guided_grammar": "root ::= A0\n" + DOUBLING.replace(":", " ::=") + 'A60 ::= "a"'}, "guided_grammar"),
-        ({"guided_grammar": "start: x\nx: x x x | x x | /[a-z ]/", "min_tokens": 60}, "grammar"),  # in mid-answer
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.regex"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),

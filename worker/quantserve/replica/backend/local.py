@@ -27,7 +27,7 @@ from quantserve.replica.backend.image_memory import ImageLease, ImageMemory
 from quantserve.replica.backend.mailbox import AsyncMailbox
 from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
 from quantserve.replica.backend.prepare import CompletionMaker
-from quantserve.replica.backend.prompts import LONGEST_TOKENIZED
+from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, check_characters
 from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import Progress, RelayRequest, ResumeState
@@ -77,6 +77,7 @@ class LocalBackend:
         images = self._maker.images
         with self._place_in_queue(1), ImageLease(self._image_memory) as lease:
             files = await images.load(request.messages, lease.count_file_bytes)
+            await in_thread(check_characters, request, self._engine.max_model_len)
             template_ids = await in_thread(self._maker.prompts.encode, request, self._tokenize_limit)
             ids, _ = await in_thread(images.place, template_ids, files)
             for file in files:

@@ -14,7 +14,7 @@ from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.backend.images import ImageReader
-from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, Prompts, opens_turn, true_unless_set
+from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, Prompts, check_characters, opens_turn, true_unless_set
 from quantserve.replica.backend.rules import token_rules
 from quantserve.replica.backend.truncation import truncated
 from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random_seed
@@ -105,6 +105,7 @@ class CompletionMaker:
         return dataclasses.replace(completion, rules=token_rules(request, completion, self.prompts, self._vocab_size))
 
     def _prompt_ids(self, request: pb.GenerateRequest, *, has_images: bool) -> list[int]:
+        check_characters(request, self._max_model_len)
         if not request.HasField("truncate_prompt_tokens"):
             if len(request.token_ids) > self._max_model_len:  # before millions are copied and checked
                 raise self._too_long(request, len(request.token_ids), request.max_tokens)

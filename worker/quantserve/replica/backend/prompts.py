@@ -21,6 +21,7 @@ Input = pb.GenerateRequest | pb.TokenizeRequest
 
 LONGEST_TOKENIZED = 1 << 18  # tokens of a text to count or to truncate, unless the context is longer
 _CHARACTERS_A_TOKEN = 16  # far more than a prompt has, since a template may drop earlier thoughts
+_LEAST_CHARACTERS = 1 << 21
 
 
 class Prompts:
@@ -44,7 +45,6 @@ class Prompts:
     def encode(self, request: Input, max_tokens: int) -> list[int]:
         tokenizer = self.need_tokenizer("messages" if request.messages else "prompt")
         if request.messages:
-            _check_size(request, max_tokens)
             ids = self._encode_messages(request, max_tokens)
             return tokenizer.with_special_tokens(ids) if request.add_special_tokens else ids
         check_length(tokenizer, request.prompt, max_tokens, "prompt")
@@ -82,14 +82,14 @@ def opens_turn(request: Input) -> bool:
     return true_unless_set(request, "add_generation_prompt") and not request.continue_final_message
 
 
-def _check_size(request: Input, max_tokens: int) -> None:
+def check_characters(request: Input, max_model_len: int) -> None:
     """Before the template, whose work on a long text cannot be interrupted for other threads."""
     characters = len(request.chat_template_kwargs_json) + sum(len(tool.description) for tool in request.tools)
     for message in request.messages:
         characters += len(_text_of(message)) + len(message.reasoning) + len(message.name) + len(message.tool_call_id)
         characters += sum(len(call.id) + len(call.name) + len(call.arguments_json) for call in message.tool_calls)
-    if characters > _CHARACTERS_A_TOKEN * max(max_tokens, LONGEST_TOKENIZED):
-        cause = f"The messages are far longer than the maximum context length of {max_tokens} tokens. Shorten them."
+    if characters > max(_CHARACTERS_A_TOKEN * max_model_len, _LEAST_CHARACTERS):
+        cause = f"The messages are far over the maximum context length of {max_model_len} tokens. Shorten them."
         raise InvalidRequest(cause, "messages", "context_length_exceeded")
 
 

@@ -1,11 +1,12 @@
 """How long /health and another client's stream stall while the heaviest requests are answered; print JSON lines.
 
-    python -m benchmarks.stalls [CASE ...]
+    python -m benchmarks.stalls [CASE ...] [--FLAG=VALUE ...]
 
 It starts `quantserve serve` and a gateway, and sends each case to both. The model has SmolLM2's vocabulary, a context
 of 32,768 tokens and two tiny random layers, so that what stalls a stream is the serving path and not the matmuls.
 """
 
+import contextlib
 import gc
 import http.client
 import json
@@ -168,14 +169,14 @@ def measure(ports: tuple[int, int], case: str) -> dict[str, float]:
 
 def gateway(*ports: int) -> None:
     gc.freeze()  # as `quantserve gateway` does
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    uvloop.run(run_gateway(*ports))
+    with contextlib.suppress(KeyboardInterrupt):
+        uvloop.run(run_gateway(*ports))
 
 
-def main(cases: list[str]) -> None:
+def main(cases: list[str], more_flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder))
-        flags = ["--served-model-name", MODEL, "--no-verify", "--kv-cache-memory-bytes", "256Mi"]
+        flags = ["--served-model-name", MODEL, "--no-verify", "--kv-cache-memory-bytes", "256Mi", *more_flags]
         with serve_process(folder, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}) as replica:
             direct = int(replica.url.rpartition(":")[2]), int(replica.target.rpartition(":")[2])
             port, grpc_port, internal_port = free_ports(3)
@@ -189,9 +190,11 @@ def main(cases: list[str]) -> None:
                     found = {"server": measure(direct, case), "gateway": measure((port, grpc_port), case)}
                     print(json.dumps({"case": case, **found}), flush=True)
             finally:
-                front.terminate()
+                os.kill(front.pid, signal.SIGINT)
+                front.join()
 
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
-    main(sys.argv[1:] or list(CASES))
+    given_flags = [word for word in sys.argv[1:] if word.startswith("--")]
+    main([word for word in sys.argv[1:] if word not in given_flags] or list(CASES), given_flags)

@@ -23,8 +23,7 @@ INFERENCE = "quantserve.v1.Inference"
 _RELAY = "quantserve.internal.Relay"
 
 MessageT = TypeVar("MessageT", bound=Message)
-_Parse = Callable[[bytes, ServerOptions], Any]
-_Method = Callable[[CallContext, Any, ServicerContext], Awaitable[Any]]
+_Method = Callable[[CallContext, ServicerContext], Awaitable[Any]]
 
 
 class GrpcService:
@@ -35,18 +34,18 @@ class GrpcService:
         # To gRPC each takes a stream, so that we can refuse a caller, or give up on it, before its message has come.
         stream, unary = grpc.stream_stream_rpc_method_handler, grpc.stream_unary_rpc_method_handler
         inference = {
-            "Generate": self._handler(stream, "Generate", _read_generate, self._generate),
-            "Tokenize": self._handler(unary, "Tokenize", _read_tokenize, self._tokenize),
-            "Detokenize": self._handler(unary, "Detokenize", _read_detokenize, self._detokenize),
-            "ListModels": self._handler(unary, "ListModels", _read_list_models, self._list_models),
+            "Generate": self._handler(stream, "Generate", self._generate),
+            "Tokenize": self._handler(unary, "Tokenize", self._tokenize),
+            "Detokenize": self._handler(unary, "Detokenize", self._detokenize),
+            "ListModels": self._handler(unary, "ListModels", self._list_models),
         }
-        relay = {"Generate": self._handler(stream, "Relay", _read_relay, self._relay)}
+        relay = {"Generate": self._handler(stream, "Relay", self._relay)}
         return [
             grpc.method_handlers_generic_handler(INFERENCE, inference),
             grpc.method_handlers_generic_handler(_RELAY, relay),
         ]
 
-    def _handler(self, kind: Callable[..., Any], route: str, parse: _Parse, method: _Method) -> Any:
+    def _handler(self, kind: Callable[..., Any], route: str, method: _Method) -> Any:
         async def handle(messages: object, context: ServicerContext) -> Any:
             metadata = dict(context.invocation_metadata() or ())
             request_id = choose_request_id(metadata.get("x-request-id", ""))
@@ -54,7 +53,7 @@ class GrpcService:
             context.set_trailing_metadata(identity)
             try:
                 async with self._front.call("grpc", route, metadata, request_id) as call:
-                    return await method(call, await call.reader.read(parse, await _receive(context)), context)
+                    return await method(call, context)
             except ApiError as error:
                 error.drop_tracebacks()
                 code, message, trailers = error.grpc_status()
@@ -62,24 +61,29 @@ class GrpcService:
 
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
 
-    async def _generate(self, call: CallContext, request: pb.GenerateRequest, context: ServicerContext) -> None:
+    async def _generate(self, call: CallContext, context: ServicerContext) -> None:
+        request = await _receive(call, context, _read_generate)
         async for event in await call.own(call.backend.generate(request, call.caller)):
             if event.WhichOneof("kind"):  # HTTP/2 pings are this protocol's keep-alives
                 await _write(context, event)
 
-    async def _relay(self, call: CallContext, request: RelayRequest, context: ServicerContext) -> None:
+    async def _relay(self, call: CallContext, context: ServicerContext) -> None:
         if not isinstance(call.backend, Resumable):
             raise ApiError(403, "Only replicas answer this internal service.")
+        request = await _receive(call, context, _read_relay)
         async for event in await call.own(call.backend.relay(request, call.caller)):
             await _write(context, event)
 
-    async def _tokenize(self, call: CallContext, request: pb.TokenizeRequest, context: ServicerContext) -> Any:
+    async def _tokenize(self, call: CallContext, context: ServicerContext) -> Any:
+        request = await _receive(call, context, _read_tokenize)
         return await call.backend.tokenize(request, call.caller)
 
-    async def _detokenize(self, call: CallContext, request: pb.DetokenizeRequest, context: ServicerContext) -> Any:
+    async def _detokenize(self, call: CallContext, context: ServicerContext) -> Any:
+        request = await _receive(call, context, _read_detokenize)
         return await call.backend.detokenize(request, call.caller)
 
-    async def _list_models(self, call: CallContext, request: pb.ListModelsRequest, context: ServicerContext) -> Any:
+    async def _list_models(self, call: CallContext, context: ServicerContext) -> Any:
+        await _receive(call, context, _read_list_models)
         return pb.ListModelsResponse(models=await call.backend.list_models(call.caller))
 
 
@@ -94,12 +98,14 @@ class UnknownMethods(grpc.GenericRpcHandler):
         self._front.record("grpc", "other", 404, 0, choose_request_id(offered))
 
 
-async def _receive(context: ServicerContext) -> bytes:
+async def _receive(
+    call: CallContext, context: ServicerContext, parse: Callable[[bytes, ServerOptions], MessageT]
+) -> MessageT:
     async with upload_deadline():
         raw = await context.read()
     if raw is grpc.aio.EOF:
         raise InvalidRequest("The call has no request.")
-    return raw
+    return await call.reader.read(parse, raw)
 
 
 async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:

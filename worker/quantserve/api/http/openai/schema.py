@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from quantserve.api.http.bodies import CACHE_HINTS, Body, ByType, Count, Items, Object, Whole, bounds
 from quantserve.api.http.framing import Json
 from quantserve.api.http.generation import GenerationBody, ReasoningBody
+from quantserve.api.http.openai.tool_results import with_plain_result
 from quantserve.errors import InvalidRequest
 from quantserve.sampling import CHOICES, MAX_TOKENS
 
@@ -70,6 +71,8 @@ class Message(Object):
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+
+    _plain_result = model_validator(mode="before")(with_plain_result)
 
 
 class Function(Object):

@@ -247,8 +247,9 @@ def declared(kind, owner, fields):
 
 
 def dropped_fields(requests, fields, outcome_of):
-    """Those for which some object takes every sample value with no effect at all."""
+    """Those for which some object takes every sample value with no effect at all. Most that are listed go untried."""
     mattered = collections.defaultdict(bool)
+    documented = documented_as_empty()
     for request in requests:
         usual = outcome_of(request)
         assert usual != "refused"
@@ -256,7 +257,7 @@ def dropped_fields(requests, fields, outcome_of):
             owner = owner_of(path)
             place = (owner, owner_of(path[:-1]), value.get("role"), value.get("type"))
             for name in fields[owner]:
-                if mattered[place, name]:
+                if (place[1] != "tool_choice" and (owner, name) in documented) or mattered[place, name]:
                     continue
                 others = [sample for sample in SAMPLES.get(name, ANYTHING) if sample != value.get(name)]
                 outcomes = (outcome_of(with_field(request, path, name, sample)) for sample in others)

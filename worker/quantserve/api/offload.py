@@ -52,6 +52,11 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.to_thread(_threads.run, function, *arguments)
 
 
+async def pause() -> None:
+    """Between the pieces of a long job on the event loop. A mere yield would starve the engine's thread of the lock."""
+    await asyncio.sleep(0.001)
+
+
 class RequestReader:
     """A JSON or protobuf parser holds the interpreter lock until it is done, so a large request needs a process."""
 

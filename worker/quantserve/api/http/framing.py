@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -12,11 +11,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from quantserve.api.errors import ApiError
+from quantserve.api.offload import pause
 
 Json = dict[str, Any]
 
 KEEP_ALIVE = b": keep-alive\n\n"
 _SLICE_ITEMS = 1 << 15
+_WRITE_BYTES = 1 << 19
 
 
 class Encoded:
@@ -64,11 +65,14 @@ class JsonReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        *pieces, last = self._pieces
-        for piece in pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await asyncio.sleep(0)  # `send` waits only for a slow client
-        await send({"type": "http.response.body", "body": last})
+        body = bytearray()
+        for piece in self._pieces:
+            if len(body) > _WRITE_BYTES:
+                await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+                body.clear()
+                await pause()  # `send` waits only for a slow client
+            body += piece
+        await send({"type": "http.response.body", "body": bytes(body)})
 
 
 class EventStream(Response):

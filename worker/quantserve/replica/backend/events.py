@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 
 from quantserve.api.backend import HEARTBEAT_SECONDS, Events
+from quantserve.api.offload import pause
 from quantserve.engine.messages import Image, Output
 from quantserve.replica.backend.choice import Choice, TokenScore, spell_token
 from quantserve.replica.backend.completion import Completion
@@ -96,7 +97,9 @@ class EventFeed:
                     older = self._backlog.popleft() if self._backlog else _set_aside(self._oldest_unsent())
                     for event in self._in_pieces(older):
                         yield event
-                        await asyncio.sleep(0)  # nothing else here waits, so other requests would get no turn
+                        # Nothing else here waits, so others would get no turn.
+                        is_full = len(event.delta.logprobs) >= self._event_tokens
+                        await (pause() if is_full or self._backlog else asyncio.sleep(0))
                 elif self._unsent:
                     yield self._take_delta(self._oldest_unsent())
                 elif self._error is None:

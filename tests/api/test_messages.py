@@ -78,6 +78,20 @@ def test_a_call_that_is_cut_short_has_no_half_argument(seeing, messages):
         assert (outline_of_message(message), message.stop_reason) == ([("tool_use", "weather", {})], "max_tokens")
 
 
+@pytest.mark.parametrize("number", ["12", "1.5", "-1e3"])
+def test_a_number_that_is_cut_short_is_left_out(seeing, messages, number):
+    seeing.engine.say(CALL[: CALL.index("}")] + f', "days": {number}', end="")
+    for message in whole_and_streamed(messages, tools=TOOLS, max_tokens=len(seeing.engine.script)):
+        assert outline_of_message(message) == [PARIS]
+
+
+@pytest.mark.parametrize("written", ['{"city": Paris}', '{"days": 12 + 5}', '{"city": "A" "days": 1}'])
+def test_invalid_arguments_do_not_pass_for_their_valid_part(seeing, messages, written):
+    seeing.engine.say(CALL.replace('{"city": "Paris"}', written) + CALL)
+    for message in whole_and_streamed(messages, tools=TOOLS):
+        assert outline_of_message(message) == [("tool_use", "weather", {"arguments": written}), PARIS]
+
+
 def test_a_history_makes_the_prompt_that_a_chat_makes_and_is_counted(seeing, messages):
     seeing.engine.say("ok")
     said = [

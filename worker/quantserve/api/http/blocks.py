@@ -67,7 +67,7 @@ class BlockReply(Reply):
             yield from self._open(kind)
         if text:
             self.blocks[-1].pieces.append(text)
-            yield self.grown(self.blocks[-1], text)
+            yield from self.grown(self.blocks[-1], text)
 
     def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Json]:
         if self.blocks:
@@ -87,7 +87,7 @@ class BlockReply(Reply):
     def opened(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> Json: ...
+    def grown(self, block: Block, text: str) -> list[Json]: ...
 
     @abstractmethod
     def closed(self, block: Block) -> list[Json]: ...

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from pydantic_core import from_json
+import string
+
+from pydantic_core import from_json, to_json
 
 from quantserve.api.errors import ApiError
 from quantserve.api.http.anthropic import error_body
 from quantserve.api.http.blocks import Block, BlockReply
-from quantserve.api.http.framing import Json, named_event
+from quantserve.api.http.framing import Encoded, Json, named_event
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
 
 
 class MessageReply(BlockReply):
@@ -42,14 +39,18 @@ class MessageReply(BlockReply):
             content["signature"] = ""
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def grown(self, block: Block, text: str) -> Json:
-        kind, key = _DELTAS[block.kind]
-        return _delta_event(block, {"type": kind, key: text})
+    def grown(self, block: Block, text: str) -> list[Json]:
+        if block.kind == "call":
+            return []  # it comes when it closes: of invalid JSON, the SDK would take the valid beginning for the whole
+        key = "thinking" if block.kind == "reasoning" else "text"
+        return [_delta_event(block, {"type": f"{key}_delta", key: text})]
 
     def closed(self, block: Block) -> list[Json]:
         events = [{"type": "content_block_stop", "index": block.index}]
         if block.kind == "reasoning":
             events.insert(0, _delta_event(block, {"type": "signature_delta", "signature": self.start.id}))
+        elif block.kind == "call":
+            events.insert(0, _delta_event(block, {"type": "input_json_delta", "partial_json": self._input(block)}))
         return events
 
     def _head(self) -> Json:
@@ -57,11 +58,22 @@ class MessageReply(BlockReply):
 
     def _content(self, block: Block) -> Json:
         if block.kind == "call":
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+            arguments = Encoded(self._input(block).encode())
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
         if block.kind == "reasoning":
             # Nothing checks the signature, but clients drop a thought that has none.
             return {"type": "thinking", "thinking": block.text, "signature": self.start.id}
         return {"type": "text", "text": block.text}
+
+    def _input(self, call: Block) -> str:
+        """A JSON object, whatever the model wrote."""
+        written = call.text or "{}"
+        if _read_object(written) is not None:
+            return written
+        is_cut = call is self.blocks[-1] and (self.finish_reason == "length" or self.stop_string)
+        if is_cut:  # a number at the end might have gone on
+            return to_json(_read_object(written.rstrip(string.digits), partial=True) or {}).decode()
+        return to_json({"arguments": written}).decode()
 
     def _ending(self) -> Json:
         if self.stop_string and self.finish_reason == "stop":
@@ -83,10 +95,9 @@ def _delta_event(block: Block, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _input(arguments: str) -> Json:
-    """Of a call that was cut short, the arguments that are whole, as the SDK makes of a stream."""
+def _read_object(text: str, *, partial: bool = False) -> Json | None:
     try:
-        value = from_json(arguments, allow_partial=True, allow_inf_nan=False)
+        value = from_json(text, allow_partial=partial, allow_inf_nan=False)
     except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
+        return None
+    return value if isinstance(value, dict) else None

@@ -69,8 +69,8 @@ class ResponseReply(BlockReply):
         item["content"] = []
         return [added, {"type": "response.content_part.added", **self._place(block), "part": _part(block)}]
 
-    def grown(self, block: Block, text: str) -> Json:
-        return self._text_event(block, "delta") | {"delta": text}
+    def grown(self, block: Block, text: str) -> list[Json]:
+        return [self._text_event(block, "delta") | {"delta": text}]
 
     def closed(self, block: Block) -> list[Json]:
         done = {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}

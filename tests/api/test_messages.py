@@ -4,6 +4,7 @@ import anthropic
 import pydantic
 import pytest
 
+from quantserve.api.options import ChatOptions
 from quantserve.errors import GenerationError
 from tests.support.dialects import (
     CALL,
@@ -15,6 +16,7 @@ from tests.support.dialects import (
     png_base64,
 )
 from tests.support.scripted import HELLO, scripted_server
+from tests.support.tokenizers import TEMPLATES
 
 TOOLS = [{"name": "weather", "description": "Tells.", "input_schema": CITY}]
 ASK = {"model": "tiny", "max_tokens": 500, "messages": HELLO}
@@ -149,6 +151,16 @@ def test_thinking_can_be_turned_off_or_given_a_budget(seeing, messages):
     assert last_prompt(seeing).endswith("</think>\n\n")
     messages.create(**ASK, thinking={"type": "enabled", "budget_tokens": 100})
     assert seeing.engine.requests[-1].rules.budget.tokens == 100
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+def test_thinking_sets_the_switch_that_the_template_reads(text_folder, switch):
+    options = ChatOptions(chat_template="{{ " + switch + " }}" + TEMPLATES["plain"])
+    with scripted_server(text_folder, options) as server, anthropic_client(server.url) as client:
+        server.engine.say("ok")
+        for kind, value in [("adaptive", "True"), ("disabled", "False")]:
+            client.messages.create(**ASK, thinking={"type": kind})
+            assert last_prompt(server).startswith(value)
 
 
 def test_a_format_and_a_tool_choice_are_enforced(seeing, messages):

@@ -20,6 +20,7 @@ MAX_JSON_VALUES = 1 << 21
 MAX_JSON_CONTAINERS = 1 << 17
 MAX_LOGPROBS = 1 << 22  # that one request may have reported, alternatives included
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read the one or the other
 _MAX_EMBEDDED_VALUES = 1 << 18  # in JSON that the replica parses again, such as a call's arguments
 _MAX_PARTS = 1 << 15  # of all messages, their calls included
 _MAX_GRAMMAR_BYTES = 1 << 16

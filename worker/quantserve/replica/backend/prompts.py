@@ -6,6 +6,7 @@ import json
 from itertools import groupby
 from typing import Any
 
+from quantserve.api.limits import THINKING_SWITCHES
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.text.parser import Thinking
@@ -97,9 +98,9 @@ def _variables(request: Input, template: ChatTemplate) -> Json:
     """As in vLLM, an effort also sets the switch that most templates have in its place."""
     variables = json.loads(request.chat_template_kwargs_json or "{}")
     if effort := request.reasoning_effort:
-        if effort == "none" and variables.get("enable_thinking"):
-            raise InvalidRequest("reasoning_effort is none, but enable_thinking is true. Give one.", "reasoning_effort")
-        for switch in ("enable_thinking", "thinking"):
+        for switch in THINKING_SWITCHES:
+            if effort == "none" and variables.get(switch):
+                raise InvalidRequest(f"reasoning_effort is none, but {switch} is true. Give one.", "reasoning_effort")
             variables.setdefault(switch, effort != "none")
         if template.reads("reasoning_effort"):
             variables["reasoning_effort"] = effort

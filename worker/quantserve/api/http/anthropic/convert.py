@@ -13,7 +13,7 @@ from quantserve.api.http.anthropic import schema
 from quantserve.api.http.bodies import json_text, parse
 from quantserve.api.http.framing import Json
 from quantserve.api.http.generation import generation_fields, structure_names
-from quantserve.api.limits import check_input
+from quantserve.api.limits import THINKING_SWITCHES, check_input
 from quantserve.api.options import ServerOptions
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
@@ -87,7 +87,7 @@ def _conversation(body: schema.CountTokensRequest) -> Json:
     if body.thinking and body.thinking.type == "disabled":
         effort = "none"
     elif body.thinking:
-        variables = {"enable_thinking": True} | variables
+        variables = dict.fromkeys(THINKING_SWITCHES, True) | variables
     return {
         "messages": messages,
         "tools": list(map(_tool, body.tools or ())),

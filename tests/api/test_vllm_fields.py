@@ -46,6 +46,11 @@ def test_a_continued_thought_is_still_reasoning(scripted):
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("see.", "Four.")
 
 
+def test_a_continued_user_opens_no_thought(scripted):
+    begun = [{"role": "user", "content": "<think> is a"}]
+    assert ask(scripted, " tag", messages=begun, continue_final_message=True)[1]["message"]["content"] == " tag"
+
+
 def test_a_template_gets_the_effort_and_the_documents_that_it_reads(text_folder, scripted):
     template = "{{ reasoning_effort }} {{ documents[0].text }} " + TEMPLATES["qwen3_coder"]
     with scripted_server(text_folder, ChatOptions(chat_template=template)) as server:

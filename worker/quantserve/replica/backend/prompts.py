@@ -55,6 +55,8 @@ class Prompts:
         if not (self._reasons and request.messages and self.tokenizer):
             return Thinking.NO
         marks = self.thought_format
+        if request.continue_final_message and request.messages[-1].role == "user":
+            return Thinking.NO  # its marks are only text
         if request.continue_final_message and (begun := _text_of(request.messages[-1]).strip()):
             is_open = begun.startswith(marks.openers) and not any(closer in begun for closer in marks.closers)
             return Thinking.ALREADY if is_open else Thinking.NO

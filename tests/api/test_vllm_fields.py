@@ -60,6 +60,13 @@ def test_a_template_gets_the_effort_and_the_documents_that_it_reads(text_folder,
     assert scripted.http.post(CHAT, json={"messages": HELLO, "documents": [{"text": "Notes"}]}).status_code == 400
 
 
+def test_a_budget_holds_without_a_reasoning_parser(text_folder):
+    with scripted_server(text_folder, ChatOptions(reasoning_parser="none")) as server:
+        request, choice = ask(server, "<think>a</think>b", thinking_token_budget=3)
+        assert (request.rules.budget.tokens, choice["message"]["content"]) == (3, "<think>a</think>b")
+        assert ask(server, thinking_token_budget=3, guided_regex=".*")[0].rules is None
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_prompt_is_truncated_as_transformers_does(tmp_path, side):
     save_tokenizer(tmp_path, sentencepiece=True)

@@ -22,6 +22,7 @@ from quantserve.text.generation import GenerationDefaults, turn_end_ids
 from quantserve.text.grammar import OWN_FORMS, answer_grammar
 from quantserve.text.grammar_cache import Grammar
 from quantserve.text.own_grammars import own_grammar
+from quantserve.text.parser import Thinking
 from quantserve.text.tools.format import Schema, Tools
 from quantserve.text.tools.search import Enforced
 from quantserve_proto import inference_pb2 as pb
@@ -95,7 +96,7 @@ class CompletionMaker:
             min_tokens=request.min_tokens,
             keeps_stop=request.include_stop_str_in_output,
             keeps_special_tokens=request.keep_special_tokens,
-            thinking=self.prompts.thinking(request, ids),
+            thinking=self.prompts.thinking(request, ids) if self.prompts.parses_thoughts else Thinking.NO,
             thought_format=self.prompts.thought_format,
             tool_format=self.prompts.tool_format,
             tools=_callable_tools(request),

@@ -33,7 +33,8 @@ class Prompts:
         self._default_variables = options.default_chat_template_kwargs or {}
         self._tool_call_parser = options.tool_call_parser
         self.tool_format, _ = choose_format(options.tool_call_parser, source)
-        thought_format = choose_thought_format(options.reasoning_parser, source)
+        self.parses_thoughts = options.reasoning_parser != "none"
+        thought_format = choose_thought_format(options.reasoning_parser if self.parses_thoughts else "auto", source)
         self._reasons = thought_format is not None
         self.thought_format = thought_format or THINK_TAGS
 
@@ -52,6 +53,7 @@ class Prompts:
         return tokenizer.encode(request.prompt, true_unless_set(request, "add_special_tokens"))
 
     def thinking(self, request: pb.GenerateRequest, ids: list[int]) -> Thinking:
+        """What the model may do, whether or not its thoughts are parsed."""
         if not (self._reasons and request.messages and self.tokenizer):
             return Thinking.NO
         marks = self.thought_format

@@ -57,11 +57,13 @@ def _budget(request: pb.GenerateRequest, completion: Completion, prompts: Prompt
         param, tokens = "thinking_token_budget", request.thinking_token_budget
     else:
         return None
-    if completion.thinking is Thinking.NO or tokens >= completion.sampling.max_tokens:
+    # A thought that no parser reads is still cut short, unless a grammar leaves no room for one.
+    thinking = completion.thinking if completion.grammar else prompts.thinking(request, completion.prompt_ids)
+    if thinking is Thinking.NO or tokens >= completion.sampling.max_tokens:
         return None
     added, marks = prompts.need_tokenizer(param).added, completion.thought_format
     opener, closer = added.get(marks.openers[0]), added.get(marks.closers[0])
-    is_open = completion.thinking is Thinking.ALREADY
+    is_open = thinking is Thinking.ALREADY
     if closer is not None and (is_open or opener is not None):
         return ThinkingBudget(tokens=tokens, opener=None if is_open else opener, closer=closer)
     if param == "reasoning_effort" and not is_open:  # such a model thinks only when its template tells it to

@@ -42,8 +42,10 @@ def _banned_after(words: Iterable[str], tokenizer: Tokenizer) -> dict[tuple[int,
     banned: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
     for word in words:
         bare = word.lstrip()
-        for text in (bare, f" {bare}") if bare else (word,):
-            ids = tokenizer.encode(text, add_special_tokens=False)
+        texts = (bare, f" {bare}") if bare else (word,)
+        spellings = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        spellings.append(tokenizer.encode_literally(texts[0]))  # SentencePiece puts a space before the others
+        for ids in spellings:
             if not 1 <= len(ids) <= _MAX_WORD_TOKENS:
                 raise InvalidRequest(f"Each of bad_words must have from 1 to {_MAX_WORD_TOKENS} tokens.", "bad_words")
             banned[tuple(ids[:-1])].add(ids[-1])

@@ -78,6 +78,8 @@ def test_a_prompt_is_truncated_as_transformers_does(tmp_path, side):
             request, _ = ask(server, path=COMPLETIONS, prompt=text, **fields)
             assert request.prompt == reference(text, truncation=True, max_length=kept).input_ids
         assert ask(server, path=COMPLETIONS, prompt=[5, 6], truncate_prompt_tokens=7)[0].prompt == [5, 6]
+        long_chat = {"messages": [{"role": "user", "content": text}], "truncate_prompt_tokens": -1}
+        assert len(ask(server, **long_chat, min_tokens=5)[0].prompt) == server.engine.max_model_len - 5
 
 
 def test_a_bad_word_is_banned_without_the_space_that_sentencepiece_adds(tmp_path):

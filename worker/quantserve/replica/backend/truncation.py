@@ -15,7 +15,7 @@ def truncated(
     """What the tokenizer put around the text, such as BOS, stays and counts."""
     kept = request.truncate_prompt_tokens
     if kept == -1:
-        answer_tokens = request.max_tokens if request.HasField("max_tokens") else 1
+        answer_tokens = request.max_tokens if request.HasField("max_tokens") else max(request.min_tokens, 1)
         kept = max(max_model_len - answer_tokens, 1)
     if len(ids) <= kept:
         return ids

@@ -77,6 +77,7 @@ def test_an_answer_has_its_form_under_either_name_and_after_a_thought(engine, to
         ({"guided_regex": "a)(b"}, "guided_regex"),
         ({"guided_regex": r"(a)\1"}, "guided_regex"),
         ({"guided_regex": r"[^\s\S]"}, "guided_regex"),
+        ({"guided_regex": ""}, "guided_regex"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "guided_json"),

@@ -12,6 +12,7 @@ from quantserve.errors import InvalidRequest
 from quantserve.sampling import LOGIT_BIAS, PARAMETERS, PRIORITY, SEED, Parameter
 
 ANY_OBJECT = '{"type": "object"}'
+Filled = Annotated[str, Field(min_length=1)]
 CountOrAll = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 
 _SAME_IN_PROTO = (
@@ -40,9 +41,9 @@ class StructuredOutputs(Object):
 
     json_: str | Json | None = Field(None, alias="json")
     json_object: bool | None = None
-    regex: str | None = None
+    regex: Filled | None = None
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
-    grammar: Annotated[str, Field(min_length=1)] | None = None
+    grammar: Filled | None = None
 
 
 class GenerationBody(SamplingBody):
@@ -73,9 +74,9 @@ class GenerationBody(SamplingBody):
     cache_salt: str | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None
-    guided_regex: str | None = None
+    guided_regex: Filled | None = None
     guided_choice: Annotated[Items[str], Field(min_length=1)] | None = None
-    guided_grammar: Annotated[str, Field(min_length=1)] | None = None
+    guided_grammar: Filled | None = None
 
 
 class ReasoningBody(Body):

@@ -192,7 +192,9 @@ def test_a_stream_that_fails_says_so(seeing, messages):
     [
         ({"model": "other"}, "not_found_error", "not served"),
         ({"max_tokens": None}, "invalid_request_error", "max_tokens"),
-        ({"max_tokens": 5000}, "invalid_request_error", "prompt is too long"),
+        ({"max_tokens": 5000}, "invalid_request_error", "input length and `max_tokens` exceed context limit: "),
+        ({"system": "X" * 5000}, "invalid_request_error", "tokens > 4095 maximum"),
+        ({"system": "X" * 200_000}, "invalid_request_error", "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "hosted"),
         ({"mcp_servers": [{"name": "a"}]}, "invalid_request_error", "mcp_servers"),
         (

@@ -84,7 +84,9 @@ def test_a_prompt_is_truncated_as_transformers_does(tmp_path, side):
 
 def test_a_bad_word_is_banned_without_the_space_that_sentencepiece_adds(tmp_path):
     save_tokenizer(tmp_path, sentencepiece=True)
-    spaced, first, last = transformers.AutoTokenizer.from_pretrained(tmp_path).convert_tokens_to_ids(["▁the", "t", "he"])
+    spaced, first, last = transformers.AutoTokenizer.from_pretrained(tmp_path).convert_tokens_to_ids(
+        ["▁the", "t", "he"]
+    )
     with scripted_server(tmp_path) as server:
         rules = ask(server, bad_words=["the"])[0].rules
     assert not rules.allowed >> spaced & 1 and rules.banned_after[(first,)] == {last}

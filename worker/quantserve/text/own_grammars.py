@@ -29,6 +29,13 @@ _LARK_WORD = re.compile(
     r"|(?P<name>[\w-]++)(?P<colon>(?:\.\d+)?\s*:)?"  # a name, and the colon that defines it
 )
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_GBNF_WORD = re.compile(
+    r'"(?:\\.|[^"\\])*+"?'  # a string
+    r"|\[(?:\\.|[^]\\])*+]?"  # a class
+    r"|(?P<gap>(?:\s|#.*+)++)(?P<bar>\|)?"  # white space and comments, and an option after them
+    r"|\."
+)
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _FLAGS = re.compile(r"(\(\?[a-zA-Z]+\))?")
 # These count tokens or take text back, which neither speculation nor resuming can follow.
 _LEXEME_OPTIONS = re.compile(r"^[ \t]*[?!]?\w+\s*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
@@ -100,11 +107,31 @@ def _from_gbnf(source: str) -> str:
     if len(_GBNF_RULE.findall(source)) > _MAX_GBNF_RULES:
         raise GrammarError(f"it has over {_MAX_GBNF_RULES} rules. Merge some, or write it in Lark.")
     try:
-        return gbnf_to_lark(source)
+        return gbnf_to_lark(_GBNF_WORD.sub(_convertible, source))
     except RecursionError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise GrammarError(f"it is not valid GBNF ({str(error)[:200]}).") from None
+
+
+def _convertible(word: re.Match[str]) -> str:
+    """The converter takes no option at the start of a line, and its dot matches no line break."""
+    if word["gap"]:
+        return " |" if word["bar"] else word[0]
+    if word[0] == ".":
+        return r"([^\n] | [\n])"
+    return _GBNF_ESCAPE.sub(_without_unicode_escape, word[0])
+
+
+def _without_unicode_escape(escape: re.Match[str]) -> str:
+    """The converter drops its leading zeros, so that the letters after it become its digits."""
+    digits = escape[1] or escape[2]
+    if digits is None:
+        return escape[0]
+    code = int(digits, 16)
+    if code < 0x80:
+        return rf"\x{code:02x}"
+    return chr(code).encode().decode()  # half of a surrogate pair fails here
 
 
 @contextmanager

@@ -60,6 +60,7 @@ def thinking(token):
         ("grammar", SUMS_LARK, SUMS),
         ("grammar", r'root ::= "\u00e9ab\u0022\\u0041" [\u00e0-\u00e1] "\U0001F600"', r'éab"\\u0041[àá]😀'),
         ("grammar", 'root ::= "a." # or\n  | "#|"\n\n  | [.|]', r"a\.|#\||[.|]"),
+        ("grammar", 'root ::= "a"?', "a?"),
         ("json", {"enum": [1, "a"]}, '1|"a"'),
         ("json", '{"const": [true]}', r"\[true\]"),
     ],
@@ -110,6 +111,12 @@ def test_what_cannot_be_enforced_is_refused_by_its_name(engine, fields, param):
 def test_a_dot_in_gbnf_matches_a_line_break(engine, token):
     eager = {"logit_bias": {str(token("\n")): 100}}
     assert {each.text for each in answers(engine, guided_grammar='root ::= "X" . "Y"', **eager)} == {"X\nY"}
+
+
+def test_a_gbnf_rule_leaves_text_for_what_follows_it(engine, token):
+    grammar = 'root ::= start "X"\nstart ::= [A-Z]+'
+    eager = {"logit_bias": {str(token("<|im_end|>")): 100, str(token("X")): 50}}
+    assert {each.text for each in answers(engine, guided_grammar=grammar, **eager)} == {"XX"}
 
 
 def test_others_are_answered_while_a_slow_mask_is_computed(engine, monkeypatch):

@@ -33,7 +33,7 @@ _GBNF_WORD = re.compile(
     r'"(?:\\.|[^"\\])*+"?'  # a string
     r"|\[(?:\\.|[^]\\])*+]?"  # a class
     r"|(?P<gap>(?:\s|#.*+)++)(?P<bar>\|)?"  # white space and comments, and an option after them
-    r"|\."
+    r"|[\w-]++|\."  # a name, or any character
 )
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _FLAGS = re.compile(r"(\(\?[a-zA-Z]+\))?")
@@ -107,17 +107,27 @@ def _from_gbnf(source: str) -> str:
     if len(_GBNF_RULE.findall(source)) > _MAX_GBNF_RULES:
         raise GrammarError(f"it has over {_MAX_GBNF_RULES} rules. Merge some, or write it in Lark.")
     try:
-        return gbnf_to_lark(_GBNF_WORD.sub(_convertible, source))
+        return _as_one_terminal(gbnf_to_lark(_GBNF_WORD.sub(_convertible, source)))
     except RecursionError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise GrammarError(f"it is not valid GBNF ({str(error)[:200]}).") from None
 
 
+def _as_one_terminal(lark: str) -> str:
+    """If nothing recurses. A terminal takes all the text that it can, and may leave none for the next one."""
+    names = (word["name"] for word in _LARK_WORD.finditer(lark) if word["name"])
+    if [name for name in names if name.islower()] != ["llguidance", "start"]:
+        return lark
+    return re.sub(r"^start:", "start: WHOLE__ANSWER\nWHOLE__ANSWER:", lark, flags=re.MULTILINE)
+
+
 def _convertible(word: re.Match[str]) -> str:
     """The converter takes no option at the start of a line, and its dot matches no line break."""
     if word["gap"]:
         return " |" if word["bar"] else word[0]
+    if word[0] == "start":  # its name for the root
+        return "start-rule"
     if word[0] == ".":
         return r"([^\n] | [\n])"
     return _GBNF_ESCAPE.sub(_without_unicode_escape, word[0])

@@ -10,7 +10,7 @@ import transformers as tf
 from quantserve import Engine
 from quantserve_kernels.cpu import NativeOps
 from tests.support.checkpoints import editing_json, editing_tensors, encode, randomize, save
-from tests.support.encoders import FORMATS, fp8
+from tests.support.encoders import FORMATS, ct_packed, fp8
 from tests.support.fixtures import EXPERTS, QUICK, expected, layout, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs
 from tests.support.tiny_models import random_tokens
@@ -238,3 +238,30 @@ def test_fused_experts_of_another_number_are_refused(count, tmp_path):
     problems = plan_for(tmp_path).problems
     assert {problem.code for problem in problems} == {"shape_mismatch"}
     assert f"holds {count} matrices" in problems[0].message
+
+
+@pytest.mark.parametrize("target", ["re:.*experts\\.(gate_up|down)_proj$", "by name"])
+def test_fused_experts_take_the_scheme_that_targets_their_tensor(target, tmp_path):
+    tiny, ours, usual = Tiny(tmp_path), ct_packed(bits=3), ct_packed(symmetric=False)
+    truth = tiny.save_fused(ours, as_a_module)
+    targets = [f"{tiny.experts}.gate_up_proj", f"{tiny.experts}.down_proj"] if target == "by name" else [target]
+    with editing_json(tmp_path) as config:
+        groups = {"usual": scheme_of(usual), "experts": scheme_of(ours) | {"targets": targets}}
+        config["quantization_config"]["config_groups"] = groups
+    assert_exact(tmp_path, truth)
+
+
+def scheme_of(format):
+    [scheme] = format.settings["config_groups"].values()
+    return scheme
+
+
+def test_modelopts_list_of_layers_may_name_the_experts_whole(tmp_path):
+    tiny = Tiny(tmp_path)
+    truth = tiny.save_singly("modelopt-nvfp4", per_module={"self_attn": "modelopt-fp8"})
+    layers = {f"model.layers.0.self_attn.{part}_proj": {"quant_algo": "FP8"} for part in "qkvo"}
+    layers[tiny.experts] = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    with editing_json(tmp_path) as config:
+        settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        config["quantization_config"] = settings
+    assert_exact(tmp_path, truth)

@@ -6,9 +6,10 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.shards import some_of
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.format import Format
-from quantserve.formats.module import USE_ANOTHER, matches, names
+from quantserve.formats.module import USE_ANOTHER, names
 from quantserve.formats.on_load import SCHEMES
 from quantserve.formats.registry import FORMATS
+from quantserve.formats.rules import compile_pattern
 
 _BY_METHOD = {format.method: format for format in FORMATS}
 _MARKERS = {format.marker for format in FORMATS if format.marker}
@@ -82,11 +83,11 @@ def _cross_check(checkpoint: Checkpoint, quantized: list[str]) -> list[Problem]:
         message = "The weights are quantized, but no config file says how. Their format is taken from the tensors."
         return [Problem("undeclared_quantization", message)]
     entries = {entry for key in _EXCLUSION_LISTS for entry in names(checkpoint.quantization, key)}
-    patterns = [entry[3:] for entry in entries if entry.startswith("re:")]
+    patterns = [compile_pattern(entry[3:]) for entry in entries if entry.startswith("re:")]
     listed = {
         module
         for module in quantized
-        if module in entries or module.rpartition(".")[2] in entries or any(matches(each, module) for each in patterns)
+        if module in entries or module.rpartition(".")[2] in entries or any(each.match(module) for each in patterns)
     }
     if not listed:
         return []

@@ -7,7 +7,8 @@ from typing import Any
 from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.formats.format import Format
-from quantserve.formats.module import Module, ceil_div, fitting_bits, matches, matrix_shape, names, section
+from quantserve.formats.module import Module, ceil_div, fitting_bits, matrix_shape, names, section
+from quantserve.formats.rules import Rules, compile_pattern, once_a_checkpoint
 from quantserve.formats.scaled import (
     POWERS_OF_TWO,
     SCALAR,
@@ -37,7 +38,7 @@ def describe(module: Module) -> ScaledWeight | None:
     is_packed = any(suffix in module for suffix in ("weight_packed", "weight_global_scale"))
     if not (is_packed or is_unpacked or ("weight_shape" in module and "weight" not in module)):
         return None
-    scheme = _scheme_for(module)
+    scheme = _rules(module.checkpoint).settings_for(module.name_in_settings)
     weights = section(scheme, "weights")
     module.claim_if_present("weight_shape", ["I64", "I32"], (2,))
     if module.dtype_of("weight_packed") == "U8" or "weight_global_scale" in module:
@@ -137,16 +138,20 @@ def _activations(module: Module, inputs: dict[str, Any]) -> Activations | None:
     return Activations(dtype, group_size if type(group_size) is int else None)
 
 
-def _scheme_for(module: Module) -> dict[str, Any]:
-    """A module's own name comes before a pattern, and a pattern before a class."""
-    schemes = _schemes(module.settings)
+@once_a_checkpoint
+def _rules(checkpoint: Checkpoint) -> Rules:
+    schemes = _schemes(checkpoint.quantization)
     if len(schemes) == 1:  # its targets may be the names in the writer's memory, which differ from the stored ones
-        return schemes[0]
-    targets = [(target, scheme) for scheme in schemes for target in names(scheme, "targets")]
-    named = (scheme for target, scheme in targets if target == module.name)
-    matched = (scheme for target, scheme in targets if target.startswith("re:") and matches(target[3:], module.name))
-    by_class = (scheme for target, scheme in targets if target == "Linear")
-    return next(named, None) or next(matched, None) or next(by_class, {})
+        return Rules(otherwise=schemes[0])
+    by_name: dict[str, dict[str, Any]] = {}
+    by_pattern = []
+    for scheme in schemes:
+        for target in names(scheme, "targets"):
+            if target.startswith("re:"):
+                by_pattern.append((compile_pattern(target[3:]), scheme))
+            else:
+                by_name.setdefault(target, scheme)
+    return Rules(by_name=by_name, by_pattern=by_pattern, otherwise=by_name.get("Linear", {}))
 
 
 def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:

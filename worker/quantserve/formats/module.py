@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,9 +28,10 @@ class Module:
     def __init__(
         self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], tensors: dict[str, TensorInfo] | None = None
     ) -> None:
-        """`tensors` is for a module that has none under its name, being a slice of others."""
+        """`tensors` is for a slice of fused tensors, which has none under its own name, `fused.index`."""
         self.checkpoint = checkpoint
         self.name = name
+        self.name_in_settings = name if tensors is None else name.rpartition(".")[0]
         self.shape = shape
         self.settings = checkpoint.quantization
         self.method: str | None = self.settings.get("quant_method")
@@ -129,15 +129,6 @@ def fitting_bits(count: int, words: int, declared: Any, choices: Sequence[int]) 
     if declared in fits:
         return int(declared)
     return fits[0] if len(fits) == 1 else None
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Whether a regular expression from the settings matches the start of a module's name."""
-    try:
-        return re.match(pattern, name) is not None
-    except re.error as error:
-        message = f"The quantization settings hold the invalid pattern {pattern!r} ({error}). Correct config.json."
-        raise CheckpointError.of("invalid_config", message) from None
 
 
 def section(settings: dict[str, Any], key: str) -> dict[str, Any]:

@@ -15,11 +15,11 @@ from quantserve.formats.module import (
     ceil_div,
     fitting_bits,
     fitting_group_size,
-    matches,
     matrix_shape,
     section,
     widened,
 )
+from quantserve.formats.rules import Rules, compile_pattern, once_a_checkpoint
 from quantserve.formats.stored import StoredWeight
 
 _BITS = (2, 3, 4, 8)
@@ -45,7 +45,7 @@ def describe(module: Module) -> GptqWeight | None:
     if not any(suffix in module for suffix in ("qweight", "qzeros", "g_idx")):
         return None
     outputs, inputs = module.shape
-    settings = _settings_for(module.settings, module.name)
+    settings = _rules(module.checkpoint).settings_for(module.name_in_settings)
     qweight = module.claim("qweight", ["I32"])
     scales = module.claim("scales", FLOATS)
     words, width = matrix_shape(qweight)
@@ -103,7 +103,7 @@ def check_zero_points(checkpoint: Checkpoint) -> None:
     if checkpoint.quantization.get("quant_method") not in (None, "gptq"):  # AWQ's tensors have the same names
         return
     for module in a_few_modules(checkpoint, "qzeros"):
-        settings = _settings_for(checkpoint.quantization, module)
+        settings = _rules(checkpoint).settings_for(module)
         qzeros = checkpoint.tensors[f"{module}.qzeros"]
         scales = checkpoint.tensors.get(f"{module}.scales")
         if not (settings.get("sym", True) and scales and len(scales.shape) == len(qzeros.shape) == 2):
@@ -144,13 +144,17 @@ def _layout(settings: dict[str, Any]) -> str:
     return settings.get("checkpoint_format") or settings.get("format") or "gptq"
 
 
-def _settings_for(settings: dict[str, Any], module: str) -> dict[str, Any]:
-    """With the first of the `dynamic` rules that matches. Which modules were skipped, the tensors show."""
-    rules = section(settings, "dynamic")
-    for pattern in rules:
-        if not pattern.startswith("-:") and matches(pattern.removeprefix("+:"), module):
-            return settings | section(rules, pattern)
-    return settings
+@once_a_checkpoint
+def _rules(checkpoint: Checkpoint) -> Rules:
+    """The `dynamic` ones. Which modules were skipped, the tensors show."""
+    settings = checkpoint.quantization
+    dynamic = section(settings, "dynamic")
+    by_pattern = [
+        (compile_pattern(pattern.removeprefix("+:")), settings | section(dynamic, pattern))
+        for pattern in dynamic
+        if not pattern.startswith("-:")
+    ]
+    return Rules(by_pattern=by_pattern, otherwise=settings)
 
 
 FORMAT = Format(

@@ -1,6 +1,8 @@
 """What it costs to plan and load a checkpoint that has tensors for each of many experts."""
 
+import platform
 import re
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -12,6 +14,23 @@ from tests.support.real_experts import MODELS
 from tests.support.threaded_ranks import plan_for
 
 QWEN = MODELS["Qwen3-30B-A3B"]
+LOAD = """
+import sys, torch
+from quantserve.collectives import Group
+from quantserve.options import EngineOptions
+from quantserve.plan import make_plan
+from quantserve.plan.load import load_model
+from quantserve_kernels.cpu import NativeOps
+
+def show(field):
+    print(open("/proc/self/status").read().split(field)[1].split()[0])
+
+plan, ops = make_plan(EngineOptions(model=sys.argv[1], max_model_len=16)), NativeOps(torch.float16, 1)
+show("VmRSS:")
+model = load_model(plan, 0, ops, Group())
+show("VmRSS:")
+show("VmHWM:")
+"""
 
 
 def write_layers(folder, format, layers):
@@ -77,3 +96,15 @@ def test_more_patterns_than_python_caches_are_not_compiled_for_each_module(tmp_p
         patch.setattr(re._parser, "parse", lambda pattern, *rest: compiled.append(pattern) or parse(pattern, *rest))
         assert plan_for(tmp_path).problems == []
     assert compiled.count(r"other\.0") == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures glibc's heap, through /proc")
+def test_loading_keeps_little_but_the_weights(tmp_path):
+    """Each expert leaves a few small objects on the heap, between the large ones that reading it freed."""
+    replace(QWEN, text=QWEN.text | {"num_hidden_layers": 2, "vocab_size": 512}).write(tmp_path, "ct-w4a16")
+    spec = plan_for(tmp_path).model
+    done = subprocess.run([sys.executable, "-c", LOAD, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    before, after, peak = (1024 * int(size) for size in done.stdout.split())
+    assert spec.weight_bytes < after - before < 1.1 * spec.weight_bytes
+    assert peak < spec.weight_bytes + spec.layers[0].weight_bytes + 600e6

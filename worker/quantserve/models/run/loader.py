@@ -13,6 +13,7 @@ from torch import Tensor
 from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
 from quantserve.formats import kv_scales
+from quantserve.heap import trim_heap
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector
 from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, Part
@@ -85,11 +86,14 @@ class Loader:
     def grouped_linear(self, *parts: Matrices) -> GroupedLinear:
         """As `linear`, for each index that the views hold."""
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        ops = self.ops
         try:
-            return GroupedLinear(self.ops, self.ops.pack_group(self._members(parts), shape))
+            group = ops.pack_group(self._members(parts), shape)
         except Declined as reason:
             ops = self._fall_back(parts[0].whole[0].stored.module, str(reason))
-            return GroupedLinear(ops, ops.pack_group(self._members(parts), shape))
+            group = ops.pack_group(self._members(parts), shape)
+        trim_heap()  # each member's small objects lie between the large ones that were freed, and keep them resident
+        return GroupedLinear(ops, group)
 
     def head(self, matrix: Matrix, tied_to: Embedding | None, *, may_round: bool) -> Linear:
         pack = partial(self.ops.pack_head, may_round=may_round)

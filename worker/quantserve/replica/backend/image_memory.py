@@ -7,20 +7,19 @@ room for all its pixels. It holds no pixels while it waits, so two requests can 
 from __future__ import annotations
 
 import asyncio
-import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from quantserve.api.errors import ApiError
 from quantserve.api.options import ChatOptions
+from quantserve.heap import trim_heap
 from quantserve.replica.backend.images import image_refusal
 
 _DECODER_THREADS = 2  # each needs several copies of its image at full size
 _TRIM_DELAY_SECONDS = 0.5  # the front lets go of a request a moment after we do
 
 _Result = TypeVar("_Result")
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 class ImageMemory:
@@ -59,14 +58,13 @@ class ImageMemory:
         return await loop.run_in_executor(self._decoders, run)
 
     def trim_soon(self) -> None:
-        """malloc keeps freed blocks of up to 32 MiB for itself, until it is asked for them."""
-        if _malloc_trim is not None and not self._trim_is_due:
+        if not self._trim_is_due:
             self._trim_is_due = True
-            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, self._trim, _malloc_trim)
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, self._trim)
 
-    def _trim(self, malloc_trim: Callable[[int], int]) -> None:
+    def _trim(self) -> None:
         self._trim_is_due = False
-        self._decoders.submit(malloc_trim, 0)
+        self._decoders.submit(trim_heap)
 
 
 class ImageLease:

@@ -1,0 +1,11 @@
+"""Give freed memory back to the system."""
+
+import ctypes
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+
+
+def trim_heap() -> None:
+    """malloc keeps freed blocks of up to 32 MiB for itself, until it is asked for them."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)

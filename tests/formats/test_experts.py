@@ -129,7 +129,7 @@ def test_experts_stored_singly_in_every_format(format, tmp_path):
     ],
 )
 def test_quantized_experts_stored_fused(format, spell, tmp_path):
-    assert_exact(tmp_path, Tiny(tmp_path).save_fused(FORMATS[format], spell), tensor=3)
+    assert_exact(tmp_path, Tiny(tmp_path).save_fused(FORMATS[format], spell), tensor=3, enable_expert_parallel=False)
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8", "nf4", "fp8"])
@@ -173,6 +173,14 @@ def test_unasked_the_plan_shares_experts_in_the_way_that_is_most_even(width, ran
     Tiny(tmp_path, width).save_singly(fp8())
     blocks = [rank.spec.blocks[1] for rank in plan_for(tmp_path, ranks).ranks]
     assert [(len(block.held), block.width) for block in blocks] == shares
+
+
+@pytest.mark.parametrize("format", [FORMATS["gptq-act-order"], ct_packed(group=32, act_order=True)], ids=["gptq", "ct"])
+def test_unasked_act_order_experts_take_the_memory_that_was_planned(format, tmp_path):
+    Tiny(tmp_path, 768).save_singly(format)
+    for rank in ThreadedRanks(plan_for(tmp_path, 4), NativeOps(torch.bfloat16, 1)).models:
+        experts = rank.stack.sublayers[1].block
+        assert experts.down.group.nbytes < 1.1 * experts.spec.down.nbytes
 
 
 def test_the_experts_of_a_layer_differ_in_format(tmp_path):

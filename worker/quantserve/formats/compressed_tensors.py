@@ -63,6 +63,7 @@ def describe(module: Module) -> ScaledWeight | None:
     return ScaledWeight(
         **summary(module, f"compressed-tensors-{name}", bits, scales, zeros),
         codes=codes,
+        act_order=reordered,
         column_groups=column_groups,
         activations=activations,
     )

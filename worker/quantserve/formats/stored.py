@@ -28,6 +28,7 @@ class StoredWeight:
     bits_per_weight: float  # as stored, scales included
     resident_bits: float  # as a kernel will hold it
     group_size: int = 1  # cutting the inputs at a multiple of this cuts no group
+    act_order: bool = False  # then a group's inputs lie anywhere, and any cut divides it
     hadamard_size: int | None = None  # the input must first go through `Ops.hadamard`
     has_low_rank: bool = False
 

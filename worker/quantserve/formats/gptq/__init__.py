@@ -67,6 +67,7 @@ def describe(module: Module) -> GptqWeight | None:
         group_bits += 8
     return GptqWeight(
         **module.summary(f"gptq-int{bits}", bits=widened(bits), group_size=size, group_bits=group_bits),
+        act_order=bool(needs_order),
         bits=bits,
         columns_per_group=size,
         symmetric=symmetric,

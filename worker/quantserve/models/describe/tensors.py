@@ -84,6 +84,7 @@ class Matrices:
     whole: tuple[Matrix, ...]
     bits_before: tuple[float, ...]  # for each index, the resident bits a weight of all the matrices before it
     group_size: int  # cutting the inputs at a multiple of this cuts no matrix's group
+    act_order: bool  # whether any has it
     held: range  # the indices of those that this view has
     rows: range
     input_shares: tuple[range, ...]
@@ -95,6 +96,7 @@ class Matrices:
             whole=tuple(matrices),
             bits_before=tuple(accumulate((matrix.stored.resident_bits for matrix in matrices), initial=0.0)),
             group_size=math.lcm(*{matrix.stored.group_size for matrix in matrices}),
+            act_order=any(matrix.stored.act_order for matrix in matrices),
             held=range(len(matrices)),
             rows=range(len(matrices[0].rows)),
             input_shares=(range(len(matrices[0].columns)),),

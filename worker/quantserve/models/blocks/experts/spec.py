@@ -85,6 +85,8 @@ class ExpertsSpec(BlockSpec):
             return self.expert_parallel
         if len(experts) > self.count:
             return False
+        if self.down.act_order:  # a slice has a few inputs of every group, and kernels pad each to 32
+            return True
         largest_by_expert = len(experts[0]) * self.width
         largest_by_slice = self.count * max(map(len, widths))
         if any(share.start % self.down.group_size for share in widths):

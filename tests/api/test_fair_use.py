@@ -63,7 +63,7 @@ class EngineAtOnce:
     """Has said everything by the time that the client reads its first delta."""
 
     def __init__(self, engine, tokens):
-        self.scores = Logprobs(-1.0, [(token, -1.0) for token in range(20)])
+        self.scores = Logprobs(-1.0, tuple(range(20)), (-1.0,) * 20)
         self.tokens = tokens
         engine.submit = self.submit
 

@@ -71,7 +71,8 @@ class ScriptedEngine:
             else:
                 ending = "stop" if token in sampling.stop_token_ids else None
                 ending = ending or ("length" if count == sampling.max_tokens else None)
-                logprobs = None if sampling.logprobs is None else [Logprobs(-0.5, [(token, -0.5)][: sampling.logprobs])]
+                most = sampling.logprobs
+                logprobs = None if most is None else [Logprobs(-0.5, (token,)[:most], (-0.5,)[:most])]
                 output = Output(request.id, [token], logprobs=logprobs, finish_reason=ending)
             if output.error or output.finish_reason:
                 self.held.discard(request.id)

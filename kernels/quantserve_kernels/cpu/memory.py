@@ -13,7 +13,8 @@ from torch import Tensor
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
-_SLAB = 64 << 20
+_SLAB = 256 << 20  # the end of each is wasted, by up to a huge page
+_LARGEST_IN_SLAB = 32 << 20
 _SMALLEST_RECYCLED = 128 << 10
 _MOST_IDLE = 192 << 20
 
@@ -45,7 +46,7 @@ class Slabs:
     def take(self, size: int) -> Tensor:
         """Zeroed bytes."""
         size = max(size, 1)
-        if size > _SLAB // 2:
+        if size > _LARGEST_IN_SLAB:
             return as_tensor(huge_pages(size))
         with self._lock:
             if size > len(self._rest):

@@ -44,12 +44,18 @@ class Request:
     cache_salt: bytes = b""  # requests share cached blocks only if these are equal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprobs:
     """The model's own log-probabilities at one position, before penalties, masks and temperature."""
 
     chosen: float
-    top: list[tuple[int, float]]
+    # Two tuples of numbers, which the garbage collector need not walk: a reply may hold millions of alternatives.
+    top_ids: tuple[int, ...]
+    top_logprobs: tuple[float, ...]
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_ids, self.top_logprobs, strict=True))
 
 
 @dataclass(slots=True)

@@ -11,16 +11,14 @@ from quantserve.models.interface import Stage
 from quantserve.runner.requests import RequestState
 from quantserve.runner.upload import upload
 
-_ROWS_AT_ONCE = 128  # a whole prompt's logits could take gigabytes
+# A whole prompt's logits could take gigabytes. On a CPU, a few rows' stay in its cache.
+_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
 
 
 def report(distributions: Tensor, tokens: Tensor, alternatives: int) -> list[Logprobs]:
     chosen = distributions.gather(1, tokens.long().clamp(min=0)[:, None]).flatten()
     values, ids = distributions.topk(min(alternatives, distributions.shape[1]))
-    return [
-        Logprobs(value, list(zip(top_ids, top_values, strict=True)))
-        for value, top_ids, top_values in zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-    ]
+    return list(map(Logprobs, chosen.tolist(), map(tuple, ids.tolist()), map(tuple, values.tolist())))
 
 
 def score_rows(model: Stage, hidden: Tensor, chunk: Chunk, request: RequestState, result: StepResult) -> None:
@@ -31,9 +29,10 @@ def score_rows(model: Stage, hidden: Tensor, chunk: Chunk, request: RequestState
         request.scores_prompt = not chunk.samples  # they go out with the first token
     prompt_logprobs: list[Logprobs] = []
     parts = []
-    for first in range(0, len(hidden), _ROWS_AT_ONCE):
-        distributions = model.logits(hidden[first : first + _ROWS_AT_ONCE]).log_softmax(-1)
-        if tokens := targets[first : first + _ROWS_AT_ONCE]:
+    at_once = _ROWS_AT_ONCE[hidden.device.type]
+    for first in range(0, len(hidden), at_once):
+        distributions = model.logits(hidden[first : first + at_once]).log_softmax(-1)
+        if tokens := targets[first : first + at_once]:
             chosen = upload(tokens, torch.int64, hidden.device)
             prompt_logprobs += report(distributions[: len(tokens)], chosen, request.sampling.prompt_logprobs or 0)
         if request.wants_distributions:

@@ -9,6 +9,7 @@ import pytest
 from quantserve.errors import InvalidRequest
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import load_tokenizer
+from quantserve.text.tools import FORMATS
 from quantserve.text.tools.arguments import read_arguments
 from tests.support import published
 from tests.support.strict_templates import OWN
@@ -232,3 +233,15 @@ def test_any_arguments_can_be_sent_back(text, arguments):
 def test_arguments_stay_an_object_wherever_they_are_cut():
     text = json.dumps({"a": ['é"\\🦊', -1.5e-10, False, {"b": None}], "c": {}})
     assert all(read_arguments(text[:end]).keys() <= {"a", "c", ""} for end in range(len(text)))
+
+
+@pytest.mark.parametrize(
+    ("answered", "order"),
+    [(["b"], "Oslo Lima b"), (["x", "a"], "Oslo a Lima x"), (["b", "a"], "Oslo a Lima b"), (["x"], "Oslo x Lima")],
+)
+def test_split_calls_keep_their_own_results(answered, order):
+    calling = said("assistant", "", tool_calls=[call("a", "Oslo"), call("b", "Lima")])
+    results = [said("tool", id, tool_call_id=id) for id in answered]
+    turns = FORMATS["llama3_json"].prepare_history([calling, *results])
+    words = [turn["content"] or turn["tool_calls"][0]["function"]["arguments"]["a_city"] for turn in turns]
+    assert words == order.split()

@@ -25,16 +25,29 @@ class Llama3(JsonFormat):
             if len(calls) < 2:
                 turns.append(message)
                 continue
-            results: dict[object, Message] = {}
+            results: list[Message] = []
             while pending and pending[0]["role"] == "tool" and len(results) < len(calls):
-                result = pending.popleft()
-                key = result.get("tool_call_id")
-                results[object() if key in results else key] = result
+                results.append(pending.popleft())
+            answers = _results_by_place(calls, results)
             for number, call in enumerate(calls):
                 turns.append({**({"role": "assistant", "content": ""} if number else message), "tool_calls": [call]})
-                if results:
-                    turns.append(results.pop(call["id"] if call["id"] in results else next(iter(results))))
+                if number in answers:
+                    turns.append(answers[number])
         return turns
+
+
+def _results_by_place(calls: list[Message], results: list[Message]) -> dict[int, Message]:
+    """A result goes to the call that it names. One that names none goes to the first call still open."""
+    unanswered = {place: call.get("id") for place, call in enumerate(calls)}
+    answers, unnamed = {}, []
+    for result in results:
+        place = next((place for place, id in unanswered.items() if id == result.get("tool_call_id")), None)
+        if place is None:
+            unnamed.append(result)
+        else:
+            answers[place] = result
+            del unanswered[place]
+    return answers | dict(zip(unanswered, unnamed, strict=False))
 
 
 CALLS = Llama3(

@@ -14,6 +14,7 @@ STRING = {"type": "string"}
 TOOLS = {
     "get_sky": {"properties": {"city": STRING, "unit": STRING, "days": {"type": "array"}}, "required": ["city"]},
     "now": {"properties": {}},
+    "run": {"properties": {"input": {}, "args": {}, "id": {"type": "integer"}, "dry": {"type": "boolean"}}},
 }
 OSLO, LIMA = ("get_sky", {"city": "Oslo"}), ("get_sky", {"city": "Lima"})
 IN_CELSIUS, NOW = ("get_sky", {"city": "Oslo", "unit": "C"}), ("now", {})
@@ -75,6 +76,17 @@ SLIPS = {
         (hermes(JSON.replace("_", "\\_")), [OSLO]),
         (hermes(f'{{"type": "function", "function": {JSON}}}'), [OSLO]),
         (hermes('{"name": "get_sky", "city": "Oslo"}'), [OSLO]),
+        *((hermes(JSON.replace("arguments", key)), [OSLO]) for key in ("input", "params")),
+        (with_arguments('{"city": "Oslo"}, "unit": "C", "city": "Lima", "note": 1'), [IN_CELSIUS]),
+        (with_arguments('{}, "city": "Oslo"'), [OSLO]),
+        (hermes('{"unit": "C", "arguments": {"city": "Oslo"}, "name": "get_sky"}'), [IN_CELSIUS]),
+        (hermes('{"name": "run", "input": {"a": 1}}'), [("run", {"input": {"a": 1}})]),
+        (hermes('{"name": "run", "input": "ls", "args": {"a": 1}}'), [("run", {"input": "ls", "args": {"a": 1}})]),
+        (hermes('{"name": "run", "args": {"input": "ls"}, "id": "call00001"}'), [("run", {"input": "ls"})]),
+        (
+            hermes("<function=run><parameter=id>07</parameter><parameter=dry>TRUE</parameter></function>"),
+            [("run", {"id": 7, "dry": True})],
+        ),
         (hermes('{"name": "now"}') + hermes('{"name": "now", "arguments": null}'), [NOW, NOW]),
         (with_arguments('"{\\"city\\": \\"Oslo\\"}"'), [OSLO]),
         (with_arguments('{city: "Oslo",}'), [OSLO]),

@@ -17,7 +17,9 @@ from quantserve.text.schema.validator import Validator
 
 # Qwen's templates print these as Python does, so its models write them so.
 PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
-_PYTHON_MARKS = PYTHON_WORDS | {"(": "[", ")": "]", ",": "", "+": "", ".": "0."}
+_SHOUTED_WORDS = {"NONE": "null", "NULL": "null", "Null": "null", "TRUE": "true", "FALSE": "false"}
+_LEADING_ZEROS = re.compile(r"\A0+(?=\d+\Z)")  # as in the month 07
+_PYTHON_MARKS = PYTHON_WORDS | _SHOUTED_WORDS | {"(": "[", ")": "]", ",": "", "+": "", ".": "0."}
 _PYTHON_STRING = r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?"""
 _LOOSE_MARK = r",(?=\s*+[\])}])|(?<![\w.])[+.](?=\.?\d)"  # as in [1,], +1 and .5
 _PYTHON_TOKEN = re.compile(rf"{_PYTHON_STRING}|\w+|[()]|{_LOOSE_MARK}", re.DOTALL)
@@ -123,7 +125,7 @@ class BareValues:
         if self._fits(text, shapes):
             return as_string
         # It is no string that the schema admits, so the spelling may be loose.
-        python = _from_python(text.strip())
+        python = _from_python(_LEADING_ZEROS.sub("", text.strip()))
         spellings = [text.strip(), python, f"[{python}]"] if "," in python else [text.strip(), python]
         readings = [(spelling, value) for spelling in spellings for value in _values_but_strings(spelling)]
         for spelling, value in readings:

@@ -17,7 +17,9 @@ from quantserve.text.tools.loose_json import LooseJson, read_json
 
 _NAME_KEYS = ("name", "function")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_RARE_ARGUMENT_KEYS = ("input", "params", "kwargs")  # which are as often the name of a parameter
 _IDLE_KEYS = ("type", "id")
+_OWN_KEYS = (*_IDLE_KEYS, *_NAME_KEYS, *_ARGUMENT_KEYS, "description")  # beside the arguments, these are the call's
 _KEY = re.compile(r"[\w.-]*")
 _MOST_BRACES = 3
 
@@ -51,7 +53,8 @@ class JsonCall:
         self._is_marked = is_marked
         self._name = ""
         self._arguments: str | None = None
-        self._others: list[str] = []  # members that belong in the arguments
+        self._others: dict[str, str] = {}  # members that may belong in the arguments
+        self._brace = ""  # the arguments' latest, held back since more of them may follow it
         self._has_begun = False
         self._braces = 0
 
@@ -69,6 +72,8 @@ class JsonCall:
             if is_closed or (yield from reader.look_ahead(reader.accept_word(*self._boundaries))):
                 self._begin_with_what_was_read()
             break
+        if self._has_begun:
+            self._end_arguments()
         return self._has_begun
 
     def _open(self) -> Step[bool]:
@@ -85,11 +90,11 @@ class JsonCall:
             return (yield from self._read_member())
         if not key or not (self._is_marked or key in (*_NAME_KEYS, *_ARGUMENT_KEYS, *_IDLE_KEYS)):
             return False
-        if key in _ARGUMENT_KEYS and self._name and not self._has_begun:
+        if self._holds_arguments(key) and self._name and not self._has_begun:
             yield from reader.skip()
             if (yield from reader.peek()) == "{":
                 self._begin()
-                return (yield from LooseJson(reader, self._calls.add_arguments, self._boundaries).read())
+                return (yield from LooseJson(reader, self._pass_on, self._boundaries).read())
         value = yield from read_json(reader, self._boundaries)
         return value is not None and self._take(key, value)
 
@@ -105,12 +110,20 @@ class JsonCall:
         if key in _NAME_KEYS and not self._name:
             self._name = self._calls.find_tool(_in_string(value) or "") or ""
             return bool(self._name)
-        if key in _ARGUMENT_KEYS and self._arguments is None:
+        if self._holds_arguments(key) and self._arguments is None:
             quoted = _in_string(value)  # JSON in a string, as the API itself sends it
             self._arguments = value if quoted is None else quoted
         elif key not in _IDLE_KEYS or self._is_parameter(key):
-            self._others.append(f'"{key}": {value}')
+            self._others[key] = value
         return True
+
+    def _holds_arguments(self, key: str) -> bool:
+        """Unless it is one more of a tool's parameters that stand beside its name."""
+        return key in _ARGUMENT_KEYS and not (self._is_parameter(key) and self._strays())
+
+    def _strays(self) -> dict[str, str]:
+        """Parameters that were written outside the arguments."""
+        return {key: value for key, value in self._others.items() if self._is_parameter(key) and key not in _OWN_KEYS}
 
     def _is_parameter(self, key: str) -> bool:
         return key in self._properties()
@@ -126,14 +139,39 @@ class JsonCall:
         if arguments is None and not self._is_marked and self._properties():
             return
         if arguments in (None, "", "null", "[]"):
-            arguments = "{" + ", ".join(self._others) + "}"
+            arguments = self._others_as_arguments()
         if Call(self._name, [arguments]).arguments() is not None:
             self._begin()
-            self._calls.add_arguments(arguments)
+            self._pass_on(arguments)
+
+    def _others_as_arguments(self) -> str:
+        if len(self._others) == 1:
+            [(key, value)] = self._others.items()
+            if key in _RARE_ARGUMENT_KEYS and value.startswith("{") and not self._is_parameter(key):
+                return value
+        return "{" + _members(self._others) + "}"
+
+    def _pass_on(self, piece: str) -> None:
+        text = self._brace + piece
+        self._brace = "}" if text.endswith("}") else ""
+        self._calls.add_arguments(text.removesuffix("}"))
+
+    def _end_arguments(self) -> None:
+        """Models close them too early, and go on with the rest."""
+        if self._brace and (strays := self._strays()):
+            call = self._calls.made[-1]
+            given = Call(call.name, [*call.pieces, self._brace]).arguments()
+            if given is not None and (missing := {key: strays[key] for key in strays if key not in given}):
+                self._calls.add_arguments((", " if given else "") + _members(missing))
+        self._calls.add_arguments(self._brace)
 
     def _begin(self) -> None:
         self._has_begun = True
         self._calls.begin_call(self._name)
+
+
+def _members(values: dict[str, str]) -> str:
+    return ", ".join(f'"{key}": {value}' for key, value in values.items())
 
 
 def _in_string(value: str) -> str | None:

@@ -92,7 +92,8 @@ def _read_flag(flag: Flag, rest: deque[str], values: Values, *, takes_several: b
     name, is_on = _known_name(flag)
     if _TAKES[name] == "nothing":
         _set_switch(values, name, is_on)
-        if flag.value is not None:  # --verify=false would pass the operator's guard on --no-verify
+        # --verify=false would pass the operator's guard on --no-verify.
+        if flag.value is not None or (rest and rest[0].lower() in ("true", "false")):
             raise OptionError(f"{flag_name(name)} takes no value. To turn it off, use {flag_name(f'no_{name}')}.")
         return
     if flag.value is None and (not rest or read_flag(rest[0])):

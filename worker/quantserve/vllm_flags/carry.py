@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,8 @@ from quantserve.errors import OptionError
 from quantserve.escaping import escape_line
 from quantserve.settings import flag_name, parse_count, parse_object
 from quantserve.vllm_flags.table import IGNORED_DRAFT_KEYS, IGNORED_DRAFT_METHODS, VLLM_FLAGS
+
+_OLD_LIMITS = re.compile(r"\w+=\d+(, ?\w+=\d+)*")
 
 
 def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,7 +62,7 @@ def _rope(values: dict[str, Any]) -> None:
 
 
 def _image_limit(values: dict[str, Any]) -> None:
-    limits = _take(values, "limit_mm_per_prompt", parse_object) or {}
+    limits = _take(values, "limit_mm_per_prompt", _parse_limits) or {}
     images = limits.pop("image", None)
     if isinstance(images, Mapping):  # its other keys size vLLM's trial run
         images = images.get("count")
@@ -70,6 +73,13 @@ def _image_limit(values: dict[str, Any]) -> None:
             raise OptionError(f"--limit-mm-per-prompt limits image, video and audio, not {kind!r:.80}.")
         if limit:
             _ignore(f'"{kind}" in --limit-mm-per-prompt', f"{kind} is a 400")
+
+
+def _parse_limits(value: Any) -> dict[str, Any]:
+    """Model cards still have vLLM's earlier form, image=4,video=0."""
+    if isinstance(value, str) and _OLD_LIMITS.fullmatch(value):
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
+    return parse_object(value)
 
 
 def _speculation(values: dict[str, Any]) -> None:

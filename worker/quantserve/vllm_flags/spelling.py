@@ -25,5 +25,7 @@ def read_flag(word: str) -> Flag | None:
     if match is None:
         return None
     spelling, path, value = match.groups()
+    if spelling == "-O" and path:  # which was short for --compilation-config before it was a level
+        spelling = "-cc"
     name = SPELLINGS.get(spelling.replace("_", "-"), spelling.removeprefix("--").replace("-", "_"))
     return Flag(name, tuple(path.split(".")[1:]) if path else (), value)

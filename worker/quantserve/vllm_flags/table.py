@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Takes = Literal["nothing", "value", "json"]
+Takes = Literal["nothing", "value", "values", "json"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +51,13 @@ _IGNORED_KEYS = {
     ),
 }
 
-# Why each has no effect. The end of a name says what follows it: = a value, {} JSON.
+# Why each has no effect. The end of a name says what follows it: = a value, [] several, {} JSON.
 _IGNORED = {
-    "no code from a checkpoint is ever run": "trust_remote_code",
+    "no code from a checkpoint is ever run": "trust_remote_code code_revision=",
+    "a model's reasoning is always parsed": "enable_reasoning",
     "nothing is compiled by torch": "compilation_config{} optimization_level=",
     "graphs are captured for the batch sizes that can occur": """
-        max_cudagraph_capture_size= cudagraph_capture_sizes= cuda_graph_sizes= max_seq_len_to_capture=""",
+        max_cudagraph_capture_size= cudagraph_capture_sizes[] cuda_graph_sizes[] max_seq_len_to_capture=""",
     "kernels are chosen for the device and the format": """
         attention_backend= attention_config{} moe_backend= linear_backend= mamba_backend= gdn_prefill_backend=
         kernel_config{} mm_encoder_attn_backend= enable_flashinfer_autotune disable_cascade_attn performance_mode=""",
@@ -69,22 +70,25 @@ _IGNORED = {
         long_prefill_token_threshold=""",
     "each kind of cache has one layout": """
         block_size= disable_hybrid_kv_cache_manager prefix_caching_hash_algo= mamba_block_size= mamba_cache_mode=
-        mamba_cache_dtype= mamba_ssm_cache_dtype=""",
+        mamba_cache_dtype= mamba_ssm_cache_dtype= use_v2_block_manager""",
     "preempted requests are recomputed": "swap_space= preemption_mode= kv_offloading_size= kv_offloading_backend=",
     "weights stay on the device, and must fit it": "cpu_offload_gb=",
     "each rank reads its own share of the weights": """
-        safetensors_load_strategy= model_loader_extra_config{} max_parallel_loading_workers= use_tqdm_on_load""",
+        safetensors_load_strategy= model_loader_extra_config{} max_parallel_loading_workers= use_tqdm_on_load
+        ignore_patterns[]""",
     "images have limits of their own, such as --max-total-pixel-bytes": """
         mm_processor_cache_gb= mm_processor_cache_type= disable_mm_preprocessor_cache skip_mm_profiling""",
     "no local file is read, so a file: URL is a 400": "allowed_local_media_path=",
     "a video is a 400": "video_pruning_rate=",
     "llguidance enforces every schema": "guided_decoding_backend=",
     "a request's own seed repeats its answer": "seed=",
-    "one process serves, and sends each token as it comes": "api_server_count= stream_interval=",
+    "one process serves, and sends each token as it comes": """
+        api_server_count= stream_interval= disable_frontend_multiprocessing""",
     "prompts are never logged": "disable_log_requests enable_log_requests enable_log_outputs max_log_len=",
     "the log has one level, and statistics go to /metrics": """
         disable_log_stats uvicorn_log_level= disable_uvicorn_access_log""",
     "usage always counts cached tokens": "enable_prompt_tokens_details",
+    "a request for more than 20 is a 400": "max_logprobs=",
 }
 
 # The values that have no effect, why, and the remedy for any other value.
@@ -135,6 +139,8 @@ _REFUSED = {
     "Say it with --hf-overrides": "hf_config_path disable_sliding_window",
     "Say it with --speculative-config": "speculative_model num_speculative_tokens",
     "Leave it out. To keep the cache exact, use --kv-cache-dtype auto": "calculate_kv_scales",
+    "Say it with --kv-cache-memory-bytes": "num_gpu_blocks_override",
+    "To free the devices, stop the server or scale it to zero": "enable_sleep_mode",
     "Set HF_HUB_CACHE instead": "download_dir",
     "Set HF_TOKEN instead": "hf_token",
     "Check clients' certificates in a proxy": "ssl_ca_certs ssl_cert_reqs",
@@ -155,11 +161,11 @@ IGNORED_DRAFT_KEYS = (
 
 
 def _gather() -> dict[str, VllmFlag]:
-    endings: dict[str, Takes] = {"": "nothing", "=": "value", "{}": "json"}
+    endings: dict[str, Takes] = {"": "nothing", "=": "value", "[]": "values", "{}": "json"}
     flags = {}
     for why, entries in _IGNORED.items():
         for entry in entries.split():
-            name = entry.rstrip("={}")
+            name = entry.rstrip("=[]{}")
             flags[name] = VllmFlag(takes=endings[entry.removeprefix(name)], why_ignored=why)
     for name, (values, why, remedy) in _IGNORED_WITH.items():
         flags[name] = VllmFlag(takes="value", why_ignored=why, remedy=remedy, harmless=tuple(values.split()))

@@ -66,6 +66,8 @@ def run(monkeypatch, capsys):
         ("generation_config.json", '{"repetition_penalty": 0}', [], "repetition_penalty"),
         ("other/generation_config.json", '{"min_p": 7}', ["--generation-config=other"], "other/generation_config.json"),
         ("generation_config.json", "{}", ["--override-generation-config.temprature=1"], "temprature"),
+        ("generation_config.json", "{}", ["--hf-overrides.eos_token_id=5"], "--override-generation-config"),
+        ("generation_config.json", "{}", ["--hf-overrides.text_config.top_k=5"], "cannot change top_k"),
     ],
 )
 def test_one_verdict(folder, run, file, text, flags, words):

@@ -17,7 +17,7 @@ _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_i
 
 def apply_overrides(config: Json, overrides: Mapping[str, Any]) -> Json:
     """A key of the language model counts whether or not it, or the config, is under `text_config`."""
-    text = _language_keys(overrides)
+    text = language_keys(overrides)
     whole = {key: value for key, value in overrides.items() if key in _OF_THE_WHOLE}
     if isinstance(whole.get("vision_config"), dict):
         whole["vision_config"] = _section(config, "vision_config") | whole["vision_config"]
@@ -31,14 +31,14 @@ def check_overrides(config: Json, overrides: Mapping[str, Any]) -> list[Problem]
     """Any key may be new to a config, so a slip can only be guessed at."""
     known = [*config, *_section(config, "text_config"), *_ROPE_SECTIONS, *_NOT_SCALING]
     warnings = []
-    for key in _language_keys(overrides):
+    for key in language_keys(overrides):
         if key not in known and (close := difflib.get_close_matches(str(key), known, 1, cutoff=0.85)):
             message = f"--hf-overrides adds {key!r:.80}, which config.json does not have. Did you mean {close[0]}?"
             warnings.append(Problem("unknown_override", message))
     return warnings
 
 
-def _language_keys(overrides: Mapping[str, Any]) -> Json:
+def language_keys(overrides: Mapping[str, Any]) -> Json:
     top = {key: value for key, value in overrides.items() if key not in (*_OF_THE_WHOLE, "text_config")}
     return top | _section(overrides, "text_config")
 

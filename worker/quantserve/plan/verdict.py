@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantserve.checkpoint import side_files
+from quantserve.checkpoint.overrides import language_keys
 from quantserve.errors import CheckpointError, InvalidRequest, OptionError, Problem
 from quantserve.options import Check, EngineOptions, TextOptions
 from quantserve.plan.make import make_plan
 from quantserve.plan.plan import Plan
 from quantserve.plan.vocabulary import tokenizer_folder
-from quantserve.text.generation import GenerationDefaults, load_generation_defaults
+from quantserve.text.generation import GENERATION_KEYS, GenerationDefaults, load_generation_defaults
 from quantserve.text.template import ChatTemplate, load_chat_template
 from quantserve.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -34,6 +35,7 @@ def judge(options: EngineOptions, text_options: TextOptions) -> tuple[Plan, Text
     plan = make_plan(options)
     if plan.opened is None:
         return plan, None
+    _check_overrides(plan)
     text = None
     with _noting(plan):
         text = _load_text(plan, text_options)
@@ -53,6 +55,14 @@ def _noting(plan: Plan) -> Iterator[None]:
         plan.problems += [problem for problem in error.problems if problem not in plan.problems]
     except OptionError as error:
         plan.problems.append(Problem("invalid_option", str(error)))
+
+
+def _check_overrides(plan: Plan) -> None:
+    """Sampling defaults and end ids are read from the files as they were saved."""
+    for key in language_keys(plan.options.hf_overrides or {}):
+        if key in GENERATION_KEYS:
+            message = f"--hf-overrides cannot change {key}. Say it with --override-generation-config."
+            plan.problems.append(Problem("invalid_option", message))
 
 
 def _load_text(plan: Plan, options: TextOptions) -> TextFiles:

@@ -44,6 +44,10 @@ _NOT_APPLIED = {
 }
 _NOT_APPLIED_TO_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 _NOT_APPLIED_TO_GREEDY = {"penalty_alpha": 0}
+GENERATION_KEYS = (
+    *(name for name, parameter in PARAMETERS.items() if parameter.in_generation_config),
+    *("max_new_tokens", "do_sample", "eos_token_id", "stop_strings"),
+)
 
 
 @dataclass(frozen=True)
@@ -160,8 +164,6 @@ def _refuse_the_rest(file: GenerationFile) -> None:
 
 def _refuse_unknown(overrides: GenerationFile) -> None:
     """A model's file has many keys that mean nothing here, but whoever types one means something by it."""
-    used = [name for name, parameter in PARAMETERS.items() if parameter.in_generation_config]
-    used += ["max_new_tokens", "do_sample", "eos_token_id", "stop_strings"]
     for key in overrides.values:
-        if key not in (*used, *_NOT_APPLIED, *_NOT_APPLIED_TO_SAMPLING, *_NOT_APPLIED_TO_GREEDY):
-            overrides.refuse(key, f"the keys that have a default are {', '.join(used)}", "invalid_option")
+        if key not in (*GENERATION_KEYS, *_NOT_APPLIED, *_NOT_APPLIED_TO_SAMPLING, *_NOT_APPLIED_TO_GREEDY):
+            overrides.refuse(key, f"the keys that have a default are {', '.join(GENERATION_KEYS)}", "invalid_option")

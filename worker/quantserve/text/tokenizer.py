@@ -20,7 +20,7 @@ from quantserve.text.merges import convert_merges, has_merges
 from quantserve.text.sentencepiece import add_ends, convert_sentencepiece, is_sentencepiece
 from quantserve.text.spacing import with_llamas_spacing
 
-# The parsers read these, so they count as text even where a tokenizer calls them special.
+# Text in every answer, even where a tokenizer calls them special. The rest of `tools.MARKUP` is shown only to a parser.
 ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PROBE_CHARACTERS = 1 << 15

@@ -78,6 +78,8 @@ SLIPS = {
         (hermes('{"name": "get_sky", "city": "Oslo"}'), [OSLO]),
         *((hermes(JSON.replace("arguments", key)), [OSLO]) for key in ("input", "params")),
         (with_arguments('{"city": "Oslo"}, "unit": "C", "city": "Lima", "note": 1'), [IN_CELSIUS]),
+        (hermes('{"name": "get_sky"}, "arguments": {"city": "Oslo"}}'), [OSLO]),
+        (hermes(FUNCTION.replace("=city", ' name="city"')), [OSLO]),
         (with_arguments('{}, "city": "Oslo"'), [OSLO]),
         (hermes('{"unit": "C", "arguments": {"city": "Oslo"}, "name": "get_sky"}'), [IN_CELSIUS]),
         (hermes('{"name": "run", "input": {"a": 1}}'), [("run", {"input": {"a": 1}})]),
@@ -133,6 +135,7 @@ SLIPS = {
         ('<tool_call>get_sky\n{"city": "Oslo"}\n</tool_call>', [OSLO]),
     ],
     "minimax_m2": [
+        (INVOKE.replace(' name="city"', "=city"), [OSLO]),
         (INVOKE, [OSLO]),
         (INVOKE.replace("</parameter>", '</parameter>,<parameter name="unit">C</parameter>'), [IN_CELSIUS]),
         *((f"<minimax:tool_call>{INVOKE.replace(chr(34), quote)}", [OSLO]) for quote in ("'", "")),

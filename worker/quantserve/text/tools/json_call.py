@@ -69,12 +69,18 @@ class JsonCall:
             if is_closed and self._braces > 1 and (yield from reader.accept_words(",")):
                 self._braces -= 1
                 continue
+            if is_closed and not self._has_begun and (yield from reader.look_ahead(self._arguments_follow())):
+                yield from reader.accept_words(",")
+                continue
             if is_closed or (yield from reader.look_ahead(reader.accept_word(*self._boundaries))):
                 self._begin_with_what_was_read()
             break
         if self._has_begun:
             self._end_arguments()
         return self._has_begun
+
+    def _arguments_follow(self) -> Step[bool]:
+        return (yield from self._reader.accept_words(",")) and (yield from self._read_key()) in _ARGUMENT_KEYS
 
     def _open(self) -> Step[bool]:
         """Qwen2.5's first template showed doubled braces, and its models copy them."""

@@ -34,7 +34,7 @@ class TagReader:
         self._closers = closers
         self._openers = openers
         self._is_exact = is_exact
-        self._key_opener = words_of(tags.key_opener)
+        self._key_openers = [words_of(each) for each in (tags.key_opener, *tags.other_key_openers)]
         self._value_closer = words_of(tags.value_closer)
         self._keys: set[str] = set()
 
@@ -82,7 +82,7 @@ class TagReader:
 
     def _read_loose_key(self) -> Step[str | None]:
         reader = self._reader
-        if not (yield from reader.accept_words(*self._key_opener)):
+        if not (yield from self._accept_key_opener()):
             return None
         yield from reader.skip()
         key = yield from reader.take(_LOOSE_KEY)
@@ -90,6 +90,12 @@ class TagReader:
             return None
         yield from reader.accept_words(*words_of(self._tags.key_closer))
         return key if self._values.is_listed(key) else key.strip().strip("\"'")
+
+    def _accept_key_opener(self) -> Step[bool]:
+        for words in self._key_openers:
+            if (yield from self._reader.accept_words(*words)):
+                return True
+        return False
 
     def _accept_closer(self, value: _Value) -> Step[bool]:
         reader = self._reader
@@ -104,7 +110,7 @@ class TagReader:
     def _more_of_the_call_follows(self) -> Step[bool]:
         reader = self._reader
         yield from reader.accept_word(*_STRAYS)
-        if (yield from reader.accept_words(*self._key_opener)) or (yield from reader.accept_words(*self._value_closer)):
+        if (yield from self._accept_key_opener()) or (yield from reader.accept_words(*self._value_closer)):
             return True
         return bool((yield from reader.accept_word(*self._closers, *self._openers))) or (yield from reader.is_over())
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Tags:
     key_opener: str
+    other_key_openers: tuple[str, ...] = ()  # that models slip into
     key_closer: str
     value_opener: str = ""  # where that is a tag of its own
     value_closer: str

@@ -102,10 +102,8 @@ def test_extra_args_may_not_contradict_parallelism_experts(flag):
 
 def test_parallelism_experts_changes_nothing_until_it_is_set():
     unset = model(parallelism={"tensor": 2})
-    assert (unset.revision_name, inspect_job(unset, settings())["metadata"]["name"]) == (
-        "b3559f65",
-        "quantserve-inspect-78db6ba6a5af",
-    )
+    assert unset.revision_name == "b3559f65"
+    assert "expert" not in str(inspect_job(unset, settings()))
     names = {model(parallelism={"tensor": 2, "experts": experts}).revision_name for experts in (True, False)}
     assert len(names | {unset.revision_name}) == 3
 

@@ -106,6 +106,7 @@ def test_what_must_fail_verification_is_a_problem_only_if_that_is_enforced(folde
         (["--kv-cache-memory-bytes=20k", "--max-model-len=512"], "The KV cache has room for"),
         (["--api-key="], "--api-key is empty"),
         (["--ssl-certfile=config.json", "--ssl-keyfile=config.json"], "PEM"),
+        (["--ray-address=head"], "must be HOST:PORT"),
         (["--ray-address=127.0.0.1:1", "--distributed-executor-backend=mp"], "needs Ray"),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -144,6 +145,8 @@ class EngineOptions:
     max_bits_per_byte: float = option(2.0, "Verification: the most that plain English may cost.", minimum=0)
 
     def __post_init__(self) -> None:
+        if self.ray_address and not re.fullmatch(r".+:[0-9]{1,5}", self.ray_address):
+            raise OptionError(f"--ray-address must be HOST:PORT, not {self.ray_address!r:.200}.")
         if self.ray_address and self.distributed_executor_backend == "mp":
             raise OptionError("--ray-address needs Ray. Leave --distributed-executor-backend at auto.")
 

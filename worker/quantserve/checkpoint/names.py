@@ -58,7 +58,8 @@ def check_gathered(tensors: dict[str, TensorInfo]) -> None:
 def check_prefix(names: Collection[str], embedding: str) -> None:
     """One problem in place of two for every tensor. `embedding` is the module where the architecture has it."""
     prefix, _, module = embedding.rpartition(".")
-    if any(name.startswith(f"{prefix}.layers.") for name in names):
+    is_the_head = not prefix  # a tied model may store only that
+    if is_the_head or any(name.startswith(f"{prefix}.layers.") for name in names):
         return
     for name in names:
         found, is_embedding, _ = name.partition(f"{module}.")

@@ -170,6 +170,7 @@ TESTED_ELSEWHERE = {
     "AttentionSpec.module": "test_loader.py: test_an_fp8_cache_takes_the_checkpoints_scales",
     "AttentionSpec.kv_copies": "test_architectures.py: test_norms_over_all_heads_count_a_copied_kv_head_once",
     "ExpertsSpec.expert_parallel": "test_expert_parallel_decides_the_shards_and_changes_no_result",
+    "Matrices.act_order": "test_unasked_act_order_experts_take_the_memory_that_was_planned",
     **each("Matrices", "held rows input_shares rank", "test_architectures.py: test_layouts_of_experts"),
     **each("Matrices", "bits_before group_size", "tests/plan/test_real_dimensions.py"),
     "VisionSpec.is_split": "test_vision.py: test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each",

@@ -6,12 +6,23 @@ from e2e.support.cluster import NAMESPACE, SYSTEM, kubectl, run, wait_for
 from e2e.support.load import Load
 
 
+def health(pods):
+    """Without the rest of a pod, which the kubelet and the operator may update at any time."""
+    return {
+        pod["metadata"]["uid"]: (
+            pod["metadata"].get("deletionTimestamp"),
+            [(container["ready"], container["restartCount"]) for container in pod["status"]["containerStatuses"]],
+        )
+        for pod in pods
+    }
+
+
 def test_models_survive_an_uninstall_and_a_reinstall_for_one_namespace(release, deploy):
     model = deploy("survivor").await_settled()
     before, key = model.pods(), release.api_key
     run("helm", "uninstall", "quantserve", "--namespace", SYSTEM)
     wait_for("the release to go", lambda: not release.pods("operator") + release.pods("gateway"))
-    assert model.pods() == before
+    assert health(model.pods()) == health(before)
 
     release.upgrade(f"watchNamespaces={{{NAMESPACE}}}")
     for component in ("operator", "gateway"):

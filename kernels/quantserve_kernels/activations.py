@@ -1,5 +1,6 @@
 """The activation functions that every backend computes. No torch, so that a model's description can name one."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 
@@ -10,3 +11,12 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     SIGMOID = 3
+    RELU_SQUARED = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedSwiglu:
+    """gpt-oss's gate: `g * sigmoid(alpha * g) * (u + 1)`, with g at most `limit` and u within `limit` of zero."""
+
+    alpha: float
+    limit: float

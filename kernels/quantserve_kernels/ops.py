@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.routing import Routing
@@ -71,6 +71,17 @@ class KVCache:
     value_scale: float = 1.0
 
 
+@dataclass(frozen=True)
+class LatentCache:
+    """One layer's pages of latent attention: `width` values a token, held once. Blocks come first."""
+
+    pages: Tensor
+    width: int  # all of them are the token's key, for every head
+    value_width: int  # the first so many are its value too
+    block_size: int
+    scale: float = 1.0  # as a KVCache's
+
+
 class Ops(ABC):
     name: str
     device: torch.device
@@ -87,7 +98,14 @@ class Ops(ABC):
 
     @abstractmethod
     def pack_exact(self, weight: Tensor) -> Packed:
-        """As `pack`, for a router: `linear` then rounds neither the matrix nor its inputs, and sums in float32."""
+        """As `pack`, for a router: `linear` then rounds neither the matrix nor its inputs, and sums in float32.
+
+        Its inputs may be float32.
+        """
+
+    @abstractmethod
+    def pack_heads(self, weight: Tensor) -> Packed:
+        """Lay float32 matrices [heads, N, K] out for `head_linear`. They may be rounded to 16 bits."""
 
     @abstractmethod
     def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> Packed:
@@ -101,9 +119,16 @@ class Ops(ABC):
         """`x [T, K] @ weight.T + bias`. `out` may be a column slice, and may be float32."""
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+    def head_linear(self, x: Tensor, weight: Any, out: Tensor) -> None:
+        """Each head of x [T, heads, K] times its own matrix, into `out` [T, heads, N]."""
+
+    @abstractmethod
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None
+    ) -> Choices:
         """Choose from float32 logits [T, experts]. A row whose `live` [T] is zero chooses none.
 
+        Each weight is multiplied by its expert's entry in float32 `scales` [experts].
         A row of NaN still chooses experts that exist, with weights of NaN.
         """
 
@@ -137,7 +162,10 @@ class Ops(ABC):
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
-        """Normalize the last dimension of x [T, H] or [T, heads, D]. `out` may be x."""
+        """Normalize the last dimension of x [T, H] or [T, heads, D]. `out` may be x, or float32.
+
+        A `weight` of [heads, D] gives each head its own.
+        """
 
     @abstractmethod
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -148,8 +176,12 @@ class Ops(ABC):
         """`total += x`, both [T, H]."""
 
     @abstractmethod
-    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
-        """`activation(x)`, or as a gate `activation(x) * times`. Both are [T, H]."""
+    def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
+        """`activation(x)`, or as a gate `activation(x) * times`. Both are [T, H]. A ClampedSwiglu needs both."""
+
+    def scale_rows(self, x: Tensor, factors: Tensor) -> None:
+        """Multiply x [T, H] in place by float32 `factors` [T, 1]."""
+        x.mul_(factors)
 
     def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
         """Multiply x [T, H] in place, and then make it `soft_cap * tanh(x / soft_cap)`. It may be float32."""
@@ -170,6 +202,21 @@ class Ops(ABC):
         keys, values = torch.zeros(2, blocks, kv_heads, block_size, head_dim, dtype=dtype, device=self.device)
         return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
 
+    def new_latent_cache(
+        self, blocks: int, block_size: int, width: int, value_width: int, fp8_scale: float | None = None
+    ) -> LatentCache:
+        """As `new_cache`."""
+        dtype = torch.float8_e4m3fn if fp8_scale else self.cache_dtype
+        pages = torch.zeros(blocks, block_size, width, dtype=dtype, device=self.device)
+        return LatentCache(pages, width, value_width, block_size, fp8_scale or 1.0)
+
+    @abstractmethod
+    def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
+        """Rotate x [T, heads, R] into `out`, which may be x. `angles` [T, R] holds R/2 cosines and then R/2 sines.
+
+        Dimension i pairs with i + R/2, or if `adjacent`, 2i with 2i + 1. Each keeps its place.
+        """
+
     @abstractmethod
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
@@ -181,15 +228,37 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
-        """Causal attention, [T, heads * D]. A token sees `window` tokens at most, itself included.
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention, [T, heads * D]. A token sees back `window` tokens at most, itself included.
 
+        float32 `sinks` [heads] is one more logit in each softmax, which is not scaled and has no value.
+        `ahead` [T] lets a token see so many later ones too. They are in this step, and a later token sees no less far.
         A block that lies wholly before the window of a sequence's first query may be another's, and hold NaN.
         """
 
     @abstractmethod
-    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
-        """SiLU of the depthwise convolution of x [T, C] with float32 `weight` [C, W].
+    def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
+        """Store `latent` [T, width]."""
+
+    @abstractmethod
+    def latent_attention(self, q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+        """Causal attention of q [T, heads, width] on the latents, [T, heads, value_width]."""
+
+    @abstractmethod
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, bias: Tensor | None = None
+    ) -> Tensor:
+        """SiLU of the depthwise convolution of x [T, C] with float32 `weight` [C, W] and `bias` [C].
 
         `states` [slots, W - 1, C] holds earlier inputs, oldest first. A sequence may write the slot it reads.
         """
@@ -201,6 +270,16 @@ class Ops(ABC):
         """The gated delta rule, [T, value heads, Dv], over `states` [slots, value heads, Dk, Dv].
 
         `qkv` holds the query heads, as many key heads, then the value heads; a and b are [T, value heads].
+        """
+
+    @abstractmethod
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, a_log: Tensor, dt_bias: Tensor, skip: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """Mamba-2's recurrence, [T, heads * P], over `states` [slots, heads, N, P].
+
+        `xbc` holds x [heads, P], then B and C [groups, N]; consecutive heads share a group. dt is [T, heads].
+        With d = softplus(dt + dt_bias): state = exp(-exp(a_log) d) state + d B x, and the output is C state + skip x.
         """
 
     def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:

@@ -22,7 +22,7 @@ class DenseGroup:
         return sum(member.weight.nbytes for member in self.members)
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+def route(logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None) -> Choices:
     scores = logits.softmax(1) if routing.scoring is Scoring.SOFTMAX else logits.sigmoid()
     ranking = scores if bias is None else scores + bias
     if routing.top_groups < routing.groups:
@@ -34,6 +34,8 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | 
     weights = scores.gather(1, experts)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales[experts]
     if live is not None:
         experts = experts.masked_fill(live[:, None] == 0, -1)
     return Choices(experts.int().contiguous(), weights * routing.scale)

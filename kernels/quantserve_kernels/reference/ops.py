@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Choices, Grouping, Member
-from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.reference import experts
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.weight import QuantWeight, Weight
@@ -23,6 +23,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: F.gelu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
     Activation.SIGMOID: torch.sigmoid,
+    Activation.RELU_SQUARED: lambda x: x.relu().square(),
 }
 
 
@@ -40,14 +41,22 @@ class ReferenceOps(Ops):
     def pack_exact(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, torch.float32)
 
+    def pack_heads(self, weight: Tensor) -> Tensor:
+        return self.pack(weight)
+
     def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> experts.DenseGroup:
         return experts.DenseGroup(shape, [member.holding(self.pack(member.weight)) for member in members])
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self._result(F.linear(x.float(), weight.float(), bias), out)
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
-        return experts.route(logits, routing, bias, live)
+    def head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        out.copy_(torch.einsum("thk,hnk->thn", x.float(), weight.float()))
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None
+    ) -> Choices:
+        return experts.route(logits, routing, bias, live, scales)
 
     def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
         return experts.group_choices(chosen, matrices, totals)
@@ -70,7 +79,7 @@ class ReferenceOps(Ops):
         return x.index_select(0, rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
-        return self._result(F.rms_norm(x.float(), weight.shape, weight, eps), out)
+        return self._result(F.rms_norm(x.float(), x.shape[-1:], eps=eps) * weight, out)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
@@ -78,7 +87,12 @@ class ReferenceOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 
-    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
+    def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
+        if isinstance(activation, ClampedSwiglu):
+            assert times is not None
+            gate = x.float().clamp(max=activation.limit)
+            up = times.float().clamp(-activation.limit, activation.limit)
+            return self._result(gate * torch.sigmoid(activation.alpha * gate) * (up + 1))
         activated = ACTIVATIONS[activation](x.float())
         return self._result(activated if times is None else activated * times)
 
@@ -89,24 +103,34 @@ class ReferenceOps(Ops):
             mixed = torch.stack([low + high, low - high], 1)
         return self._result(mixed.reshape(x.shape) * size**-0.5)
 
+    def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
+        if not adjacent:
+            out.copy_(rotate(x, angles))
+            return
+        halves = rotate(torch.cat([x[..., 0::2], x[..., 1::2]], -1), angles)
+        out.copy_(torch.stack(halves.chunk(2, -1), -1).flatten(-2))
+
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
     ) -> None:
         if angles is not None:
             q.copy_(rotate(q, angles))
             k = rotate(k, angles)
-        real = batch.slots >= 0
-        slots = batch.slots[real].long()
-        for pages, new, scale in (
-            (cache.keys, k, cache.key_scale),
-            (cache.values, v, cache.value_scale),
-        ):
-            if pages.dtype == torch.float8_e4m3fn:
-                new = (new.float() / scale).clamp(-_E4M3_MAX, _E4M3_MAX)
-            pages[slots // cache.block_size, :, slots % cache.block_size] = new[real].to(pages.dtype)
+        _store(cache.keys, k, cache.key_scale, batch)
+        _store(cache.values, v, cache.value_scale, batch)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
-        out = torch.zeros(q.shape, device=self.device)
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
+    ) -> Tensor:
+        out = torch.zeros(*q.shape[:2], cache.values.shape[-1], device=self.device)
         for (sequence, rows), length in zip(_sequences(batch), batch.context_lengths.tolist(), strict=True):
             if length == 0:
                 continue
@@ -115,17 +139,26 @@ class ReferenceOps(Ops):
             positions = torch.arange(first_key, length, device=self.device)
             blocks = batch.block_tables[sequence, positions // cache.block_size].long()
             offsets = positions % cache.block_size
-            keys = cache.keys[blocks, :, offsets].float().transpose(0, 1) * cache.key_scale
-            values = cache.values[blocks, :, offsets].float().transpose(0, 1) * cache.value_scale
+            keys = cache.keys[blocks, :, offsets].float() * cache.key_scale
+            values = cache.values[blocks, :, offsets].float() * cache.value_scale
             distance = positions[first_query - first_key :, None] - positions
-            visible = (distance >= 0) & (distance < (window or length))
-            queries = q[rows].float().transpose(0, 1)
-            out[rows] = F.scaled_dot_product_attention(
-                queries[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            nearest = 0 if ahead is None else -ahead[rows, None]
+            visible = (distance >= nearest) & (distance < (window or length))
+            out[rows] = _attend(q[rows].float(), keys, values, visible, scale, sinks)
         return self._result(out.flatten(1))
 
-    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
+        _store(cache.pages[:, None], latent[:, None], cache.scale, batch)
+
+    def latent_attention(self, q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+        keys = cache.pages[:, None]
+        values = keys[..., : cache.value_width]
+        one_head = KVCache(keys, values, 1, cache.width, cache.block_size, cache.scale, cache.scale)
+        return self.attention(q, one_head, batch, scale).unflatten(1, (-1, cache.value_width))
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, bias: Tensor | None = None
+    ) -> Tensor:
         out = torch.zeros(x.shape, device=self.device)
         width, writes = weight.shape[1], batch.state_writes.tolist()
         for sequence, rows in _sequences(batch):
@@ -134,7 +167,7 @@ class ReferenceOps(Ops):
             for done, slot in enumerate(writes[rows], 1):
                 if slot >= 0:
                     states[slot] = history[done : done + width - 1]
-        return self._result(F.silu(out))
+        return self._result(F.silu(out if bias is None else out + bias))
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: Batch
@@ -158,6 +191,26 @@ class ReferenceOps(Ops):
                     states[writes[t]] = state
         return self._result(out)
 
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, a_log: Tensor, dt_bias: Tensor, skip: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        _, heads, state_size, head_dim = states.shape
+        x = xbc[:, : heads * head_dim].float().unflatten(1, (heads, 1, head_dim))
+        bc = xbc[:, heads * head_dim :].float().unflatten(1, (2, -1, state_size))
+        b, c = bc.repeat_interleave(heads // bc.shape[2], 2)[..., None].unbind(1)
+        step = F.softplus(dt.float() + dt_bias)[..., None, None]
+        decay = (-a_log.exp()[:, None, None] * step).exp()
+        out = x[:, :, 0] * skip[:, None]
+        writes = batch.state_writes.tolist()
+        for sequence, rows in _sequences(batch):
+            state = _initial_state(states, batch, sequence)
+            for t in range(rows.start, rows.stop):
+                state = state * decay[t] + step[t] * b[t] * x[t]
+                out[t] += (state * c[t]).sum(1)
+                if writes[t] >= 0:
+                    states[writes[t]] = state
+        return self._result(out.flatten(1))
+
     def _result(self, value: Tensor, out: Tensor | None = None) -> Tensor:
         return value.to(self.dtype) if out is None else out.copy_(value)
 
@@ -168,6 +221,26 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _store(pages: Tensor, new: Tensor, scale: float, batch: Batch) -> None:
+    """Write `new` [T, heads, D] into `pages` [blocks, heads, block size, D]."""
+    real = batch.slots >= 0
+    slots, block_size = batch.slots[real].long(), pages.shape[2]
+    if pages.dtype == torch.float8_e4m3fn:
+        new = (new.float() / scale).clamp(-_E4M3_MAX, _E4M3_MAX)
+    pages[slots // block_size, :, slots % block_size] = new[real].to(pages.dtype)
+
+
+def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
+    """q, keys and values are [tokens, heads, D]."""
+    mask = visible
+    if sinks is not None:  # a sink is a key and a value of zeros, whose score the mask gives
+        keys, values = (F.pad(states, (0, 0, 0, 0, 0, 1)) for states in (keys, values))
+        mask = F.pad(torch.where(visible, 0.0, -torch.inf), (0, 1)).repeat(len(sinks), 1, 1)
+        mask[:, :, -1] = sinks[:, None]
+    q, keys, values = (states.transpose(0, 1)[None] for states in (q, keys, values))
+    return F.scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:

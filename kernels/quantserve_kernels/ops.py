@@ -175,6 +175,10 @@ class Ops(ABC):
     def add(self, total: Tensor, x: Tensor) -> None:
         """`total += x`, both [T, H]."""
 
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        """Both are [T, H]."""
+        out.copy_(x)
+
     @abstractmethod
     def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
         """`activation(x)`, or as a gate `activation(x) * times`. Both are [T, H]. A ClampedSwiglu needs both."""

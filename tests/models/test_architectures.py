@@ -13,6 +13,8 @@ from tests.support.fixtures import median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
 from tests.support.tiny_models import (
     EXPERT_FAMILIES,
+    TEXT_FAMILIES,
+    WRAPPERS,
     add_mtp_head,
     edit_config,
     edit_tensors,
@@ -71,6 +73,12 @@ def test_layouts(tiny_model, kind, tensor, pipeline):
 @pytest.mark.parametrize("kind", EXPERT_FAMILIES)
 def test_layouts_of_experts(tiny_model, kind, tensor, pipeline, by_expert):
     assert_matches(*tiny_model(kind), tensor, pipeline, enable_expert_parallel=by_expert)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(1, 1), (2, 1), (3, 2)])
+@pytest.mark.parametrize("kind", [*TEXT_FAMILIES, *WRAPPERS])
+def test_layouts_past_the_window_and_the_original_context(tiny_model, kind, tensor, pipeline):
+    assert_matches(*tiny_model(kind), tensor, pipeline)
 
 
 @pytest.mark.parametrize("kind", EXPERT_FAMILIES)

@@ -105,6 +105,7 @@ class ThreadedRanks:
         outputs = []
         for start, stop in zip([0, *steps], steps, strict=False):
             inputs, hidden = step_inputs(tokens, start, stop), None
+            inputs = replace(inputs, positions=inputs.positions + self.models[0].position_offset(len(tokens)))
             inputs = replace(inputs, **first_step) if first_step and not start else inputs
             for stage in range(self.plan.pipeline):
                 hidden = self.on_stage(stage, lambda m, i=inputs, h=hidden: m.forward(i, caches[m], h))

@@ -1,5 +1,6 @@
 """Tiny random models of each architecture, built and saved by transformers, whose output is the truth."""
 
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -68,6 +69,80 @@ EXPERT_FAMILIES = {
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 48, "norm_topk_prob": True},
     "qwen3_next": _QWEN3_5 | HYBRID | _QWEN_SHARED,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_MISTRAL_YARN = _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.5}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 8 for pair in range(12)],
+    "long_factor": [2.0 + pair for pair in range(12)],
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "n_group": 2,
+    "topk_group": 1,
+    "rope_parameters": _MISTRAL_YARN,
+}
+_DEEPSEEK = _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
+_MINISTRAL = {"head_dim": 48, "rope_parameters": _MISTRAL_YARN}
+_ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _ALTERNATING | {"head_dim": 48, "final_logit_softcapping": 5.0}
+_GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 40, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GEMMA4 = _GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 0}
+_GEMMA4_MOE = _GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 96,
+}
+_GEMMA4_EDGE = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *_ALTERNATING["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 96,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": 259,
+}
+_MAMBA = {"head_dim": 48, "mamba_num_heads": 6, "mamba_head_dim": 32, "n_groups": 3, "ssm_state_size": 16}
+_NEMOTRON3 = _MAMBA | {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "moe_shared_expert_intermediate_size": 160,
+    "moe_latent_size": 64,
+    "routed_scaling_factor": 2.5,
+}
+# Each has a model_type and its settings. Windows and original contexts are short, so that a few tokens pass them.
+TEXT_FAMILIES = {
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "gemma3_text": ("gemma3_text", _GEMMA3),
+    "gemma4_text": ("gemma4_text", _GEMMA4),
+    "gemma4_edge": ("gemma4_text", _GEMMA4_EDGE),
+    "gemma4_moe": ("gemma4_text", _GEMMA4_MOE),
+    "gpt_oss": ("gpt_oss", _MIXTRAL | _ALTERNATING | {"head_dim": 48, "swiglu_limit": 1.5, "rope_parameters": _YARN}),
+    "ministral3": ("ministral3", _MINISTRAL),
+    "mistral4": ("mistral4", _LATENT),
+    "nemotron_h": ("nemotron_h", _MAMBA | {"layers_block_type": ["linear_attention", "full_attention", "mlp"]}),
+    "nemotron3": ("nemotron_h", _NEMOTRON3),
+    "phi3": ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 24, "rope_parameters": _LONGROPE}),
+}
+# These have a vision tower that is not run, beside one of the families above.
+WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "ministral3"}
+_IDLE_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SETTINGS = {
     "granite": _GRANITE,
     "qwen3_5": _QWEN3_5,
@@ -77,7 +152,16 @@ PATCH_SIZES = {"qwen2_5_vl": 14, "qwen3_5": 16, "qwen3_5_moe": 16}  # of the fam
 
 
 def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
-    """`kind` is a model_type, and `overrides` go in the text config."""
+    """`kind` is a model_type or one of `TEXT_FAMILIES`, and `overrides` go in the text config."""
+    if kind in TEXT_FAMILIES:
+        config = _text_config(kind, overrides)
+        return auto_class(config.model_type).from_config(config)
+    if kind in WRAPPERS:
+        text = _text_config(overrides.pop("language_model", WRAPPERS[kind]), overrides)
+        sizes = {"projection_hidden_size": 16} if kind == "kimi_k25" else {}
+        config = tf.AutoConfig.for_model(kind, text_config=text, vision_config=dict(_IDLE_TOWER), **sizes)
+        config.tie_word_embeddings = text.tie_word_embeddings
+        return tf.AutoModelForImageTextToText.from_config(config)
     text = _TEXT | _SETTINGS.get(kind, {}) | overrides
     if kind not in PATCH_SIZES:
         return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(kind, **text))
@@ -98,6 +182,17 @@ def build_tiny_model(kind, image_token=IMAGE_TOKEN, **overrides):
     return tf.AutoModelForImageTextToText.from_config(config)
 
 
+def auto_class(model_type):
+    """transformers lists Mistral 4, which has no tower, only among the models that have one."""
+    sees = model_type in (*PATCH_SIZES, *WRAPPERS, "mistral4")
+    return tf.AutoModelForImageTextToText if sees else tf.AutoModelForCausalLM
+
+
+def _text_config(kind, overrides):
+    model_type, settings = TEXT_FAMILIES[kind]
+    return tf.AutoConfig.for_model(model_type, **deepcopy(_TEXT | settings | overrides))
+
+
 def save_tiny_model(folder, kind, *, seed=0, **overrides):
     """Returns the model. A family that is published with an MTP head gets one."""
     torch.manual_seed(seed)
@@ -111,10 +206,13 @@ def save_tiny_model(folder, kind, *, seed=0, **overrides):
             parameter.normal_(std=inputs**-0.5)
     for bias in choice_biases(model):
         bias.normal_(std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.save_pretrained(folder)
     if kind in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
         edit_tensors(folder, add_mtp_head)
-    if kind == "glm4_moe":
+    if kind in ("glm4_moe", "deepseek_v3"):
         edit_tensors(folder, partial(add_numbered_mtp_head, depth=model.config.num_hidden_layers))
     return model
 
@@ -131,7 +229,7 @@ def add_mtp_head(tensors):
 
 
 def add_numbered_mtp_head(tensors, depth):
-    """As GLM stores it, with copies of the embedding and the output head."""
+    """As GLM and DeepSeek store it, with copies of the embedding and the output head."""
     head = f"model.layers.{depth}."
     norms = [head + norm for norm in ("shared_head.norm", "hnorm", "enorm")]
     _add_head(tensors, f"model.layers.{depth - 1}.", head, norms, f"{head}eh_proj")

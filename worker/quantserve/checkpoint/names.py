@@ -59,7 +59,7 @@ def check_prefix(names: Collection[str], embedding: str) -> None:
     """One problem in place of two for every tensor. `embedding` is the module where the architecture has it."""
     prefix, _, module = embedding.rpartition(".")
     is_the_head = not prefix  # a tied model may store only that
-    if is_the_head or any(name.startswith(f"{prefix}.layers.") for name in names):
+    if is_the_head or any(name.startswith((f"{prefix}.layers.", f"{embedding}.")) for name in names):
         return
     for name in names:
         found, is_embedding, _ = name.partition(f"{module}.")

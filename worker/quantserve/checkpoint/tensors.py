@@ -39,7 +39,7 @@ _GAP_WORTH_A_SEEK = 8 << 10
 
 @dataclass(frozen=True)
 class Strided:
-    """How a PyTorch file holds a tensor that was saved as a view, in elements."""
+    """Where the elements of a view lie, such as one that a PyTorch file was saved with. It counts in elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -85,6 +85,22 @@ class TensorInfo:
         layout = Strided(self.strided.shape[1:], self.strided.strides[1:])
         offset = self.offset + index * self.strided.strides[0] * self.itemsize
         return replace(self, shape=self.shape[1:], offset=offset, strided=layout)
+
+    def transposed(self) -> TensorInfo:
+        layout = self._layout
+        return replace(self, shape=self.shape[::-1], strided=Strided(layout.shape[::-1], layout.strides[::-1]))
+
+    def every_other(self, first: int) -> TensorInfo:
+        """`tensor[first::2]`, of a tensor with an even number of rows."""
+        shape = (self.shape[0] // 2, *self.shape[1:])
+        row_stride, *strides = self._layout.strides
+        offset = self.offset + first * row_stride * self.itemsize
+        return replace(self, shape=shape, offset=offset, strided=Strided(shape, (2 * row_stride, *strides)))
+
+    @property
+    def _layout(self) -> Strided:
+        row_major = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return self.strided or Strided(self.shape, row_major)
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"

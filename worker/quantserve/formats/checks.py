@@ -42,7 +42,7 @@ def _quantized_modules(checkpoint: Checkpoint) -> list[str]:
         module, _, suffix = name.rpartition(".")
         if suffix in _MARKERS or (suffix == "weight" and info.dtype in _CODE_DTYPES):
             modules.append(module.removesuffix(".weight"))
-        elif suffix.endswith("_proj") and info.dtype in _CODE_DTYPES:  # fused experts have no `.weight`
+        elif suffix.endswith(("_proj", "_proj_blocks")) and info.dtype in _CODE_DTYPES:  # fused experts
             modules.append(name)
     return modules
 

@@ -22,7 +22,8 @@ class ModelInputs:
     positions: Tensor  # int32 [T]; [axes, T] in a step that holds image tokens
     batches: Mapping[CacheKind, Batch]  # for each kind of cache, where the step's tokens sit in it
     image_rows: Tensor | None = None  # int64 [I]: the rows whose embeddings are replaced
-    image_embeddings: Tensor | None = None  # [I, hidden]
+    image_embeddings: Tensor | None = None  # [I, hidden], and beside that the features for each of the deep layers
+    ahead: Tensor | None = None  # int32 [T]: for an image's token, how many of that image's follow it; otherwise 0
 
 
 class ImageSpan(NamedTuple):
@@ -36,7 +37,7 @@ class ImageSpan(NamedTuple):
 class Stage(Protocol):
     """Consecutive layers with their caches: a pipeline stage of a model, or an MTP head."""
 
-    hidden_size: int
+    input_width: int  # of the `hidden` that `forward` takes
     cache_kinds: Sequence[CacheKind]
 
     def new_cache(self, sizes: Mapping[CacheKind, int]) -> Any:
@@ -45,7 +46,7 @@ class Stage(Protocol):
     def forward(
         self, inputs: ModelInputs, cache: Any, hidden: Tensor | None = None, observe: Observer | None = None
     ) -> Tensor:
-        """[T, hidden]. Later stages take what the stage before returned; the last applies the final norm."""
+        """Later stages take what the stage before returned. The last applies the final norm, and gives [T, hidden]."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Last stage only: float32 [rows, vocabulary], whole on each of its ranks."""
@@ -60,6 +61,9 @@ class Model(Stage, Protocol):
 
         All axes agree on a token of text, and text after the last image counts up by one.
         """
+
+    def position_offset(self, length: int) -> int:
+        """What is added to every position of a sequence that has so many tokens. See `ModelSpec.short_context`."""
 
     def encode_image(self, pixels: np.ndarray) -> Tensor:
         """First stage only, on all of its ranks at once: [the image's tokens, hidden]."""

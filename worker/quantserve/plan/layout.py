@@ -36,18 +36,20 @@ def lay_out(model: ModelSpec, tensor: int, pipeline: int) -> list[RankPlan]:
 
 def cut_stages(model: ModelSpec, pipeline: int) -> list[range]:
     """Each stage's layers, so that the heaviest stage holds the fewest bytes of weights and cache."""
-    sizes = [layer.weight_bytes for layer in model.layers]
+    runs = model.uncut_runs
+    sizes = [sum(model.layers[index].weight_bytes for index in run) for run in runs]
     # The embedding and the vision tower go with the first layer, and the heads with the last.
-    for end in (0, len(sizes) - 1):
-        sizes[end] = model.stage(range(end, end + 1)).weight_bytes
-    with_cache = [size + _usual_cache_bytes(layer) for size, layer in zip(sizes, model.layers, strict=True)]
-    return split_by_size(with_cache, pipeline)
+    for end in (0, -1):
+        sizes[end] = model.stage(runs[end]).weight_bytes
+    for place, run in enumerate(runs):
+        sizes[place] += sum(_usual_cache_bytes(model.layers[index]) for index in run)
+    return [range(runs[share[0]].start, runs[share[-1]].stop) for share in split_by_size(sizes, pipeline)]
 
 
 def _usual_cache_bytes(layer: LayerSpec) -> int:
     """By weights alone the middle stages would get more layers, and then run out of cache first."""
     total = 0
-    for sublayer in layer.sublayers:
-        if kind := sublayer.block.cache_kind:
-            total += sublayer.block.cache_elements * (_USUAL_STATE_BYTES if kind.recurrent else _USUAL_KV_BYTES)
+    for block in layer.blocks:
+        if kind := block.cache_kind:
+            total += block.cache_elements * (_USUAL_STATE_BYTES if kind.recurrent else _USUAL_KV_BYTES)
     return total

@@ -50,7 +50,7 @@ def _describe(plan: Plan) -> None:
     config = Config(checkpoint.config, "config.json with --hf-overrides" if options.hf_overrides else "config.json")
     architecture = find_architecture(config)
     plan.architecture = architecture.NAMES[0]
-    check_shared_keys(config)
+    check_shared_keys(config, reads_per_layer_config=getattr(architecture, "READS_PER_LAYER_CONFIG", False))
     wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"
     inventory = Inventory(
         checkpoint,
@@ -98,9 +98,11 @@ def _place_ranks(plan: Plan) -> None:
         )
         plan.warnings.append(Problem("no_experts", message))
     narrowest = min(plan.model.blocks, key=lambda block: block.most_ranks)
+    stages = len(plan.model.uncut_runs)
+    parts = "layers" if stages == len(plan.model.layers) else "runs of layers that no other depends on"
     limits = (
         ("--tensor-parallel-size", plan.tensor, narrowest.most_ranks, narrowest.shared_units),
-        ("--pipeline-parallel-size", plan.pipeline, len(plan.model.layers), "layers"),
+        ("--pipeline-parallel-size", plan.pipeline, stages, parts),
     )
     problems = [
         Problem("invalid_layout", f"{flag} is {asked}, but there are only {most} {what} to share. Use 1 to {most}.")

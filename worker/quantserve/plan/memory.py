@@ -118,7 +118,7 @@ def _smallest_layout(plan: Plan, device_memory: int, devices_per_node: int) -> t
     for devices in range(fewest, _MOST_DEVICES + 1):
         for tensor in range(min(devices, devices_per_node, model.most_tensor_ranks), 0, -1):
             pipeline, left_over = divmod(devices, tensor)
-            if left_over or pipeline > len(model.layers):
+            if left_over or pipeline > len(model.uncut_runs):
                 continue
             ranks = lay_out(model, tensor, pipeline)
             if _estimate_capacity(plan, ranks, device_memory).max_model_len >= needed:

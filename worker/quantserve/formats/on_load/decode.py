@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from quantserve.formats.on_load import INT4_GROUP, LOOKUP_BLOCK, QuantizedOnLoad
 from quantserve_kernels.weight import Codes, QuantWeight
 
 _CHUNK_ELEMENTS = 1 << 18
+_CHUNKS_A_READ = 16  # a transposed matrix is read whole for any of its rows
 _SMALLEST_SCALE = 1e-30  # keeps an all-zero group from dividing by zero
 
 _FP4_MAGNITUDES = [0, 0.0625 / 12, 8 / 12, 1, 4 / 12, 6 / 12, 2 / 12, 3 / 12]
@@ -59,8 +60,7 @@ def _to_lookup(source: DenseWeight, rows: range, columns: range, table: Tensor) 
     wide = range(periods.start * period, min(periods.stop * period, height))
     codes = torch.empty(len(wide), len(columns), dtype=torch.uint8)
     scales = []
-    for start in range(0, len(wide), step):
-        values = source.load(wide[start : start + step], range(width))
+    for start, values in _read_chunks(source, wide, range(width), step):
         part_codes, part_scales = _quantize_lookup(_grouped(values.view(-1), LOOKUP_BLOCK), table)
         whole_rows = part_codes.view(-1)[: values.numel()].view(-1, width)
         codes[start : start + step] = whole_rows[:, columns.start : columns.stop]
@@ -79,12 +79,19 @@ def _quantize_groups(
     step = ceil_div(_CHUNK_ELEMENTS, len(wide))
     codes = torch.empty(len(rows), len(columns), dtype=torch.uint8)
     scales = []
-    for start in range(0, len(rows), step):
-        part = rows[start : start + step]
-        part_codes, part_scales = quantize(_grouped(source.load(part, wide), size))
+    for start, part in _read_chunks(source, rows, wide, step):
+        part_codes, part_scales = quantize(_grouped(part, size))
         codes[start : start + step] = part_codes.view(len(part), -1).narrow(1, columns.start % size, len(columns))
         scales.append(part_scales.view(len(part), -1))
     return codes, finite(torch.cat(scales), source.module)
+
+
+def _read_chunks(source: DenseWeight, rows: range, columns: range, step: int) -> Iterator[tuple[int, Tensor]]:
+    """`step` rows at a time, each with its place among `rows`."""
+    for first in range(0, len(rows), step * _CHUNKS_A_READ):
+        values = source.load(rows[first : first + step * _CHUNKS_A_READ], columns)
+        for start in range(0, len(values), step):
+            yield first + start, values[start : start + step]
 
 
 def _grouped(values: Tensor, size: int) -> Tensor:

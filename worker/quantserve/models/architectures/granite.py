@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_windows
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_windows
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

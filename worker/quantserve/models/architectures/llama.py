@@ -1,6 +1,6 @@
 """Llama 1 to 3, and the many models that share its layout, such as SmolLM."""
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_windows
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_windows
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantserve.models.architectures.mixtral import experts_module, read_mixtral_experts
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim
 from quantserve.models.blocks.experts.spec import ExpertsSpec
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

@@ -1,6 +1,8 @@
 """Mistral: Llama with a sliding window."""
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_windows
+from dataclasses import replace
+
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_windows
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder
@@ -13,9 +15,13 @@ MODEL_TYPES = ("mistral", "ministral")  # the second is transformers' name for a
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    config = config.with_defaults(max_position_embeddings=131072)
+    return describe_mistral(Decoder(config=config, inventory=inventory))
+
+
+def describe_mistral(decoder: Decoder) -> ModelSpec:
+    config = decoder.config.with_defaults(max_position_embeddings=131072)
     config = config.if_absent(sliding_window=4096, num_key_value_heads=8)
-    decoder = Decoder(config=config, inventory=inventory)
+    decoder = replace(decoder, config=config)
     rope = read_rope(config, read_head_dim(config))
     sliding_window = config.size("sliding_window") if config.has("sliding_window") else None
     layers = []

@@ -1,6 +1,6 @@
 """Qwen1.5, Qwen2 and Qwen2.5: Llama with biases on q, k and v."""
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_windows
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_windows
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

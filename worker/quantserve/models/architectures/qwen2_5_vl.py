@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantserve.models.architectures.qwen2 import describe_qwen2
-from quantserve.models.blocks.attention.spec import read_head_dim
+from quantserve.models.blocks.attention.read import read_head_dim
 from quantserve.models.blocks.mlp.spec import MlpSpec
 from quantserve.models.describe.activation import read_activation
 from quantserve.models.describe.config import Config

@@ -1,7 +1,7 @@
 """Qwen3: Llama with a norm on each query and key head."""
 
 from quantserve.models.architectures.qwen2 import read_qwen_windows
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim
 from quantserve.models.blocks.delta_net.read import read_delta_net
 from quantserve.models.blocks.mlp.spec import MlpSpec, read_mlp
 from quantserve.models.describe.activation import read_activation

@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of most MLPs."""
 
-from quantserve.models.blocks.attention.spec import read_attention, read_head_dim, read_window
+from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_window
 from quantserve.models.blocks.experts.read import read_expert_count, read_experts, read_routing
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config

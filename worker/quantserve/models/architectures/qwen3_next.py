@@ -3,7 +3,7 @@
 from quantserve.models.architectures.qwen3_5 import Hybrid, read_hybrid_decoder
 from quantserve.models.architectures.qwen3_5_moe import read_qwen_experts
 from quantserve.models.architectures.qwen3_moe import is_dense
-from quantserve.models.blocks.attention.spec import read_head_dim
+from quantserve.models.blocks.attention.read import read_head_dim
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder

@@ -9,6 +9,7 @@ _BY_NAME = {
     "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu2": Activation.RELU_SQUARED,
 }
 
 

@@ -33,8 +33,12 @@ class Config:
         """Defaults for keys whose null means something, such as "no sliding window"."""
         return replace(self, values={**defaults, **self.values})
 
-    def without(self, key: str) -> Config:
-        return replace(self, values={name: value for name, value in self.values.items() if name != key})
+    def without(self, *keys: str) -> Config:
+        return replace(self, values={name: value for name, value in self.values.items() if name not in keys})
+
+    def with_values(self, **values: Any) -> Config:
+        """In place of any that it has."""
+        return replace(self, values={**self.values, **values})
 
     def section(self, key: str) -> Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object", {})

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from quantserve.models.describe.activation import read_activation
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.layer import BlockSpec, LayerSpec, SublayerSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import read_max_positions
 from quantserve.models.describe.tensors import Matrix, Norm
+from quantserve_kernels.activations import Activation
 
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,12 @@ class Decoder:
     config: Config
     inventory: Inventory
     prefix: str = "model"
+    layers_name: str = "layers"  # these three are under the prefix
+    embedding_name: str = "embed_tokens"
+    norm_name: str = "norm"
+    head_module: str = "lm_head"
+    activation_key: str = "hidden_act"
+    eps_key: str = "rms_norm_eps"
     norm_offset: float = 0.0
     residual_scale: float = 1.0
 
@@ -31,13 +39,21 @@ class Decoder:
 
     @property
     def depth(self) -> int:
-        return self.config.size("num_hidden_layers", most=_MOST_LAYERS)
+        return self.config.size("num_hidden_layers", most=MOST_LAYERS)
+
+    @property
+    def eps(self) -> float:
+        return self.config.number(self.eps_key, 1e-6, most=1)
+
+    @property
+    def activation(self) -> Activation:
+        return read_activation(self.config, self.activation_key)
 
     def layer_module(self, index: int) -> str:
-        return f"{self.prefix}.layers.{index}"
+        return f"{self.prefix}.{self.layers_name}.{index}"
 
     def layer_types(self, supported: tuple[str, ...], default: list[str]) -> list[str]:
-        kinds = self.config.items("layer_types", str, default)[:_MOST_LAYERS]
+        kinds = self.config.items("layer_types", str, default)[:MOST_LAYERS]
         self.config.require(len(kinds) == self.depth, "layer_types", "as long as num_hidden_layers says")
         if unknown := sorted(set(kinds) - set(supported)):
             why = f"this architecture has no {', '.join(unknown)} layers. Choose another model"
@@ -45,14 +61,16 @@ class Decoder:
         return kinds
 
     def norm(self, module: str, width: int | None = None) -> Norm:
-        return Norm(
-            weight=self.inventory.vector(f"{module}.weight", width or self.hidden_size),
-            eps=self.config.number("rms_norm_eps", 1e-6, most=1),
-            offset=self.norm_offset,
-        )
+        weight = self.inventory.vector(f"{module}.weight", width or self.hidden_size)
+        return Norm(weight=weight, eps=self.eps, offset=self.norm_offset)
 
-    def sublayer(self, norm_module: str, block: BlockSpec) -> SublayerSpec:
-        return SublayerSpec(norm_before=self.norm(norm_module), block=block, residual_scale=self.residual_scale)
+    def sublayer(self, norm_before: str, block: BlockSpec, norm_after: str | None = None) -> SublayerSpec:
+        return SublayerSpec(
+            norm_before=self.norm(norm_before),
+            block=block,
+            norm_after=self.norm(norm_after) if norm_after else None,
+            residual_scale=self.residual_scale,
+        )
 
     def layer(self, index: int, module: str, mixer: BlockSpec, feed_forward: BlockSpec) -> LayerSpec:
         """The usual layer: a block that mixes tokens and then one that takes each alone, with a norm before each."""
@@ -71,19 +89,19 @@ class Decoder:
             max_positions=read_max_positions(self.config),
             embedding=embedding,
             layers=tuple(layers),
-            norm=self.norm(f"{self.prefix}.norm"),
+            norm=self.norm(f"{self.prefix}.{self.norm_name}"),
             head=head,
         )
 
     def _embedding_and_head(self, vocab_size: int) -> tuple[Matrix, Matrix]:
         """A stored head is used even if the config ties it: it may have been quantized or trained apart."""
-        inventory, module = self.inventory, f"{self.prefix}.embed_tokens"
+        inventory, module = self.inventory, f"{self.prefix}.{self.embedding_name}"
         shape = vocab_size, self.hidden_size
         tied = self.config.flag("tie_word_embeddings")
-        if tied and not inventory.holds("lm_head"):
+        if tied and not inventory.holds(self.head_module):
             embedding = inventory.table(module, *shape)
             return embedding, embedding
         if tied and not inventory.holds(module):
-            head = inventory.matrix("lm_head", *shape, quantize=False)
+            head = inventory.matrix(self.head_module, *shape, quantize=False)
             return replace(head, bias=None), head
-        return inventory.table(module, *shape), inventory.matrix("lm_head", *shape, quantize=False)
+        return inventory.table(module, *shape), inventory.matrix(self.head_module, *shape, quantize=False)

@@ -12,7 +12,7 @@ from quantserve.checkpoint.tensors import FLOATS
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import describe_weight, kv_scale_tensors
 from quantserve.formats.dense import DenseWeight
-from quantserve.formats.fused import describe_fused, fused_tensors
+from quantserve.formats.fused import PLAIN, Arrangement, describe_fused, fused_tensors
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.tensors import Matrix, Vector
 
@@ -46,7 +46,7 @@ class Inventory:
         self.warnings: list[Problem] = []
         self.weights: dict[str, StoredWeight] = {}
         self._quantize = quantize
-        self._float_bits = float_bits
+        self.float_bits = float_bits
         self._used: set[str] = set()
         self._lost = {
             name for tensor in checkpoint.unreadable for name in accumulate(tensor.split("."), "{}.{}".format)
@@ -71,14 +71,30 @@ class Inventory:
         vector = self.vector(f"{module}.bias", rows) if has_bias else None
         return Matrix(stored=stored, rows=range(rows), columns=range(columns), bias=vector)
 
-    def fused(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
-        """Matrices that are stored as one tensor [count, rows, columns]."""
+    def plain_matrix(
+        self, module: str, rows: int, columns: int, *, bias: bool = False, quantize: bool = True
+    ) -> Matrix:
+        """One whose kernel takes it as it is, with no rotation of its input and no adaptor."""
+        matrix = self.matrix(module, rows, columns, bias=bias, quantize=quantize)
+        if matrix.stored.hadamard_size or matrix.stored.has_low_rank:
+            message = f"{module} has a rotation or an adaptor, which it cannot have. Use another checkpoint."
+            return self.unreadable(module, rows, columns, [Problem("unsupported_format", message)])
+        return matrix
+
+    def fused(
+        self, name: str, count: int, rows: int, columns: int, order: Arrangement = PLAIN, *, bias: bool = False
+    ) -> list[Matrix]:
+        """Matrices that are stored as one tensor, [count, rows, columns] unless `order` says otherwise."""
         try:
-            weights = describe_fused(self.checkpoint, name, count, (rows, columns), self._quantize)
+            weights = describe_fused(self.checkpoint, name, count, (rows, columns), self._quantize, order)
         except CheckpointError as error:
             self._used.update(fused_tensors(self.checkpoint, name).values())
             return [self.unreadable(name, rows, columns, error.problems)] * count
-        return [Matrix(stored=self._note(weight), rows=range(rows), columns=range(columns)) for weight in weights]
+        biases = self._fused_biases(f"{name}_bias", count, rows, order) if bias else [None] * count
+        return [
+            Matrix(stored=self._note(weight), rows=range(rows), columns=range(columns), bias=vector)
+            for weight, vector in zip(weights, biases, strict=True)
+        ]
 
     def unreadable(self, module: str, rows: int, columns: int, problems: Sequence[Problem]) -> Matrix:
         """Report what is wrong with a module, and give a stand-in for it."""
@@ -127,6 +143,14 @@ class Inventory:
                     "change the output. Use the config that was saved with these weights, or remove the tensor.",
                 )
 
+    def _fused_biases(self, name: str, count: int, rows: int, order: Arrangement) -> Sequence[Vector | None]:
+        whole = self.vector(name, count, rows if order.parity is None else 2 * rows)
+        found = self.checkpoint.tensors.get(name)
+        if found is None or tuple(found.shape) != whole.shape:  # which is reported
+            return [None] * count
+        parts = (order.view(found.entry(index), rows) for index in range(count))
+        return [Vector(name=name, shape=(rows,), rows=range(rows), part=part) for part in parts]
+
     def _stored(self, module: str, shape: tuple[int, int], quantize: str | None) -> StoredWeight:
         try:
             stored = describe_weight(self.checkpoint, module, shape, quantize)
@@ -136,7 +160,7 @@ class Inventory:
 
     def _note(self, stored: StoredWeight) -> StoredWeight:
         if isinstance(stored, DenseWeight):
-            stored = replace(stored, resident_bits=self._float_bits)
+            stored = replace(stored, resident_bits=self.float_bits)
         self.weights[stored.module] = stored
         self._used |= stored.tensors
         return stored

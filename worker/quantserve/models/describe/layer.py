@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quantserve.models.describe.caches import CacheKind
-from quantserve.models.describe.tensors import Norm, bytes_of
+from quantserve.models.describe.tensors import Norm, Vector, bytes_of
 
 if TYPE_CHECKING:
     from quantserve.models.run.block import Block
@@ -43,6 +43,21 @@ class BlockSpec(ABC):
         return 0
 
     @property
+    def borrows_cache(self) -> bool:
+        """Whether it keeps nothing, and reads the cache of the last block before it that keeps its kind."""
+        return False
+
+    @property
+    def short_context(self) -> int:
+        """In a sequence that outgrows so many tokens, what it has cached is stale. 0 if that never happens."""
+        return 0
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether an image's tokens see the rest of that image, which must then be in the same step."""
+        return False
+
+    @property
     @abstractmethod
     def workspace_elements(self) -> int:
         """The activations that it holds at once for one token."""
@@ -63,22 +78,43 @@ class BlockSpec(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BranchSpec:
+    """A second block in a sublayer, whose update becomes `norm_of_sum(update + norm_after(block(residual)))`."""
+
+    block: BlockSpec  # one that keeps no cache
+    norm_after: Norm
+    norm_of_sum: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
 class SublayerSpec:
     """`residual += residual_scale * norm_after(block(norm_before(residual)))`."""
 
-    norm_before: Norm
+    norm_before: Norm | None
     block: BlockSpec
     norm_after: Norm | None = None
+    branch: BranchSpec | None = None
     residual_scale: float = 1.0
 
     def shard(self, rank: int, ranks: int) -> SublayerSpec:
-        return replace(self, block=self.block.shard(rank, ranks))
+        branch = self.branch and replace(self.branch, block=self.branch.block.shard(rank, ranks))
+        return replace(self, block=self.block.shard(rank, ranks), branch=branch)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     index: int
     sublayers: tuple[SublayerSpec, ...]
+    output_scale: Vector | None = None  # one number, which multiplies the residual after the last sublayer
+
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        blocks = []
+        for sublayer in self.sublayers:
+            blocks.append(sublayer.block)
+            if sublayer.branch:
+                blocks.append(sublayer.branch.block)
+        return blocks
 
     def shard(self, rank: int, ranks: int) -> LayerSpec:
         return replace(self, sublayers=tuple(sublayer.shard(rank, ranks) for sublayer in self.sublayers))

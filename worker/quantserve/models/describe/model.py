@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.layer import BlockSpec, LayerSpec
+from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
 from quantserve.models.describe.mtp import MtpSpec
 from quantserve.models.describe.split import split_width
-from quantserve.models.describe.tensors import Matrix, Norm, bytes_of
+from quantserve.models.describe.tensors import Matrix, Norm, bytes_of, table_bytes
 from quantserve.models.vision.spec import VisionSpec
 
 
@@ -20,6 +22,8 @@ class ModelSpec:
     max_positions: int
     embedding: Matrix | None
     embedding_scale: float = 1.0  # of tokens' embeddings, not of images'
+    layer_embeddings: LayerEmbeddingsSpec | None = None
+    carried_width: int = 0  # of the per-layer embeddings, which pass from stage to stage beside the residual
     layers: tuple[LayerSpec, ...]
     norm: Norm | None
     head: Matrix | None
@@ -27,6 +31,7 @@ class ModelSpec:
     logit_soft_cap: float | None = None  # the scaled logits become cap * tanh(logits / cap)
     mtp: MtpSpec | None = None
     vision: VisionSpec | None = None
+    unserved_tower: str | None = None  # the name of a vision tower that the model has and we do not run
     vocab_widths: tuple[int, ...] = ()  # of every rank's share of the head
 
     def __post_init__(self) -> None:
@@ -37,6 +42,8 @@ class ModelSpec:
             stored = table.stored
             if table.bias or stored.hadamard_size or stored.has_low_rank:
                 raise ValueError(f"{stored.module} is a lookup table, which takes no bias, rotation or adaptor.")
+        if self.layer_embeddings and len(self.layer_embeddings.table.columns) != self.carried_width:
+            raise ValueError(f"{self.layer_embeddings.table.stored.module} is not {self.carried_width} wide.")
         if self.logit_soft_cap is not None and self.logit_soft_cap <= 0:
             raise ValueError(f"A soft cap must be positive, not {self.logit_soft_cap}.")
 
@@ -48,7 +55,31 @@ class ModelSpec:
     def blocks(self) -> list[BlockSpec]:
         """Those of the MTP head too."""
         layers = (*self.layers, self.mtp.layer) if self.mtp else self.layers
-        return [sublayer.block for layer in layers for sublayer in layer.sublayers]
+        return [block for layer in layers for block in layer.blocks]
+
+    @property
+    def short_context(self) -> int:
+        """A sequence that outgrows so many tokens must be computed again from its start. 0 if none must."""
+        return max(block.short_context for block in self.blocks)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a step must hold all that is left of any image that it shows."""
+        return self.vision is not None and any(block.looks_ahead for block in self.blocks)
+
+    @property
+    def uncut_runs(self) -> list[range]:
+        """The layers, in runs that must each be on one stage: a cache and an image's features stay on theirs."""
+        starts = set(range(len(self.layers)))
+        starts -= set(range(1, self.vision.deep_layers if self.vision else 0))
+        keepers = {}
+        for place, layer in enumerate(self.layers):
+            for block in layer.blocks:
+                if block.borrows_cache:
+                    starts -= set(range(keepers[block.cache_kind] + 1, place + 1))
+                else:
+                    keepers[block.cache_kind] = place
+        return [range(start, stop) for start, stop in pairwise([*sorted(starts), len(self.layers)])]
 
     @property
     def most_tensor_ranks(self) -> int:
@@ -66,22 +97,22 @@ class ModelSpec:
     @property
     def workspace_elements(self) -> int:
         """About the most activations that a token of a step needs at once."""
-        return 4 * self.hidden_size + max(block.workspace_elements for block in self.blocks)
+        return 4 * self.hidden_size + 2 * self.carried_width + max(block.workspace_elements for block in self.blocks)
 
     @property
     def weight_bytes(self) -> int:
         layers = sum(layer.weight_bytes for layer in self.layers)
+        if self.layer_embeddings:
+            layers += self.layer_embeddings.weight_bytes
         return self._embedding_bytes + layers + bytes_of((self.norm, self.head, self.mtp, self.vision))
 
     @property
     def _embedding_bytes(self) -> int:
         if self.embedding is None:
             return 0
-        if self.embedding.stored.resident_bits < 8:  # a lookup table of narrower codes is held in 16 bits
-            return 2 * len(self.embedding.rows) * self.hidden_size
-        if self.tied:  # counted as the head
+        if self.tied and self.embedding.stored.resident_bits >= 8:  # counted as the head
             return 0
-        return self.embedding.nbytes
+        return table_bytes(self.embedding)
 
     def stage(self, layers: range) -> ModelSpec:
         """A pipeline stage: these layers, and what comes before the first layer or after the last."""
@@ -90,7 +121,7 @@ class ModelSpec:
             stage = replace(stage, norm=None, head=None, mtp=None)
         if layers.start > 0:
             # An MTP head embeds the tokens that it drafts.
-            stage = replace(stage, vision=None, embedding=self.embedding if stage.mtp else None)
+            stage = replace(stage, vision=None, layer_embeddings=None, embedding=self.embedding if stage.mtp else None)
         return stage
 
     def shard(self, rank: int, ranks: int) -> ModelSpec:
@@ -101,6 +132,7 @@ class ModelSpec:
             self,
             layers=tuple(layer.shard(rank, ranks) for layer in self.layers),
             embedding=self.embedding and self.embedding.take(vocabulary[rank]),
+            layer_embeddings=self.layer_embeddings and self.layer_embeddings.shard(rank, ranks),
             head=self.head and self.head.take(vocabulary[rank]),
             mtp=self.mtp and self.mtp.shard(rank, ranks),
             vision=self.vision and self.vision.shard(rank, ranks),

@@ -13,7 +13,10 @@ _KERNEL_TILE = 32
 def split_evenly(count: int, parts: int) -> list[range]:
     """Consecutive shares that differ by at most one, the larger first."""
     size, larger = divmod(count, parts)
-    sizes = [size + 1] * larger + [size] * (parts - larger)
+    return consecutive([size + 1] * larger + [size] * (parts - larger))
+
+
+def consecutive(sizes: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 

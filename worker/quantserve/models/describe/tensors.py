@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from itertools import accumulate
 
-from quantserve.checkpoint.tensors import check_range
+from quantserve.checkpoint.tensors import TensorInfo, check_range
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.rope import RopeSpec
 
@@ -24,12 +24,13 @@ class Vector:
     name: str
     shape: tuple[int, ...]  # as stored
     rows: range
+    part: TensorInfo | None = None  # of the named tensor, if that holds many vectors; `shape` is then the part's
 
     def __post_init__(self) -> None:
         check_range(self.rows, self.shape[0])
 
     def take(self, rows: range) -> Vector:
-        return Vector(name=self.name, shape=self.shape, rows=_within(self.rows, rows))
+        return Vector(name=self.name, shape=self.shape, rows=_within(self.rows, rows), part=self.part)
 
     @property
     def nbytes(self) -> int:
@@ -139,7 +140,8 @@ class Norm:
 
     weight: Vector
     eps: float
-    offset: float = 0.0  # the norm multiplies by weight + offset
+    offset: float = 0.0
+    factor: float = 1.0  # the norm multiplies by (weight + offset) * factor
 
 
 def views(spec: object) -> Iterator[Matrix | Matrices | Vector]:
@@ -164,6 +166,13 @@ def matrices_of(spec: object) -> Iterator[Matrix]:
             yield from view
         elif isinstance(view, Matrix):
             yield view
+
+
+def table_bytes(table: Matrix) -> int:
+    """A lookup table of narrower codes than 8 bits is held in 16."""
+    if table.stored.resident_bits < 8:
+        return 2 * len(table.rows) * len(table.columns)
+    return table.nbytes
 
 
 def bytes_of(spec: object) -> int:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from quantserve.models.describe.caches import CacheKind
-from quantserve.models.run.rope import Rope
+from quantserve.models.run.rope import PositionTable
 from quantserve_kernels.ops import Batch
 
 
@@ -18,8 +18,10 @@ from quantserve_kernels.ops import Batch
 class StepContext:
     """What the blocks of one step share."""
 
-    batches: Mapping[CacheKind, Batch]
-    angles: Mapping[Rope, Tensor]  # each RoPE table's rows for the step's positions
+    batches: Mapping[CacheKind, Batch] = field(default_factory=dict)
+    at_positions: Mapping[PositionTable, Tensor] = field(default_factory=dict)  # each table's rows for the step
+    ahead: Tensor | None = None  # as in `ModelInputs`
+    layer_embeddings: Tensor | None = None  # [T, layers * width]
 
     def live(self, rows: int) -> Tensor | None:
         """[T], zero in the rows that pad the step. Only a step with a row for each sequence has any."""

@@ -37,9 +37,10 @@ def row_chunks(matrix: Matrix, elements: int) -> list[range]:
 
 
 def read_vector(checkpoint: Checkpoint, vector: Vector, device: torch.device) -> Tensor:
-    if tuple(checkpoint.tensors[vector.name].shape) != vector.shape:
+    stored = vector.part or checkpoint.tensors[vector.name]
+    if tuple(stored.shape) != vector.shape:
         raise ValueError(f"{vector.name} is not stored with the shape {list(vector.shape)}.")
-    return checkpoint.read(vector.name, vector.rows).to(device, torch.float32)
+    return checkpoint.read(stored, vector.rows).to(device, torch.float32)
 
 
 def to_dense(weight: Weight, device: torch.device) -> Tensor:
@@ -65,7 +66,14 @@ class Loader:
         return read_vector(self._checkpoint, vector, self.ops.device)
 
     def norm_weight(self, norm: Norm) -> Tensor:
-        return self.vector(norm.weight) + norm.offset
+        return (self.vector(norm.weight) + norm.offset) * norm.factor
+
+    def number(self, vector: Vector) -> float:
+        return read_vector(self._checkpoint, vector, torch.device("cpu")).item()
+
+    def dense(self, matrix: Matrix) -> Tensor:
+        """A small matrix in float32, for a block that rearranges it."""
+        return torch.cat([to_dense(weight, self.ops.device).float() for weight in self._read(matrix)])
 
     def rope(self, spec: RopeSpec) -> Rope:
         """Layers whose specs are equal share one table."""

@@ -13,6 +13,7 @@ from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.interface import ImageSpan, ModelInputs, Observer, Stage
+from quantserve.models.run.layer_embeddings import LayerEmbeddings
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.mtp import MtpHead
 from quantserve.models.run.stack import Stack
@@ -25,8 +26,9 @@ class LanguageModel:
         self.spec = spec
         self.ops = loader.ops
         self.group = loader.group
-        self.hidden_size = spec.hidden_size
+        self.input_width = spec.hidden_size + spec.carried_width
         self.embedding = loader.embedding(spec.embedding) if spec.embedding else None
+        self.layer_embeddings = LayerEmbeddings(spec.layer_embeddings, loader) if spec.layer_embeddings else None
         self.stack = Stack(spec.layers, spec.norm, loader)
         self.cache_kinds = self.stack.cache_kinds
         tied_to = self.embedding if spec.tied else None
@@ -41,11 +43,25 @@ class LanguageModel:
     def forward(
         self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None = None, observe: Observer | None = None
     ) -> Tensor:
+        width = self.spec.hidden_size
+        carried = None
+        deep_features: list[Tensor] = []
         if hidden is None:
             hidden = self._embed_tokens(inputs.token_ids)
             if inputs.image_rows is not None and inputs.image_embeddings is not None:
-                hidden[inputs.image_rows] = inputs.image_embeddings
-        return self.stack(hidden, inputs, cache, observe)
+                hidden[inputs.image_rows], *deep_features = inputs.image_embeddings.split(width, 1)
+            if self.layer_embeddings:
+                carried = self.layer_embeddings(inputs, hidden)
+        elif self.spec.carried_width:
+            hidden, carried = hidden[:, :width], hidden[:, width:]
+
+        hidden = self.stack(hidden, inputs, cache, observe, layer_embeddings=carried, deep_features=deep_features)
+        if carried is None or self.head:
+            return hidden
+        both = self.ops.empty(len(hidden), self.input_width)
+        self.ops.copy(both[:, :width], hidden)
+        self.ops.copy(both[:, width:], carried)
+        return both
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head, "only the last stage has the head"
@@ -57,6 +73,10 @@ class LanguageModel:
 
     def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
         return mrope_positions(images, count)
+
+    def position_offset(self, length: int) -> int:
+        short_context = self.spec.short_context
+        return short_context if length > short_context else 0
 
     def encode_image(self, pixels: np.ndarray) -> Tensor:
         if self.vision is None:

@@ -23,7 +23,7 @@ class MtpHead:
     ) -> None:
         """`embed` and `logits` are the target's own."""
         self.ops = loader.ops
-        self.hidden_size = len(spec.join.rows)
+        self.input_width = len(spec.join.rows)
         self._embed = embed
         self._logits = logits
         self.embedding_norm = RmsNorm(spec.embedding_norm, loader)
@@ -39,9 +39,9 @@ class MtpHead:
         self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None = None, observe: Observer | None = None
     ) -> Tensor:
         assert hidden is not None, "an MTP head takes the target's output"
-        both = self.ops.empty(len(hidden), 2 * self.hidden_size)
-        self.embedding_norm(self._embed(inputs.token_ids), out=both[:, : self.hidden_size])
-        self.hidden_norm(hidden, out=both[:, self.hidden_size :])
+        both = self.ops.empty(len(hidden), 2 * self.input_width)
+        self.embedding_norm(self._embed(inputs.token_ids), out=both[:, : self.input_width])
+        self.hidden_norm(hidden, out=both[:, self.input_width :])
         return self.stack(self.join(both), inputs, cache, observe)
 
     def logits(self, hidden: Tensor) -> Tensor:

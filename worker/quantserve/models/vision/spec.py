@@ -71,6 +71,11 @@ class VisionSpec:
     merger: BlockSpec  # one that keeps no cache; it takes a token's patches side by side
     is_split: bool = False  # otherwise each rank has all of it
 
+    @property
+    def deep_layers(self) -> int:
+        """After so many of the first layers, further features are added to an image's rows."""
+        return 0
+
     def shard(self, rank: int, ranks: int) -> VisionSpec:
         if self.is_split:
             raise ValueError("This vision tower is sharded already.")

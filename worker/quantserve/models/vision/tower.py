@@ -16,7 +16,7 @@ from quantserve.models.vision.spec import VisionLayerSpec, VisionNormSpec, Visio
 from quantserve_kernels.reference.ops import rotate
 
 PATCHES_AT_ONCE = 2048  # only so many are floats at any time
-_NO_STEP = StepContext(batches={}, angles={})
+_NO_STEP = StepContext()
 
 
 class VisionNorm:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from quantserve.models.blocks.attention.norms import build_norms
@@ -23,6 +24,8 @@ class Attention(Block):
         self.projected_heads = [spec.heads, spec.kv_heads, spec.kv_heads, len(gates)]
         self.out = loader.linear(spec.out)
         self.normalize = build_norms(spec, loader)
+        self.v_weight = torch.ones(spec.head_dim, device=self.ops.device) if spec.v_norm_eps else None
+        self.sinks = loader.vector(spec.sinks) if spec.sinks else None
         self.rope = loader.rope(spec.rope) if spec.rope else None
         self.cache_kind = spec.cache_kind
         self.cache_scales = loader.cache_scales(spec.module)
@@ -34,9 +37,14 @@ class Attention(Block):
         spec, batch = self.spec, step.batches[self.cache_kind]
         q, k, v, gate = self.project(x).unflatten(1, (-1, spec.head_dim)).split(self.projected_heads, 1)
         self.normalize(q, k)
-        angles = step.angles[self.rope] if self.rope else None
+        if spec.v_norm_eps and self.v_weight is not None:
+            self.ops.rms_norm(v, self.v_weight, spec.v_norm_eps, out=v)
+        if self.rope and self.rope.query_scale:
+            self.ops.scale_rows(q.flatten(1), step.at_positions[self.rope.query_scale])
+        angles = step.at_positions[self.rope] if self.rope else None
         self.ops.rope_and_cache(q, k, v, angles, cache, batch)
-        mixed = self.ops.attention(q, cache, batch, spec.scale, spec.window)
+        ahead = step.ahead if spec.sees_whole_images else None
+        mixed = self.ops.attention(q, cache, batch, spec.scale, spec.window, sinks=self.sinks, ahead=ahead)
         if spec.gated:
             mixed = self.ops.activate(Activation.SIGMOID, gate.flatten(1), mixed)
         return self.out(mixed)

@@ -7,18 +7,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from quantserve.models.describe.caches import CacheKind
-from quantserve.models.describe.config import Config
-from quantserve.models.describe.decoder import Decoder
 from quantserve.models.describe.layer import BlockSpec
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.split import scale, split_heads
-from quantserve.models.describe.tensors import Matrix, Norm
+from quantserve.models.describe.tensors import Matrix, Norm, Vector
 
 if TYPE_CHECKING:
     from quantserve.models.run.block import Block
     from quantserve.models.run.loader import Loader
-
-_LARGEST_HEAD = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +32,9 @@ class AttentionSpec(BlockSpec):
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     norms_span_heads: bool = False  # q_norm and k_norm each take all heads as one vector, not a head at a time
+    v_norm_eps: float | None = None  # each head of v passes a norm that has no weight
+    sinks: Vector | None = None  # for each head, a logit in its softmax that has no value
+    sees_whole_images: bool = False  # an image's tokens attend to its later ones too
     kv_copies: int = 1  # how many ranks hold these KV heads; `shard` sets it
     window: int | None = None  # how many tokens a token sees, its own included
     gated: bool = False  # each head's rows of q are followed by as many that gate its output
@@ -83,6 +82,7 @@ class AttentionSpec(BlockSpec):
             out=self.out.take_inputs([scale(share, self.head_dim) for share, _ in shares], rank),
             q_norm=self._norm_of(self.q_norm, heads),
             k_norm=self._norm_of(self.k_norm, kv_heads),
+            sinks=self.sinks and self.sinks.take(heads),
             kv_copies=[share for _, share in shares].count(kv_heads),
         )
 
@@ -100,6 +100,14 @@ class AttentionSpec(BlockSpec):
         return 2 * self.kv_heads * self.head_dim
 
     @property
+    def short_context(self) -> int:
+        return self.rope.short_context if self.rope else 0
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.sees_whole_images
+
+    @property
     def workspace_elements(self) -> int:
         # The output, and its gated copy if there is one, take as much as q.
         return 2 * len(self.q.rows) + len(self.k.rows) + len(self.v.rows)
@@ -112,71 +120,3 @@ class AttentionSpec(BlockSpec):
         from quantserve.models.blocks.attention.layer import Attention
 
         return Attention(self, loader)
-
-
-def read_head_dim(config: Config) -> int:
-    implied = config.size("hidden_size") // config.size("num_attention_heads")
-    return config.size("head_dim", min(max(implied, 1), _LARGEST_HEAD), most=_LARGEST_HEAD)
-
-
-def read_window(config: Config) -> int | None:
-    return config.size("sliding_window") if config.has("sliding_window") else None
-
-
-def read_windows(decoder: Decoder, window: int | None = None, first_windowed: int = 0) -> list[int | None]:
-    """Each layer's window. Those from `first_windowed` on have `window`, unless the config lists the layers' types."""
-    usual = ["full_attention"] * decoder.depth
-    if window is not None:
-        for index in range(first_windowed, decoder.depth):
-            usual[index] = "sliding_attention"
-    kinds = decoder.layer_types(("full_attention", "sliding_attention"), usual)
-    if window is None and "sliding_attention" in kinds:
-        why = "this model has no sliding window in use. Correct layer_types, or the model_type"
-        decoder.config.refuse("layer_types", why)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
-def read_attention(
-    decoder: Decoder,
-    module: str,
-    *,
-    rope: RopeSpec | None,
-    window: int | None = None,
-    scale: float | None = None,
-    qkv_bias: bool = False,
-    out_bias: bool = False,
-    qk_norm: bool = False,
-    norms_span_heads: bool = False,
-    gated: bool = False,
-) -> AttentionSpec:
-    """Without a `scale`, scores are divided by the square root of the head size."""
-    config, inventory, hidden = decoder.config, decoder.inventory, decoder.hidden_size
-    head_dim = read_head_dim(config)
-    heads = config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
-    config.require(heads % kv_heads == 0, "num_key_value_heads", "a divisor of num_attention_heads")
-    inventory.use_kv_scales(module)
-
-    def projection(name: str, count: int) -> Matrix:
-        return inventory.matrix(f"{module}.{name}", count * head_dim, hidden, bias=qkv_bias)
-
-    def norm(name: str, count: int) -> Norm:
-        return decoder.norm(f"{module}.{name}", count * head_dim if norms_span_heads else head_dim)
-
-    return AttentionSpec(
-        module=module,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        q=projection("q_proj", 2 * heads if gated else heads),
-        k=projection("k_proj", kv_heads),
-        v=projection("v_proj", kv_heads),
-        out=inventory.matrix(f"{module}.o_proj", hidden, heads * head_dim, bias=out_bias),
-        scale=head_dim**-0.5 if scale is None else scale,
-        rope=rope,
-        q_norm=norm("q_norm", heads) if qk_norm else None,
-        k_norm=norm("k_norm", kv_heads) if qk_norm else None,
-        norms_span_heads=norms_span_heads,
-        window=window,
-        gated=gated,
-    )

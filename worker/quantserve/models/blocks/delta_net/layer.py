@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -13,13 +12,8 @@ from quantserve.models.describe.caches import RECURRENT
 from quantserve.models.run.block import Block, StepContext
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.norm import RmsNorm
+from quantserve.models.run.recurrent import RecurrentCache
 from quantserve_kernels.activations import Activation
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecurrentCache:
-    history: Tensor  # the convolution's earlier inputs
-    states: Tensor
 
 
 class DeltaNet(Block):
@@ -36,10 +30,7 @@ class DeltaNet(Block):
         self.out = loader.linear(spec.out)
 
     def new_cache(self, size: int) -> RecurrentCache:
-        return RecurrentCache(
-            history=torch.zeros(size, *self.spec.history_shape, device=self.ops.device),
-            states=torch.zeros(size, *self.spec.state_shape, device=self.ops.device),
-        )
+        return RecurrentCache(size, self.spec.history_shape, self.spec.state_shape, self.ops.device)
 
     def __call__(self, x: Tensor, cache: RecurrentCache, step: StepContext) -> Tensor:
         batch = step.batches[RECURRENT]

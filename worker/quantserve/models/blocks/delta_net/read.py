@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 from quantserve.models.blocks.delta_net.spec import DeltaNetSpec, Runs
 from quantserve.models.describe.decoder import Decoder
+from quantserve.models.describe.split import consecutive
 
 _MOST_KEY_HEADS = 1024
 
@@ -29,7 +28,7 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
     def projections(name: str, *widths: int, quantize: bool = True) -> list[Runs]:
         matrix = inventory.matrix(f"{module}.{name}", sum(widths), hidden, quantize=quantize)
         turns = key_heads if interleaved else 1
-        runs = [matrix.take(rows) for rows in _consecutive([width // turns for width in widths] * turns)]
+        runs = [matrix.take(rows) for rows in consecutive([width // turns for width in widths] * turns)]
         return [tuple(runs[place :: len(widths)]) for place in range(len(widths))]
 
     if interleaved:
@@ -48,7 +47,7 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
         key_dim=key_dim,
         value_dim=value_dim,
         qkv=(q, k, v),
-        convolution=tuple(map(convolution.take, _consecutive([keys, keys, values]))),
+        convolution=tuple(map(convolution.take, consecutive([keys, keys, values]))),
         z=z,
         a=a,
         b=b,
@@ -57,7 +56,3 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
         norm=replace(decoder.norm(f"{module}.norm", value_dim), offset=0.0),
         out=inventory.matrix(f"{module}.out_proj", hidden, values),
     )
-
-
-def _consecutive(widths: Sequence[int]) -> list[range]:
-    return [range(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]

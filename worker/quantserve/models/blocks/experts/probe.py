@@ -39,16 +39,17 @@ class ReferenceProbe:
         self.readings: dict[int, TrueReading] = {}  # by layer
 
     def __call__(
-        self, layer: int, weights: reference.Weights, spec: BlockSpec, x: Tensor, lengths: list[int]
+        self, layer: int, weights: reference.Weights, spec: BlockSpec, x: Tensor, context: reference.Context
     ) -> Tensor:
         if not isinstance(spec, ExpertsSpec):
-            return reference.block(weights, spec, x, lengths)
+            return reference.block(weights, spec, x, context)
         scale = _input_scale(weights, spec)
         rows = _noise(x.shape[1]).to(x) * scale
+        expert_rows = _noise(spec.input_width)[:_EXPERT_ROWS].to(x) * scale
         sketches = []
 
         def run_expert(index: int, routed: Tensor) -> Tensor:
-            output = reference.mlp(weights, spec.expert(index), torch.cat([rows[:_EXPERT_ROWS], routed]))
+            output = reference.mlp(weights, spec.expert(index), torch.cat([expert_rows, routed]))
             sketches.append(_sketch(output[:_EXPERT_ROWS]))
             return output[_EXPERT_ROWS:]
 
@@ -73,13 +74,14 @@ def probe_experts(blocks: Mapping[int, Experts], input_scales: Mapping[int, floa
 def _read(block: Experts, scale: float) -> Reading:
     spec, ops = block.spec, block.ops
     rows = (_noise(len(spec.router.columns)) * scale).to(ops.device, ops.dtype)
+    expert_rows = (_noise(spec.input_width)[:_EXPERT_ROWS] * scale).to(ops.device, ops.dtype)
     choices, _ = block.route(rows, live=None)
     batches = torch.arange(spec.count, dtype=torch.int32, device=ops.device).split(_EXPERTS_AT_ONCE)
     return Reading(
         chosen=choices.experts.cpu().numpy().copy(),
         weights=choices.weights.cpu().numpy().copy(),
-        expert_outputs=np.concatenate([_read_experts(block, experts, rows[:_EXPERT_ROWS]) for experts in batches]),
-        block_output=_sketch(block(rows, None, StepContext(batches={}, angles={}))),
+        expert_outputs=np.concatenate([_read_experts(block, experts, expert_rows) for experts in batches]),
+        block_output=_sketch(block(rows, None, StepContext())),
     )
 
 
@@ -93,8 +95,9 @@ def _read_experts(block: Experts, experts: Tensor, rows: Tensor) -> np.ndarray:
 
 def _input_scale(weights: reference.Weights, spec: ExpertsSpec) -> float:
     """The power of two that brings the gates' outputs to about `_GATE_SIZE`."""
-    rows = _noise(len(spec.router.columns))[:_EXPERT_ROWS].to(weights.device)
-    sample = [spec.gate[index].take(range(min(_SAMPLED, spec.width))) for index in spec.held[:_SAMPLED]]
+    rows = _noise(spec.input_width)[:_EXPERT_ROWS].to(weights.device)
+    gates = spec.gate or spec.up
+    sample = [gates[index].take(range(min(_SAMPLED, spec.width))) for index in spec.held[:_SAMPLED]]
     sizes = torch.stack([weights.linear(gate, rows).square().mean().sqrt() for gate in sample])
     size = sizes.nanquantile(0.75).item()  # not the mean: some may be dead or damaged
     if not 0 < size < math.inf:
@@ -102,14 +105,14 @@ def _input_scale(weights: reference.Weights, spec: ExpertsSpec) -> float:
     return 2.0 ** min(round(math.log2(_GATE_SIZE / size)), 8)  # more would near float16's limit
 
 
-@lru_cache(1)
+@lru_cache(2)
 def _noise(hidden: int) -> Tensor:
     """Rounded to bfloat16. numpy's RandomState gives the same numbers on every machine and in every release."""
     rows = np.random.RandomState(0).standard_normal((len(_ROW_SIZES), hidden)) * np.array(_ROW_SIZES)[:, None]
     return torch.from_numpy(rows).bfloat16().float()
 
 
-@lru_cache(1)
+@lru_cache(2)
 def _projection(hidden: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(1).standard_normal((hidden, _SKETCH_WIDTH))).float()
 

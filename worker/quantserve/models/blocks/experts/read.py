@@ -1,22 +1,19 @@
-"""Find a layer's experts in a checkpoint, whether they are stored fused or singly."""
+"""Read a mixture of experts from a config and a checkpoint."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from quantserve.errors import Problem
 from quantserve.models.blocks.experts.spec import ExpertsSpec
-from quantserve.models.describe.activation import read_activation
+from quantserve.models.blocks.experts.stored import Storage, StoredExperts
+from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder
-from quantserve.models.describe.inventory import Inventory
-from quantserve.models.describe.tensors import Matrices, Matrix
+from quantserve.models.describe.tensors import Matrix, Vector
 from quantserve_kernels.routing import Routing, Scoring
 
 _MOST_EXPERTS = 1024
-_FUSED_NAMES = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear"))
-
-Expert = tuple[Matrix, Matrix, Matrix]  # gate, up, down
+_USUAL_STORAGE = Storage()
 
 
 def read_expert_count(config: Config, *keys: str) -> int:
@@ -24,15 +21,18 @@ def read_expert_count(config: Config, *keys: str) -> int:
     return config.size(next(filter(config.has, keys), keys[-1]), most=_MOST_EXPERTS)
 
 
-def read_routing(config: Config, count: int, scoring: Scoring, *, normalize: bool) -> Routing:
-    top_k = config.size("num_experts_per_tok", most=_MOST_EXPERTS)
-    config.require(top_k <= count, "num_experts_per_tok", f"at most the number of experts, {count}")
+def read_routing(
+    config: Config, count: int, scoring: Scoring, *, normalize: bool, key: str = "num_experts_per_tok"
+) -> Routing:
+    top_k = config.size(key, most=_MOST_EXPERTS)
+    config.require(top_k <= count, key, f"at most the number of experts, {count}")
     return Routing(scoring=scoring, top_k=top_k, normalize=normalize)
 
 
 def read_grouped_routing(config: Config, count: int) -> Routing:
     """DeepSeek-V3's router, which GLM shares: sigmoid scores, groups of experts and a scaling factor."""
-    routing = read_routing(config, count, Scoring.SIGMOID, normalize=config.flag("norm_topk_prob", True))
+    normalize = config.if_absent(norm_topk_prob=True).flag("norm_topk_prob")
+    routing = read_routing(config, count, Scoring.SIGMOID, normalize=normalize)
     groups, top_groups = config.size("n_group", 1), config.size("topk_group", 1)
     size = count // groups
     config.require(count % groups == 0 and size > 1, "n_group", f"a divisor of {count}, and less than that")
@@ -42,74 +42,49 @@ def read_grouped_routing(config: Config, count: int) -> Routing:
 
 
 def read_experts(
-    decoder: Decoder, module: str, *, count: int, width: int, routing: Routing, router: str | None = None
+    decoder: Decoder,
+    module: str,
+    *,
+    count: int,
+    width: int,
+    routing: Routing,
+    router: str | None = None,
+    storage: Storage = _USUAL_STORAGE,
+    input_width: int | None = None,
 ) -> ExpertsSpec:
-    """The router and the routed experts. A family adds a choice bias or a shared expert with `replace`."""
-    inventory, hidden = decoder.inventory, decoder.hidden_size
-    experts = _read_fused(inventory, module, count, width, hidden)
-    experts = experts or _read_singly(inventory, f"{module}.experts", count, width, hidden)
-    gate, up, down = map(Matrices.of, zip(*experts, strict=True))
+    """The router and the routed experts. A family adds the rest, such as a shared expert, with `replace`."""
+    inventory, inputs = decoder.inventory, input_width or decoder.hidden_size
+    stored = StoredExperts(inventory=inventory, module=module, storage=storage, count=count, width=width, inputs=inputs)
+    *gate, up, down = stored.read()
     return ExpertsSpec(
-        router=read_router(decoder, router or f"{module}.gate", count),
+        router=read_router(decoder, router or f"{module}.gate", count, bias=storage.bias),
         routing=routing,
-        gate=gate,
+        gate=gate[0] if gate else None,
         up=up,
         down=down,
-        activation=read_activation(decoder.config),
+        activation=decoder.activation,
         expert_parallel=inventory.expert_parallel,
     )
 
 
-def read_router(decoder: Decoder, module: str, outputs: int) -> Matrix:
+def read_deepseek_experts(decoder: Decoder, module: str, scoring: Scoring = Scoring.SIGMOID) -> ExpertsSpec:
+    """Routed experts in groups, and a shared one. A sigmoid router has a choice bias."""
+    config = decoder.config
+    count = read_expert_count(config, "num_local_experts", "n_routed_experts")
+    width = config.size("moe_intermediate_size")
+    routing = replace(read_grouped_routing(config, count), scoring=scoring)
+    experts = read_experts(decoder, module, count=count, width=width, routing=routing)
+    if scoring is Scoring.SIGMOID:
+        experts = replace(experts, choice_bias=read_choice_bias(decoder, module, count))
+    shared_width = width * config.size("n_shared_experts", 1)
+    return replace(experts, shared=read_mlp(decoder, f"{module}.shared_experts", width=shared_width))
+
+
+def read_choice_bias(decoder: Decoder, module: str, count: int) -> Vector:
+    return decoder.inventory.vector(f"{module}.gate.e_score_correction_bias", count)
+
+
+def read_router(decoder: Decoder, module: str, outputs: int, *, bias: bool = False) -> Matrix:
     """`--quantization` leaves it alone, and it is held in float32 even if it is stored quantized."""
-    matrix = decoder.inventory.matrix(module, outputs, decoder.hidden_size, quantize=False)
+    matrix = decoder.inventory.matrix(module, outputs, decoder.hidden_size, bias=bias, quantize=False)
     return replace(matrix, stored=replace(matrix.stored, resident_bits=32))
-
-
-def _read_fused(inventory: Inventory, module: str, count: int, width: int, hidden: int) -> list[Expert] | None:
-    for names in _FUSED_NAMES:
-        gate_up_name, down_name = (f"{module}.{name}" for name in names)
-        if inventory.holds_fused(gate_up_name) or inventory.holds_fused(down_name):
-            gate_ups = inventory.fused(gate_up_name, count, 2 * width, hidden)
-            downs = inventory.fused(down_name, count, hidden, width)
-            return [
-                (gate_up.take(range(width)), gate_up.take(range(width, 2 * width)), down)
-                for gate_up, down in zip(gate_ups, downs, strict=True)
-            ]
-    return None
-
-
-def _read_singly(inventory: Inventory, module: str, count: int, width: int, hidden: int) -> list[Expert]:
-    experts = [_read_expert(inventory, f"{module}.{index}", width, hidden) for index in range(count)]
-    missing = [index for index, expert in enumerate(experts) if expert is None]
-    if not missing:
-        return list(filter(None, experts))
-    which = f"Expert {missing[0]} is" if len(missing) == 1 else f"Expert {missing[0]} and {len(missing) - 1} more are"
-    message = (
-        f"{which} missing, of the {count} that config.json implies: no tensor is under {module}.{missing[0]}. "
-        "Download or export the checkpoint again, or use the config that was saved with these weights."
-    )
-    gate = inventory.unreadable(f"{module}.{missing[0]}", width, hidden, [Problem("missing_tensor", message)])
-    down = inventory.unreadable(f"{module}.{missing[0]}", hidden, width, [])
-    return [expert or (gate, gate, down) for expert in experts]
-
-
-def _read_expert(inventory: Inventory, module: str, width: int, hidden: int) -> Expert | None:
-    if not inventory.holds(module):
-        return None
-    gate = inventory.first_held(f"{module}.gate_proj", f"{module}.w1")
-    up = inventory.first_held(f"{module}.up_proj", f"{module}.w3")
-    down = inventory.first_held(f"{module}.down_proj", f"{module}.w2")
-    return (
-        _read_plain(inventory, gate, width, hidden),
-        _read_plain(inventory, up, width, hidden),
-        _read_plain(inventory, down, hidden, width),
-    )
-
-
-def _read_plain(inventory: Inventory, module: str, rows: int, columns: int) -> Matrix:
-    matrix = inventory.matrix(module, rows, columns)
-    if matrix.stored.hadamard_size or matrix.stored.has_low_rank:
-        message = f"{module} has a rotation or an adaptor, which an expert cannot have. Use another checkpoint."
-        return inventory.unreadable(module, rows, columns, [Problem("unsupported_format", message)])
-    return matrix

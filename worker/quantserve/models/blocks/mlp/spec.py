@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from quantserve.models.describe.activation import read_activation
 from quantserve.models.describe.decoder import Decoder
 from quantserve.models.describe.layer import BlockSpec
 from quantserve.models.describe.split import split_width
 from quantserve.models.describe.tensors import Matrix
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 
 if TYPE_CHECKING:
     from quantserve.models.run.block import Block
@@ -25,7 +24,7 @@ class MlpSpec(BlockSpec):
     gate: Matrix | None = None
     up: Matrix
     down: Matrix
-    activation: Activation
+    activation: Activation | ClampedSwiglu
 
     @property
     def width(self) -> int:
@@ -62,12 +61,14 @@ class MlpSpec(BlockSpec):
         return Mlp(self, loader)
 
 
-def read_mlp(decoder: Decoder, module: str, *, bias: bool = False, width: int | None = None) -> MlpSpec:
+def read_mlp(
+    decoder: Decoder, module: str, *, bias: bool = False, width: int | None = None, gated: bool = True
+) -> MlpSpec:
     inventory, hidden = decoder.inventory, decoder.hidden_size
     width = width or decoder.config.size("intermediate_size")
     return MlpSpec(
-        gate=inventory.matrix(f"{module}.gate_proj", width, hidden, bias=bias),
+        gate=inventory.matrix(f"{module}.gate_proj", width, hidden, bias=bias) if gated else None,
         up=inventory.matrix(f"{module}.up_proj", width, hidden, bias=bias),
         down=inventory.matrix(f"{module}.down_proj", hidden, width, bias=bias),
-        activation=read_activation(decoder.config),
+        activation=decoder.activation,
     )

@@ -1,0 +1,1 @@
+"""Multi-head latent attention (MLA), which caches one short vector a token for all heads."""

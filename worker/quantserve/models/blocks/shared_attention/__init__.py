@@ -1,0 +1,1 @@
+"""Attention on the keys and values that an earlier layer has cached."""

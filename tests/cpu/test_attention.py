@@ -22,11 +22,11 @@ def random_inputs(tokens, heads, kv_heads, size, rotated):
     return strided(tokens, heads, size), strided(tokens, kv_heads, size), strided(tokens, kv_heads, size), angles
 
 
-def step(ops, cache, batch, inputs, window=None):
+def step(ops, cache, batch, inputs, window=None, **options):
     q, k, v, angles = inputs
     q = strided(*q.shape).copy_(q)
     ops.rope_and_cache(q, k, v, angles, cache, batch)
-    return ops.attention(q, cache, batch, 0.2, window)
+    return ops.attention(q, cache, batch, 0.2, window, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, FP8])
@@ -72,6 +72,40 @@ def test_blocks_before_the_window_do_not_matter(ops, reference, done, new, windo
         cache.keys[69] = cache.values[69] = torch.nan
         batch.block_tables[0, :passed] = 69
         assert torch.equal(step(backend, cache, batch, inputs, window), wanted)
+
+
+@pytest.mark.parametrize("size", [96, 256, 512])
+def test_large_heads(ops, reference, size):
+    batch, inputs = make_batch([[1, 0]], [0], [17]), random_inputs(17, 2, 1, size, size // 4)
+    ops.cache_dtype = reference.cache_dtype = torch.bfloat16
+    found, wanted = (step(o, o.new_cache(2, 16, 1, size), batch, inputs) for o in (ops, reference))
+    assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_sinks_and_looking_ahead(ops, reference, window):
+    """The second picture lies across a segment's end, so its first tokens see into the next segment."""
+    table, sinks = torch.randperm(34).view(1, 34), torch.tensor([-torch.inf, 1, 6, 200])
+    ahead = int32([0, 2, 1, 0, 0, *range(19, -1, -1), 0])
+    prompt, inputs = random_inputs(500, 4, 2, 8, 8), random_inputs(26, 4, 2, 8, 8)
+    outputs = []
+    for backend in (ops, reference):
+        cache = backend.new_cache(34, 16, 2, 8)
+        backend.rope_and_cache(*prompt, cache, make_batch(table, [0], [500]))
+        batch = make_batch(table, [500], [26])
+        options = ({"sinks": sinks}, {"ahead": ahead}, {"sinks": sinks, "ahead": ahead})
+        outputs.append([step(backend, cache, batch, inputs, window, **chosen) for chosen in options])
+    assert_close(*outputs)
+
+
+@pytest.mark.parametrize(
+    ("ahead", "message"),
+    [([0, 0, 1, 0], "not in its step"), ([0, -1, 0, 0], "not in its step"), ([2, 0, 0, 0], "less far")],
+)
+def test_looking_ahead_out_of_order_is_an_error(ops, ahead, message):
+    batch, inputs = make_batch([[0], [1]], [0, 0], [3, 1]), random_inputs(4, 1, 1, 8, 8)
+    with pytest.raises(RuntimeError, match=message):
+        step(ops, ops.new_cache(2, 16, 1, 8), batch, inputs, ahead=int32(ahead))
 
 
 def test_without_angles_nothing_is_rotated(ops, reference):

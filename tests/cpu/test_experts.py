@@ -30,6 +30,11 @@ def test_routing(ops, reference, routing, bias):
     assert_close(ops.route(logits, routing, bias, live), reference.route(logits, routing, bias, live))
 
 
+def test_each_expert_may_scale_its_weight(ops, reference):
+    arguments = (strided(3, 35), SIGMOID, torch.randn(35), int32([1, 0, 1]), torch.randn(35))
+    assert_close(ops.route(*arguments), reference.route(*arguments))
+
+
 @pytest.mark.parametrize("routing", [SOFTMAX, SIGMOID])
 def test_ties_go_to_the_first_and_nan_reaches_the_weights(ops, routing):
     logits = torch.zeros(3, 35)
@@ -80,6 +85,17 @@ def test_grouped_matmul_over_every_format_at_once(ops, row_for_each_pair):
         ours = found[pairs, member.first_output :][:, : member.weight.shape[0]]
         ours = ours if member.bias is None else ours - member.bias
         assert_product(ours, x[pairs if row_for_each_pair else pairs // 3], dense(member.weight), INT8_ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("mxfp4", 2880), ("int4-zeros", 704), ("fp8-block", 2112), ("nvfp4", 1856), ("int8-channel", 2688)],
+)
+def test_published_widths_that_are_no_power_of_two(ops, name, width):
+    weight, bias, x = random_weight(33, width, **FORMATS[name]), torch.randn(33), strided(3, width)
+    group = ops.pack_group([Member(index=0, first_output=0, weight=weight, bias=bias)], (33, width))
+    found = ops.grouped_linear(x, group, ops.group_choices(int32([[0]] * 3), 1))
+    assert_product(found - bias, x, weight.dequantize(), INT8_ROUNDING)
 
 
 @pytest.mark.parametrize("weight", [lambda: random_weight(40, 64), lambda: torch.randn(40, 64)], ids=["int4", "dense"])

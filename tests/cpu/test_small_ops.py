@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.sampling import NO_TOKEN, SamplingRows
 from tests.support.native import int32, make_batch, strided
@@ -14,11 +14,11 @@ widths = pytest.mark.parametrize("width", [1, 37, 2100])
 
 @widths
 def test_norms(ops, reference, width):
-    weight = torch.randn(width)
-    for x in (strided(9, width), strided(9, 3, width)):
-        wanted = reference.rms_norm(x, weight, 1e-5)
-        assert_close(ops.rms_norm(x, weight, 1e-5), wanted)
-        ops.rms_norm(x, weight, 1e-5, out=x)
+    weight, by_head = torch.randn(width), strided(3, width)
+    for x, gains in ((strided(9, width), weight), (strided(9, 3, width), weight), (strided(9, 3, width), by_head)):
+        wanted = reference.rms_norm(x, gains, 1e-5)
+        assert_close(ops.rms_norm(x, gains, 1e-5), wanted)
+        ops.rms_norm(x, gains, 1e-5, out=x)
         assert_close(x, wanted)
     x, residual = strided(9, width), strided(9, width)
     total = x + residual
@@ -35,6 +35,21 @@ def test_activations(ops, reference, activation, width):
     x[:5, 0] = torch.tensor([torch.nan, torch.inf, 1e30, -1e4, 200])
     for times in (strided(9, width), None):
         assert_close(ops.activate(activation, x, times), reference.activate(activation, x, times), equal_nan=True)
+
+
+def test_clamped_swiglu(ops, reference):
+    swiglu, gate, up = ClampedSwiglu(alpha=1.702, limit=7), strided(9, 2100).mul_(6), strided(9, 2100).mul_(6)
+    gate[:4, 0] = up[:4, 1] = torch.tensor([torch.nan, torch.inf, -1e4, 1e30])
+    assert_close(ops.activate(swiglu, gate, up), reference.activate(swiglu, gate, up), equal_nan=True)
+    with pytest.raises(ValueError, match="is a gate"):
+        ops.activate(swiglu, gate)
+
+
+def test_scale_rows(ops):
+    x, factors = strided(9, 37), strided(9, 1)
+    wanted = x * factors
+    ops.scale_rows(x, factors)
+    assert torch.equal(x, wanted)
 
 
 @widths
@@ -71,12 +86,13 @@ def recurrent_batch():
     return make_batch([[0]] * 4, [0] * 4, [9, 1, 3, 1], reads=[-1, 1, 2, -1], writes=writes)
 
 
-@pytest.mark.parametrize(("channels", "width"), [(5, 2), (300, 4)])
-def test_causal_conv(ops, reference, channels, width):
+@pytest.mark.parametrize(("channels", "width", "has_bias"), [(5, 2, False), (300, 4, True)])
+def test_causal_conv(ops, reference, channels, width, has_bias):
     x, weight, states = strided(14, channels), torch.randn(channels, width), torch.randn(6, width - 1, channels)
     wanted_states = states.clone()
-    wanted = reference.causal_conv(x, weight, wanted_states, recurrent_batch())
-    assert_close(ops.causal_conv(x, weight, states, recurrent_batch()), wanted)
+    bias = torch.randn(channels) if has_bias else None
+    wanted = reference.causal_conv(x, weight, wanted_states, recurrent_batch(), bias)
+    assert_close(ops.causal_conv(x, weight, states, recurrent_batch(), bias), wanted)
     assert torch.equal(states, wanted_states)
     with pytest.raises(RuntimeError, match="state slot"):
         ops.causal_conv(x, weight, states[:4], recurrent_batch())
@@ -91,6 +107,37 @@ def test_gated_delta(ops, reference, key_heads, heads, key_dim, value_dim):
     wanted = reference.gated_delta(*inputs, wanted_states, recurrent_batch())
     assert_close(ops.gated_delta(*inputs, states, recurrent_batch()), wanted)
     assert_close(states, wanted_states)
+
+
+def scan_inputs(groups, heads, state_size, head_dim):
+    xbc, dt = strided(14, heads * head_dim + 2 * groups * state_size), strided(14, heads)
+    dt[3] = 100
+    return xbc, dt, *torch.randn(3, heads)
+
+
+@pytest.mark.parametrize(
+    ("groups", "heads", "state_size", "head_dim"), [(1, 1, 5, 3), (2, 6, 7, 101), (1, 2, 128, 64), (1, 1, 256, 80)]
+)
+def test_selective_scan(ops, reference, groups, heads, state_size, head_dim):
+    inputs, states = scan_inputs(groups, heads, state_size, head_dim), torch.randn(6, heads, state_size, head_dim)
+    wanted_states = states.clone()
+    wanted = reference.selective_scan(*inputs, wanted_states, recurrent_batch())
+    found = ops.selective_scan(*inputs, states, recurrent_batch())
+    assert_close(found, wanted, rtol=1e-5, atol=1e-6 * float(wanted.abs().max()))
+    assert_close(states, wanted_states, rtol=1e-5, atol=1e-6 * float(wanted_states.abs().max()))
+    with pytest.raises(RuntimeError, match="state slot"):
+        ops.selective_scan(*inputs, states[:4], recurrent_batch())
+
+
+def test_chunking_a_scan_changes_nothing(ops):
+    (xbc, dt, *parameters), states = scan_inputs(2, 4, 8, 37), torch.zeros(2, 4, 8, 37)
+
+    def scan(start, stop, read, write):
+        batch = make_batch([[0]], [0], [stop - start], reads=[read], writes=[-1] * (stop - start - 1) + [write])
+        return ops.selective_scan(xbc[start:stop], dt[start:stop], *parameters, states, batch)
+
+    assert torch.equal(scan(0, 14, -1, 0), torch.cat([scan(0, 6, -1, 1), scan(6, 7, 1, 1), scan(7, 14, 1, 1)]))
+    assert torch.equal(states[0], states[1])
 
 
 def random_settings(count):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantserve_kernels.cpu.processor import TYPES, Argument
 from quantserve_kernels.grouped import Choices, Grouping
-from quantserve_kernels.ops import Batch, KVCache
+from quantserve_kernels.ops import Batch, KVCache, LatentCache
 
 Fields = tuple[Argument, ...]
 
@@ -31,8 +31,8 @@ def indices(x: Tensor, count: int) -> Tensor:
     return checked(x, (count,), torch.int32)
 
 
-def rows(x: Tensor, shape: tuple[int, ...]) -> Fields:
-    return checked(x, shape), x.stride(0)
+def rows(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Fields:
+    return checked(x, shape, dtype), x.stride(0)
 
 
 def heads(x: Tensor, shape: tuple[int, ...]) -> Fields:
@@ -54,9 +54,21 @@ def cache(pages: KVCache) -> Fields:
     return pages.keys, pages.values, *layout, float(pages.key_scale), float(pages.value_scale)
 
 
+def latent_cache(latents: LatentCache) -> Fields:
+    """As a cache of one head, whose keys are its values."""
+    pages, scale = latents.pages, latents.scale
+    return cache(KVCache(pages, pages, 1, latents.width, latents.block_size, scale, scale))
+
+
 def sequences(batch: Batch, tokens: int) -> Fields:
     count = batch.query_starts.shape[0] - 1
     return indices(batch.query_starts, count + 1), count, tokens
+
+
+def contexts(batch: Batch, tokens: int) -> Fields:
+    count, pages = batch.query_starts.shape[0] - 1, batch.block_tables.shape[1]
+    tables = rows(batch.block_tables, (count, pages), torch.int32)
+    return *sequences(batch, tokens), indices(batch.context_lengths, count), *tables, pages
 
 
 def states(slots: Tensor, slot_shape: tuple[int, ...], batch: Batch, tokens: int) -> Fields:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
-from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedWeight, Packer
+from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedHeads, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
 from quantserve_kernels.grouped import Choices, Grouping, Member
-from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows
@@ -59,6 +59,9 @@ class NativeOps(Ops):
     def pack_exact(self, weight: Tensor) -> PackedWeight:
         return self._packer.dense(weight)
 
+    def pack_heads(self, weight: Tensor) -> PackedHeads:
+        return self._packer.heads(weight.to(self.cache_dtype))
+
     def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> PackedGroup:
         return self._packer.group([member.holding(self.pack(member.weight)) for member in members], shape)
 
@@ -70,13 +73,21 @@ class NativeOps(Ops):
         self._call(weight.kernel, *weight.fields, *matrices, bias, tokens)
         return out
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+    def head_linear(self, x: Tensor, weight: PackedHeads, out: Tensor) -> None:
+        tokens, (heads, outputs, inputs) = x.shape[0], weight.shape
+        matrices = (*operands.heads(x, (tokens, heads, inputs)), *operands.heads(out, (tokens, heads, outputs)))
+        self._call("head_linear", *weight.fields, heads, *matrices, tokens)
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None
+    ) -> Choices:
         tokens, experts = logits.shape
         choices = Choices(self.empty(tokens, routing.top_k, torch.int32), self.empty(tokens, routing.top_k))
         self._call(
             "route",
             *operands.rows(logits, logits.shape),
             None if bias is None else operands.checked(bias, (experts,)),
+            None if scales is None else operands.checked(scales, (experts,)),
             None if live is None else operands.indices(live, tokens),
             *operands.choices(choices),
             *(experts, int(routing.scoring), int(routing.normalize), routing.groups, routing.top_groups),
@@ -149,18 +160,29 @@ class NativeOps(Ops):
             if len(shape) == 3:
                 out = out.view(shape)
         matrices = (*operands.heads(x, shape), *operands.heads(out, shape), *addend)
-        self._call("rms_norm", *matrices, operands.checked(weight, (width,)), tokens, heads, width, float(eps))
+        weights = operands.rows(weight, (heads, width)) if weight.ndim == 2 else (operands.checked(weight, (width,)), 0)
+        self._call("rms_norm", *matrices, *weights, tokens, heads, width, float(eps))
         return out
 
     def add(self, total: Tensor, x: Tensor) -> None:
         self._call("add", *operands.rows(total, x.shape), *operands.rows(x, x.shape), *x.shape)
 
-    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
+    def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
         tokens, width = shape = x.shape
         out = self.empty(tokens, width)
         multiplier = _ABSENT if times is None else operands.rows(times, shape)
-        self._call("activate", *operands.rows(x, shape), *multiplier, out, width, tokens, width, int(activation))
+        fields = (*operands.rows(x, shape), *multiplier, out, width, tokens, width)
+        if not isinstance(activation, ClampedSwiglu):
+            self._call("activate", *fields, int(activation))
+        elif times is None:
+            raise ValueError("A clamped SwiGLU is a gate: give it `times` too.")
+        else:
+            self._call("clamped_swiglu", *fields, float(activation.alpha), float(activation.limit))
         return out
+
+    def scale_rows(self, x: Tensor, factors: Tensor) -> None:
+        tokens, width = x.shape
+        self._call("scale_rows", *operands.rows(x, x.shape), *operands.rows(factors, (tokens, 1)), tokens, width)
 
     def scale(self, x: Tensor, factor: float, soft_cap: float | None = None) -> None:
         self._call("scale", *operands.rows(x, x.shape), *x.shape, float(factor), float(soft_cap or 0))
@@ -176,15 +198,36 @@ class NativeOps(Ops):
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
     ) -> KVCache:
-        if block_size != PANEL:
-            raise ValueError(f"The native kernels need cache blocks of {PANEL} tokens, not {block_size}.")
         dtype = torch.float8_e4m3fn if fp8_scales else self.cache_dtype
         size = blocks * kv_heads * block_size * head_dim * dtype.itemsize
-        # Touching the pages now means that memory does not grow, or run out, while serving.
-        memory = self._slabs.take(2 * size + CACHE_LINE).zero_()
+        memory = self._cache_memory(2 * size, block_size)
         keys = memory[:size].view(dtype).view(kv_heads, blocks, head_dim, block_size).transpose(0, 1)
         values = memory[size : 2 * size].view(dtype).view(kv_heads, blocks, block_size, head_dim).transpose(0, 1)
         return KVCache(keys, values, kv_heads, head_dim, block_size, *(fp8_scales or ()))
+
+    def new_latent_cache(
+        self, blocks: int, block_size: int, width: int, value_width: int, fp8_scale: float | None = None
+    ) -> LatentCache:
+        if not 0 < value_width <= width:
+            raise ValueError(f"A latent of {width} values cannot begin with a value of {value_width}.")
+        dtype = torch.float8_e4m3fn if fp8_scale else self.cache_dtype
+        size = blocks * block_size * width * dtype.itemsize
+        pages = self._cache_memory(size, block_size)[:size].view(dtype).view(blocks, block_size, width)
+        return LatentCache(pages, width, value_width, block_size, fp8_scale or 1.0)
+
+    def _cache_memory(self, size: int, block_size: int) -> Tensor:
+        """So many bytes, and the slack that the kernels may read after them."""
+        if block_size != PANEL:
+            raise ValueError(f"The native kernels need cache blocks of {PANEL} tokens, not {block_size}.")
+        # Touching the pages now means that memory does not grow, or run out, while serving.
+        return self._slabs.take(size + CACHE_LINE).zero_()
+
+    def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
+        tokens, heads, rotated = shape = x.shape
+        if rotated % 2:
+            raise ValueError(f"Dimensions are rotated in pairs, so there cannot be {rotated}.")
+        matrices = (*operands.heads(x, shape), *operands.heads(out, shape), *operands.rows(angles, (tokens, rotated)))
+        self._call("rotate_adjacent" if adjacent else "rotate", *matrices, tokens, heads, rotated // 2)
 
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
@@ -205,23 +248,57 @@ class NativeOps(Ops):
             *(operands.indices(batch.slots, tokens), tokens, heads, rotated),
         )
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
+    ) -> Tensor:
         tokens, heads = _query_shape(q, cache)
-        count, pages = batch.query_starts.shape[0] - 1, batch.block_tables.shape[1]
         out = self.empty(tokens, heads * cache.head_dim)
         self._call(
             "attention",
             *operands.heads(q, (tokens, heads, cache.head_dim)),
             *(out, out.stride(0)),
             *operands.cache(cache),
-            *operands.sequences(batch, tokens),
-            operands.indices(batch.context_lengths, count),
-            operands.checked(batch.block_tables, (count, pages), torch.int32),
-            *(batch.block_tables.stride(0), pages, heads, window or 0, float(scale)),
+            *operands.contexts(batch, tokens),
+            *(heads, float(scale), cache.head_dim, False, window or 0),
+            None if sinks is None else operands.checked(sinks, (heads,)),
+            None if ahead is None else operands.indices(ahead, tokens),
         )
         return out
 
-    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
+        tokens = latent.shape[0]
+        self._call(
+            "cache_latent",
+            *operands.rows(latent, (tokens, cache.width)),
+            *operands.latent_cache(cache),
+            *(operands.indices(batch.slots, tokens), tokens),
+        )
+
+    def latent_attention(self, q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+        tokens, heads, _ = q.shape
+        out = self.empty(tokens, heads * cache.value_width)
+        self._call(
+            "attention",
+            *operands.heads(q, (tokens, heads, cache.width)),
+            *(out, out.stride(0)),
+            *operands.latent_cache(cache),
+            *operands.contexts(batch, tokens),
+            *(heads, float(scale), cache.value_width, True),
+            *(0, None, None),  # no window, sinks or looking ahead
+        )
+        return out.view(tokens, heads, cache.value_width)
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, bias: Tensor | None = None
+    ) -> Tensor:
         (tokens, channels), width = x.shape, weight.shape[1]
         out = self.empty(tokens, channels)
         self._call(
@@ -229,7 +306,9 @@ class NativeOps(Ops):
             *operands.rows(x, x.shape),
             *(out, channels),
             *operands.states(states, (width - 1, channels), batch, tokens),
-            *(operands.whole(weight, (channels, width)), channels, width),
+            operands.whole(weight, (channels, width)),
+            None if bias is None else operands.checked(bias, (channels,)),
+            *(channels, width),
         )
         return out
 
@@ -252,6 +331,25 @@ class NativeOps(Ops):
             *(key_heads, heads, key_dim, value_dim),
         )
         return out.view(tokens, heads, value_dim)
+
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, a_log: Tensor, dt_bias: Tensor, skip: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        tokens, (_, heads, state_size, head_dim) = xbc.shape[0], states.shape
+        groups = (xbc.shape[1] - heads * head_dim) // (2 * state_size)
+        if groups < 1 or heads % groups:
+            raise ValueError(f"{heads} heads cannot share {groups} groups of B and C.")
+        out = self.empty(tokens, heads * head_dim)
+        self._call(
+            "selective_scan",
+            *operands.rows(xbc, (tokens, heads * head_dim + 2 * groups * state_size)),
+            *operands.rows(dt, (tokens, heads)),
+            *(out, out.stride(0)),
+            *operands.states(states, states.shape[1:], batch, tokens),
+            *(operands.checked(parameter, (heads,)) for parameter in (a_log, dt_bias, skip)),
+            *(groups, heads, state_size, head_dim),
+        )
+        return out
 
     def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
         requests, count = counts.shape[0], penalized.rows.shape[0]

@@ -43,6 +43,13 @@ class PackedGroup:
     nbytes: int
 
 
+@dataclass(frozen=True, eq=False)
+class PackedHeads:
+    shape: tuple[int, int, int]
+    fields: tuple[Argument, ...]  # the first head's `DenseWeight`
+    nbytes: int
+
+
 class Coding(IntEnum):
     NIBBLES = 0
     SMALL_TABLE = 1
@@ -71,6 +78,13 @@ class Packer:
         fields = (panels, outputs, inputs, TYPES[weight.dtype])
         self._processor.call(Call("pack_dense", (*fields, weight.contiguous())))
         return PackedWeight((outputs, inputs), "dense_linear", fields)
+
+    def heads(self, weight: Tensor) -> PackedHeads:
+        heads, outputs, inputs = weight.shape
+        whole_panels = torch.nn.functional.pad(weight, (0, 0, 0, -outputs % PANEL))
+        packed = self.dense(whole_panels.flatten(0, 1))
+        fields = (packed.fields[0], outputs, inputs, TYPES[weight.dtype])
+        return PackedHeads((heads, outputs, inputs), fields, packed.nbytes)
 
     def group(self, members: Sequence[Member[PackedWeight]], shape: tuple[int, int]) -> PackedGroup:
         structs = self._processor.structs([_member_fields(member, shape) for member in members])

@@ -14,6 +14,7 @@
     X(pack_dense, PackDense) \
     X(quantized_linear, QuantizedLinear) \
     X(dense_linear, DenseLinear) \
+    X(head_linear, HeadLinear) \
     X(route, Route) \
     X(group_choices, GroupChoices) \
     X(grouped_linear, GroupedLinear) \
@@ -23,12 +24,18 @@
     X(rms_norm, RmsNorm) \
     X(add, Add) \
     X(activate, Activate) \
+    X(clamped_swiglu, ClampedSwiglu) \
     X(scale, Scale) \
+    X(scale_rows, ScaleRows) \
     X(hadamard, Hadamard) \
+    X(rotate, Rotate) \
+    X(rotate_adjacent, Rotate) \
     X(rope_and_cache, RopeAndCache) \
+    X(cache_latent, CacheLatent) \
     X(attention, Attention) \
     X(causal_conv, CausalConv) \
     X(gated_delta, GatedDelta) \
+    X(selective_scan, SelectiveScan) \
     X(penalize, Penalize) \
     X(sample, Sample)
 

@@ -3,7 +3,7 @@
 
 #include "vector.h"
 
-typedef enum { SILU, GELU, GELU_TANH, SIGMOID } Activation;
+typedef enum { SILU, GELU, GELU_TANH, SIGMOID, RELU_SQUARED } Activation;
 
 enum { COLUMNS_A_TASK = 2048 };
 
@@ -30,6 +30,7 @@ INLINE Floats activated(Activation activation, Floats x, Floats times) {
     if (activation == GELU) return normal_cdf(x) * (x * times);
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     if (activation == GELU_TANH) return sigmoid(1.59576912f * (x + 0.044715f * x * x * x)) * (x * times);
+    if (activation == RELU_SQUARED) return choose(x < 0, splat(0), x * x) * times;
     return sigmoid(x) * times;
 }
 
@@ -48,9 +49,31 @@ static void activate_task(const void *job, int64_t index, int thread) {
 }
 
 static Fault activate(Pool *pool, const Activate *op) {
-    if (op->activation < SILU || op->activation > SIGMOID) return "no such activation";
+    if (op->activation < SILU || op->activation > RELU_SQUARED) return "no such activation";
     int64_t tasks = op->rows * divide_up(op->columns, COLUMNS_A_TASK);
     pool_run(pool, activate_task, op, tasks, 2 * min(op->columns, COLUMNS_A_TASK));
+    return NULL;
+}
+
+typedef struct { Rows gate, up, out; int64_t rows, columns; double alpha, limit; } ClampedSwiglu;
+
+static void swiglu_task(const void *job, int64_t index, int thread) {
+    const ClampedSwiglu op = *(const ClampedSwiglu *)job;
+    const Piece piece = piece_at(index, op.columns);
+    const Floats alpha = splat(op.alpha), limit = splat(op.limit);
+    for (int64_t i = piece.first; i < piece.end; i += LANES) {
+        int64_t count = piece.end - i;
+        Floats gate = load_some(row_of(op.gate, piece.row) + i, count);
+        Floats up = load_some(row_of(op.up, piece.row) + i, count);
+        gate = choose(gate > limit, limit, gate); // NaN stays NaN
+        up = choose(up > limit, limit, larger(-limit, up));
+        store_some(row_of(op.out, piece.row) + i, gate * sigmoid(alpha * gate) * (up + 1), count);
+    }
+}
+
+static Fault clamped_swiglu(Pool *pool, const ClampedSwiglu *op) {
+    int64_t tasks = op->rows * divide_up(op->columns, COLUMNS_A_TASK);
+    pool_run(pool, swiglu_task, op, tasks, 2 * min(op->columns, COLUMNS_A_TASK));
     return NULL;
 }
 

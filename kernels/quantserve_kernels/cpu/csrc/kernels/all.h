@@ -7,13 +7,16 @@
 #include "grouped.h"
 #include "hadamard.h"
 #include "kv_cache.h"
+#include "latent.h"
 #include "pack.h"
 #include "penalize.h"
 #include "quantized.h"
 #include "recurrent.h"
+#include "rotary.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sample.h"
+#include "scan.h"
 
 static Fault call_kernel(Pool *pool, int64_t kernel, const void *arguments, size_t bytes) {
 #define CALL_IF_CHOSEN(name, Arguments) \

@@ -123,3 +123,24 @@ static Fault dense_linear(Pool *pool, const DenseLinear *op) {
     pool_run(pool, dense_task, &job, dense_tasks(&job), op->weight.inputs * 16);
     return NULL;
 }
+
+// `weight` is the first head's matrix. The others follow it, each in whole panels.
+typedef struct { DenseWeight weight; int64_t heads; Heads x, out; int64_t rows; } HeadLinear;
+
+static DenseJob job_of_head(const HeadLinear *op, int64_t head) {
+    DenseWeight w = op->weight;
+    w.panels += head * round_up(w.outputs, PANEL) * w.inputs * size_of(w.type);
+    const Rows x = {head_of(op->x, 0, head), op->x.stride}, out = {head_of(op->out, 0, head), op->out.stride};
+    return (DenseJob){.op = {.weight = w, .x = x, .out = out, .rows = op->rows}, .inputs = x};
+}
+
+static void head_task(const void *job, int64_t index, int thread) {
+    const DenseJob first = job_of_head(job, 0), head = job_of_head(job, index / dense_tasks(&first));
+    dense_task(&head, index % dense_tasks(&first), thread);
+}
+
+static Fault head_linear(Pool *pool, const HeadLinear *op) {
+    const DenseJob first = job_of_head(op, 0);
+    pool_run(pool, head_task, op, op->heads * dense_tasks(&first), op->weight.inputs * 16);
+    return NULL;
+}

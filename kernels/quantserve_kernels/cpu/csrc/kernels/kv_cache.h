@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dense.h"
+#include "rotary.h"
 
 // A head's page of keys is [dimension][token] and its page of values [token][dimension]: each is the right-hand
 // matrix of one of attention's products. The values are followed by a panel of slack, which may be read.
@@ -17,6 +18,12 @@ INLINE int64_t page_offset(const Cache *cache, int64_t block, int64_t head) {
     return (head * cache->blocks + block) * PAGE * cache->head_dim * size_of(cache->type);
 }
 
+static Fault check_slots(const Cache *cache, const int32_t *slots, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (slots[i] >= cache->blocks * PAGE) return "a slot is outside the cache";
+    return NULL;
+}
+
 typedef struct {
     Heads q, k, v;
     Rows angles;
@@ -24,13 +31,6 @@ typedef struct {
     const int32_t *slots;
     int64_t rows, heads, rotated;
 } RopeAndCache;
-
-INLINE void rotate(Floats turned[2], const float *x, const float *angles, int64_t half, int64_t i) {
-    Floats cosine = load_some(angles + i, half - i), sine = load_some(angles + half + i, half - i);
-    Floats first = load_some(x + i, half - i), second = load_some(x + half + i, half - i);
-    turned[0] = first * cosine - second * sine;
-    turned[1] = second * cosine + first * sine;
-}
 
 // Write a vector's first `count` lanes as elements `first`, `first + step`, ... of a page.
 INLINE void put(Type type, char *page, int64_t first, int64_t step, Floats x, float scale, int64_t count) {
@@ -48,7 +48,7 @@ INLINE void cache_token(const RopeAndCache *op, Type type, int64_t row, int64_t 
     char *keys = cache.keys + offset, *values = cache.values + offset;
     for (int64_t i = 0; i < half; i += LANES) {
         Floats turned[2];
-        rotate(turned, k, row_of(op->angles, row), half, i);
+        rotate_halves(turned, k, row_of(op->angles, row), half, i);
         for (int side = 0; side < 2; side++)
             put(type, keys, (side * half + i) * PAGE + token, PAGE, turned[side], cache.key_scale, half - i);
     }
@@ -64,13 +64,8 @@ static void rope_task(const void *job, int64_t index, int thread) {
     int64_t head = index % op->cache.heads, first = index / op->cache.heads * TOKENS_A_TASK;
     int64_t group = op->heads / op->cache.heads, half = op->rotated / 2;
     for (int64_t row = first; row < min(op->rows, first + TOKENS_A_TASK); row++) {
-        for (int64_t query = head * group; query < (head + 1) * group; query++)
-            for (int64_t i = 0; i < half; i += LANES) {
-                float *q = head_of(op->q, row, query);
-                Floats turned[2];
-                rotate(turned, q, row_of(op->angles, row), half, i);
-                for (int side = 0; side < 2; side++) store_some(q + side * half + i, turned[side], half - i);
-            }
+        for (int64_t query = head * group; half && query < (head + 1) * group; query++)
+            rotate_head(head_of(op->q, row, query), head_of(op->q, row, query), row_of(op->angles, row), half);
         if (op->slots[row] < 0) continue;
         switch (op->cache.type) {
         case BFLOAT16: cache_token(op, BFLOAT16, row, head); break;
@@ -82,8 +77,8 @@ static void rope_task(const void *job, int64_t index, int thread) {
 }
 
 static Fault rope_and_cache(Pool *pool, const RopeAndCache *op) {
-    for (int64_t row = 0; row < op->rows; row++)
-        if (op->slots[row] >= op->cache.blocks * PAGE) return "a slot is outside the cache";
+    Fault fault = check_slots(&op->cache, op->slots, op->rows);
+    if (fault) return fault;
     int64_t tasks = divide_up(op->rows, TOKENS_A_TASK) * op->cache.heads;
     pool_run(pool, rope_task, op, tasks, min(op->rows, TOKENS_A_TASK) * op->cache.head_dim * 32);
     return NULL;

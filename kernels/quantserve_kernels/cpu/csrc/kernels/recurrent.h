@@ -1,4 +1,5 @@
-// Gated DeltaNet's two recurrences. A task copies its share of a sequence's state, and walks the tokens in order.
+// The causal convolution and the gated delta rule. A task copies its share of a sequence's state, and walks the
+// tokens in order.
 #pragma once
 
 #include "sequences.h"
@@ -24,11 +25,14 @@ static Fault run_recurrence(Pool *pool, Task *task, RecurrentJob job, const Stat
     return NULL;
 }
 
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 // ---- The causal convolution
 
 enum { CHANNELS_A_TASK = 128 };
 
-typedef struct { Rows x, out; States states; const float *weight; int64_t channels, width; } CausalConv;
+// `bias` may be absent.
+typedef struct { Rows x, out; States states; const float *weight, *bias; int64_t channels, width; } CausalConv;
 
 static void conv_task(const void *job_, int64_t index, int thread) {
     const RecurrentJob *job = job_;
@@ -39,8 +43,10 @@ static void conv_task(const void *job_, int64_t index, int thread) {
     int64_t count = min(CHANNELS_A_TASK, op->channels - first), kept = op->width - 1, bytes = count * sizeof(float);
     float(*window)[CHANNELS_A_TASK] = (void *)(job->scratch + thread * job->scratch_floats);
     float(*taps)[CHANNELS_A_TASK] = window + op->width;
+    float *bias = taps[op->width];
 
     memset(window, 0, job->scratch_floats * sizeof(float));
+    if (op->bias) memcpy(bias, op->bias + first, bytes);
     for (int64_t w = 0; w < op->width; w++)
         for (int64_t c = 0; c < count; c++) taps[w][c] = op->weight[(first + c) * op->width + w];
     for (int64_t w = 0; states->reads[s] >= 0 && w < kept; w++)
@@ -49,7 +55,7 @@ static void conv_task(const void *job_, int64_t index, int thread) {
     for (int64_t row = states->sequences.starts[s]; row < states->sequences.starts[s + 1]; row++) {
         memcpy(window[kept], row_of(op->x, row) + first, bytes);
         for (int64_t c = 0; c < count; c += LANES) {
-            Floats sum = {0};
+            Floats sum = load(bias + c);
             for (int64_t w = 0; w < op->width; w++) sum = multiply_add(load(&window[w][c]), load(&taps[w][c]), sum);
             store_some(row_of(op->out, row) + first + c, sum * sigmoid(sum), count - c);
         }
@@ -60,7 +66,7 @@ static void conv_task(const void *job_, int64_t index, int thread) {
 }
 
 static Fault causal_conv(Pool *pool, const CausalConv *op) {
-    RecurrentJob job = {.op = op, .scratch_floats = 2 * op->width * CHANNELS_A_TASK};
+    RecurrentJob job = {.op = op, .scratch_floats = (2 * op->width + 1) * CHANNELS_A_TASK};
     return run_recurrence(pool, conv_task, job, &op->states, divide_up(op->channels, CHANNELS_A_TASK));
 }
 
@@ -86,7 +92,7 @@ static DeltaStep delta_step(const GatedDelta *op, int64_t row, int64_t head) {
         .q = q,
         .k = k,
         .v = qkv + 2 * op->key_heads * op->key_dim + head * op->value_dim,
-        .decay = expf(-expf(op->a_log[head]) * (rate > 20 ? rate : log1pf(expf(rate)))),
+        .decay = expf(-expf(op->a_log[head]) * softplus(rate)),
         .beta = 1 / (1 + expf(-row_of(op->b, row)[head])),
         .q_factor = 1 / sqrtf((sum_of_squares(q, op->key_dim) + 1e-6f) * op->key_dim),
         .k_factor = 1 / sqrtf(sum_of_squares(k, op->key_dim) + 1e-6f),

@@ -9,10 +9,10 @@ typedef enum { SOFTMAX_SCORES, SIGMOID_SCORES } Scoring;
 
 typedef struct { int32_t *experts; float *weights; int64_t rows, top_k; } Choices;
 
-// `bias` and `live` may be absent.
+// `bias`, `scales` and `live` may be absent.
 typedef struct {
     Rows logits;
-    const float *bias;
+    const float *bias, *scales;
     const int32_t *live;
     Choices choices;
     int64_t experts, scoring, normalizes, groups, top_groups;
@@ -73,11 +73,15 @@ static void route_row(const void *job_, int64_t row, int thread) {
     int32_t *experts = op->choices.experts + row * top_k;
     float *weights = op->choices.weights + row * top_k, sum = 0;
     for (int64_t j = 0; j < top_k; j++) {
-        int64_t best = take_best(ranks, op->experts);
-        experts[j] = op->live && !op->live[row] ? -1 : best;
-        sum += weights[j] = scores[best];
+        experts[j] = take_best(ranks, op->experts);
+        sum += weights[j] = scores[experts[j]];
     }
-    for (int64_t j = 0; j < top_k; j++) weights[j] = weights[j] / (op->normalizes ? sum + 1e-20f : 1) * (float)op->scale;
+    for (int64_t j = 0; j < top_k; j++) {
+        if (op->normalizes) weights[j] /= sum + 1e-20f;
+        if (op->scales) weights[j] *= op->scales[experts[j]];
+        weights[j] *= (float)op->scale;
+        if (op->live && !op->live[row]) experts[j] = -1;
+    }
 }
 
 static Fault route(Pool *pool, const Route *op) {

@@ -58,18 +58,33 @@ static Fault add(Pool *pool, const Add *op) {
     return NULL;
 }
 
-// If there is an addend, it is first added to x in place.
-typedef struct { Heads x, out; Rows addend; const float *weight; int64_t rows, heads, columns; double eps; } RmsNorm;
+typedef struct { Rows x, factors; int64_t rows, columns; } ScaleRows;
+
+static void scale_row(const void *job, int64_t row, int thread) {
+    const ScaleRows op = *(const ScaleRows *)job;
+    float *x = row_of(op.x, row), factor = *row_of(op.factors, row);
+    for (int64_t i = 0; i < op.columns; i += LANES)
+        store_some(x + i, load_some(x + i, op.columns - i) * factor, op.columns - i);
+}
+
+static Fault scale_rows(Pool *pool, const ScaleRows *op) {
+    pool_run(pool, scale_row, op, op->rows, op->columns / 2);
+    return NULL;
+}
+
+// If there is an addend, it is first added to x in place. The weight has a row for each head, or a stride of zero.
+typedef struct { Heads x, out; Rows addend, weight; int64_t rows, heads, columns; double eps; } RmsNorm;
 
 static void norm_row(const void *job, int64_t row, int thread) {
     const RmsNorm *op = job;
     int64_t count = op->columns;
     for (int64_t head = 0; head < op->heads; head++) {
         float *x = head_of(op->x, row, head), *out = head_of(op->out, row, head);
+        const float *weight = row_of(op->weight, head);
         if (op->addend.data) add_to(x, row_of(op->addend, row), count);
         float factor = 1 / sqrtf(sum_of_squares(x, count) / count + (float)op->eps);
         for (int64_t i = 0; i < count; i += LANES)
-            store_some(out + i, load_some(x + i, count - i) * factor * load_some(op->weight + i, count - i), count - i);
+            store_some(out + i, load_some(x + i, count - i) * factor * load_some(weight + i, count - i), count - i);
     }
 }
 

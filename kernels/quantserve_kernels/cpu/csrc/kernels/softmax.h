@@ -41,7 +41,8 @@ static void score(Rows scores, Rows queries, int64_t rows, Context context) {
 }
 
 // A few rows wait for memory, and read it best a page at a time. Many rows gain by keeping their sums in registers.
-static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
+// Only the first `size` dimensions are summed.
+static void sum_values(Rows sums, Rows weights, int64_t rows, int64_t size, Context context) {
     const Cache *cache = context.cache;
     const int64_t pages_at_once = rows < PANEL_ROWS ? 1 : PANELS;
     int64_t offsets[2 * PANELS];
@@ -53,9 +54,9 @@ static void sum_values(Rows sums, Rows weights, int64_t rows, Context context) {
         }
         product.x = (Rows){weights.data + page * PAGE, weights.stride};
         product.depth = min(pages_at_once * PAGE, context.length - page * PAGE); // the rest may hold another's NaN
-        for (int64_t first = 0; first < cache->head_dim; first += SWEEP) {
+        for (int64_t first = 0; first < size; first += SWEEP) {
             product.out = (Rows){sums.data + first, sums.stride};
-            product.count = min(PANELS, divide_up(cache->head_dim - first, PANEL));
+            product.count = min(PANELS, divide_up(size - first, PANEL));
             for (int i = 0; i < PANELS; i++) {
                 int64_t offset = (first + min(i, product.count - 1) * PANEL) * size_of(cache->type);
                 product.panels[i] = product.next[i] = cache->values + offset;

@@ -14,14 +14,15 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, product
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda import TritonOps, grouped, matmul, noise, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
@@ -70,6 +71,7 @@ def run_experts(ops):
     x, logits = ops.empty(40, 1024), ops.empty(40, 513, torch.float32)
     for experts, routing in ROUTERS.values():
         choices = ops.route(logits[:, :experts], routing, logits[0] if routing.groups > 1 else None, None)
+    ops.route(logits[:, :experts], routing, None, None, logits[0])
     ops.group_choices(ops.empty(4096, 10, torch.int32), 512, ops.gpu.empty(512, dtype=torch.int64))
     grouping, out = ops.group_choices(choices.experts, 512), ops.empty(400, 256)
     ops.combine(out, choices, range(512))
@@ -93,16 +95,49 @@ def run_attention(ops):
             ops.rope_and_cache(q, q[:, :2], q[:, :2], None, cache, batch)
 
 
-def run_the_rest(ops):
-    def floats(*shape):
-        return ops.gpu.empty(*shape, dtype=torch.float32)
+def run_other_heads(ops):
+    """Those of gpt-oss, Phi-3 and Gemma 4."""
+    batch = make_batch([(39, 39), (1, 2000)], META)
+    for dim, fp8_scales in (64, None), (96, None), (512, None), (512, (1.0, 1.0)):
+        cache, q = ops.new_cache(4, PAGE, 2, dim, fp8_scales), ops.empty(40, 16 * dim).view(40, 16, dim)
+        ops.attention(q, cache, batch, 1.0, sinks=ops.empty(1, 16, torch.float32)[0] if dim == 64 else None)
+        if dim > 64:
+            ops.rope_and_cache(q, q[:, :2], q[:, :2], ops.empty(40, dim, torch.float32), cache, batch)
 
+
+def run_latent_attention(ops):
+    """DeepSeek's on one rank and on eight, and Mistral 4's."""
+    batch = make_batch([(39, 39), (1, 2000)], META)
+    for (heads, width), fp8_scale in product([(128, 576), (16, 576), (32, 320)], [None, 1.0]):
+        cache = ops.new_latent_cache(4, PAGE, width, width - 64, fp8_scale)
+        q = ops.empty(40, heads * width).view(40, heads, width)
+        ops.cache_latent(q[:, 0], cache, batch)
+        ops.latent_attention(q, cache, batch, 1.0)
+    for adjacent in False, True:
+        ops.rotate(q[..., -64:], ops.empty(40, 64, torch.float32), q[..., -64:], adjacent=adjacent)
+
+
+def run_mamba(ops):
+    floats = partial(ops.gpu.empty, dtype=torch.float32)
+    batch, each_head = make_batch([(39, 39), (1, 2000)], META), floats(128)
+    for state_size, head_dim in (128, 64), (128, 80), (256, 64):
+        xbc, states = ops.empty(40, 128 * head_dim + 16 * state_size), floats(2, 128, state_size, head_dim)
+        ops.selective_scan(xbc, ops.empty(40, 128), each_head, each_head, each_head, states, batch)
+    channels = xbc.shape[1]
+    for step in batch, make_batch([(1, 1)] * 40, META):
+        ops.causal_conv(xbc, floats(channels, 4), floats(2, 3, channels), step, floats(channels))
+
+
+def run_the_rest(ops):
+    floats = partial(ops.gpu.empty, dtype=torch.float32)
     x, batch = ops.empty(40, 8192), make_batch([(39, 39), (1, 2000)], META)
     ops.embed(batch.slots, x, 0)
     ops.embed(batch.slots, ops.empty(40, 8192, torch.int8), 0, floats(40))
     ops.add_rms_norm(x, x, floats(8192), 1e-6)
     ops.rms_norm(x.view(40, 64, 128), floats(128), 1e-6)
-    for activation in Activation:
+    ops.rms_norm(x.view(40, 8, 1024), floats(8, 1024), 1e-6)
+    ops.rms_norm(x[:, :2816], floats(2816), 1e-6, floats(40, 2816))
+    for activation in *Activation, ClampedSwiglu(alpha=1.702, limit=7):
         ops.activate(activation, x, x)
     ops.activate(Activation.GELU, x)
     ops.hadamard(x, 8192)
@@ -166,7 +201,15 @@ def check(job):
 
 
 def main():
-    runs = {"products": run_products, "experts": run_experts, "attention": run_attention, "rest": run_the_rest}
+    runs = {
+        "products": run_products,
+        "experts": run_experts,
+        "attention": run_attention,
+        "heads": run_other_heads,
+        "latent": run_latent_attention,
+        "mamba": run_mamba,
+        "rest": run_the_rest,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_KIB))
     parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and shared memory")

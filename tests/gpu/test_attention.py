@@ -21,11 +21,11 @@ def filled_cache(ops, batch, kv_heads, dim, fp8_scales=None):
     return cache
 
 
-def assert_attends(ops, reference, sequences, heads, kv_heads, dim, window=None, fp8_scales=None):
+def assert_attends(ops, reference, sequences, heads, kv_heads, dim, window=None, fp8_scales=None, **extras):
     batch = make_batch(sequences, ops.device)
     cache, q = filled_cache(ops, batch, kv_heads, dim, fp8_scales), strided(ops, len(batch.slots), heads, dim)
-    scale = 2 * dim**-0.5
-    assert_near(ops.attention(q, cache, batch, scale, window), reference.attention(q, cache, batch, scale, window))
+    operands = q, cache, batch, 2 * dim**-0.5, window
+    assert_near(ops.attention(*operands, **extras), reference.attention(*operands, **extras))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (7, 1, 80)])
@@ -57,6 +57,27 @@ def test_blocks_before_the_window_do_not_matter(ops, reference, processors, wind
     assert_near(ops.attention(q, cache, batch, 0.3, window), wanted)
 
 
+def test_a_sink_counts_once(ops, reference):
+    """The first two weigh about as much as all the keys of the split context."""
+    ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=100))
+    sinks = torch.tensor([7, 8, -torch.inf, 200], device=ops.device)
+    assert_attends(ops, reference, [(1, 300)], 4, 2, 32, sinks=sinks)
+    assert_attends(ops, reference, [(10, 12), (1, 0), (2, 2)], 4, 1, 32, 5, sinks=sinks - 6)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_tokens_of_a_picture_see_each_other(ops, reference, window):
+    """The first picture crosses tiles of rows and of keys. The second is a short query."""
+    ahead = [0, 0, *range(19, -1, -1), 0, 2, 1, 0, 0]
+    ahead = torch.tensor(ahead, dtype=torch.int32, device=ops.device)
+    assert_attends(ops, reference, [(23, 68), (4, 66)], 8, 1, 16, window, ahead=ahead)
+
+
+@pytest.mark.parametrize(("dim", "fp8_scales"), [(96, None), (256, None), (512, (0.5, 3.0))])
+def test_wide_heads(ops, reference, dim, fp8_scales):
+    assert_attends(ops, reference, [(9, 20), (1, 35)], 4, 1, dim, fp8_scales=fp8_scales)
+
+
 def test_without_angles_nothing_is_rotated(ops, reference):
     batch = make_batch([(3, 3)], ops.device)
     q, k, v = (strided(ops, 3, 2, 32) for _ in range(3))
@@ -83,10 +104,19 @@ def test_fp8_cache(each_ops, reference, from_bytes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8_scales", [None, (0.5, 3.0)])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 8, 128), (24, 4, 256), (9, 3, 64)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(32, 8, 128), (24, 4, 256), (9, 3, 64), (8, 8, 96), (32, 4, 512)]
+)
 def test_real_sizes(ops, reference, heads, kv_heads, dim, fp8_scales):
     for sequences in [(1, 9000)], [(1500, 2100), (1, 4000), (5, 700)], [*[(1, 40)] * 300, (100, 100)]:
         assert_attends(ops, reference, sequences, heads, kv_heads, dim, fp8_scales=fp8_scales)
+
+
+@pytest.mark.gpu
+def test_sinks_at_real_size(ops, reference):
+    sinks = torch.linspace(0, 10, 64, device=ops.device)
+    for window in None, 128:
+        assert_attends(ops, reference, [(1500, 2100), (1, 4000), (5, 700)], 64, 8, 64, window, sinks=sinks)
 
 
 @pytest.mark.parametrize(("dim", "rotated"), [(128, 128), (80, 20)])
@@ -100,6 +130,18 @@ def test_rope_and_cache(each_ops, reference, dim, rotated):
     assert_near(q, expected_q)
     assert_near(cache.keys, expected.keys)
     assert torch.equal(cache.values.float(), expected.values)
+
+
+@pytest.mark.parametrize("dim", [96, 512])
+def test_rope_and_cache_of_other_widths(ops, reference, dim):
+    batch, angles = make_batch([(1, 5)], ops.device), torch.randn(1, dim, device=ops.device)
+    q, k, v = (strided(ops, 1, 3, dim) for _ in range(3))
+    expected_q = q.float()
+    cache, expected = (each.new_cache(1, PAGE, 3, dim) for each in (ops, reference))
+    reference.rope_and_cache(expected_q, k, v, angles, expected, batch)
+    ops.rope_and_cache(q, k, v, angles, cache, batch)
+    assert_near(q, expected_q)
+    assert_near(cache.keys, expected.keys)
 
 
 def test_every_finite_number_is_cached_as_torch_rounds_it_to_fp8(ops):

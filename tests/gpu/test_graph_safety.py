@@ -27,6 +27,7 @@ from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import Gpu
 from tests.support.gpu_inputs import SCHEMES
 from tests.support.gpu_model import TOY, random_llama
+from tests.support.gpu_steps import latent_step, mamba_step, router_step, sinks_step
 
 META = torch.device("meta")
 EXPERTS = Path(__file__).parents[1] / "fixtures" / "experts"
@@ -160,6 +161,31 @@ def test_so_can_a_mixture_of_experts(name, more):
     loader = PackingLoader(plan.checkpoint, ops, Group(), positions=400)
     kernels = decode(LanguageModel(plan.ranks[0].spec, loader, may_round_head=False), ops)
     assert {"_route", "_sort_pairs", "_multiply_grouped", "_combine_experts", *more} <= kernels
+
+
+BLOCKS = {
+    sinks_step: {"_attend", "_combine", "_clamped_swiglu"},
+    latent_step: {"_rotate", "_cache_latent", "_attend", "_combine"},
+    mamba_step: {"_causal_conv", "_selective_scan", "_rms_norm", "_activate"},
+    router_step: {"_rms_norm", "_route"},
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_so_can_the_ops_of_other_blocks(block):
+    ops = TracingOps()
+    _, step = block(ops)
+    ops.capture(step)()
+    assert {what for what, _ in ops.gpu.calls if isinstance(what, str)} == BLOCKS[block]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_real_graph_of_them_follows_its_inputs(ops, block):
+    x, step = block(ops)
+    replay = ops.capture(step)
+    x.normal_()
+    assert torch.equal(replay(), step())
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,7 @@ from quantserve_kernels.ops import Declined, Unusable
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import SCHEMES, Scheme, act_order, random_choices, random_matrix, whole_members
-
-KINDS = SCHEMES | {"mxfp4": Scheme(Codes.E2M1, 4, 32), "fp8-block": Scheme(Codes.E4M3, 8, 128), "unquantized": None}
+from tests.support.gpu_inputs import KINDS, ODD_WIDTHS, Scheme, act_order, random_choices, random_matrix, whole_members
 
 
 class Case:
@@ -57,6 +55,23 @@ def test_a_share_of_the_experts_with_biases_and_an_input_for_each_pair(ops):
     first, _, third, fourth = members_of("mxfp4", 4, (135, 128), first=2)
     members = [first, *(replace(member, bias=torch.randn(135, device=ops.device)) for member in (third, fourth))]
     Case(ops, members, (135, 128), [[0, 5], [3, 2], [4, 6], [1, 5]], 7, input_for_each_pair=True).check()
+
+
+def biased_members(ops, name, count, shape):
+    members = members_of(name, count, shape, device=ops.device)
+    return [replace(member, bias=torch.randn(shape[0], device=ops.device)) for member in members]
+
+
+@pytest.mark.parametrize(("name", "columns"), ODD_WIDTHS)
+def test_real_widths_that_are_not_whole_steps(ops, name, columns):
+    Case(ops, biased_members(ops, name, 2, (16, columns)), (16, columns), [[1]], 2).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "width"), ODD_WIDTHS)
+def test_real_widths_in_every_tile(ops, name, width):
+    members = biased_members(ops, name, 8, (width, width))
+    assert_every_tile_agrees(Case(ops, members, (width, width), random_choices(200, 8, 4, "cpu"), 8), 2)
 
 
 @pytest.mark.parametrize("columns", [384, 200], ids=["whole", "sharded"])

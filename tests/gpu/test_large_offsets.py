@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda import grouped, matmul
 from quantserve_kernels.routing import Routing, Scoring
 from tests.support.gpu_checks import assert_near, strided
@@ -37,6 +37,8 @@ def test_activations(ops, far_apart):
     ids = torch.tensor([2], dtype=torch.int32, device=ops.device)
     assert torch.equal(ops.embed(ids, far, 0), x[2:])
     assert torch.equal(ops.activate(Activation.SILU, far, far), ops.activate(Activation.SILU, x, x))
+    swiglu = ClampedSwiglu(alpha=1.702, limit=1)
+    assert torch.equal(ops.activate(swiglu, far, far), ops.activate(swiglu, x, x))
     assert torch.equal(ops.hadamard(far, 4), ops.hadamard(x, 4))
     assert torch.equal(ops.add_rms_norm(far, far_apart(x), gain, 0.1), ops.add_rms_norm(x, x.clone(), gain, 0.1))
     for method in ops.methods.candidates(packed, 3):
@@ -83,12 +85,28 @@ def test_cache_pages(ops, reference, far_apart):
     assert_near(ops.attention(q, cache, batch, 0.2), reference.attention(near_q, near_cache, near, 0.2))
 
 
+def test_latent_pages(ops, reference, far_apart):
+    block = 2**31 // (PAGE * 48) + 1
+    pages = torch.empty(block + 1, PAGE, 48, dtype=ops.cache_dtype, device=ops.device)
+    cache = replace(ops.new_latent_cache(1, PAGE, 48, 32), pages=pages)
+    near, near_cache = make_batch([(3, 3)], ops.device), reference.new_latent_cache(1, PAGE, 48, 32)
+    batch = replace(near, slots=near.slots + block * PAGE, block_tables=near.block_tables + block)
+    q, latent = far_apart(strided(ops, 3, 1, 48)), far_apart(strided(ops, 3, 48))
+    angles, near_q = torch.rand(3, 48, device=ops.device), q.float()
+    reference.rotate(near_q, angles, near_q)
+    reference.cache_latent(latent, near_cache, near)
+    ops.rotate(q, angles, q)
+    ops.cache_latent(latent, cache, batch)
+    assert_near(ops.latent_attention(q, cache, batch, 0.2), reference.latent_attention(near_q, near_cache, near, 0.2))
+
+
 def test_recurrent_state(ops, far_apart):
     batch, gates = make_batch([(1, 1)], ops.device, [2], [2]), strided(ops, 1, 1)
     x, taps, one = strided(ops, 1, 48), torch.randn(48, 4, device=ops.device), torch.ones(1, device=ops.device)
     for op, inputs, shape in (
         (ops.causal_conv, (x, taps), (3, 48)),
         (ops.gated_delta, (x, gates, gates, one, one), (1, 16, 16)),
+        (ops.selective_scan, (x, gates, one, one, one), (1, 16, 16)),
     ):
         near = torch.randn(3, *shape, device=ops.device)
         far = far_apart(near)

@@ -8,7 +8,7 @@ from quantserve_kernels.cuda.packing import FORMS, kernel_input
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import SCHEMES, Scheme, act_order, random_weight
+from tests.support.gpu_inputs import KINDS, ODD_WIDTHS, SCHEMES, Scheme, act_order, random_weight
 
 
 def product(x, weight, bias=0):
@@ -77,6 +77,12 @@ def test_no_race_shows_when_the_gpu_is_full(ops, name):
 def test_any_group_size_and_width(each_ops, scheme, columns):
     ops, weight = each_ops, random_weight(scheme, 16, columns)
     x = strided(ops, 2, columns)
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize(("name", "columns"), ODD_WIDTHS)
+def test_real_widths_that_are_not_whole_steps(ops, name, columns):
+    weight, x = random_weight(KINDS[name], 16, columns), strided(ops, 2, columns)
     assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
 
 

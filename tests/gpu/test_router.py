@@ -30,6 +30,14 @@ def test_routing(ops, reference, name):
     assert_near(found.weights, expected.weights, 1e-5)
 
 
+def test_each_expert_scales_its_weight(ops, reference):
+    experts, routing = ODD_ROUTERS["ragged groups"]
+    operands = torch.randn(3, experts, device=ops.device), routing, None, None, torch.randn(experts, device=ops.device)
+    found, expected = ops.route(*operands), reference.route(*operands)
+    assert torch.equal(found.experts, expected.experts)
+    assert_near(found.weights, expected.weights, 1e-5)
+
+
 @pytest.mark.parametrize("name", ["unnormalized", "ragged groups"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of NaN
 def test_ties_and_logits_that_are_not_finite(ops, reference, name):
@@ -78,6 +86,7 @@ def test_combining_reads_only_held_experts(each_ops, reference, extras):
 def test_a_router_rounds_nothing(device, activations, stored):
     ops = TritonOps(device, getattr(torch, activations))
     matrix = (torch.randn(9, 200, device=device) / 1e5).to(getattr(torch, stored))  # subnormal in float16
-    x, bias = strided(ops, 3, 200), torch.randn(9, device=device) / 1e4
-    logits = ops.linear(x, ops.pack_exact(matrix), bias, ops.empty(3, 9, torch.float32))
-    assert_near(logits, x.double() @ matrix.double().t() + bias, 1e-5)
+    bias = torch.randn(9, device=device) / 1e4
+    for x in strided(ops, 3, 200), torch.randn(3, 200, device=device):
+        logits = ops.linear(x, ops.pack_exact(matrix), bias, ops.empty(3, 9, torch.float32))
+        assert_near(logits, x.double() @ matrix.double().t() + bias, 1e-5)

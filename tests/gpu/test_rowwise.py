@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.sampling import SamplingRows
 from tests.support.gpu_checks import assert_near, strided
@@ -17,6 +17,19 @@ def test_rms_norm_also_in_place(each_ops, reference, shape):
     assert_near(x, expected)
 
 
+def test_rms_norm_with_a_weight_for_each_head_into_float32(ops, reference):
+    x, weight = strided(ops, 2, 11, 96), torch.randn(11, 100, device=ops.device)[:, :96]
+    out = ops.empty(2, 11 * 96, torch.float32).view(x.shape)
+    assert_near(ops.rms_norm(x, weight, 0.1, out), reference.rms_norm(x, weight, 0.1), 1e-5)
+
+
+def test_scale_rows_rounds_only_the_result(ops):
+    x, factors = strided(ops, 3, 40), torch.randn(3, 2, device=ops.device)[:, :1]
+    expected = (x.float() * factors).to(ops.dtype)
+    ops.scale_rows(x, factors)
+    assert torch.equal(x, expected)
+
+
 def test_add_rms_norm(each_ops, reference):
     ops, x, residual = each_ops, strided(each_ops, 3, 200), strided(each_ops, 3, 200)
     weight, total = torch.randn(200, device=ops.device), x + residual
@@ -29,6 +42,20 @@ def test_activations(each_ops, reference, activation):
     x = strided(each_ops, 2, 1030).mul_(4)
     for times in (strided(each_ops, 2, 1030), None):
         assert_near(each_ops.activate(activation, x, times), reference.activate(activation, x, times))
+
+
+def test_clamped_swiglu(each_ops, reference):
+    activation = ClampedSwiglu(alpha=1.702, limit=3)
+    x, times = (strided(each_ops, 2, 1030).mul_(4) for _ in range(2))
+    assert_near(each_ops.activate(activation, x, times), reference.activate(activation, x, times))
+
+
+@pytest.mark.parametrize("activation", [Activation.RELU_SQUARED, ClampedSwiglu(alpha=1.702, limit=7)], ids=str)
+def test_clamping_does_not_hide_nan(device, activation):
+    ops = TritonOps(device, torch.float16)
+    x, times = strided(ops, 1, 3), strided(ops, 1, 3)
+    x[0, 0] = times[0, 1] = torch.nan
+    assert ops.activate(activation, x, times).isnan().tolist() == [[True, True, False]]
 
 
 @pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH])

@@ -31,6 +31,9 @@ SCHEMES = {
     "w8a8": Scheme(Codes.INTEGER, 8, None, activations=torch.int8),
     "fp8": Scheme(Codes.E4M3, 8, None, activations=torch.float8_e4m3fn),
 }
+KINDS = SCHEMES | {"mxfp4": Scheme(Codes.E2M1, 4, 32), "fp8-block": Scheme(Codes.E4M3, 8, 128), "unquantized": None}
+# Of gpt-oss, Gemma 4 and Nemotron, each in a format that may not divide it.
+ODD_WIDTHS = [("mxfp4", 2880), ("int4", 704), ("fp8-block", 2112), ("nvfp4", 1856), ("int4-g64-asym", 2688)]
 ROUTERS = {  # with the number of experts
     "mixtral": (8, Routing(scoring=Scoring.SOFTMAX, top_k=2, normalize=True)),
     "deepseek-v3": (256, Routing(scoring=Scoring.SIGMOID, top_k=8, normalize=True, scale=2.5, groups=8, top_groups=4)),

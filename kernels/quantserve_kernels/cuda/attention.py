@@ -3,6 +3,8 @@
 A tile's rows are (token, head) pairs that share a KV head, so keys and values are read once for a
 whole group. Short queries take narrow tiles and split their context among several programs; long
 ones take wide tiles. Each launch skips the other's sequences, and no grid depends on device data.
+
+Latent attention is the case of one KV head whose values are its keys' first columns.
 """
 
 import math
@@ -12,86 +14,110 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantserve_kernels.cuda.attention_tiles import AttentionTile, Heads, long_tile, short_tile
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.numerics import dot, from_e4m3, load, narrow, store
-from quantserve_kernels.ops import Batch, KVCache
+from quantserve_kernels.ops import Batch, KVCache, LatentCache
 
 SHORT_QUERY = tl.constexpr(8)  # decoding, with room for speculated tokens
 _MOST_SPLITS = tl.constexpr(32)
 _LEAST_SHARE = tl.constexpr(128)  # keys for one split; a multiple of every tile's
-_SHORT_ROWS = 16
+_ROWS_A_PROCESSOR = 64  # what splitting aims at
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(
-    gpu: Gpu, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, half: torch.dtype, out: Tensor
+    gpu: Gpu,
+    q: Tensor,
+    cache: KVCache | LatentCache,
+    batch: Batch,
+    scale: float,
+    half: torch.dtype,
+    out: Tensor,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> None:
-    tokens, heads, dim = q.shape
-    sequences, group = batch.context_lengths.shape[0], heads // cache.kv_heads
-    keys, values = cache.keys, cache.values
-    if keys.dtype == torch.float8_e4m3fn and not gpu.has_fp8:
-        keys, values = keys.view(torch.uint8), values.view(torch.uint8)
-    columns = max(16, power_of_two_above(dim))
+    tokens, heads, key_dim = q.shape
+    if isinstance(cache, LatentCache):
+        keys = _readable(gpu, cache.pages)
+        # Triton prefetches no fp8 tile that two dots share, so that is loaded again, from the L2 cache.
+        values = keys if keys.element_size() == 1 else None
+        kv_heads, dim = 1, cache.value_width
+        key_scale = value_scale = cache.scale
+    else:
+        keys, values = _readable(gpu, cache.keys), _readable(gpu, cache.values)
+        kv_heads, dim = cache.kv_heads, key_dim
+        key_scale, value_scale = cache.key_scale, cache.value_scale
+    sequences, group = batch.context_lengths.shape[0], heads // kv_heads
+    columns = _columns(dim)
+    shape = Heads(key_dim=key_dim, value_dim=dim, group=group, is_fp8=keys.element_size() == 1)
+    # Steps with and without pictures share one kernel, so that neither is compiled while serving.
+    rows_ahead = batch.slots if ahead is None else ahead
 
-    def launch(grid: tuple[int, ...], partials: Tensor | None, short_tokens: int, tile: dict[str, int]) -> None:
+    def launch(grid: tuple[int, ...], partials: Tensor | None, short_tokens: int, tile: AttentionTile) -> None:
         gpu.launch(
             _attend, grid,
-            q, keys, values, out, partials, batch.query_starts, batch.context_lengths, batch.block_tables,
-            scale * cache.key_scale * math.log2(math.e), cache.value_scale, window or _NO_WINDOW,
+            q, keys, values, sinks, out, partials, batch.query_starts, batch.context_lengths, batch.block_tables,
+            rows_ahead, int(ahead is not None), scale * key_scale * _LOG2_E.value, value_scale, window or _NO_WINDOW,
             sequences, short_tokens, group, batch.block_tables.stride(0), q.stride(0), q.stride(1),
-            DIM=dim, COLUMNS=columns, PAGE=cache.block_size,
-            HALF=tl.bfloat16 if half == torch.bfloat16 else tl.float16, **tile,
+            KEY_DIM=key_dim, DIM=dim, COLUMNS=columns, REST_COLUMNS=_columns(key_dim - dim), PAGE=cache.block_size,
+            HALF=tl.bfloat16 if half == torch.bfloat16 else tl.float16, ROWS=tile.rows, KEYS=tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     has_long = batch.longest_query > SHORT_QUERY.value
     if has_long:
-        tile = _long_tile(gpu, columns)
-        launch((tokens * group // tile["ROWS"] + sequences, cache.kv_heads, 1), None, 0, tile)
+        tile = long_tile(gpu, shape)
+        launch((tokens * group // tile.rows + sequences, kv_heads, 1), None, 0, tile)
     if sequences > 1 or not has_long:
+        tile = short_tile(gpu, shape)
         short_tokens = min(batch.longest_query, SHORT_QUERY.value)
-        tiles = sequences * ceil_div(short_tokens * group, _SHORT_ROWS)
+        tiles = sequences * ceil_div(short_tokens * group, tile.rows)
         longest = min(batch.block_tables.shape[1] * cache.block_size, window or _NO_WINDOW)
-        wanted = 4 * gpu.processors // (tiles * cache.kv_heads)
+        wanted = _ROWS_A_PROCESSOR * gpu.processors // (tiles * tile.rows * kv_heads)
         splits = max(1, min(wanted, _MOST_SPLITS.value, ceil_div(longest, _LEAST_SHARE.value)))
         # Each split of a row leaves its normalized output, then the log of its weight.
         partials = gpu.empty(
             sequences * short_tokens * heads if splits > 1 else 1, splits, dim + 16, dtype=torch.float32
         )
-        launch((tiles, cache.kv_heads, splits), partials, short_tokens, _short_tile(gpu, columns))
+        launch((tiles, kv_heads, splits), partials, short_tokens, tile)
         if splits > 1:
             gpu.launch(
                 _combine, (sequences, short_tokens, heads),
                 partials, out, batch.query_starts, splits, DIM=dim, COLUMNS=columns,
+                num_warps=4 if columns <= 256 else 8,
             )  # fmt: skip
 
 
-def _short_tile(gpu: Gpu, columns: int) -> dict[str, int]:
-    if not gpu.has_tensor_cores:
-        return {"ROWS": _SHORT_ROWS, "KEYS": 16, "num_warps": 8, "num_stages": 1}
-    return {"ROWS": _SHORT_ROWS, "KEYS": 64 if columns <= 128 else 32, "num_warps": 4, "num_stages": 3}
+def _readable(gpu: Gpu, pages: Tensor) -> Tensor:
+    return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn and not gpu.has_fp8 else pages
 
 
-def _long_tile(gpu: Gpu, columns: int) -> dict[str, int]:
-    if not gpu.has_tensor_cores:
-        return _short_tile(gpu, columns)
-    rows, keys = (64, 32) if columns > 128 else (128, 64)
-    if columns >= 128 and gpu.capability not in (90, 100):  # the others pass keys through registers, and would spill
-        rows, keys = (64, 16) if columns > 128 else (64, 64)
-    return {"ROWS": rows, "KEYS": keys, "num_warps": 8, "num_stages": 3}
+def _columns(dim: int) -> int:
+    """Of a tile that holds so many. A dot takes at least 16."""
+    return max(16, power_of_two_above(dim))
 
 
 @triton.jit(
-    do_not_specialize=["starts", "lengths", "tables", "window", "sequences", "short_tokens", "group", "table_stride"]
-)
+    do_not_specialize=[
+        "starts", "lengths", "tables", "ahead", "has_ahead", "window", "sequences", "short_tokens", "group",
+        "table_stride",
+    ]
+)  # fmt: skip
 def _attend(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, starts: tl.tensor,
-    lengths: tl.tensor, tables: tl.tensor, score_scale: tl.tensor, value_scale: tl.tensor, window: tl.tensor,
-    sequences: tl.tensor, short_tokens: tl.tensor, group: tl.tensor, table_stride: tl.tensor, q_stride: tl.tensor,
-    q_head_stride: tl.tensor,
-    DIM: tl.constexpr, COLUMNS: tl.constexpr, PAGE: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor,
+    starts: tl.tensor, lengths: tl.tensor, tables: tl.tensor, ahead: tl.tensor, has_ahead: tl.tensor,
+    score_scale: tl.tensor, value_scale: tl.tensor, window: tl.tensor, sequences: tl.tensor, short_tokens: tl.tensor,
+    group: tl.tensor, table_stride: tl.tensor, q_stride: tl.tensor, q_head_stride: tl.tensor,
+    KEY_DIM: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr, PAGE: tl.constexpr,
+    HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The short launch is the one that has `partials`."""
+    """The short launch is the one that has `partials`.
+
+    A value has DIM columns. The rest of a wider key has a tile of its own, so that 576 is not padded to 1,024.
+    """
     kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     if partials is None:
         sequence, tile = _find_tile(starts, sequences, group, ROWS)
@@ -110,14 +136,18 @@ def _attend(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (token < count)[:, None] & (column < DIM)
     flat_token = (start + token).to(tl.int64)
-    queries = tl.load(q + (flat_token * q_stride + head * q_head_stride)[:, None] + column, inside, other=0.0)
-    if queries.dtype != HALF:
-        queries = narrow(queries, HALF)
+    query_rows = q + (flat_token * q_stride + head * q_head_stride)[:, None]
+    queries = _queries(query_rows + column, inside, HALF)
+    if KEY_DIM > DIM:
+        rest = DIM + tl.arange(0, REST_COLUMNS)[None, :]
+        rest_queries = _queries(query_rows + rest, (token < count)[:, None] & (rest < KEY_DIM), HALF)
 
-    position = length - count + token
+    later = tl.load(ahead + flat_token, (token < count) & (has_ahead != 0), other=0)
+    newest = length - count + token + later
+    span = (window + later).to(tl.uint32, bitcast=True)
     oldest = tl.maximum(length - count + tile * ROWS // group - window + 1, 0)
     begin = oldest // KEYS * KEYS
-    end = tl.minimum(length - count + (tile * ROWS + ROWS - 1) // group + 1, length)
+    end = tl.minimum(tl.max(newest) + 1, length)
     split, splits = tl.program_id(2), tl.num_programs(2)
     if partials is not None:
         share = tl.cdiv(end - begin, splits * _LEAST_SHARE) * _LEAST_SHARE
@@ -127,21 +157,28 @@ def _attend(
     table = tables + sequence.to(tl.int64) * table_stride
     most = tl.full((ROWS,), -1e30, tl.float32)  # finite, so that a row which sees nothing stays zero
     weight = tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:  # a key that only the first split has seen
+        most = tl.where(split == 0, tl.maximum(most, tl.load(sinks + head) * _LOG2_E), most)
+        weight = tl.where(split == 0, 1.0, weight)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(begin, end, KEYS):
         key = first + tl.arange(0, KEYS)
         page = tl.load(table + key // PAGE, key < end, other=0).to(tl.int64)
-        place = (((page * kv_heads + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE) * DIM)[:, None] + column
+        place = (((page * kv_heads + kv_head) * PAGE + tl.arange(0, KEYS) % PAGE) * KEY_DIM)[:, None]
         # Pages before the window may be another sequence's, and a weight of zero would not hide their NaN.
-        cached = ((key >= oldest) & (key < end))[:, None] & (column < DIM)
-        scores = dot(queries, _cached(keys + place, cached, HALF).trans(), tl.zeros((ROWS, KEYS), tl.float32))
-        distance = position[:, None] - key[None, :]
-        visible = distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32, bitcast=True)  # nor negative
+        cached = ((key >= oldest) & (key < end))[:, None]
+        key_tile = _cached(keys + place + column, cached & (column < DIM), HALF)
+        scores = dot(queries, key_tile.trans(), tl.zeros((ROWS, KEYS), tl.float32))
+        if KEY_DIM > DIM:
+            scores = dot(rest_queries, _cached(keys + place + rest, cached & (rest < KEY_DIM), HALF).trans(), scores)
+        distance = newest[:, None] - key[None, :]
+        visible = distance.to(tl.uint32, bitcast=True) < span[:, None]  # nor negative
         scores = tl.where(visible, scores * score_scale, float("-inf"))
         new_most = tl.maximum(most, tl.max(scores, 1))
         shares, fading = tl.exp2(scores - new_most[:, None]), tl.exp2(most - new_most)
         most, weight = new_most, weight * fading + tl.sum(shares, 1)
-        total = dot(narrow(shares, HALF), _cached(values + place, cached, HALF), total * fading[:, None])
+        value_tile = key_tile if values is None else _cached(values + place + column, cached & (column < DIM), HALF)
+        total = dot(narrow(shares, HALF), value_tile, total * fading[:, None])
 
     weight = tl.maximum(weight, 1e-30)
     total *= (value_scale / weight)[:, None]
@@ -154,6 +191,12 @@ def _attend(
         tl.store(results + DIM, most + tl.log2(weight), token < count)
     else:
         store(out + ((flat_token * heads + head) * DIM)[:, None] + column, total, inside)
+
+
+@triton.jit
+def _queries(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    x = tl.load(pointers, mask, other=0.0)
+    return x if x.dtype == HALF else narrow(x, HALF)
 
 
 @triton.jit

@@ -48,6 +48,13 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The series keeps precision where 1 + exp(x) would round to 1."""
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
 def settled(total: tl.tensor) -> tl.tensor:
     """Makes a loop wait for its dot.
 

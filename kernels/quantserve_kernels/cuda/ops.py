@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantserve_kernels.activations import Activation
-from quantserve_kernels.cuda import attention, grouped, noise, recurrent, rope, router, rowwise, vendor
+from quantserve_kernels.activations import Activation, ClampedSwiglu
+from quantserve_kernels.cuda import attention, grouped, mamba, noise, recurrent, rope, router, rowwise, vendor
 from quantserve_kernels.cuda.bank_selection import BankSelector
 from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
@@ -20,7 +20,7 @@ from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.cuda.packing import PackedWeight, aligned_input, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
-from quantserve_kernels.ops import Batch, KVCache, Ops
+from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
 from quantserve_kernels.weight import Weight
@@ -58,6 +58,9 @@ class TritonOps(Ops):
         dtype = self.dtype if weight.dtype == self.dtype else torch.float32
         return weight.to(self.device, dtype).contiguous()
 
+    def pack_heads(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype).contiguous()
+
     def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> PackedGroup:
         group, truths = pack_group(self.gpu, members, shape, self.cache_dtype)
         self.bank_selector.add(group, truths)
@@ -82,8 +85,13 @@ class TritonOps(Ops):
             self.selector.method(weight, rows).run(kernel_input(self.gpu, x, weight), weight, bias, out)
         return out
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
-        return router.route(self.gpu, logits, routing, bias, live)
+    def head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        torch.bmm(x.transpose(0, 1), weight.transpose(1, 2), out=out.transpose(0, 1))  # cuBLAS takes the strides
+
+    def route(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None
+    ) -> Choices:
+        return router.route(self.gpu, logits, routing, bias, live, scales)
 
     def group_choices(self, chosen: Tensor, matrices: int, totals: Tensor | None = None) -> Grouping:
         return router.group_choices(self.gpu, chosen, matrices, totals)
@@ -126,7 +134,7 @@ class TritonOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 
-    def activate(self, activation: Activation, x: Tensor, times: Tensor | None = None) -> Tensor:
+    def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
         out = self._like(x)
         rowwise.activate(self.gpu, activation, x, times, out)
         return out
@@ -136,6 +144,9 @@ class TritonOps(Ops):
         rowwise.hadamard(self.gpu, x, size, out)
         return out
 
+    def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
+        rope.rotate(self.gpu, x, angles, out, adjacent)
+
     def rope_and_cache(
         self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, cache: KVCache, batch: Batch
     ) -> None:
@@ -143,14 +154,34 @@ class TritonOps(Ops):
             angles = self.empty(q.shape[0], 0, torch.float32)
         rope.rope_and_cache(self.gpu, q, k, v, angles, cache, batch.slots)
 
-    def attention(self, q: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
+    ) -> Tensor:
         out = self.empty(q.shape[0], q.shape[1] * q.shape[2])
-        attention.attend(self.gpu, q, cache, batch, scale, window, self.cache_dtype, out)
+        attention.attend(self.gpu, q, cache, batch, scale, self.cache_dtype, out, window, sinks, ahead)
         return out
 
-    def causal_conv(self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch) -> Tensor:
+    def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
+        rope.cache_latent(self.gpu, latent, cache, batch.slots)
+
+    def latent_attention(self, q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+        out = self.gpu.empty(q.shape[0], q.shape[1], cache.value_width, dtype=self.dtype)
+        attention.attend(self.gpu, q, cache, batch, scale, self.cache_dtype, out)
+        return out
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, bias: Tensor | None = None
+    ) -> Tensor:
         out = self._like(x)
-        recurrent.causal_conv(self.gpu, x, weight, states, batch, out)
+        recurrent.causal_conv(self.gpu, x, weight, bias, states, batch, out)
         return out
 
     def gated_delta(
@@ -158,6 +189,13 @@ class TritonOps(Ops):
     ) -> Tensor:
         out = self.gpu.empty(qkv.shape[0], states.shape[1], states.shape[3], dtype=self.dtype)
         recurrent.gated_delta(self.gpu, qkv, a, b, a_log, dt_bias, states, batch, out)
+        return out
+
+    def selective_scan(
+        self, xbc: Tensor, dt: Tensor, a_log: Tensor, dt_bias: Tensor, skip: Tensor, states: Tensor, batch: Batch
+    ) -> Tensor:
+        out = self.empty(xbc.shape[0], states.shape[1] * states.shape[3])
+        mamba.selective_scan(self.gpu, xbc, dt, a_log, dt_bias, skip, states, batch, out)
         return out
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:

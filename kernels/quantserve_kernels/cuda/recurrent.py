@@ -1,4 +1,4 @@
-"""Gated DeltaNet's two stateful ops. One program owns a slice of a sequence's state from read to write."""
+"""The causal convolution and the gated delta rule. A program owns a slice of a sequence's state from read to write."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from quantserve_kernels.cuda.attention import SHORT_QUERY
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
-from quantserve_kernels.cuda.numerics import load, store
+from quantserve_kernels.cuda.numerics import load, softplus, store
 from quantserve_kernels.ops import Batch
 
 _INDICES = ["starts", "reads", "writes"]
@@ -14,14 +14,16 @@ _CHUNK_LEVELS = tl.constexpr(4)
 _CHUNK = tl.constexpr(16)
 
 
-def causal_conv(gpu: Gpu, x: Tensor, weight: Tensor, states: Tensor, batch: Batch, out: Tensor) -> None:
+def causal_conv(
+    gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, batch: Batch, out: Tensor
+) -> None:
     channels, width = weight.shape
     # Only a sequence's first tile reads the state, so it must cover every token that looks that far back.
     tokens = max(4 if batch.longest_query <= SHORT_QUERY.value else 32, power_of_two_above(width))
     columns = 256 if tokens == 4 else 64
     gpu.launch(
         _causal_conv, (batch.state_reads.shape[0], ceil_div(channels, columns)),
-        x, weight, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
+        x, weight, bias, states, out, batch.query_starts, batch.state_reads, batch.state_writes,
         channels, x.stride(0), weight.stride(0), states.stride(0), WIDTH=width, TOKENS=tokens, COLUMNS=columns,
     )  # fmt: skip
 
@@ -60,8 +62,9 @@ def gated_delta(
 
 @triton.jit(do_not_specialize=_INDICES)
 def _causal_conv(
-    x: tl.tensor, weight: tl.tensor, states: tl.tensor, out: tl.tensor, starts: tl.tensor, reads: tl.tensor,
-    writes: tl.tensor, channels: tl.tensor, x_stride: tl.tensor, weight_stride: tl.tensor, state_stride: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, states: tl.tensor, out: tl.tensor, starts: tl.tensor,
+    reads: tl.tensor, writes: tl.tensor, channels: tl.tensor, x_stride: tl.tensor, weight_stride: tl.tensor,
+    state_stride: tl.tensor,
     WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence = tl.program_id(0)
@@ -72,6 +75,8 @@ def _causal_conv(
         token = first + tl.arange(0, TOKENS)[:, None].to(tl.int64)
         inside = (token < end) & (channel < channels)
         total = tl.zeros((TOKENS, COLUMNS), tl.float32)
+        if bias is not None:
+            total += load(bias + channel, channel < channels)
         taps = ()
         for i in tl.static_range(WIDTH):
             source = token - (WIDTH - 1 - i)
@@ -115,18 +120,16 @@ def _gated_delta(
     tl.debug_barrier()  # the slot written may be this one
 
     while first < end:
-        if CHUNKED:  # a chunk ends early at a token whose state is kept
-            index = tl.arange(0, _CHUNK)
-            kept = tl.load(writes + first + index, first + index < end, other=-1) >= 0
-            count = tl.minimum(tl.min(tl.where(kept, index + 1, _CHUNK)), end - first)
-            token = (first + index)[:, None]
+        if CHUNKED:
+            count = chunk_length(writes, first, end, _CHUNK)
+            token = (first + tl.arange(0, _CHUNK))[:, None]
         else:
             count, token = 1, first
         present, taken = token < end, token < first + count
         q = _unit(load(queries + token * qkv_stride, present & in_key))
         k = _unit(load(keys + token * qkv_stride, present & in_key))
         v = load(values + token * qkv_stride, present & in_value)
-        log_decay = tl.where(taken, rate * _softplus(load(a + token * a_stride + head, present) + bias), 0.0)
+        log_decay = tl.where(taken, rate * softplus(load(a + token * a_stride + head, present) + bias), 0.0)
         beta = tl.where(taken, tl.sigmoid(load(b + token * b_stride + head, present)), 0.0)
         if CHUNKED:
             state, result = _chunk(state, q.to(tl.float16), k.to(tl.float16), v, log_decay, beta)
@@ -139,6 +142,14 @@ def _gated_delta(
         write = tl.load(writes + first - 1).to(tl.int64)
         if write >= 0:
             tl.store(cells + write * state_stride, state, in_state)
+
+
+@triton.jit
+def chunk_length(writes: tl.tensor, first: tl.tensor, end: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """A chunk ends early at a token whose state is kept."""
+    index = tl.arange(0, CHUNK)
+    kept = tl.load(writes + first + index, first + index < end, other=-1) >= 0
+    return tl.minimum(tl.min(tl.where(kept, index + 1, CHUNK)), end - first)
 
 
 @triton.jit
@@ -171,10 +182,3 @@ def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _unit(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, len(x.shape) - 1, keep_dims=True) + 1e-6)
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """The series keeps precision where 1 + exp(x) would round to 1."""
-    small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

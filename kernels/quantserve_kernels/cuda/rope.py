@@ -1,4 +1,4 @@
-"""Rotary embedding and the cache write, in one launch."""
+"""Rotary embedding and cache writes. For keys and values they are one launch."""
 
 import torch
 import triton
@@ -7,22 +7,46 @@ from torch import Tensor
 
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.numerics import load, store, to_e4m3
-from quantserve_kernels.ops import KVCache
+from quantserve_kernels.ops import KVCache, LatentCache
+
+_ELEMENTS = 1024  # of one program
 
 
 def rope_and_cache(gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: KVCache, slots: Tensor) -> None:
     tokens, heads, dim = q.shape
-    keys, values = cache.keys, cache.values
-    if keys.dtype == torch.float8_e4m3fn:
-        keys, values = keys.view(torch.uint8), values.view(torch.uint8)
+    keys, values = _writable(cache.keys), _writable(cache.values)
     columns = power_of_two_above(dim)
-    at_once = max(1, 1024 // columns)
+    at_once = max(1, _ELEMENTS // columns)
     gpu.launch(
         _rope_and_cache, (tokens, ceil_div(heads, at_once) + ceil_div(cache.kv_heads, at_once)),
         q, k, v, angles, keys, values, slots, cache.key_scale, cache.value_scale, heads, cache.kv_heads,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], angles.stride(0),
         DIM=dim, HALF=angles.shape[1] // 2, PAGE=cache.block_size, HEADS=at_once, COLUMNS=columns,
     )  # fmt: skip
+
+
+def rotate(gpu: Gpu, x: Tensor, angles: Tensor, out: Tensor, adjacent: bool) -> None:
+    tokens, heads, dim = x.shape
+    columns = power_of_two_above(dim)
+    at_once = max(1, _ELEMENTS // columns)
+    gpu.launch(
+        _rotate, (tokens, ceil_div(heads, at_once)),
+        x, angles, out, heads, *x.stride()[:2], *out.stride()[:2], angles.stride(0),
+        HALF=dim // 2, ADJACENT=adjacent, HEADS=at_once, COLUMNS=columns,
+    )  # fmt: skip
+
+
+def cache_latent(gpu: Gpu, latent: Tensor, cache: LatentCache, slots: Tensor) -> None:
+    gpu.launch(
+        _cache_latent, (latent.shape[0],),
+        latent, _writable(cache.pages), slots, float(cache.scale), latent.stride(0),
+        WIDTH=cache.width, COLUMNS=power_of_two_above(cache.width),
+    )  # fmt: skip
+
+
+def _writable(pages: Tensor) -> Tensor:
+    """fp8 is written as bytes, which every chip has."""
+    return pages.view(torch.uint8) if pages.dtype == torch.float8_e4m3fn else pages
 
 
 @triton.jit(do_not_specialize=["slots", "heads", "kv_heads"])
@@ -54,6 +78,40 @@ def _rope_and_cache(
         place = ((slot // PAGE * kv_heads + head) * PAGE + slot % PAGE) * DIM + column
         _keep(keys + place, key, key_scale, inside & (slot >= 0))
         _keep(values + place, value, value_scale, inside & (slot >= 0))
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _rotate(
+    x: tl.tensor, angles: tl.tensor, out: tl.tensor, heads: tl.tensor, x_stride: tl.tensor, x_head_stride: tl.tensor,
+    out_stride: tl.tensor, out_head_stride: tl.tensor, angles_stride: tl.tensor,
+    HALF: tl.constexpr, ADJACENT: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (head < heads) & (column < 2 * HALF)
+    x += token * x_stride + head * x_head_stride
+    angles += token * angles_stride
+    if ADJACENT:
+        pair = tl.arange(0, COLUMNS // 2)[None, :]
+        cos, sin = load(angles + pair, pair < HALF), load(angles + HALF + pair, pair < HALF)
+        even, odd = load(x + column, inside).reshape(HEADS, COLUMNS // 2, 2).split()
+        rotated = tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(HEADS, COLUMNS)
+    else:
+        rotated = _rotated(x, angles, column, inside, HALF)
+    tl.debug_barrier()  # out may be x
+    store(out + token * out_stride + head * out_head_stride + column, rotated, inside)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _cache_latent(
+    latent: tl.tensor, pages: tl.tensor, slots: tl.tensor, scale: tl.tensor, latent_stride: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    slot = tl.load(slots + token).to(tl.int64)
+    values = load(latent + token * latent_stride + column, column < WIDTH)
+    _keep(pages + slot * WIDTH + column, values, scale, (column < WIDTH) & (slot >= 0))
 
 
 @triton.jit

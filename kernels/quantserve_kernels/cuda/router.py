@@ -16,7 +16,9 @@ _COLUMNS = 1024
 _INFINITY = tl.constexpr(float("inf"))
 
 
-def route(gpu: Gpu, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None) -> Choices:
+def route(
+    gpu: Gpu, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None
+) -> Choices:
     tokens, experts = logits.shape
     shape = tokens, routing.top_k
     choices = Choices(gpu.empty(*shape, dtype=torch.int32), gpu.empty(*shape, dtype=torch.float32))
@@ -27,7 +29,7 @@ def route(gpu: Gpu, logits: Tensor, routing: Routing, bias: Tensor | None, live:
     live_rows = choices.experts if live is None else live
     gpu.launch(
         _route, (tokens,),
-        logits, bias, live_rows, *choices, logits.stride(0), int(live is not None), groups, group_size,
+        logits, bias, scales, live_rows, *choices, logits.stride(0), int(live is not None), groups, group_size,
         routing.top_groups, routing.top_k, float(routing.scale),
         SCORING=routing.scoring.name, NORMALIZE=routing.normalize, GROUPS=GROUPS, GROUP_SIZE=GROUP_SIZE,
         CHOICES=power_of_two_above(routing.top_k), num_warps=min(8, ceil_div(GROUPS * GROUP_SIZE, _EXPERTS_A_WARP)),
@@ -59,7 +61,7 @@ def combine(
 
 @triton.jit(do_not_specialize=["live", "has_live", "top_groups", "top_k"])
 def _route(
-    logits: tl.tensor, bias: tl.tensor, live: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, scales: tl.tensor, live: tl.tensor, experts: tl.tensor, weights: tl.tensor,
     logits_stride: tl.tensor, has_live: tl.tensor, groups: tl.tensor, group_size: tl.tensor, top_groups: tl.tensor,
     top_k: tl.tensor, scale: tl.tensor,
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
@@ -96,6 +98,8 @@ def _route(
         is_free &= ~is_winner
     if NORMALIZE:
         chosen_scores /= tl.sum(chosen_scores) + 1e-20
+    if scales is not None:
+        chosen_scores *= tl.load(scales + chosen)
 
     is_live = tl.load(live + token, has_live != 0, other=1) != 0
     tl.store(experts + token * top_k + choice, tl.where(is_live, chosen, -1), choice < top_k)

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantserve_kernels.activations import Activation
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.numerics import load, narrow, store, widen
 
 _COLUMNS = 1024
+_KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)  # by default a GPU's min and max would hide one
 
 
 def rms_norm(gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -16,20 +17,25 @@ def rms_norm(gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: 
     heads, width = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
     columns = power_of_two_above(width)
     at_once = max(1, _COLUMNS // columns) if x.dim() == 3 else 1
+    residual_stride = 0 if residual is None else residual.stride(0)
+    weight_head_stride = weight.stride(0) if weight.dim() == 2 else 0
     gpu.launch(
         _rms_norm, (x.shape[0], ceil_div(heads, at_once)),
         x, residual, weight, out, eps, heads, width, x.stride(0), x.stride(-2), out.stride(0), out.stride(-2),
-        0 if residual is None else residual.stride(0), HEADS=at_once, COLUMNS=columns, num_warps=_warps(columns),
+        residual_stride, weight_head_stride, HEADS=at_once, COLUMNS=columns, num_warps=_warps(columns),
     )  # fmt: skip
 
 
-def activate(gpu: Gpu, activation: Activation, x: Tensor, times: Tensor | None, out: Tensor) -> None:
+def activate(gpu: Gpu, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None, out: Tensor) -> None:
     rows, width = x.shape
     times_stride = 0 if times is None else times.stride(0)
-    gpu.launch(
-        _activate, (rows, ceil_div(width, _COLUMNS)),
-        x, times, out, width, x.stride(0), times_stride, ACTIVATION=activation.name, COLUMNS=_COLUMNS,
-    )  # fmt: skip
+    grid = rows, ceil_div(width, _COLUMNS)
+    operands = x, times, out, width, x.stride(0), times_stride
+    if isinstance(activation, ClampedSwiglu):
+        assert times is not None
+        gpu.launch(_clamped_swiglu, grid, *operands, float(activation.alpha), float(activation.limit), COLUMNS=_COLUMNS)
+    else:
+        gpu.launch(_activate, grid, *operands, ACTIVATION=activation.name, COLUMNS=_COLUMNS)
 
 
 def embed(gpu: Gpu, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None, out: Tensor) -> None:
@@ -65,14 +71,14 @@ def _warps(elements: int) -> int:
 def _rms_norm(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, heads: tl.tensor,
     width: tl.tensor, x_stride: tl.tensor, x_head_stride: tl.tensor, out_stride: tl.tensor, out_head_stride: tl.tensor,
-    residual_stride: tl.tensor,
+    residual_stride: tl.tensor, weight_head_stride: tl.tensor,
     HEADS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (head < heads) & (column < width)
-    gains = tl.load(weight + column, column < width, other=0.0)
+    gains = tl.load(weight + head * weight_head_stride + column, inside, other=0.0)
     values = load(x + row * x_stride + head * x_head_stride + column, inside)
     if residual is not None:
         totals = residual + row * residual_stride + head * width + column
@@ -100,12 +106,29 @@ def _activate(
         result = values * 0.5 * (1 + tl.erf(values * 0.70710678))
     elif ACTIVATION == "GELU_TANH":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         result = values * tl.sigmoid(1.59576912 * (values + 0.044715 * values * values * values))
+    elif ACTIVATION == "RELU_SQUARED":
+        positive = tl.maximum(values, 0.0, _KEEP_NAN)
+        result = positive * positive
     else:
         tl.static_assert(ACTIVATION == "SIGMOID")
         result = tl.sigmoid(values)
     if times is not None:
         result *= load(times + row * times_stride + column, inside)
     store(out + row * width + column, result, inside)
+
+
+@triton.jit
+def _clamped_swiglu(
+    x: tl.tensor, times: tl.tensor, out: tl.tensor, width: tl.tensor, x_stride: tl.tensor, times_stride: tl.tensor,
+    alpha: tl.tensor, limit: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < width
+    gate = tl.minimum(load(x + row * x_stride + column, inside), limit, _KEEP_NAN)
+    up = tl.clamp(load(times + row * times_stride + column, inside), -limit, limit, _KEEP_NAN)
+    store(out + row * width + column, gate * tl.sigmoid(alpha * gate) * (up + 1), inside)
 
 
 @triton.jit(do_not_specialize=["ids", "first_id", "table_rows"])

@@ -18,7 +18,8 @@ _FEWEST_INT8_ROWS = 32  # cuBLAS refuses 16 or fewer
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    x = x.to(weight.dtype)  # a router's matrix may be wider than the activations
+    if x.dtype != weight.dtype:  # a router's matrix or its inputs may be float32, and neither may be rounded
+        x, weight = x.float(), weight.float()
     if out.dtype != x.dtype:  # logits: keep the float32 that the tensor cores add up in
         if x.is_cuda and x.dtype != torch.float32:
             wide = torch.mm(x, weight.t(), out_dtype=torch.float32)

@@ -1,0 +1,52 @@
+"""How much of attention one program takes. `make gpu-compile` shows that each tile fits its chip and spills nothing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantserve_kernels.cuda.gpu import Gpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """What a tile depends on. It is the same in all of a layer's steps, so that none is compiled while serving."""
+
+    key_dim: int
+    value_dim: int
+    group: int  # query heads for each KV head
+    is_fp8: bool
+
+    @property
+    def is_wide(self) -> bool:
+        return self.key_dim > 256
+
+    @property
+    def is_latent(self) -> bool:
+        return self.key_dim > self.value_dim
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int = 8
+    stages: int = 3
+
+
+def short_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
+    if not gpu.has_tensor_cores:
+        return AttentionTile(rows=8 if heads.is_wide else 16, keys=16, stages=1)
+    if heads.is_wide:
+        return AttentionTile(rows=32 if heads.is_latent and heads.group > 16 else 16, keys=32)
+    return AttentionTile(rows=16, keys=64 if heads.key_dim <= 128 else 32, warps=4)
+
+
+def long_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
+    if not gpu.has_tensor_cores:
+        return short_tile(gpu, heads)
+    if heads.is_wide:
+        # Hopper's wgmma needs 64 rows. With 512 columns, that leaves no registers for widening fp8.
+        takes_wgmma = gpu.capability == 90 and not (heads.is_fp8 and heads.value_dim > 256)
+        return AttentionTile(rows=64 if takes_wgmma else 32, keys=32 if heads.is_latent else 16)
+    keys_in_registers = gpu.capability not in (90, 100)  # where larger tiles would spill
+    if heads.key_dim > 128:
+        return AttentionTile(rows=64, keys=16 if keys_in_registers else 32)
+    return AttentionTile(rows=64 if keys_in_registers and heads.key_dim > 64 else 128, keys=64)

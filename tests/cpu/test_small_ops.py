@@ -26,6 +26,8 @@ def test_norms(ops, reference, width):
     assert torch.equal(residual, total)
     ops.add(residual, x)
     assert torch.equal(residual, total + x)
+    ops.copy(residual, x)
+    assert torch.equal(residual, x)
 
 
 @widths

@@ -167,6 +167,9 @@ class NativeOps(Ops):
     def add(self, total: Tensor, x: Tensor) -> None:
         self._call("add", *operands.rows(total, x.shape), *operands.rows(x, x.shape), *x.shape)
 
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self._call("copy", *operands.rows(out, x.shape), *operands.rows(x, x.shape), *x.shape)
+
     def activate(self, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None = None) -> Tensor:
         tokens, width = shape = x.shape
         out = self.empty(tokens, width)

@@ -23,6 +23,7 @@
     X(take_rows, TakeRows) \
     X(rms_norm, RmsNorm) \
     X(add, Add) \
+    X(copy, Copy) \
     X(activate, Activate) \
     X(clamped_swiglu, ClampedSwiglu) \
     X(scale, Scale) \

@@ -58,6 +58,18 @@ static Fault add(Pool *pool, const Add *op) {
     return NULL;
 }
 
+typedef struct { Rows out, x; int64_t rows, columns; } Copy;
+
+static void copy_row(const void *job, int64_t row, int thread) {
+    const Copy *op = job;
+    memcpy(row_of(op->out, row), row_of(op->x, row), op->columns * sizeof(float));
+}
+
+static Fault copy(Pool *pool, const Copy *op) {
+    pool_run(pool, copy_row, op, op->rows, op->columns / 2);
+    return NULL;
+}
+
 typedef struct { Rows x, factors; int64_t rows, columns; } ScaleRows;
 
 static void scale_row(const void *job, int64_t row, int thread) {

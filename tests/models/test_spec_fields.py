@@ -1,84 +1,31 @@
 """Every field of every spec is honoured or refused, by the serving path and by the reference alike."""
 
-import importlib
-import pkgutil
-import shutil
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
-from quantserve import models
-from quantserve.checkpoint import open_checkpoint
-from quantserve.formats.dense import DenseWeight
 from quantserve.models.describe import tensors
+from quantserve.models.describe.rope import QueryScaleSpec
 from quantserve.models.describe.tensors import Vector
-from quantserve.models.interface import ImageSpan
-from quantserve.models.reference import run_reference
-from quantserve.plan.layout import lay_out
 from quantserve_kernels.activations import Activation
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.routing import Routing, Scoring
-from tests.support.threaded_ranks import ThreadedRanks, plan_for, step_inputs
-from tests.support.tiny_models import HYBRID, edit_tensors, noise_image, random_tokens, save_tiny_model
-
-TOKENS = random_tokens(12)
-PICTURE = noise_image(330, 270)
-
-
-def rewrite(node, class_name, edit):
-    """A copy of a description with `edit` applied to every instance of a class."""
-    if type(node).__name__ == class_name:
-        return edit(node)
-    if isinstance(node, tuple):
-        return tuple(rewrite(child, class_name, edit) for child in node)
-    if type(node) in spec_classes():
-        changed = {field.name: rewrite(getattr(node, field.name), class_name, edit) for field in fields(node)}
-        return replace(node, **changed)
-    return node
-
-
-@cache
-def spec_classes():
-    found = set()
-    for entry in pkgutil.walk_packages(models.__path__, f"{models.__name__}."):
-        for name, value in vars(importlib.import_module(entry.name)).items():
-            if is_dataclass(value) and (
-                name.endswith("Spec") or value is Routing or value.__module__ == tensors.__name__
-            ):
-                found.add(value)
-    return found
-
-
-@dataclass(frozen=True, kw_only=True)
-class OtherWeight(DenseWeight):
-    def load(self, rows, columns):
-        return -1.5 * super().load(rows, columns)
-
-
-def other(node):
-    """The same shapes, with other numbers in them."""
-    if isinstance(node, DenseWeight):
-        return OtherWeight(**vars(node))
-    node = rewrite(node, "Vector", lambda vector: replace(vector, name=f"other.{vector.name}"))
-    return rewrite(node, "Matrix", lambda matrix: replace(matrix, stored=other(matrix.stored)))
-
-
-def to(value):
-    return lambda _: value
-
-
-def double(value):
-    return 2 * value
-
-
-def every_second(rows):
-    return rows[::2]
-
-
-def each(class_name, names, change=other):
-    return {f"{class_name}.{name}": change for name in names.split()}
+from tests.support.changed_specs import (
+    TOKENS,
+    Subject,
+    assert_differs,
+    declared_fields,
+    double,
+    each,
+    every_second,
+    other,
+    rewrite,
+    to,
+)
+from tests.support.threaded_ranks import step_inputs
+from tests.support.tiny_models import HYBRID
 
 
 def hidden_norm(_):
@@ -102,11 +49,14 @@ CHANGES_TEXT = {
     "AttentionSpec.window": to(3),
     "RopeSpec.frequencies": lambda frequencies: frequencies[::-1],
     "RopeSpec.magnitude": double,
+    "RopeSpec.query_scale": to(QueryScaleSpec(beta=2.0, period=3)),
+    "AttentionSpec.v_norm_eps": to(0.5),
     **each("DeltaNetSpec", "qkv convolution z a b a_log dt_bias norm out"),
     **each("MlpSpec", "up down"),
     "MlpSpec.gate": to(None),
     "MlpSpec.activation": to(Activation.GELU_TANH),
     "Norm.weight": other,
+    "Norm.factor": double,
     "Norm.eps": to(0.5),
     "Norm.offset": lambda offset: offset + 0.5,
     "Matrix.stored": other,
@@ -127,29 +77,60 @@ CHANGES_EXPERTS = {
     "Routing.top_groups": to(1),
     "Matrices.whole": lambda whole: whole[::-1],
 }
-# The reference computes neither of these two. Other tests hold them to transformers.
+# By the tiny model that has them.
+CHANGES_BY_FAMILY = {
+    "gemma4_edge": {
+        "ModelSpec.layer_embeddings": other,
+        **each("LayerEmbeddingsSpec", "table projection norm"),
+        "LayerSpec.output_scale": to(None),
+        **each("SharedAttentionSpec", "q q_norm out"),
+        "SharedAttentionSpec.scale": double,
+        "SharedAttentionSpec.rope": lambda rope: replace(rope, magnitude=2.0),
+        **each("EmbeddingGateSpec", "gate down"),
+        "EmbeddingGateSpec.activation": to(Activation.SILU),
+        "EmbeddingGateSpec.first_column": to(0),
+    },
+    "gemma4_moe": {
+        "SublayerSpec.branch": to(None),
+        **each("BranchSpec", "block norm_after norm_of_sum"),
+        **each("ExpertsSpec", "router_norm expert_scales input_norm", to(None)),
+    },
+    "gpt_oss": {
+        "AttentionSpec.sinks": to(None),
+        "ClampedSwiglu.alpha": double,
+        "ClampedSwiglu.limit": double,
+    },
+    "mistral4": {
+        **each("LatentAttentionSpec", "q_down q_norm q kv_down kv_norm kv_up out"),
+        "LatentAttentionSpec.scale": double,
+        "LatentAttentionSpec.rope": lambda rope: replace(rope, magnitude=2.0),
+        "LatentAttentionSpec.adjacent_pairs": to(False),
+        "QueryScaleSpec.period": to(2),
+    },
+    "nemotron3": {
+        **each("MambaSpec", "xbc convolution z dt dt_bias a_log skip norm out"),
+        "MambaSpec.convolution_bias": to(()),
+        **each("ExpertsSpec", "to_latent from_latent"),
+    },
+    "phi3": {
+        "RopeSpec.short_context": to(5),
+        "RopeSpec.short_frequencies": lambda frequencies: frequencies[::-1],
+    },
+}
+REFUSED_BY_FAMILY = {
+    "gemma4_edge": {
+        "ModelSpec.carried_width": double,
+        "SharedAttentionSpec.heads": double,
+        "SharedAttentionSpec.kv_heads": double,
+        "SharedAttentionSpec.window": to(3),
+    },
+    "mistral4": each("LatentAttentionSpec", "heads plain_dim", double),
+    "nemotron3": {"MambaSpec.heads": double, "MambaSpec.groups": to(4)},
+}
+# The reference does not compute the MTP head. Other tests hold it to transformers.
 CHANGES_DRAFTS = {
     "ModelSpec.mtp": other,
     **each("MtpSpec", "embedding_norm hidden_norm join layer norm"),
-}
-CHANGES_PICTURES = {
-    "ModelSpec.vision": other,
-    "RopeSpec.axes": to(None),
-    **each("VisionSpec", "patch_weight layers merger_norm merger"),
-    **each("VisionSpec", "patch_bias positions", to(None)),
-    "VisionSpec.images": lambda images: replace(images, mean=(0.1, 0.2, 0.3)),
-    "VisionSpec.rope_theta": to(3.0),
-    **each("VisionLayerSpec", "attention_norm attention feed_forward_norm feed_forward"),
-    **each("VisionAttentionSpec", "q k v out"),
-    "VisionAttentionSpec.heads": to(2),
-    "VisionAttentionSpec.window_side": to(2),
-    "VisionNormSpec.weight": other,
-    "VisionNormSpec.bias": to(None),
-    "VisionNormSpec.eps": to(0.5),
-    **each("ImageSpec", "mean std", to((0.1, 0.2, 0.3))),
-    "ImageSpec.min_pixels": double,
-    "ImageSpec.max_pixels": to(10000),
-    "ImageSpec.resample": to(0),
 }
 REFUSED = {
     **each("ModelSpec", "hidden_size vocab_size", double),
@@ -173,61 +154,22 @@ TESTED_ELSEWHERE = {
     "Matrices.act_order": "test_unasked_act_order_experts_take_the_memory_that_was_planned",
     **each("Matrices", "held rows input_shares rank", "test_architectures.py: test_layouts_of_experts"),
     **each("Matrices", "bits_before group_size", "tests/plan/test_real_dimensions.py"),
-    "VisionSpec.is_split": "test_vision.py: test_a_tower_with_fewer_heads_than_ranks_is_copied_to_each",
-    **each("ImageSpec", "token_id patch_size merge_size", "test_config_fields.py"),
+    **each("AttentionSpec", "sees_whole_images", "the tests of Gemma's towers"),
+    **each("SharedAttentionSpec", "sees_whole_images", "the tests of Gemma's towers"),
+    "LayerEmbeddingsSpec.image_token": "the tests of Gemma's towers",
+    "ModelSpec.unserved_tower": "the tests of refused pictures",
+    "LatentAttentionSpec.module": "test_families.py: test_an_fp8_cache_of_latents",
+    "QueryScaleSpec.beta": "test_config_fields.py",
+    "Vector.part": "test_architectures.py, where gpt-oss has biases",
+    "ModelSpec.vision": "test_vision_spec_fields.py",
+    "RopeSpec.axes": "test_vision_spec_fields.py",
 }
-
-
-class Subject:
-    def __init__(self, folder, kind, paths, **settings):
-        save_tiny_model(folder / "model", kind, **settings)
-        plan = plan_for(folder / "model", 2, speculative_config={"method": "mtp"})
-        plan.raise_problems()
-        shutil.copytree(folder / "model", folder / "doubled")
-        edit_tensors(folder / "doubled", lambda held: held.update({f"other.{n}": -1.5 * held[n] for n in held}))
-        self.plan = replace(plan, opened=open_checkpoint(str(folder / "doubled")))
-        self.model = plan.model
-        self.unchanged = {path: getattr(self, path)(self.model) for path in paths}
-
-    def changed(self, field, change, model=None):
-        class_name, name = field.split(".")
-        return rewrite(
-            model or self.model, class_name, lambda spec: replace(spec, **{name: change(getattr(spec, name))})
-        )
-
-    def ranks(self, model, tensor=2, ops=None):
-        """Two ranks, so that a field which sharding loses shows too."""
-        options = replace(self.plan.options, tensor_parallel_size=tensor)
-        return ThreadedRanks(replace(self.plan, options=options, described=model, ranks=lay_out(model, tensor, 1)), ops)
-
-    def reference(self, model):
-        return run_reference(self.plan.checkpoint, model, [TOKENS]).logprobs[0]
-
-    def served(self, model):
-        ranks = self.ranks(replace(model, vision=None, mtp=None))
-        return ranks.head(ranks.hidden(TOKENS, [len(TOKENS) - 1, len(TOKENS)]))
-
-    def drafts(self, model):
-        return self.ranks(replace(model, vision=None)).drafts(TOKENS)
-
-    def pictured(self, model):
-        """The log-probabilities after the picture's last tokens, and after some text."""
-        ranks, images = self.ranks(replace(model, mtp=None)), model.vision.images
-        embeddings = ranks.on_stage(0, lambda rank: rank.encode_image(images.resize(PICTURE)))
-        span = ImageSpan(start=0, length=len(embeddings), grid=images.grid(PICTURE.height, PICTURE.width))
-        tokens = [images.token_id] * span.length + TOKENS
-        step = {
-            "positions": torch.tensor(ranks.models[0].positions([span], len(tokens)), dtype=torch.int32),
-            "image_rows": torch.arange(span.length),
-            "image_embeddings": embeddings,
-        }
-        return ranks.head(ranks.hidden(tokens, [len(tokens)], step))[-len(TOKENS) - 4 :]
 
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
-    """It has every kind of block but experts, an MTP head and a vision tower."""
-    paths = ("served", "drafts", "pictured")
+    """It has attention, a DeltaNet, MLPs and an MTP head."""
+    paths = ("served", "drafts")
     return Subject(tmp_path_factory.mktemp("specs"), "qwen3_5", paths, attention_bias=True, **HYBRID)
 
 
@@ -241,18 +183,22 @@ def with_experts(tmp_path_factory):
     return subject
 
 
-def assert_differs(found, unchanged):
-    assert (found - unchanged).abs().max() > 0.01
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return cache(lambda kind: Subject(tmp_path_factory.mktemp(kind), kind, ["served"], mtp=False))
+
+
+def cases(by_family):
+    return [(kind, field) for kind, changes in by_family.items() for field in changes]
 
 
 def test_every_field_has_a_case():
-    declared = {f"{spec.__name__}.{field.name}" for spec in spec_classes() for field in fields(spec)}
-    assert declared == {
+    assert declared_fields(of_vision=False) == {
         *CHANGES_TEXT,
         *CHANGES_EXPERTS,
         *CHANGES_DRAFTS,
-        *CHANGES_PICTURES,
         *REFUSED,
+        *(field for _, field in cases(CHANGES_BY_FAMILY) + cases(REFUSED_BY_FAMILY)),
         *TESTED_ELSEWHERE,
     }
 
@@ -263,6 +209,21 @@ def test_a_field_changes_both_paths_alike(subject, field):
     served = subject.served(model)
     assert_differs(served, subject.unchanged["served"])
     torch.testing.assert_close(served, subject.reference(model), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "field"), cases(CHANGES_BY_FAMILY))
+def test_a_field_of_a_family_changes_both_paths_alike(family, kind, field):
+    subject = family(kind)
+    model = subject.changed(field, CHANGES_BY_FAMILY[kind][field])
+    served = subject.served(model)
+    assert_differs(served, subject.unchanged["served"])
+    torch.testing.assert_close(served, subject.reference(model), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "field"), cases(REFUSED_BY_FAMILY))
+def test_a_field_of_a_family_is_refused(family, kind, field):
+    with pytest.raises(ValueError, match=r"fit|wide|no cache"):
+        family(kind).changed(field, REFUSED_BY_FAMILY[kind][field])
 
 
 @pytest.mark.parametrize("field", CHANGES_EXPERTS)
@@ -291,11 +252,6 @@ def test_a_gate_without_a_shared_expert_is_refused(with_experts):
 @pytest.mark.parametrize("field", CHANGES_DRAFTS)
 def test_a_field_changes_the_drafts(subject, field):
     assert_differs(subject.drafts(subject.changed(field, CHANGES_DRAFTS[field])), subject.unchanged["drafts"])
-
-
-@pytest.mark.parametrize("field", CHANGES_PICTURES)
-def test_a_field_changes_what_is_seen(subject, field):
-    assert_differs(subject.pictured(subject.changed(field, CHANGES_PICTURES[field])), subject.unchanged["pictured"])
 
 
 @pytest.mark.parametrize("field", REFUSED)

@@ -47,6 +47,9 @@ class BlockSpec(ABC):
         """Whether it keeps nothing, and reads the cache of the last block before it that keeps its kind."""
         return False
 
+    def can_read_cache_of(self, lender: BlockSpec) -> bool:
+        return False
+
     @property
     def short_context(self) -> int:
         """In a sequence that outgrows so many tokens, what it has cached is stale. 0 if that never happens."""

@@ -44,6 +44,7 @@ class ModelSpec:
                 raise ValueError(f"{stored.module} is a lookup table, which takes no bias, rotation or adaptor.")
         if self.layer_embeddings and len(self.layer_embeddings.table.columns) != self.carried_width:
             raise ValueError(f"{self.layer_embeddings.table.stored.module} is not {self.carried_width} wide.")
+        self._loans()
         if self.logit_soft_cap is not None and self.logit_soft_cap <= 0:
             raise ValueError(f"A soft cap must be positive, not {self.logit_soft_cap}.")
 
@@ -72,14 +73,24 @@ class ModelSpec:
         """The layers, in runs that must each be on one stage: a cache and an image's features stay on theirs."""
         starts = set(range(len(self.layers)))
         starts -= set(range(1, self.vision.deep_layers if self.vision else 0))
-        keepers = {}
+        for lender, borrower in self._loans():
+            starts -= set(range(lender + 1, borrower + 1))
+        return [range(start, stop) for start, stop in pairwise([*sorted(starts), len(self.layers)])]
+
+    def _loans(self) -> list[tuple[int, int]]:
+        """For each block that borrows a cache, the place of the lender's layer and of its own."""
+        loans = []
+        keepers: dict[CacheKind | None, tuple[int, BlockSpec]] = {}
         for place, layer in enumerate(self.layers):
             for block in layer.blocks:
-                if block.borrows_cache:
-                    starts -= set(range(keepers[block.cache_kind] + 1, place + 1))
+                keeper = keepers.get(block.cache_kind)
+                if not block.borrows_cache:
+                    keepers[block.cache_kind] = place, block
+                elif keeper and block.can_read_cache_of(keeper[1]):
+                    loans.append((keeper[0], place))
                 else:
-                    keepers[block.cache_kind] = place
-        return [range(start, stop) for start, stop in pairwise([*sorted(starts), len(self.layers)])]
+                    raise ValueError(f"Layer {layer.index} has no cache to read.")
+        return loans
 
     @property
     def most_tensor_ranks(self) -> int:

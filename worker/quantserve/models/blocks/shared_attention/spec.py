@@ -62,6 +62,12 @@ class SharedAttentionSpec(BlockSpec):
     def borrows_cache(self) -> bool:
         return True
 
+    def can_read_cache_of(self, lender: BlockSpec) -> bool:
+        return isinstance(lender, AttentionSpec) and (lender.kv_heads, lender.head_dim) == (
+            self.kv_heads,
+            self.head_dim,
+        )
+
     @property
     def looks_ahead(self) -> bool:
         return self.sees_whole_images

@@ -19,6 +19,9 @@ ReadInto = Callable[[int, memoryview], None]
 
 MAX_JSON_BYTES = 100_000_000  # as in safetensors; the index of Qwen3.5-397B in NVFP4 takes 40 MB
 DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json")
+
+_TAGGED_FLOATS = ({"__float__": "Infinity"}, {"__float__": "-Infinity"}, {"__float__": "NaN"})
 
 
 class Files(ABC):
@@ -60,13 +63,18 @@ class Files(ABC):
         try:
             if size > MAX_JSON_BYTES:
                 raise ValueError(f"it has {size:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
-            value = json.loads(self.read(name, 0, size))
+            value = json.loads(self.read(name, 0, size), object_hook=_untagged)
             if not isinstance(value, dict):
                 raise ValueError(f"it holds a {type(value).__name__}")
         except (ValueError, RecursionError) as error:
             message = f"{name} is not a valid JSON object ({error}). Correct it, or download it again."
             raise CheckpointError.of("invalid_config", message) from None
         return value
+
+
+def _untagged(value: dict[str, Any]) -> dict[str, Any] | float:
+    """transformers 5 writes the floats that JSON lacks as objects."""
+    return float(value["__float__"]) if value in _TAGGED_FLOATS else value
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from filelock import FileLock
 from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
-from quantserve.checkpoint.files import Files, LocalFiles, ReadInto
+from quantserve.checkpoint.files import TOKENIZER_FILES, Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
 from quantserve.checkpoint.hub_retry import retried
 from quantserve.checkpoint.shards import weight_files
@@ -28,10 +28,9 @@ logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SIDE_FILE = re.compile(
-    r"(\w*config|params|tokenizer|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.index)"
-    r"\.json|chat_template\.jinja|merges\.txt|tokenizer\.model|additional_chat_templates/[\w -][\w. -]*\.jinja"
+    r"(\w*config|params|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.index)"
+    r"\.json|chat_template\.jinja|merges\.txt|additional_chat_templates/[\w -][\w. -]*\.jinja"
 )
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
 _TIMEOUT = 20.0
 _TIMEOUT_WHEN_CACHED = 3.0
 
@@ -189,13 +188,16 @@ def _ask_for_files(repo: str, revision: str, timeout: float) -> HubFiles:
     return HubFiles(repo, info.sha, {name: size for name, size in sizes.items() if size is not None})
 
 
-def _side_files(names: Iterable[str]) -> list[str]:
+def _side_files(names: Collection[str]) -> list[str]:
     """The tokenizer comes last, so that finding it in the cache means that the others are there too."""
-    return sorted(filter(_SIDE_FILE.fullmatch, names), key=lambda name: (name in _TOKENIZERS, name))
+    tokenizers = {name for name in TOKENIZER_FILES if name in names}
+    if "tokenizer.json" in tokenizers:  # the same vocabulary
+        tokenizers.discard("tekken.json")
+    return sorted(filter(_SIDE_FILE.fullmatch, names)) + sorted(tokenizers)
 
 
 def _has_tokenizer(files: Files) -> bool:
-    return any(map(files.has, _TOKENIZERS))
+    return any(map(files.has, TOKENIZER_FILES))
 
 
 def _has_weights(files: CachedFiles) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 from quantserve.checkpoint.checkpoint import Checkpoint
 from quantserve.checkpoint.files import Files, LocalFiles
 from quantserve.checkpoint.meta import read_meta_checkpoint
-from quantserve.checkpoint.no_model import gguf_file, no_config
+from quantserve.checkpoint.no_model import gguf_file, mistral_layout, no_config
 from quantserve.checkpoint.overrides import apply_overrides, check_overrides
 from quantserve.checkpoint.settings import read_quantization
-from quantserve.checkpoint.shards import META_WEIGHTS, read_tensors, weight_files
+from quantserve.checkpoint.shards import META_WEIGHTS, MISTRAL_WEIGHTS, read_tensors, weight_files
 from quantserve.checkpoint.unused_files import check_unused_files
 from quantserve.errors import CheckpointError, Problem
 
@@ -110,12 +110,15 @@ def _local_folder(model: str) -> Path | None:
 
 
 def _read(name: str, files: Files, overrides: dict[str, Any]) -> Checkpoint:
-    if META_WEIGHTS in weight_files(files):
+    weights = weight_files(files)
+    if META_WEIGHTS in weights:
         checkpoint = read_meta_checkpoint(name, files)
         return replace(checkpoint, config=apply_overrides(checkpoint.config, overrides), overrides=overrides)
     saved = files.read_json("config.json")
     if saved is None:
         raise no_config(name, files)
+    if weights[0].startswith(MISTRAL_WEIGHTS) and files.has("params.json"):
+        raise mistral_layout(weights[0])
     config = apply_overrides(saved, overrides)
     contents = read_tensors(files)
     return Checkpoint(

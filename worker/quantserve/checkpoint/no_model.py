@@ -11,6 +11,7 @@ from quantserve.errors import CheckpointError
 
 _USE_SAFETENSORS = "Use the model's safetensors checkpoint, with --quantization if need be"
 _GGUF = f"GGUF, which is not supported. {_USE_SAFETENSORS}"
+_MISTRAL = "Mistral's own layout, which is not read. Use the model's transformers files"
 _OTHER_THINGS = {
     r"adapter_config\.json": "a LoRA adapter's, not a model's. Merge it into its base model, and serve the result",
     r".*\.gguf": _GGUF,
@@ -38,10 +39,14 @@ def no_weights(files: Files) -> CheckpointError:
 def no_config(model: str, files: Files) -> CheckpointError:
     remedy = DOWNLOAD_AGAIN
     if files.has("params.json"):
-        remedy = "Its params.json is Mistral's own layout, which is not read. Use the model's transformers files."
+        remedy = f"Its params.json is {_MISTRAL}."
     elif files.has("trainer_state.json"):
         remedy = "The trainer saved only the weights. Copy config.json and the tokenizer from the base model."
     return CheckpointError.of("missing_config", f"{model} has no config.json. {remedy}")
+
+
+def mistral_layout(name: str) -> CheckpointError:
+    return CheckpointError.of("unsupported_format", f"{name} is in {_MISTRAL}, model*.safetensors.")
 
 
 def gguf_file(name: str) -> CheckpointError:

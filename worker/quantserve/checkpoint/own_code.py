@@ -7,8 +7,21 @@ from typing import Any
 
 from quantserve.checkpoint.files import Files
 
-# Every MiniMax-M2 comes with this code, which transformers has since taken in and uses in its place.
-_NOW_STOCK = ("configuration_minimax_m2.MiniMaxM2Config", "modeling_minimax_m2.MiniMaxM2ForCausalLM")
+# Code that makers publish with their models, which transformers has since taken in and uses in its place.
+_NOW_STOCK = (
+    "configuration_deepseek.DeepseekV3Config",  # Kimi K2 has it too
+    "modeling_deepseek.DeepseekV3ForCausalLM",
+    "configuration_kimi_k25.KimiK25Config",
+    "modeling_kimi_k25.KimiK25ForConditionalGeneration",
+    "configuration_minimax_m2.MiniMaxM2Config",
+    "modeling_minimax_m2.MiniMaxM2ForCausalLM",
+    "configuration_nemotron_h.NemotronHConfig",
+    "modeling_nemotron_h.NemotronHForCausalLM",
+    "configuration_phi3.Phi3Config",
+    "modeling_phi3.Phi3ForCausalLM",
+)
+# Moonshot's tokenizer, under both its names. `text/kimi.py` does what it does.
+_BUILT_IN = ("tokenization_kimi.TikTokenTokenizer", "tokenization_moonshot.TikTokenTokenizer")
 
 
 def find_own_code(files: Files, settings: Mapping[str, Any], auto_classes: Sequence[str]) -> str | None:
@@ -24,9 +37,14 @@ def find_own_code(files: Files, settings: Mapping[str, Any], auto_classes: Seque
     for auto_class in auto_classes:
         entry = auto_map.get(auto_class)
         for reference in entry if isinstance(entry, list) else [entry]:
-            if isinstance(reference, str) and reference not in _NOW_STOCK and _has_code(files, reference):
+            if isinstance(reference, str) and not _is_known(reference) and _has_code(files, reference):
                 return reference[:200]
     return None
+
+
+def _is_known(reference: str) -> bool:
+    """A quantized copy refers to the code in its maker's repository."""
+    return reference.rpartition("--")[2] in (*_NOW_STOCK, *_BUILT_IN)
 
 
 def _has_code(files: Files, reference: str) -> bool:

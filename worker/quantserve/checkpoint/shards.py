@@ -17,11 +17,12 @@ from quantserve.checkpoint.torch_zip import read_torch_zip
 from quantserve.errors import CheckpointError, Problem
 
 META_WEIGHTS = "consolidated.00.pth"
+MISTRAL_WEIGHTS = "consolidated"
 SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
-_SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})(\.safetensors|\.bin)")
+_SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.safetensors|\.bin)")
 _MTP_HEAD = re.compile(r"(model[-_.])?mtp\.safetensors")  # quantizers drop the head, and it is put back beside them
 _NO_WEIGHTS = ("adapter_", ".", "optimizer", "scheduler", "openvino", "ggml")
 _MAX_SHARDS = 2000
@@ -37,7 +38,7 @@ def weight_files(files: Files) -> list[str]:
         return [SINGLE_FILE, *filter(_MTP_HEAD.fullmatch, names)]
     if META_WEIGHTS in names:
         return [name for name in names if re.fullmatch(r"consolidated\.\d+\.pth", name)]
-    candidates = _candidates(names, ".safetensors")
+    candidates = _candidates(_without_second_copy(names), ".safetensors")
     if not _has_safetensors(names):
         candidates = _pickles(names) or candidates
     if series := _series(candidates):
@@ -56,6 +57,13 @@ def _candidates(names: list[str], *suffixes: str) -> list[str]:
     return [name for name in names if name.endswith(suffixes) and not name.startswith(_NO_WEIGHTS)]
 
 
+def _without_second_copy(names: list[str]) -> list[str]:
+    """Mistral publishes a model twice: for transformers, and in its own layout."""
+    if not _has_safetensors(names):
+        return names
+    return [name for name in names if not name.startswith(MISTRAL_WEIGHTS)]
+
+
 def _has_safetensors(names: list[str]) -> bool:
     """Of the model by name. Others may be a value head, or Mistral's second copy in its own layout."""
     return any("model" in name and not _MTP_HEAD.fullmatch(name) for name in _candidates(names, ".safetensors"))
@@ -70,13 +78,16 @@ def _pickles(names: list[str]) -> list[str]:
 
 def _series(names: list[str]) -> list[str]:
     """All the shards that these are some of, if they are of one series."""
-    series = {(match[1], len(match[2]), match[3], match[4]) for match in map(_SHARD.fullmatch, names) if match}
+    shards = list(filter(None, map(_SHARD.fullmatch, names)))
+    series = {(shard[1], shard[3], shard[4]) for shard in shards}
     if len(series) != 1:
         return []
-    stem, digits, total, suffix = series.pop()
+    stem, total, suffix = series.pop()
     if int(total) > _MAX_SHARDS:
         return []
-    return [f"{stem}-{number:0{digits}}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
+    digits = min(len(shard[2]) for shard in shards)  # Kimi's numbers are not padded
+    first = min(1, *(int(shard[2]) for shard in shards))  # gpt-oss's begin at 0
+    return [f"{stem}-{number:0{digits}}-of-{total}{suffix}" for number in range(first, int(total) + 1)]
 
 
 class Contents(NamedTuple):
@@ -160,7 +171,7 @@ def _find_index(files: Files) -> str | None:
         return _INDEX
     if files.has(SINGLE_FILE):
         return None
-    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    indexes = [name for name in _without_second_copy(names) if name.endswith(".safetensors.index.json")]
     if len(indexes) == 1:
         return indexes[0]
     if _PICKLE_INDEX in names and _PICKLE not in names and not _has_safetensors(names):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 from pathlib import Path
 
 import tokenizers
-from tokenizers import decoders, models, processors
+from tokenizers import processors
 
-from quantserve.checkpoint.header import refuse_lfs_pointer
 from quantserve.errors import CheckpointError
-from quantserve.text.byte_level import spell, split_words
+from quantserve.text.byte_level import split_words
+from quantserve.text.ranks import ranked_tokenizer, read_ranks
 from quantserve.text.sentencepiece import is_sentencepiece
 
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
@@ -34,36 +33,16 @@ def is_meta_tokenizer(folder: Path) -> bool:
 
 
 def convert_ranks(path: Path) -> tokenizers.Tokenizer:
-    ranks = _read_ranks(path)
-    # tiktoken merges whichever neighbours make the token of lowest rank, so every way to halve a token is a merge.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    tokenizer = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = split_words(digits=3)
-    tokenizer.decoder = decoders.ByteLevel()
-    names = _NAMED.split()
-    names += [f"reserved_special_token_{2 + index}" for index in range(_SPECIAL_TOKENS - len(names))]
-    tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
-    tokenizer.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, len(ranks))])
-    return tokenizer
-
-
-def _read_ranks(path: Path) -> dict[str, int]:
-    content = path.read_bytes()
-    refuse_lfs_pointer(path.name, content)
-    try:
-        lines = map(bytes.split, filter(None, content.splitlines()))
-        ranks = {spell(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
-    except ValueError:
-        ranks = {}
-    if len(ranks) < 256:
+    tokens = read_ranks(path)
+    if tokens is None:
         raise CheckpointError.of(
             "unsupported_tokenizer",
             f"{path} is neither SentencePiece's nor Llama 3's, and there is no tokenizer.json beside it. "
             "Name a repository that has this model's tokenizer.json with --tokenizer.",
         )
-    return ranks
+    tokenizer = ranked_tokenizer(tokens, split_words(digits=3))
+    names = _NAMED.split()
+    names += [f"reserved_special_token_{2 + index}" for index in range(_SPECIAL_TOKENS - len(names))]
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, len(tokens))])
+    return tokenizer

@@ -51,7 +51,7 @@ def convert_sentencepiece(path: Path, settings: Mapping[str, Any]) -> tuple[toke
 
 
 def add_ends(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any], roles: Mapping[str, str]) -> None:
-    """Llama was trained with a BOS, so only a config that says so leaves it out."""
+    """Llama and Mistral were trained with a BOS, so only a config that says so leaves it out."""
     wanted = {"bos_token": settings.get("add_bos_token") is not False, "eos_token": settings.get("add_eos_token")}
     ends = {role: tokenizer.token_to_id(roles[role]) for role in wanted if wanted[role] and role in roles}
     template = [part for part in ("bos_token", "$A", "eos_token") if part in ("$A", *ends)]

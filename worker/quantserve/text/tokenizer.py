@@ -11,20 +11,17 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from quantserve.checkpoint.header import refuse_lfs_pointer
+from quantserve.checkpoint.files import TOKENIZER_FILES
 from quantserve.errors import CheckpointError
 from quantserve.text import meta
 from quantserve.text.byte_level import unspell
-from quantserve.text.files import read_settings
-from quantserve.text.merges import convert_merges, has_merges
-from quantserve.text.sentencepiece import add_ends, convert_sentencepiece, is_sentencepiece
-from quantserve.text.spacing import with_llamas_spacing
+from quantserve.text.merges import has_merges
+from quantserve.text.tokenizer_files import find_roles, read_tokenizer_files
 
 # Text in every answer, even where a tokenizer calls them special. The rest of `tools.MARKUP` is shown only to a parser.
 ANSWER_MARKUP = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _PROBE_CHARACTERS = 1 << 15
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Token(NamedTuple):
@@ -35,7 +32,14 @@ class Token(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer, roles: Mapping[str, str], stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        inner: tokenizers.Tokenizer,
+        roles: Mapping[str, str],
+        stops: Sequence[str] = (),
+        *,
+        needs_bos: bool = False,
+    ) -> None:
         # Quantizers save the truncation and padding of their calibration run.
         inner.no_truncation()
         inner.no_padding()
@@ -53,6 +57,7 @@ class Tokenizer:
         self.special_ids = frozenset(self.special.values())
         end_ids = (inner.token_to_id(token) for token in (roles.get("eos_token"), *stops) if token)
         self.end_ids = frozenset(index for index in end_ids if index is not None)
+        self._needed_bos = inner.token_to_id(roles.get("bos_token", "")) if needs_bos else None
 
     @property
     def last_ordinary_id(self) -> int:
@@ -62,7 +67,8 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
-        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._with_needed_bos(ids) if add_special_tokens else ids
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with no special token added, and the characters that each came from."""
@@ -73,7 +79,7 @@ class Tokenizer:
         """Put around `ids` what `encode` puts around a text."""
         probe = self._inner.encode("a")
         before, after = probe.special_tokens_mask.index(0), probe.special_tokens_mask[::-1].index(0)
-        return [*probe.ids[:before], *ids, *probe.ids[len(probe) - after :]]
+        return self._with_needed_bos([*probe.ids[:before], *ids, *probe.ids[len(probe) - after :]])
 
     def encode_literally(self, text: str) -> list[int]:
         """Encode the middle of a text, in which the name of a special token is only text."""
@@ -141,6 +147,11 @@ class Tokenizer:
         alone = self.decode([token]).encode()
         return alone if raw.startswith(b" ") and alone.lstrip(b" ") == raw.lstrip(b" ") else raw
 
+    def _with_needed_bos(self, ids: list[int]) -> list[int]:
+        if self._needed_bos is None or ids[:1] == [self._needed_bos]:
+            return ids
+        return [self._needed_bos, *ids]
+
     def _find_bytes(self, token: int) -> bytes:
         name = self._inner.id_to_token(token)
         if name is None:
@@ -175,7 +186,7 @@ def _without_prefix(stage: Any) -> Any:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").is_file() or (folder / "tokenizer.model").is_file() or has_merges(folder)
+    return any((folder / name).is_file() for name in TOKENIZER_FILES) or has_merges(folder)
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
@@ -195,57 +206,8 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:
-    settings = _read_settings(folder)
-    is_converted = False
-    if (path := folder / "tokenizer.json").is_file():
-        saved = path.read_text("utf-8-sig")
-        refuse_lfs_pointer(path.name, saved[:64].encode())
-        inner = tokenizers.Tokenizer.from_str(with_llamas_spacing(saved, settings))
-    elif is_converted := is_sentencepiece(folder / "tokenizer.model"):
-        inner, own_roles = convert_sentencepiece(folder / "tokenizer.model", settings)
-        settings = own_roles | settings
-    else:
-        inner = convert_merges(folder, settings)
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named = settings | extra if isinstance(extra, dict) else settings
-    roles = {
-        role: _content(token)
-        for role, token in named.items()
-        if role.endswith("_token") and isinstance(token, str | dict)
-    }
-    special = [*roles.values(), *map(_content, extra.values() if isinstance(extra, dict) else extra)]
-    _add_listed_tokens(inner, folder, settings, special)
-    added = {token.content for token in inner.get_added_tokens_decoder().values()}
-    inner.add_special_tokens([name for name in special if name not in added and inner.token_to_id(name) is not None])
-    if is_converted:
-        add_ends(inner, settings, roles)
-    return Tokenizer(inner, roles)
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    """As in transformers, the older special_tokens_map.json wins over a config that is as old."""
-    config, older = read_settings(folder / "tokenizer_config.json"), read_settings(folder / "special_tokens_map.json")
-    if "added_tokens_decoder" in config:
-        return older | config
-    return config | older
-
-
-def _add_listed_tokens(
-    inner: tokenizers.Tokenizer, folder: Path, settings: Mapping[str, Any], special: Sequence[str]
-) -> None:
-    """Some repositories list added tokens, or their flags, only outside tokenizer.json."""
-    known = {token.content: token for token in inner.get_added_tokens_decoder().values()}
-    older = read_settings(folder / "added_tokens.json")
-    listed = settings.get("added_tokens_decoder") or {
-        index: {"content": name} for name, index in older.items() if name not in known
-    }
-    for _, entry in sorted(listed.items(), key=lambda item: int(item[0])):
-        flags = {"special": entry["content"] in special} | {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-        token = tokenizers.AddedToken(entry["content"], **flags)
-        if repr(token) != repr(known.get(token.content)):
-            token.special = token.special or token.content in special
-            inner.add_tokens([token])
-
-
-def _content(token: str | Mapping[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
+    inner, settings = read_tokenizer_files(folder)
+    roles = find_roles(settings)
+    # Gemma writes nonsense without a BOS, which the tokenizer.json of Gemma 4's chat models leaves to the template.
+    is_gemma = str(settings.get("tokenizer_class")).startswith("GemmaTokenizer")
+    return Tokenizer(inner, roles, needs_bos=is_gemma)

@@ -13,11 +13,12 @@ from typing import Any
 import jinja2
 
 from quantserve.errors import CheckpointError, InvalidRequest, OptionError
-from quantserve.text import meta
+from quantserve.text import kimi_tools, meta
 from quantserve.text.conversation import Conversation, fit
 from quantserve.text.files import read_settings
 from quantserve.text.mark_search import find_marks
 from quantserve.text.sandbox import SandboxedTemplate
+from quantserve.text.tekken_chat import tekken_template
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import choose_format
 
@@ -67,6 +68,8 @@ class ChatTemplate:
     def _render(self, settings: Json, conversation: Conversation) -> str:
         template = self._with_tools if conversation.tools else self._plain
         variables = {"messages": conversation.messages, "tools": conversation.tools or None}
+        if conversation.tools and kimi_tools.SIGN in self.source:
+            variables |= kimi_tools.tool_variables(conversation.tools, self._marks)
         try:
             return template.render({**settings, **variables, **self._tokenizer.roles})
         except Exception as error:  # a template can fail in any way that Python can
@@ -141,6 +144,8 @@ def _main_templates(folder: Path) -> dict[str, str]:
             if all(map(_is_named_template, named)):
                 return {each["name"]: each["template"] for each in named}
             raise _unusable(f"chat_template in {folder / file} is neither text nor a list of named templates.")
+    if template := tekken_template(folder):
+        return {"default": template}
     return {"default": meta.CHAT_TEMPLATE} if meta.is_meta_tokenizer(folder) else {}
 
 

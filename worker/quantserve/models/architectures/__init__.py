@@ -6,10 +6,12 @@ import importlib
 import json
 import pkgutil
 import re
+from collections.abc import Iterable
 from types import ModuleType
 
 from quantserve.errors import CheckpointError
 from quantserve.models.describe.config import Config
+from quantserve.models.nearest import Comparison, compare
 
 # transformers saves the name of the model's class, which may be one that a trainer put around it.
 _SHARDED = re.compile("^(FSDP)+")
@@ -23,36 +25,59 @@ _WRAPPERS = (
 )
 
 
-def find_architecture(config: Config) -> ModuleType:
-    """`model_type` decides, as in transformers. `architectures` tells a language model from, say, a classifier."""
+def find_architecture(config: Config, tensors: Iterable[str] = ()) -> ModuleType:
+    """`model_type` decides, as in transformers. `architectures` tells a language model from, say, a classifier.
+
+    The tensors' names serve only to explain a refusal.
+    """
     modules = [importlib.import_module(f"{__name__}.{entry.name}") for entry in pkgutil.iter_modules(__path__)]
     by_name = {name.lower(): module for module in modules for name in module.NAMES}
     by_type = {model_type: module for module in modules for model_type in module.MODEL_TYPES}
-    choose_another = f"Choose a model that quantserve can run: {', '.join(module.NAMES[0] for module in modules)}."
 
     names = [name for name in config.items("architectures", str, []) if name not in _WRAPPERS]
     plain = [_SHARDED.sub("", name).lower() for name in names]
     named = [by_name[name] for name in plain if name in by_name]
     model_type = str(config.values.get("model_type") or "").lower()
-    if names and not named:
-        remedy = choose_another
-        if model_type in by_type:
-            override = json.dumps({"architectures": by_type[model_type].NAMES[:1]})
-            remedy = f"If that is a trainer's name for the plain model, pass --hf-overrides '{override}'. {remedy}"
-        raise _unsupported(f"names the architecture {', '.join(names)[:200]}. {remedy}")
-
-    if model_type in by_type:
+    if model_type in by_type and (named or not names):
         return by_type[model_type]
-    if model_type and named:
-        raise _unsupported(
-            f"has the model_type {model_type!r:.80}, which decides what is computed, whatever architectures says. "
-            f"If this is a plain {named[0].NAMES[0]}, set model_type to {named[0].MODEL_TYPES[0]!r}. {choose_another}"
+    if named and not model_type:
+        return named[0]
+
+    if not names and not model_type:
+        raise _unsupported("names neither an architecture nor a model_type. Restore it from the model's source.")
+    if named or not names:
+        subject = f"has the model_type {model_type!r:.80}"
+    else:
+        subject = f"names the architecture {', '.join(names)[:200]}"
+    comparison = compare(config.values, tensors, by_type)
+    if model_type in by_type:
+        raise _unsupported(f"{subject}, {_another_head(comparison, by_type[model_type].NAMES[0])}")
+    explanation = _needs_and_nearest(comparison, by_type[comparison.nearest].NAMES[0])
+    if named and not comparison.lacking:
+        explanation += (
+            " model_type decides what is computed, whatever architectures says: "
+            f"if this is a plain {named[0].NAMES[0]}, set it to {named[0].MODEL_TYPES[0]!r}."
         )
-    if model_type:
-        raise _unsupported(f"has the model_type {model_type!r:.80}. {choose_another}")
-    if not named:
-        raise _unsupported(f"names neither an architecture nor a model_type. {choose_another}")
-    return named[0]
+    raise _unsupported(f"{subject}, {explanation}")
+
+
+def _needs_and_nearest(comparison: Comparison, nearest: str) -> str:
+    choose = f"Choose a model of the nearest architecture, {nearest}, or another from docs/models.md."
+    if comparison.lacking:
+        return f"which needs what quantserve lacks: {', '.join(comparison.lacking)}. {choose}"
+    if comparison.extra:
+        return f"which needs a family of its own, with {' and '.join(comparison.extra)}. {choose}"
+    return f"which needs a family of its own. {choose}"
+
+
+def _another_head(comparison: Comparison, plain: str) -> str:
+    """The family is ours, but the class is not its language model."""
+    needs = f" It needs what quantserve lacks: {', '.join(comparison.lacking)}." if comparison.lacking else ""
+    override = json.dumps({"architectures": [plain]})
+    return (
+        f"but of that family quantserve runs only {plain}.{needs} "
+        f"If the name is a trainer's for the plain model, pass --hf-overrides '{override}'."
+    )
 
 
 def _unsupported(what: str) -> CheckpointError:

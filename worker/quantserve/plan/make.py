@@ -48,7 +48,7 @@ def _describe(plan: Plan) -> None:
     plan.warnings += [*checkpoint.warnings, *warnings]
 
     config = Config(checkpoint.config, "config.json with --hf-overrides" if options.hf_overrides else "config.json")
-    architecture = find_architecture(config)
+    architecture = find_architecture(config, checkpoint.tensors)
     plan.architecture = architecture.NAMES[0]
     check_shared_keys(config, reads_per_layer_config=getattr(architecture, "READS_PER_LAYER_CONFIG", False))
     wants_mtp = options.speculative_config is not None and options.speculative_config.method == "mtp"

@@ -15,7 +15,7 @@ from tests.support.fixtures import EXPERTS, QUICK, expected, layout, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs
 from tests.support.tiny_models import random_tokens
 
-FIXTURES = sorted(folder.name for folder in EXPERTS.glob("qwen3moe-*"))
+FIXTURES = sorted(folder.name for folder in EXPERTS.iterdir() if not folder.name.startswith("qwen35"))
 LAYOUTS = [(2, 1, False), (3, 1, False), (3, 1, True), (1, 2, None)]  # tensor, pipeline, expert parallelism
 TOKENS = random_tokens(24)
 COUNT, WIDTH, HIDDEN = 4, 128, 256

@@ -81,11 +81,11 @@ def test_layouts_past_the_window_and_the_original_context(tiny_model, kind, tens
     assert_matches(*tiny_model(kind), tensor, pipeline)
 
 
-@pytest.mark.parametrize("kind", EXPERT_FAMILIES)
+@pytest.mark.parametrize("kind", [*EXPERT_FAMILIES, "deepseek_v3", "nemotron3"])
 def test_experts_as_transformers_holds_them(tiny_model, tmp_path, kind):
     model = tiny_model(kind)[1]
     model.save_pretrained(tmp_path, save_original_format=False)
-    assert any(name.endswith("experts.gate_up_proj") for name in plan_for(tmp_path).checkpoint.tensors)
+    assert any(name.endswith("experts.down_proj") for name in plan_for(tmp_path).checkpoint.tensors)
     assert_matches(tmp_path, model, 2)
 
 
@@ -133,6 +133,13 @@ def test_norms_over_all_heads_do_not_overflow_in_float16(tmp_path):
         ("qwen3_5", {"linear_value_head_dim": 16, "linear_conv_kernel_dim": 3}),
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"], "linear_num_value_heads": 16}),
         ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        ("gemma4_edge", {"attention_k_eq_v": True, "attention_bias": True, "num_global_key_value_heads": 1}),
+        ("gpt_oss", {"intermediate_size": 128}),  # as published, down_proj is square
+        ("mistral3", {"language_model": "mistral4", "tie_word_embeddings": True}),
+        ("nemotron3", {"moe_latent_size": None, "use_conv_bias": False, "n_group": 2}),
+        ("nemotron3", {"mlp_bias": True, "use_bias": True}),
+        ("phi3", {"sliding_window": 7, "original_max_position_embeddings": 40}),  # just short enough
         ("mixtral", {"sliding_window": 7}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
         ("qwen3_next", {"linear_num_key_heads": 3, "linear_value_head_dim": 16, "norm_topk_prob": False}),
@@ -180,6 +187,7 @@ def test_the_reference_reports_the_layers_that_the_model_does(tiny_model):
         ("qwen3_5_moe", 2, 2),
         ("qwen3_next", 3, 1),
         ("glm4_moe", 2, 2),
+        ("deepseek_v3", 2, 2),
     ],
 )
 def test_mtp_head(tiny_model, tmp_path, kind, tensor, pipeline):
@@ -189,7 +197,7 @@ def test_mtp_head(tiny_model, tmp_path, kind, tensor, pipeline):
         model.save_pretrained(folder, save_original_format=False)
         edit_tensors(folder, add_mtp_head)
     target = type(model).from_pretrained(folder).eval().requires_grad_(False)
-    if kind == "glm4_moe":  # transformers looks for it only where the published models have it
+    if kind in ("glm4_moe", "deepseek_v3"):  # transformers looks for it only where the published models have it
         target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]
     ids = torch.tensor([TOKENS])
     hidden = target.get_decoder()(ids).last_hidden_state[:, :-1]

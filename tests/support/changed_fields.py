@@ -93,6 +93,7 @@ class Subject:
 
     folder: Path
     more_values = MORE_VALUES
+    no_plain_value = NO_PLAIN_VALUE
 
     def theirs(self):
         """Log-probabilities, and the model."""
@@ -165,7 +166,7 @@ def changes_in(subject, file, path, keys):
     section = section_of(json.loads((subject.folder / file).read_text()), path)
     for key in sorted(keys | section.keys()):
         values = subject.more_values.get(key, [])
-        if key not in NO_PLAIN_VALUE and not key.startswith(("base_model_", "sub_configs")):
+        if key not in subject.no_plain_value and not key.startswith(("base_model_", "sub_configs")):
             values = values + other_values(section.get(key, ABSENT))
         for value in values:
             yield Change(file, path, key, value)

@@ -1,5 +1,6 @@
 """Tiny random models of each architecture, built and saved by transformers, whose output is the truth."""
 
+import json
 from copy import deepcopy
 from functools import partial
 
@@ -7,8 +8,10 @@ import numpy as np
 import torch
 import transformers as tf
 from PIL import Image
+from safetensors.torch import load_file
 
-from tests.support.checkpoints import editing_json, editing_tensors
+from tests.support.checkpoints import editing_json, editing_tensors, encode, save
+from tests.support.encoders import ct_packed
 
 IMAGE_TOKEN, IMAGE_START, IMAGE_END = 250, 252, 253
 _VISION_TOKENS = {
@@ -143,6 +146,7 @@ TEXT_FAMILIES = {
 # These have a vision tower that is not run, beside one of the families above.
 WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "ministral3"}
 _IDLE_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QUANTIZED = r"(_proj(_with_mqa)?|_projection|_input_gate)$"
 _SETTINGS = {
     "granite": _GRANITE,
     "qwen3_5": _QWEN3_5,
@@ -215,6 +219,16 @@ def save_tiny_model(folder, kind, *, seed=0, **overrides):
     if kind in ("glm4_moe", "deepseek_v3"):
         edit_tensors(folder, partial(add_numbered_mtp_head, depth=model.config.num_hidden_layers))
     return model
+
+
+def save_quantized_model(folder, kind, **overrides):
+    """In int4, with each matrix that is a module of its own. Returns transformers' model of the same weights."""
+    model = save_tiny_model(folder, kind, **overrides)
+    config = json.loads((folder / "config.json").read_text())
+    stored, truth, settings = encode(load_file(folder / "model.safetensors"), ct_packed(group=32), only=_QUANTIZED)
+    save(folder / "truth", config, truth)
+    save(folder, config | {"quantization_config": settings}, stored)
+    return type(model).from_pretrained(folder / "truth", dtype=torch.float32).requires_grad_(False)
 
 
 def choice_biases(model):

@@ -60,7 +60,11 @@ def _describe(plan: Plan) -> None:
         mtp=wants_mtp,
         expert_parallel=options.enable_expert_parallel,
     )
-    model = architecture.describe(config, inventory)
+    try:
+        model = architecture.describe(config, inventory)
+    except ValueError:
+        if not config.problems:  # a bad value's stand-in may not fit the good ones
+            raise
     if config.problems:  # the tensors were then held against made-up sizes
         raise CheckpointError(config.problems)
     if any(problem.code == "unsupported_format" for problem in problems):  # every matrix would say so again

@@ -31,13 +31,13 @@ def read_latent_attention(decoder: Decoder, module: str, rope: RopeSpec) -> Late
     def norm(name: str, width: int) -> Norm:
         return replace(decoder.norm(f"{module}.{name}", width), eps=_NORM_EPS)
 
+    q_down = q_norm = None
     if config.has("q_lora_rank"):
         q_rank = config.size("q_lora_rank")
         q_down = inventory.matrix(f"{module}.q_a_proj", q_rank, hidden, bias=bias)
         q_norm = norm("q_a_layernorm", q_rank)
         q = inventory.matrix(f"{module}.q_b_proj", heads * (plain_dim + rope_dim), q_rank)
     else:
-        q_down = q_norm = None
         q = inventory.matrix(f"{module}.q_proj", heads * (plain_dim + rope_dim), hidden)
     return LatentAttentionSpec(
         module=module,

@@ -19,11 +19,13 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]*", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 # The names that `text.tools` knows, which is not cheap to import.
 TOOL_PARSERS = (
-    *("glm45", "glm47", "granite", "granite4", "hermes", "llama3_json", "llama4_json", "minimax_m2", "mistral"),
+    *("deepseek_v3", "deepseek_v31", "gemma4", "glm45", "glm47", "granite", "granite4", "hermes", "kimi_k2"),
+    *("llama3_json", "llama4_json", "minimax_m2", "mistral", "nemotron_json", "openai", "phi4_mini_json"),
     *("qwen3_coder", "qwen3_xml"),
 )
 REASONING_PARSERS = (
-    *("deepseek_r1", "glm45", "glm47", "granite", "minimax_m2", "minimax_m2_append_think", "mistral", "qwen3"),
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "granite", "kimi_k2", "minimax_m2"),
+    *("minimax_m2_append_think", "mistral", "nano_v3", "nemotron_v3", "openai_gptoss", "qwen3", "super_v3"),
 )
 
 

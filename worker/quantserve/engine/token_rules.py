@@ -25,7 +25,7 @@ def token_set(tokens: Collection[int]) -> int:
 @dataclass(frozen=True, kw_only=True)
 class ThinkingBudget:
     tokens: int
-    opener: int | None  # None if the prompt has opened the thought
+    opener: tuple[int, ...]  # empty if the prompt has opened the thought
     closer: int
 
 
@@ -89,7 +89,8 @@ class RuledAnswer:
     def _has_thought_enough(self, budget: ThinkingBudget) -> bool:
         if self._closed_at is not None:
             return False
-        if budget.opener is None:
-            return len(self._tokens) >= budget.tokens
-        opening = self._tokens[:_OPENING_TOKENS]
-        return budget.opener in opening and len(self._tokens) > opening.index(budget.opener) + budget.tokens
+        for start in range(_OPENING_TOKENS):
+            end = start + len(budget.opener)
+            if tuple(self._tokens[start:end]) == budget.opener:
+                return len(self._tokens) >= end + budget.tokens
+        return False

@@ -39,26 +39,33 @@ Render = Callable[[Conversation], str]
 @dataclass(frozen=True)
 class _Arrangement:
     changes: Sequence[Change]
-    describes_tools_in: ToolFormat | None  # for a template that cannot show them
+    tool_format: ToolFormat
+    describes_tools: bool  # for a template that cannot show them
 
     def apply(self, conversation: Conversation) -> Conversation:
         messages, tools = conversation.messages, conversation.tools
-        if self.describes_tools_in is not None:
-            messages, tools = prompt.with_tools_described(messages, tools, self.describes_tools_in), []
+        if self.describes_tools:
+            messages, tools = prompt.with_tools_described(messages, tools, self.tool_format), []
         for change in self.changes:
             messages = change(messages)
+        if tools:
+            messages = self.tool_format.place_tools(messages, tools)
         return Conversation(messages, tools)
 
 
-def fit(conversation: Conversation, render: Render, tool_format: ToolFormat, template_has_tools: bool) -> Conversation:
-    """`render` raises InvalidRequest when the template refuses."""
+def fit(
+    conversation: Conversation, render: Render, tool_format: ToolFormat, *, has_tools: bool, has_calls: bool
+) -> Conversation:
+    """`render` raises InvalidRequest when the template refuses. The flags say what it may show in this format."""
     deadline = time.thread_time() + _CPU_SECONDS
     tracers = Tracers()
     traced = Conversation(tracers.add_to_messages(conversation.messages), tracers.add_to_tools(conversation.tools))
-    keeps_pictures = template_has_tools and _may_keep_pictures_in_results(conversation.messages, render)
+    keeps_pictures = has_tools and _may_keep_pictures_in_results(conversation.messages, render)
     tried: list[Conversation] = []
     refusal, lost = "", ""
-    for arrangement in _arrangements(tool_format, template_has_tools, keeps_pictures):
+    for arrangement in _arrangements(
+        tool_format, has_tools=has_tools, has_calls=has_calls, keeps_pictures=keeps_pictures
+    ):
         candidate = arrangement.apply(traced)
         if candidate in tried:
             continue
@@ -77,7 +84,9 @@ def fit(conversation: Conversation, render: Render, tool_format: ToolFormat, tem
     raise InvalidRequest(message, lost)
 
 
-def _arrangements(tool_format: ToolFormat, template_has_tools: bool, keeps_pictures: bool) -> Iterator[_Arrangement]:
+def _arrangements(
+    tool_format: ToolFormat, *, has_tools: bool, has_calls: bool, keeps_pictures: bool
+) -> Iterator[_Arrangement]:
     """From the least change to the greatest."""
     pictures: list[Change] = [] if keeps_pictures else [prompt.pictures_after_results]
     native: list[Change] = [*pictures, prompt.results_in_call_order, tool_format.prepare_history]
@@ -89,21 +98,24 @@ def _arrangements(tool_format: ToolFormat, template_has_tools: bool, keeps_pictu
         prompt.results_as_text,
     ]
     orders: list[list[Change]] = [[], [prompt.stray_results_as_text, turns.joined]]
-    if template_has_tools:
-        strict_orders = [*orders, [*orders[-1], turns.alternating_around_calls]]
-        yield from _variations(native, strict_orders)
-        yield from _variations([*native, prompt.text_before_calls], strict_orders)
-        yield from _variations([*native, calls_as_text], orders)
-        yield from _variations(as_text, orders)
-    yield from _variations(as_text, orders, describes_tools_in=tool_format)
+    strict_orders = [*orders, [*orders[-1], turns.alternating_around_calls]]
+    in_own_places = [
+        *_variations(native, strict_orders),
+        *_variations([*native, prompt.text_before_calls], strict_orders),
+        *_variations([*native, calls_as_text], orders),
+    ]
+    all_as_text = list(_variations(as_text, orders))
+    if has_tools:
+        for changes in [*in_own_places, *all_as_text]:
+            yield _Arrangement(changes, tool_format, describes_tools=False)
+    for changes in [*in_own_places, *all_as_text] if has_calls else all_as_text:
+        yield _Arrangement(changes, tool_format, describes_tools=True)
 
 
-def _variations(
-    changes: Sequence[Change], orders: list[list[Change]], describes_tools_in: ToolFormat | None = None
-) -> Iterator[_Arrangement]:
+def _variations(changes: Sequence[Change], orders: list[list[Change]]) -> Iterator[list[Change]]:
     placements: list[list[Change]] = [[], [turns.one_system_message], [turns.instructions_in_first_user_turn]]
     for order, placement in product(orders, placements):
-        yield _Arrangement([*changes, *placement, *order], describes_tools_in)
+        yield [*changes, *placement, *order]
 
 
 def _may_keep_pictures_in_results(messages: list[Json], render: Render) -> bool:

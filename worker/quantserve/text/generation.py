@@ -14,6 +14,7 @@ from quantserve.text.files import read_settings
 from quantserve.text.generation_file import GenerationFile, read_generation_file
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
+from quantserve.text.tools import choose_format
 
 _MARK = re.compile(rb"<.+>|\[.+\]")
 _THE_MODELS = TextOptions()
@@ -84,9 +85,17 @@ def load_generation_defaults(
 
 
 def turn_end_ids(template: ChatTemplate | None, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """The mark that the template writes after an answer. Fine-tunes often list only their base model's end token."""
+    """The marks that end an answer or calls. Fine-tunes often list only their base model's end token."""
     if template is None or tokenizer is None:
         return frozenset()
+    tool_format, _ = choose_format("auto", template.source)
+    added = tokenizer.added
+    after_calls = {added[mark] for mark in tool_format.end_marks if mark in added}
+    within_turn = {added[mark] for mark in tool_format.marks if mark in added}  # harmony's <|end|> follows thoughts too
+    return (_after_answer(template, tokenizer) - within_turn) | after_calls
+
+
+def _after_answer(template: ChatTemplate, tokenizer: Tokenizer) -> frozenset[int]:
     try:
         ids = template.encode(_ONE_TURN, add_generation_prompt=False)
     except InvalidRequest:

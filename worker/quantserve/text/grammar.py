@@ -19,7 +19,7 @@ from quantserve.text.parser import Thinking
 from quantserve.text.schema.json_rules import JsonRules
 from quantserve.text.schema.regexes import Regexes
 from quantserve.text.tokenizer import Tokenizer
-from quantserve.text.tools import MARKUP
+from quantserve.text.tools import MARKUP, harmony
 from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
 
 OWN_FORMS = ("regex", "choice", "grammar")  # what a request may give in place of a schema
@@ -50,7 +50,7 @@ def answer_grammar(
     rules = Rules(Regexes())
     opener = tool_format.opener
     is_free = schema is None and not must_call
-    answers = []
+    answers: list[Option] = []
     if is_free:
         answers += [[], [rules.lexeme(ANY_TEXT if opener else _TEXT_BUT_NO_OBJECT)]]
     elif not must_call:
@@ -63,6 +63,12 @@ def answer_grammar(
         call = _call(rules, tool_format, tools)
         with _refusing("tools"):
             calls = tool_format.after_opener(rules, call, 1 if one_call else None)
+            if tool_format is harmony.CALLS and (channels := _channels(thought_format, thinking)):
+                in_thought = thinking is Thinking.ALREADY
+                final = rules.choice(*answers)
+                return rules.grammar(
+                    channels.turn_rule(rules, final, in_thought=in_thought, calls=calls, is_free=is_free)
+                )
         answers.append([_mark(rules, tool_format.openers, after_text=is_free) if opener else "", calls])
         if must_call and opener:
             unclosed.append([_mark(rules, tool_format.openers, after_text=True), calls])
@@ -102,6 +108,8 @@ def with_reasoning(
     """It begins and ends where the parser says so. If the two disagreed, a call could get past the grammar."""
     if thinking is Thinking.NO:
         return answer
+    if channels := _channels(marks, thinking):
+        return channels.turn_rule(rules, answer, in_thought=thinking is Thinking.ALREADY)
     if thinking is Thinking.MAYBE and marks.is_prose and not is_free:
         return answer  # a model that began "Here is the JSON" would be led into a thought that it never closes
     closed = [_mark(rules, marks.closers, after_text=True), marks.after and literal(marks.after), answer]
@@ -113,6 +121,11 @@ def with_reasoning(
         for opener in marks.openers
     )
     return rules.choice([answer], [rules.choice(*openings), thought])
+
+
+def _channels(marks: ThoughtFormat, thinking: Thinking) -> harmony.Channels | None:
+    """Unless the prompt has already begun the answer."""
+    return marks if isinstance(marks, harmony.Channels) and thinking is not Thinking.NO else None
 
 
 def _check_satisfiable(rule: str, matching: set[str]) -> None:
@@ -271,7 +284,7 @@ class _Vocabulary:
         self.eos_token_id = ends[0]
         spelled = [tokenizer.token_bytes(token) for token in range(size)]
         markup = (tokenizer.special[name] for name in MARKUP & tokenizer.special.keys())
-        self._markup = {tokenizer.token_bytes(token).decode(): token for token in markup}
+        self._markup = {tokenizer.token_bytes(token).decode(): token for token in markup if token not in ends}
         self._any_markup = any_of(self._markup)
         special = {*tokenizer.special_ids.difference(self._markup.values()), *ends}
         self.special_token_ids = [token for token, raw in enumerate(spelled) if token in special or not raw]

@@ -44,6 +44,7 @@ class Rules:
         self._values: list[str] = []
         self._symbols = 0
         self._characters = 0
+        self.may_force = True
 
     def declare(self) -> str:
         """A rule for a whole value, which others can use before it is defined."""
@@ -94,7 +95,7 @@ class Rules:
         shortest = self._shortest()
         lines = [f"start: {start}"]
         lengths = [*(shortest.get(name, 0) for name in [start, *self._values]), *self._lengths.values()]
-        if max(lengths) > _MAX_FORCED:
+        if not self.may_force or max(lengths) > _MAX_FORCED:
             lines.insert(0, NO_FORCING)
         seen = set()
         pending = [(start, 0)]
@@ -209,6 +210,11 @@ def either(lexemes: Sequence[str]) -> str:
 
 def all_of(lexemes: Sequence[str]) -> str:
     return f"({' & '.join(lexemes)})"
+
+
+def without(text: str) -> str:
+    """For `all_of`: whatever does not contain `text`."""
+    return f"~({ANY_TEXT} {literal(text)} {ANY_BYTES})"
 
 
 def failure(error: str) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 from quantserve.text.marks import Marks, any_of
 from quantserve.text.sandbox import SandboxedTemplate
 from quantserve.text.tokenizer import Tokenizer
-from quantserve.text.tools import MARKUP
+from quantserve.text.tools import MARKUP, MARKUP_IN_A_TURN
 from quantserve.text.tools.prompt import CALL_MARKS, RESULT_MARKS
 
 # Such as <|user|>, <<SYS>> and [/INST], which older vocabularies spell in several tokens.
 _TAG = re.compile(r"<\|[^\n<>]+\|>|<+[^\s<>=]+>+|\[[/|]?[A-Za-z]\w+\|?\]")
 
-_ALWAYS_AN_ANSWERS = MARKUP - {"<response>", "</response>"}  # MiniMax puts results in those
+_ALWAYS_AN_ANSWERS = MARKUP_IN_A_TURN - {"<response>", "</response>"}  # MiniMax puts results in those
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "A question"}
@@ -53,7 +53,7 @@ def find_marks(tokenizer: Tokenizer, templates: Iterable[SandboxedTemplate]) -> 
     turn_marks = set(any_of(names).findall("\0".join(turns))) - _ALWAYS_AN_ANSWERS
     # A template may look for tags in a message, as for the </think> up to which it drops an old answer.
     sought = {tag for tag in _tags_in(literals, tokens) if not any(tag in name for name in names)}
-    assistants = sought | (names - (tokenizer.special.keys() - MARKUP) - turn_marks)
+    assistants = sought | (names - (tokenizer.special.keys() - MARKUP_IN_A_TURN) - turn_marks)
     # Instructions may show the model how thoughts, calls and results look, as the template's own do.
     instructors = assistants | (set(RESULT_MARKS) - tokenizer.special.keys())
     kept = {"user": sought, "assistant": assistants, "system": instructors, "developer": instructors}

@@ -10,6 +10,7 @@ from quantserve.text.reader import Reader, Sink, Step, Trimmed
 from quantserve.text.stream import StopStrings
 from quantserve.text.tools.calls import Call, CallPiece
 from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
+from quantserve.text.tools.harmony import Channels, Messages
 from quantserve.text.tools.search import CallSearch, Enforced
 
 
@@ -96,6 +97,11 @@ class AnswerParser:
     def _read_output(self, thinking: Thinking) -> Step[None]:
         reader, marks = self._output, self._thought_format
         is_thinking = thinking is Thinking.ALREADY
+        if isinstance(marks, Channels) and thinking is not Thinking.NO:
+            reasoning = self._add_answer if marks.stays_in_content else self._add_reasoning
+            messages = Messages(reader, self._search.calls, reasoning=reasoning, answer=self._add_answer)
+            yield from messages.read(in_thought=is_thinking)
+            return
         if thinking is not Thinking.NO and (yield from reader.accept_word(*marks.openers)):
             is_thinking = True
         if is_thinking:

@@ -15,12 +15,12 @@ import jinja2
 from quantserve.errors import CheckpointError, InvalidRequest, OptionError
 from quantserve.text import kimi_tools, meta
 from quantserve.text.conversation import Conversation, fit
+from quantserve.text.expectations import ShapingTemplate
 from quantserve.text.files import read_settings
 from quantserve.text.mark_search import find_marks
-from quantserve.text.sandbox import SandboxedTemplate
 from quantserve.text.tekken_chat import tekken_template
 from quantserve.text.tokenizer import Tokenizer
-from quantserve.text.tools import choose_format
+from quantserve.text.tools import choose_format, choose_thought_format
 
 Json = Mapping[str, Any]
 
@@ -28,8 +28,8 @@ Json = Mapping[str, Any]
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str, tool_source: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._plain = SandboxedTemplate(source)
-        self._with_tools = SandboxedTemplate(tool_source) if tool_source else self._plain
+        self._plain = ShapingTemplate(source, tokenizer.roles)
+        self._with_tools = ShapingTemplate(tool_source, tokenizer.roles) if tool_source else self._plain
         self.source = source + (tool_source or "")  # for telling which formats it writes
         self._knows_developer = bool(re.search("['\"]developer['\"]", source))
         self._marks = find_marks(tokenizer, {self._plain, self._with_tools})
@@ -56,7 +56,10 @@ class ChatTemplate:
         conversation = Conversation(list(map(marks.escape_message, messages)), marks.escape(tools))
         if continue_final_message:
             conversation.messages[-1] = _with_ending(conversation.messages[-1], ending := _new_ending())
-        text = render(fit(conversation, render, *choose_format(tool_call_parser, self.source)))
+        tool_format, is_own = choose_format(tool_call_parser, self.source)
+        has_tools = is_own and "tools" in self.source
+        has_calls = is_own and "tool_calls" in self.source
+        text = render(fit(conversation, render, tool_format, has_tools=has_tools, has_calls=has_calls))
         if continue_final_message:
             text = _cut_at(text, ending)
         check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")
@@ -64,6 +67,15 @@ class ChatTemplate:
 
     def reads(self, variable: str) -> bool:
         return variable in self._plain.variables or variable in self._with_tools.variables
+
+    def nearest_effort(self, effort: str, levels: Sequence[str]) -> str:
+        """Of `levels`, which rise from "none", the nearest that the model knows. Only "none" turns thinking off."""
+        thought_format = choose_thought_format("auto", self.source)
+        known = (thought_format and thought_format.efforts) or levels
+        place = levels.index(effort)
+        candidates = [level for level in reversed(levels) if level in known and (level != "none" or level == effort)]
+        candidates.sort(key=lambda level: abs(levels.index(level) - place))
+        return next((level for level in candidates if self._plain.takes(reasoning_effort=level)), effort)
 
     def _render(self, settings: Json, conversation: Conversation) -> str:
         template = self._with_tools if conversation.tools else self._plain

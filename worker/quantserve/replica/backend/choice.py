@@ -121,7 +121,10 @@ class Choice:
         self.scores = []
 
     def call_id(self, call: CallPiece) -> str:
-        name = f"{self._completion.id}/{self.index}/{call.index}"
+        completion, tool_format = self._completion, self._completion.tool_format
+        if tool_format and (own := tool_format.call_id(call.name, call.index, completion.earlier_call_ids)):
+            return own
+        name = f"{completion.id}/{self.index}/{call.index}"
         return "call_" + hashlib.sha256(name.encode()).hexdigest()[:24]
 
     def is_stopped(self) -> bool:

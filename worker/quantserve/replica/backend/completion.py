@@ -41,6 +41,7 @@ class Completion:
     thought_format: ThoughtFormat = THINK_TAGS
     tool_format: ToolFormat | None = None  # of a chat
     tools: Tools = field(default_factory=dict)  # those that may be called
+    earlier_call_ids: Sequence[str] = ()  # the conversation's, from which some families count on
     one_call: bool = False
     enforced: Enforced | None = None  # by the grammar
 

@@ -63,12 +63,20 @@ def _budget(request: pb.GenerateRequest, completion: Completion, prompts: Prompt
     thinking = completion.thinking if completion.grammar else prompts.thinking(request, completion.prompt_ids)
     if thinking is Thinking.NO or tokens >= completion.sampling.max_tokens:
         return None
-    added, marks = prompts.need_tokenizer(param).added, completion.thought_format
-    opener, closer = added.get(marks.openers[0]), added.get(marks.closers[0])
+    tokenizer, marks = prompts.need_tokenizer(param), completion.thought_format
+    opener, closer = _opener_ids(tokenizer, marks.openers[0]), tokenizer.added.get(marks.closers[0])
     is_open = thinking is Thinking.ALREADY
-    if closer is not None and (is_open or opener is not None):
-        return ThinkingBudget(tokens=tokens, opener=None if is_open else opener, closer=closer)
+    if closer is not None and (is_open or opener):
+        return ThinkingBudget(tokens=tokens, opener=() if is_open else opener, closer=closer)
     if param == "reasoning_effort" and not is_open:  # such a model thinks only when its template tells it to
         return None
     message = f"This model's reasoning has no tokens to mark it, so {param} cannot cut it short. Leave it out."
     raise InvalidRequest(message, param, "unsupported_parameter")
+
+
+def _opener_ids(tokenizer: Tokenizer, opener: str) -> tuple[int, ...]:
+    """Empty unless it begins with a token of its own. The words of a channel's name may follow that."""
+    if opener in tokenizer.added:
+        return (tokenizer.added[opener],)
+    ids = tokenizer.encode(opener, add_special_tokens=False)
+    return tuple(ids) if ids[0] in tokenizer.added.values() else ()

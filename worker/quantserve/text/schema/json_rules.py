@@ -6,7 +6,7 @@ White space has one spelling: given the choice, a model can fill its whole answe
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from quantserve.text.lark import Rules, all_of, either, literal
@@ -39,6 +39,8 @@ class ObjectSyntax(Protocol):
 
 
 class JsonRules:
+    """A notation with JSON's brackets overrides how it writes keys, strings and commas."""
+
     separator = COMMA
 
     def __init__(self, rules: Rules, schema: Schema) -> None:
@@ -76,6 +78,15 @@ class JsonRules:
             return None
         return self._rules.lexeme(keys)
 
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        return list(keys)
+
+    def scalar_spellings(self, scalar: Any) -> list[str]:
+        return spellings(scalar)
+
+    def string(self, strings: Strings) -> str:
+        return strings.quoted(self._rules)
+
     def open_shapes(self, shapes: Sequence[Shape]) -> Iterator[Shape]:
         """Those that list no constants, ready to be written as rules."""
         for shape in shapes:
@@ -90,7 +101,7 @@ class JsonRules:
         """What stands between an object's braces."""
         properties = Properties(shape.parts, self.document.regexes)
         key_shapes = [each for each in self.document.shapes(*properties.key_schemas) if each.kind == "string"]
-        keys = list(dict.fromkeys(properties.listed + self.constants(key_shapes)))
+        keys = self.in_order(dict.fromkeys(properties.listed + self.constants(key_shapes)))
         self.document.spend(len(keys))
         listed = []
         for key in keys:
@@ -120,15 +131,16 @@ class JsonRules:
 
     def _options(self, shapes: Sequence[Shape]) -> list[list[str]]:
         constants = self.constants(shapes)
-        scalars = [text for value in constants if not isinstance(value, list | dict) for text in spellings(value)]
-        options = [[self._rules.one_of(scalars)]] if scalars else []
+        scalars = [value for value in constants if not isinstance(value, list | dict)]
+        texts = [text for value in scalars for text in self.scalar_spellings(value)]
+        options = [[self._rules.one_of(texts)]] if texts else []
         options += [self._tokens(value) for value in constants if isinstance(value, list | dict)]
         for shape in self.open_shapes(shapes):
             match shape.kind:
                 case "number":
                     options.append([Numbers(shape.parts).rule(self._rules)])
                 case "string":
-                    options.append([Strings(shape.parts, self.document.regexes).quoted(self._rules)])
+                    options.append([self.string(Strings(shape.parts, self.document.regexes))])
                 case "array":
                     options.append([literal("["), self._items(Items(shape.parts)), literal("]")])
                 case "object":
@@ -140,10 +152,11 @@ class JsonRules:
         if isinstance(value, list):
             opening, closing, members = "[", "]", [self._tokens(item) for item in value]
         elif isinstance(value, dict):
-            opening, closing, members = "{", "}", [[json_key(key), *self._tokens(value[key])] for key in value]
+            opening, closing = "{", "}"
+            members = [[self.key(key), *self._tokens(value[key])] for key in self.in_order(value)]
         else:
-            return [literal(spell(value))]
-        inside = [token for member in members for token in [COMMA, *member]]
+            return [literal(self.scalar_spellings(value)[0])]
+        inside = [token for member in members for token in [self.separator, *member]]
         return [literal(opening), *inside[1:], literal(closing)]
 
     def _items(self, items: Items) -> str:
@@ -159,10 +172,10 @@ class JsonRules:
             so_far = rules.choice([*before, self.value(items.schemas(index))])
             if index + 1 >= items.fewest:
                 options.append([so_far])
-            before = [so_far, COMMA]
+            before = [so_far, self.separator]
         if room != 0:
             rest = self.value(items.schemas(items.listed))
-            options.append([*before, rules.separated(rest, COMMA, max(items.fewest - listed, 1), room)])
+            options.append([*before, rules.separated(rest, self.separator, max(items.fewest - listed, 1), room)])
         return rules.choice(*options)
 
 

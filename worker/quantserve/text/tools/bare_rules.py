@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from quantserve.text.lark import ANY_BYTES, ANY_TEXT, GrammarError, Rules, all_of, either, literal
+from quantserve.text.lark import ANY_BYTES, ANY_TEXT, GrammarError, Rules, all_of, either, literal, without
 from quantserve.text.schema.json_rules import JsonRules, spellings
 from quantserve.text.schema.keywords import Schema
 from quantserve.text.schema.numbers import Numbers
@@ -30,7 +30,7 @@ class BareRules:
         # The lexer takes the longest lexeme and never goes back. So each scalar's lexeme runs through the closing tag:
         # otherwise `null` and a line break would only ever be the beginning of a string.
         self._closer = tags.after_value
-        self._without_closing_tag = _without(tags.value_closer)
+        self._without_closing_tag = without(tags.value_closer)
 
     def arguments(self) -> str:
         shapes = self._json.open_shapes(object_shapes(argument_shapes(self._json.document)))
@@ -99,7 +99,3 @@ class BareRules:
         if (closer := self._tags.value_closer) in constant:
             raise GrammarError(f"this model's calls cannot hold the {closer} in a const or an enum. Leave it out.")
         return [constant]
-
-
-def _without(text: str) -> str:
-    return f"~({ANY_TEXT} {literal(text)} {ANY_BYTES})"

@@ -33,6 +33,7 @@ class ToolFormat(ABC):
     # What else the family's models begin a call with, each with what ends it or "".
     wrappers: Mapping[str, str] = field(default_factory=dict)
     heads: tuple[str, ...] = ()  # a call's own first text, by which it is found if its opener is missing
+    end_marks: tuple[str, ...] = ()  # tokens that end a turn, which a checkpoint's list of end tokens may lack
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -65,6 +66,14 @@ class ToolFormat(ABC):
         """Meet what the family's templates demand of calls and results."""
         return messages
 
+    def place_tools(self, messages: list[Message], tools: list[Message]) -> list[Message]:
+        """For templates that look for the tools in a message."""
+        return messages
+
+    def call_id(self, name: str, index: int, earlier_ids: Sequence[str]) -> str:
+        """The id of a turn's call, if the family has a form for it. `earlier_ids` are the conversation's."""
+        return ""
+
     @abstractmethod
     def write(self, name: str, arguments: Arguments) -> str:
         """One call, without what stands around it."""
@@ -90,12 +99,15 @@ class ThoughtFormat:
     after: str = ""
     answer_opener: str = ""
     answer_closer: str = ""
+    inner_marks: tuple[str, ...] = ()  # others that a vocabulary may have as special tokens
+    efforts: tuple[str, ...] = ()  # the levels that the family knows, if its templates take any word for one
     is_prose: bool = False  # so an ordinary answer may begin like a thought
     stays_in_content: bool = False
 
     @property
     def marks(self) -> tuple[str, ...]:
-        return tuple(filter(None, [*self.openers, *self.closers, self.answer_opener, self.answer_closer]))
+        around_answer = filter(None, [self.answer_opener, self.answer_closer])
+        return (*self.openers, *self.closers, *around_answer, *self.inner_marks)
 
 
 THINK_TAGS = ThoughtFormat(signs=("<think>",), openers=("<think>",), closers=("</think>",), after="\n\n")

@@ -23,6 +23,7 @@ def _calls(sign: str, line_break: str) -> TaggedFormat:
         separator=f"</tool_call>{line_break}<tool_call>",
         closer="</tool_call>",
         inner_marks=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        end_marks=("<|observation|>",),
     )
 
 

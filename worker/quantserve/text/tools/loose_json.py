@@ -45,6 +45,20 @@ class LooseJson:
             if not self._open:
                 return True
 
+    def read_scalar(self, *, is_key: bool, wants_value: bool) -> Step[bool | None]:
+        """A key, a string or a word. False if it breaks off, and None if none comes next."""
+        character = yield from self._reader.peek()
+        if character == '"' or (character == "'" and wants_value):
+            return (yield from self._read_string(is_key=is_key))
+        if word := (yield from self._reader.take(_WORD)):
+            self._sink(f'"{word}"' if is_key else PYTHON_WORDS.get(word, word))
+            return True
+        return None
+
+    def pass_punctuation(self, character: str) -> Step[None]:
+        yield from ()
+        self._sink(character)
+
     def _close_all(self) -> bool:
         is_whole = self._is_sound and self._previous not in ",:"
         if is_whole:
@@ -61,15 +75,13 @@ class LooseJson:
         self._previous = character
         if wants_value == (character in ",:"):
             self._is_sound = self._is_sound and character in "}]"
-        if character == '"' or (character == "'" and wants_value):
-            return (yield from self._read_string(is_key=is_key))
-        if word := (yield from reader.take(_WORD)):
-            self._sink(f'"{word}"' if is_key else PYTHON_WORDS.get(word, word))
-            return True
+        is_whole = yield from self.read_scalar(is_key=is_key, wants_value=wants_value)
+        if is_whole is not None:
+            return is_whole
         reader.position += 1
         if character == "," and (yield from reader.look_ahead(reader.accept_word("}", "]"))):
             return True
-        self._sink(character)
+        yield from self.pass_punctuation(character)
         if character in _CLOSERS:
             self._open.append(_CLOSERS[character])
         elif character in "}]" and self._open:

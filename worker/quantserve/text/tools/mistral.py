@@ -17,6 +17,7 @@ from quantserve.text.tools.json_call import JsonFormat, json_arguments
 from quantserve.text.tools.loose_json import LooseJson
 
 _CALLS, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+SIGN_OF_A_CALLER = "[SYSTEM_PROMPT]"  # Mistral Small 3 and 3.1 were trained to call, but their templates show no calls
 _VALID_ID = re.compile(r"[A-Za-z0-9]{9}")
 _WRITTEN_ID = re.compile(r"[\w-]*")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from quantserve.text.tools.format import Message, ToolFormat
@@ -92,14 +93,54 @@ def results_in_call_order(messages: Sequence[Message]) -> list[Message]:
 
 
 def text_before_calls(messages: Sequence[Message]) -> list[Message]:
-    """What an assistant said beside its calls becomes a turn of its own."""
+    """What an assistant said beside its calls becomes a turn of its own, with the thought that came before."""
     turns = []
     for message in messages:
         if message["content"] and message.get("tool_calls"):
-            turns.append({"role": message["role"], "content": message["content"]})
-            message = {**message, "content": ""}
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
         turns.append(message)
     return turns
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Each call becomes a turn, followed by its result."""
+    turns: list[Message] = []
+    for message, results in calls_with_results(messages):
+        calls = message.get("tool_calls", [])
+        if not calls:
+            turns.append(message)
+        answers = results_by_place(calls, results)
+        for place, call in enumerate(calls):
+            turns.append({**({"role": "assistant", "content": ""} if place else message), "tool_calls": [call]})
+            if place in answers:
+                turns.append(answers[place])
+    return turns
+
+
+def calls_with_results(messages: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message, with the results that follow it if it has calls for them."""
+    pending = deque(messages)
+    while pending:
+        message = pending.popleft()
+        results: list[Message] = []
+        while pending and pending[0]["role"] == "tool" and len(results) < len(message.get("tool_calls", ())):
+            results.append(pending.popleft())
+        yield message, results
+
+
+def results_by_place(calls: list[Message], results: list[Message]) -> dict[int, Message]:
+    """A result goes to the call that it names. One that names none goes to the first call still open."""
+    unanswered = {place: call.get("id") for place, call in enumerate(calls)}
+    answers, unnamed = {}, []
+    for result in results:
+        place = next((place for place, id in unanswered.items() if id == result.get("tool_call_id")), None)
+        if place is None:
+            unnamed.append(result)
+        else:
+            answers[place] = result
+            del unanswered[place]
+    return answers | dict(zip(unanswered, unnamed, strict=False))
 
 
 def _runs(messages: Sequence[Message]) -> list[tuple[bool, list[Message]]]:

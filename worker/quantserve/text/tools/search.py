@@ -11,7 +11,8 @@ from quantserve.text.tools.json_call import JsonCall
 from quantserve.text.tools.loose_json import read_json
 
 # JSON stands in these in ordinary answers too, so they are no marks.
-_BRACKETS = {"```json": "```", "```xml": "```", "```": "```", "[": "]"}
+_FENCES = ("```json", "```xml", "```tool_call", "```tool_code", "```")  # Gemma 3 is given to the two for tools
+_BRACKETS = dict.fromkeys(_FENCES, "```") | {"[": "]"}
 _STRAYS = (",", ";", "}")
 _MOST_OPENERS = 4
 _MOST_READ_TWICE = 1024  # characters

@@ -100,6 +100,7 @@ class CompletionMaker:
             thought_format=self.prompts.thought_format,
             tool_format=self.prompts.tool_format,
             tools=_callable_tools(request),
+            earlier_call_ids=[call.id for message in request.messages for call in message.tool_calls],
             one_call=bool(request.tool_name) or not true_unless_set(request, "parallel_tool_calls"),
         )
         completion = self._with_grammar(completion, request)

@@ -6,7 +6,7 @@ import json
 from itertools import groupby
 from typing import Any
 
-from quantserve.api.limits import THINKING_SWITCHES
+from quantserve.api.limits import EFFORTS, THINKING_SWITCHES
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.text.parser import Thinking
@@ -33,8 +33,9 @@ class Prompts:
         self._default_variables = options.default_chat_template_kwargs or {}
         self._tool_call_parser = options.tool_call_parser
         self.tool_format, _ = choose_format(options.tool_call_parser, source)
-        self.parses_thoughts = options.reasoning_parser != "none"
-        thought_format = choose_thought_format(options.reasoning_parser if self.parses_thoughts else "auto", source)
+        parsed = choose_thought_format(options.reasoning_parser, source)
+        self.parses_thoughts = parsed is not None
+        thought_format = parsed or choose_thought_format("auto", source)
         self._reasons = thought_format is not None
         self.thought_format = thought_format or THINK_TAGS
 
@@ -107,7 +108,7 @@ def _variables(request: Input, template: ChatTemplate) -> Json:
                 raise InvalidRequest(f"reasoning_effort is none, but {switch} is true. Give one.", "reasoning_effort")
             variables.setdefault(switch, effort != "none")
         if template.reads("reasoning_effort"):
-            variables["reasoning_effort"] = effort
+            variables["reasoning_effort"] = template.nearest_effort(effort, EFFORTS)
     return variables
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -29,6 +30,8 @@ def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
 def ignore_or_refuse(name: str, value: Any) -> None:
     flag = VLLM_FLAGS[name]
     choices = ", ".join(flag.harmless)
+    if name.endswith("_plugin") and isinstance(value, str):
+        value = os.path.basename(value)  # wherever it was downloaded to
     if flag.harmless and flag.takes == "json":
         for key in _take({name: value}, name, parse_object):
             if key not in flag.harmless:

@@ -51,6 +51,9 @@ _IGNORED_KEYS = {
     ),
 }
 
+_BUILT_IN = "that parser is built in"
+_NO_PLUGINS = "No code of your own is run. Choose a parser that is built in"
+
 # Why each has no effect. The end of a name says what follows it: = a value, [] several, {} JSON.
 _IGNORED = {
     "no code from a checkpoint is ever run": "trust_remote_code code_revision=",
@@ -105,10 +108,12 @@ _IGNORED_WITH = {
         "Give the model's chat format with --chat-template",
     ),
     "chat_template_content_format": (
-        "auto string",
-        "a template gets text, and a list of parts where there are images",
-        "Give a --chat-template that takes text",
+        "auto string openai",
+        "a template gets content in the form that it takes",
+        "Leave it out",
     ),
+    "reasoning_parser_plugin": ("nano_v3_reasoning_parser.py super_v3_reasoning_parser.py", _BUILT_IN, _NO_PLUGINS),
+    "tool_parser_plugin": ("nemotron_toolcall_parser_no_streaming.py", _BUILT_IN, _NO_PLUGINS),
     "model_impl": ("auto vllm", "each family has one implementation", "Leave it out"),
     "runner": ("auto generate", "models generate text", "Serve a model that generates text"),
     "task": ("auto generate", "models generate text", "Serve a model that generates text"),
@@ -120,8 +125,7 @@ _IGNORED_WITH = {
 # The remedy for each that would change answers, or that needs what we lack.
 _REFUSED = {
     "Only models that answer in text are served": "omni",
-    "No code of your own is run. Choose a parser that is built in": """
-        reasoning_parser_plugin tool_parser_plugin tool_call_parser_plugin reasoning_config""",
+    _NO_PLUGINS: "tool_call_parser_plugin reasoning_config",
     "No code of your own is run. Send logit_bias or a grammar with each request": """
         logits_processors logits_processor_pattern""",
     "No code of your own is run. Put a proxy in front of the server": "middleware root_path uds",

@@ -7,10 +7,10 @@ import pytest
 from quantserve.text.tools import FORMATS
 from tests.support.grammars import Grammars, holding
 from tests.support.scripted import HELLO, scripted_server
-from tests.support.tokenizers import TEMPLATES, save_tokenizer
+from tests.support.tokenizers import TEMPLATED, TEMPLATES, save_tokenizer
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=TEMPLATED)
 def family(request):
     return request.param
 

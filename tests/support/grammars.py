@@ -15,9 +15,9 @@ from quantserve.text.tools.search import Enforced
 from tests.support.tokenizers import save_tokenizer
 
 VOCABULARY = 400
-PLACES = ["response_format", "qwen3_coder", "hermes", "llama3_json", "glm47"]  # each way to write a value
+PLACES = ["response_format", "qwen3_coder", "hermes", "llama3_json", "glm47", "gemma4"]  # each way to write a value
 _CLOSING = [b'"', b"]", b"}", b"\n", b"<", b"/", b",", b"@", b":"]
-_CLOSING_TAGS = ["\n</parameter>\n", "</function>", "</arg_value>\n", "</tool_call>", "</invoke>"]
+_CLOSING_TAGS = ["\n</parameter>\n", "</function>", "</arg_value>\n", "</tool_call>", "</invoke>", '<|"|>']
 
 
 def small_grammars(folder):

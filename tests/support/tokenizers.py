@@ -61,6 +61,7 @@ TEMPLATES = {
     "mistral_v11": _template(_TOOL_LIST, _NAMED_CALL),
     "granite": _template(_TOOL_LIST, _LISTED_CALL.replace("OPENER", "<|tool_call|>")),
 }
+TEMPLATED = [family for family in TEMPLATES if family != "plain"]  # the formats that have a template here
 
 
 def save_tokenizer(folder, template=TEMPLATES["plain"], sentencepiece=False, more_special=()):

@@ -16,6 +16,7 @@ from tests.support.strict_templates import OWN
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 REAL = sorted({name for names in published.TEMPLATES_OF.values() for name in names})
+MORE = ["gemma", "gemma3", "gemma4_v10", "gptoss", "deepseekv3_v2", "deepseekv3_v3", "phi4_mini", "nemotron_3_nano"]
 PARAMETERS = {"type": "object", "properties": {"a_city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "a_forecast", "parameters": PARAMETERS}}]
 
@@ -109,6 +110,23 @@ def test_tools_that_a_template_names_but_does_not_show_are_described(prompt):
     assert "a_forecast" in text and "a_city" in text
 
 
+@pytest.mark.parametrize("roles", [("user", "assistant", "system"), ("assistant",)])
+def test_content_is_a_list_for_the_roles_whose_text_a_template_takes_only_so(prompt, roles):
+    source = (
+        "{% for m in messages %}[{{ m.content | map(attribute='text') | join if m.role in "
+        + repr(roles)
+        + " else '' + m.content }}]{% endfor %}"
+    )
+    messages = [said("system", "Rule."), said("user", "Hi"), said("assistant", "Hello"), said("user", "Hm")]
+    assert prompt(source, messages) == "[Rule.][Hi][Hello][Hm]"
+
+
+@pytest.mark.parametrize("shown", ["'' + arguments", "arguments", "arguments | tojson"])
+def test_arguments_come_out_as_json_however_a_template_prints_them(prompt, shown):
+    source = TEMPLATES["hermes"].replace("call.function.arguments | tojson", shown.replace("arg", "call.function.arg"))
+    assert '"arguments": {"a_city": "Łódź"}}' in prompt(source, [USER, calling("Łódź")], tools=TOOLS)
+
+
 def test_a_templates_own_refusal_quotes_the_request_as_it_came(prompt):
     with pytest.raises(InvalidRequest, match=r"Not <this>\.$"):
         prompt("{{ raise_exception('Not ' ~ messages[0].content ~ '.') }}", [said("user", "<this>")])
@@ -162,7 +180,7 @@ HISTORIES = {
 }
 
 
-@pytest.mark.parametrize("name", [*REAL, *OWN, "gemma", "gemma3"])
+@pytest.mark.parametrize("name", [*REAL, *OWN, *MORE])
 def test_every_template_takes_the_histories_that_clients_send(prompt, name):
     source = OWN.get(name) or published.template(name)
     for case, messages in HISTORIES.items():

@@ -8,9 +8,9 @@ import pytest
 from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools import FORMATS, granite
 from quantserve.text.tools.search import Enforced
-from tests.support.grammars import Grammars, allowed
+from tests.support.grammars import Grammars, allowed, read
 from tests.support.schemas import RECORDS, SCHEMAS
-from tests.support.tokenizers import END
+from tests.support.tokenizers import END, TEMPLATED
 
 POINT = {"properties": {"x": {"type": "integer"}}, "required": ["x"]}
 TOOLS = {f"tool_{index}": schema for index, schema in enumerate(RECORDS)}
@@ -30,7 +30,7 @@ def test_every_walk_validates(grammars, schema):
         jsonschema.validate(json.loads(text), schema)
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", [*TEMPLATED, "kimi_k2"])
 @pytest.mark.parametrize("name", TOOLS)
 def test_every_forced_call_parses_and_validates(grammars, family, name):
     start = grammars.compile(family=family, tools={name: TOOLS[name]}, must_call=True, one_call=True)
@@ -73,6 +73,13 @@ def test_a_parameter_with_no_type_of_its_own_is_enforced(grammars, family, point
     for x in 1, "one":
         constraint = grammars.compile(family=family, tools=tools, must_call=True)
         assert grammars.accepts(constraint, FORMATS[family].render("f", {"at": {"x": x}})) == (x == 1)
+
+
+def test_gemmas_arguments_come_in_the_order_that_its_template_writes(grammars):
+    schema = {"type": "object", "properties": {"z": {}, "B": {}, "a:b": {}}, "required": ["B"]}
+    call = '<|tool_call>call:f{<|"|>a:b<|"|>:1,B:2,z:3}<tool_call|>'
+    assert grammars.accepts(grammars.at("gemma4", schema), call)
+    assert json.loads(read("gemma4", schema, call)) == {"z": 3, "B": 2, "a:b": 1}
 
 
 def test_keywords_that_forbid_nothing_are_not_refused(grammars):

@@ -1,4 +1,6 @@
 import json
+import random
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +11,7 @@ from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.sandbox import SandboxedTemplate
 from quantserve.text.tools import FORMATS, REASONING_PARSERS, TOOL_PARSERS, choose_format
 from quantserve.text.tools.prompt import calls_as_text, results_as_text, with_tools_described
-from tests.support.tokenizers import END, TEMPLATES
+from tests.support.tokenizers import END, TEMPLATED, TEMPLATES
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 PROPERTIES = {
@@ -72,7 +74,7 @@ def parse(pieces, family, thinking=Thinking.MAYBE):
     return reasoning, content, calls
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", TEMPLATED)
 @seeded
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.sampled_from(Thinking), st.integers(2, 9))
 def test_the_cut_into_tokens_changes_nothing(family, fragments, thinking, width):
@@ -84,7 +86,17 @@ def test_the_cut_into_tokens_changes_nothing(family, fragments, thinking, width)
         assert whole[1] == text
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", ["gemma4", "kimi_k2", "deepseek_v3"])
+def test_the_cut_changes_nothing_in_a_damaged_call(family):
+    chance = random.Random(0)
+    call = FORMATS[family].render_all([("f", {"text": "a", "rows": [1, {"b": None}]}), ("g", {})])
+    pieces = re.findall(r"<[^<>]+>|\w+|.|\n", call)
+    for _ in range(40):
+        text = "".join(piece for piece in pieces if chance.random() < 0.9)
+        assert parse(text, family) == parse([text], family), text
+
+
+@pytest.mark.parametrize("family", TEMPLATED)
 def test_calls_round_trip_through_the_familys_template(family):
     template = SandboxedTemplate(TEMPLATES[family])
     assert choose_format("auto", TEMPLATES[family]) == (FORMATS[family], True)

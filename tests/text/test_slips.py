@@ -56,6 +56,11 @@ def hermes(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
+def deepseek(body):
+    marks = FORMATS["deepseek_v3"]
+    return marks.opener + marks.before + body.replace("<sep>", FORMATS["deepseek_v31"].after_name) + marks.after
+
+
 def with_arguments(arguments):
     return hermes(f'{{"name": "get_sky", "arguments": {arguments}}}')
 
@@ -67,6 +72,7 @@ SLIPS = {
         (hermes(f"{JSON}\n{OTHER_JSON}"), [OSLO, LIMA]),
         (hermes(f"[{JSON}, {OTHER_JSON}]"), [OSLO, LIMA]),
         (hermes(f"```json\n{JSON}\n```"), [OSLO]),
+        (f"```tool_code\n{JSON}\n```", [OSLO]),
         (hermes(f"{{{JSON}}}"), [OSLO]),
         (hermes(JSON + "}"), [OSLO]),
         (hermes(JSON[:-1]), [OSLO]),
@@ -154,6 +160,28 @@ SLIPS = {
         (f"<|tool_call|> [\n  {JSON},\n  {OTHER_JSON}\n]", [OSLO, LIMA]),
         (f"[{JSON}]", [OSLO]),
     ],
+    "gemma4": [
+        ('call:get_sky{city:<|"|>Oslo<|"|>}', [OSLO]),
+        ('<|tool_call>call:get_sky{ <|"|>city<|"|>: <|"|>Oslo<|"|>, unit: "C",}<tool_call|>', [IN_CELSIUS]),
+        (
+            '<|tool_call>call:get_sky{"city": "Oslo", unit:C<tool_call|><|tool_call>call:now<tool_call|>',
+            [IN_CELSIUS, NOW],
+        ),
+        (
+            '<|tool_call>call:run{args:[1e-07,None,007,{a b:<|"|>"}\\n\n<tool_call|><|"|>}],dry:true}',
+            [("run", {"args": [1e-7, None, "007", {"a b": '"}\\n\n<tool_call|>'}], "dry": True})],
+        ),
+    ],
+    "deepseek_v3": [
+        (deepseek('get_sky<sep>{"city": "Oslo"}'), [OSLO]),
+        (deepseek('function<sep>get_sky\n{"city": "Oslo"'), [OSLO]),
+        (deepseek("function<sep>now\n```json\n```"), [NOW]),
+    ],
+    "kimi_k2": [
+        ('<|tool_call_begin|> get_sky:7 <|tool_call_argument_begin|> {"city": "Oslo"} <|tool_call_end|>', [OSLO]),
+        ("<|tool_calls_section_begin|><|tool_call_begin|>functions.now<|tool_call_argument_begin|>", [NOW]),
+    ],
+    "phi4_functools": [(f"<|tool_call|>[{JSON}]<|/tool_call|>", [OSLO])],
 }
 
 
@@ -180,6 +208,8 @@ def test_the_text_around_calls_is_content(family):
         ("qwen3_coder", "#include <functional>\nUse <function=get_sky and <tool_call> tags."),
         ("glm45", "<tool_call>now is the tag."),
         ("mistral", "now {"),
+        ("gemma4", "Give me a call: now or later."),
+        ("phi4_functools", "import functools"),
     ],
 )
 def test_what_only_looks_like_a_call_is_content(family, text):

@@ -7,8 +7,7 @@ from quantserve.errors import InvalidRequest, OptionError
 from quantserve.text import sandbox
 from quantserve.text.template import ChatTemplate, find_templates, load_chat_template
 from quantserve.text.tokenizer import load_tokenizer
-from quantserve.text.tools import FORMATS
-from tests.support.tokenizers import END, TEMPLATES, save_tokenizer
+from tests.support.tokenizers import END, TEMPLATED, TEMPLATES, save_tokenizer
 
 CALL = {
     "id": "call00001",
@@ -24,7 +23,7 @@ CONVERSATION = [
 ]
 
 
-@pytest.mark.parametrize("family", FORMATS)
+@pytest.mark.parametrize("family", TEMPLATED)
 def test_ids_equal_those_of_transformers(folder, tokenizer, family):
     expected = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         CONVERSATION, TOOLS, chat_template=TEMPLATES[family], add_generation_prompt=True, enable_thinking=False

@@ -10,6 +10,7 @@ from quantserve.text.parser import AnswerParser, Thinking
 from quantserve.text.tools import FORMATS
 from quantserve.text.tools.search import Enforced
 from tests.support.grammars import holding, read, small_grammars
+from tests.support.tokenizers import TEMPLATED
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 OPTIONAL = {"type": ["string", "null"]}
@@ -127,13 +128,18 @@ def parse(family, text, thinking, schema):
 
 @pytest.mark.parametrize(
     ("family", "schema"),
-    [*((family, None) for family in FORMATS), *((family, {}) for family in ("qwen3_coder", "mistral", "llama3_json"))],
+    [
+        *((family, None) for family in [*TEMPLATED, "gemma4"]),
+        *((family, {}) for family in ("qwen3_coder", "mistral", "llama3_json")),
+    ],
 )
 def test_no_call_of_a_strict_tool_gets_past_the_grammar(grammars, family, schema):
     right = FORMATS[family].render("f", {"x": 1})
     texts = []
     for wrong in wrong_calls(family):
         closed = f"</arg_value></parameter></function></tool_call>{wrong}"
+        if family == "gemma4":
+            closed = f'<|"|>}}<tool_call|>{wrong}'
         left_open = f"\n</function>\n</tool_call>\n</invoke>\n{wrong}"
         answers = [wrong, f" {wrong}", f"Hi {wrong}", f"{right}\n{wrong}", f"{right};{wrong}", json.dumps([wrong])]
         answers += [

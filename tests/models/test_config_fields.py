@@ -11,13 +11,14 @@ from quantserve.models import architectures
 from quantserve.models.describe.config import Config
 from tests.models.test_vision_config_fields import FAMILIES as SEEING_FAMILIES
 from tests.support.changed_fields import (
+    CONFIG,
     WINDOW,
     YARN,
     Subject,
     assert_every_field_is_honoured_or_refused,
     save_for_changes,
 )
-from tests.support.tiny_models import TEXT_FAMILIES
+from tests.support.tiny_models import TEXT_FAMILIES, WRAPPERS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -57,9 +58,17 @@ FAMILIES = DENSE | WITH_EXPERTS | OTHERS
 READ_DIFFERENTLY = {"attention_bias", "mlp_bias", "head_dim", "layer_types", "sliding_window", "partial_rotary_factor"}
 
 
+class Wrapper(Subject):
+    no_plain_value = Subject.no_plain_value | {"vision_config"}  # without it transformers builds a tower of full size
+
+    def discover_fields(self):
+        """The language model is tried on its own, and the tower is never run."""
+        return {(CONFIG,): super().discover_fields()[CONFIG,] | {"hidden_size"}}
+
+
 def save_subject(folder, family):
     save_for_changes(folder, family, FAMILIES[family])
-    return Subject(folder)
+    return Wrapper(folder) if family in WRAPPERS else Subject(folder)
 
 
 @pytest.fixture(scope="module")

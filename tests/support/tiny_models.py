@@ -285,4 +285,4 @@ def noise_image(width, height):
 
 
 def true_logprobs(model, tokens, **inputs):
-    return model(torch.tensor([tokens]), **inputs).logits[0].log_softmax(-1)
+    return model(torch.tensor([tokens]), use_cache=False, **inputs).logits[0].log_softmax(-1)

@@ -29,6 +29,11 @@ class ImageSpec:
     std: tuple[float, ...]
     resample: int = _BICUBIC
 
+    @property
+    def most_tokens(self) -> int:
+        """Of the largest picture."""
+        return max(self.min_pixels, self.max_pixels) // (self.patch_size * self.merge_size) ** 2
+
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of tokens that keep a picture's shape best, within the pixel limits."""
         if max(height, width) > _MOST_ELONGATION * min(height, width):
@@ -51,7 +56,7 @@ class ImageSpec:
         import numpy as np
 
         side = self.patch_size * self.merge_size
-        tokens = max(1, min(most_tokens, max(self.min_pixels, self.max_pixels) // side**2))
+        tokens = max(1, min(most_tokens, self.most_tokens))
         rows = math.isqrt(tokens)
         columns = math.ceil(tokens / rows)
         return np.zeros((rows * side, columns * side, 3), np.uint8)

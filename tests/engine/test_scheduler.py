@@ -12,7 +12,7 @@ from quantserve.engine.cache import recurrent
 from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
 from quantserve.plan.capacity import window_blocks
-from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, true_answer
+from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, blank_image, true_answer
 
 LONGEST = 128
 STOP = 6
@@ -22,13 +22,27 @@ def noise(length, seed):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
+def pictures(length, seed, most_tokens):
+    """The images of a prompt. Prompts of one seed agree as far as they go, and may begin or end with an image."""
+    luck, images, end = random.Random(seed), [], 0
+    while most_tokens:
+        start = end + luck.choice([0, 1, 5, 30])
+        end = start + luck.choice([most_tokens, luck.randint(1, most_tokens)])
+        if end > length:
+            break
+        images.append(blank_image(start, end - start, luck.choice([b"cat", b"dog"])))
+    return images
+
+
 @st.composite
 def setups(draw):
     """Any mix of the three kinds of cache, down to the smallest that can serve a request."""
     mode = draw(st.sampled_from(MODES))
     drafts = DRAFTS if mode in ("ngram", "draft_model") else 0
     window = draw(st.sampled_from([1, 7, 16, 17, 32, 47]))
-    least = {FULL: blocks_for(LONGEST), CacheKind(window): window_blocks(window, drafts), RECURRENT: drafts + 1}
+    image_tokens = draw(st.sampled_from([0, 0, 20, 70]))
+    span = window_blocks(window, max(drafts, image_tokens))
+    least = {FULL: blocks_for(LONGEST), CacheKind(window): span, RECURRENT: drafts + 1}
     kinds = draw(st.lists(st.sampled_from(list(least)), min_size=1, unique=True))
     return {
         "mode": mode,
@@ -37,6 +51,7 @@ def setups(draw):
         "step_tokens": draw(st.integers(1, 48)),
         "prefix_caching": draw(st.sampled_from([True, True, False])),
         "longest": LONGEST,
+        "image_tokens": image_tokens,
     }
 
 
@@ -62,7 +77,8 @@ def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arri
     simulation, clients, left = Simulation(**setup), [], set()
     with impatient(), patch.object(recurrent, "CHECKPOINT_TOKENS", 32):
         for family, length, max_tokens, stops, priority, turns, leaver in arrivals:
-            clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, priority=priority))
+            fields = {"priority": priority, "images": pictures(length, family, setup["image_tokens"])}
+            clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, **fields))
             simulation.turn(turns)
             if leaver is not None and leaver < len(clients):
                 simulation.core.cancel(clients[leaver].request.id)
@@ -96,7 +112,7 @@ def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, th
         for _ in range(5):
             crowd()
             simulation.turn()
-        large = simulation.send(noise(length, seed), LONGEST)
+        large = simulation.send(noise(length, seed), LONGEST, images=pictures(length, seed, setup["image_tokens"]))
         for _ in range(24 * LONGEST):
             crowd()
             simulation.turn()
@@ -113,6 +129,32 @@ def test_streams_get_a_token_in_every_step_of_a_long_prefill():
     simulation.turn(9)
     assert simulation.rows()[1:] == [[1, 10]] * 9
     assert len(stream.tokens) == 10
+
+
+def test_an_image_overfills_a_step_only_by_itself_and_streams_go_on():
+    simulation = Simulation(step_tokens=11, image_tokens=40)
+    simulation.send([1], 40)
+    simulation.turn()
+    simulation.send([2] * 90, 1, images=[blank_image(14, 40), blank_image(56, 5), blank_image(62, 25)])
+    simulation.turn(6)
+    assert simulation.rows()[1:] == [[1, 10], [1, 4], [1, 40], [1, 8], [1, 25], [1, 3]]
+
+
+def test_an_image_passes_a_long_prefill():
+    simulation = Simulation(cache={FULL: 200}, step_tokens=16, longest=3000, image_tokens=40)
+    simulation.send(noise(2000, 0), 1)
+    simulation.turn()
+    short = simulation.send([2] * 42, 1, images=[blank_image(1, 40)])
+    simulation.turn(3)
+    assert simulation.is_right(short)
+
+
+def test_a_prefix_hit_may_end_inside_an_image():
+    simulation = Simulation(step_tokens=8, image_tokens=40)
+    clients = [simulation.send([2] * 42, 3, images=[blank_image(1, 40)]) for _ in range(2)]
+    simulation.drain()
+    assert all(map(simulation.is_right, clients))
+    assert [client.cached_tokens for client in clients] == [0, 32]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -12,11 +12,11 @@ GIB, MIB = 2**30, 2**20
 WINDOW = CacheKind(1024)
 
 
-def fit(*ranks, device="cuda", model_limit=131072, **keywords):
+def fit(*ranks, device="cuda", model_limit=131072, image_tokens=0, **keywords):
     """A rank is its free bytes, and what a block or slot of each kind costs it."""
     options = make_options("m", device=device, **keywords)
     free, costs = [free for free, _ in ranks], [CacheCosts(groups=groups) for _, groups in ranks]
-    wanted = wanted_capacity(options, options.max_model_len or model_limit, costs)
+    wanted = wanted_capacity(options, options.max_model_len or model_limit, costs, image_tokens=image_tokens)
     capacity = fit_capacity(wanted, costs, free, options)
     check_capacity(capacity, wanted, free, options)
     return capacity
@@ -53,6 +53,13 @@ def test_a_window_serves_a_context_longer_than_its_cache():
     capacity = fit((128 * MIB, {WINDOW: MIB}), max_model_len=131072)
     assert capacity.cache == {WINDOW: 128}
     assert fit((48 * MIB, {WINDOW: MIB})).max_model_len == 768
+
+
+def test_a_step_and_a_window_have_room_for_an_image_that_cannot_be_cut():
+    options = {"image_tokens": 1120, "max_num_batched_tokens": 64, "max_num_seqs": 8}
+    capacity = fit((136 * MIB, {WINDOW: MIB}), **options)
+    assert (capacity.most_rows, capacity.max_model_len) == (1120 + 7, 131072)
+    assert fit((135 * MIB, {WINDOW: MIB}), **options).max_model_len == 135 * 16
 
 
 def test_windows_take_as_many_bytes_as_full_attention_and_fewer_if_the_context_needs_the_room():

@@ -10,7 +10,7 @@ import torch
 
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
-from quantserve.engine.messages import EngineStats, Request
+from quantserve.engine.messages import EngineStats, Image, Request
 from quantserve.engine.pacer import StepCosts
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
@@ -18,6 +18,7 @@ from quantserve.engine.step import PENDING_TOKEN, StepResult
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL
 from quantserve.options import Speculation
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.images import shown_images, tokens_ahead
 from quantserve.runner.page_tables import StepTables
 from quantserve.runner.requests import RequestTable
 from quantserve.sampling import Sampling
@@ -31,12 +32,21 @@ def extend(prefix, token):
     return hash((prefix, token))
 
 
-def prefixes(tokens):
-    return list(accumulate(tokens, extend, initial=0))[1:]
+def prefixes(tokens, images=()):
+    """The hash at each position. An image's token stands for the whole image, as it has seen all of it."""
+    seen = list(tokens)
+    for image in images:
+        for position in range(image.start, min(image.start + image.length, len(seen))):
+            seen[position] = int.from_bytes(image.digest) + image.length
+    return list(accumulate(seen, extend, initial=0))[1:]
+
+
+def blank_image(start, length, digest=b"cat"):
+    return Image(start=start, length=length, grid=(1, length), digest=digest, pixels=np.zeros((1, 1, 3), np.uint8))
 
 
 def true_answer(request, longest):
-    answer, prefix = [], prefixes(request.prompt)[-1]
+    answer, prefix = [], prefixes(request.prompt, request.images)[-1]
     while len(answer) < min(request.sampling.max_tokens, longest - len(request.prompt)):
         answer.append(prefix % VOCABULARY)
         if answer[-1] in request.sampling.stop_token_ids:
@@ -62,7 +72,7 @@ class SimulatedRanks:
         self.steps.append(step)
         self.requests.take_news(step)
         self.requests.read_chunks(step.chunks)
-        assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.capacity.step_tokens
+        self._check_size(step.chunks)
         assert len({chunk.request_index for chunk in step.chunks}) == len(step.chunks)
         contexts = [self._context(chunk) for chunk in step.chunks]
         for kind in self.capacity.pages:
@@ -91,12 +101,28 @@ class SimulatedRanks:
             drafts.append(guesses)
         return [drafts]
 
+    def _check_size(self, chunks):
+        """Only a whole image may overfill a step, and each of its rows is told of all those after it."""
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        shown = shown_images(chunks, self.requests) if self.capacity.image_tokens else []
+        assert rows <= (self.capacity.most_rows if shown else self.capacity.step_tokens)
+        if not shown:
+            return
+        ahead = []
+        for chunk in chunks:
+            images = self.requests.running[chunk.request_index].images
+            spans = [range(image.start, image.start + image.length) for image in images]
+            for position in range(chunk.start, chunk.end):
+                ahead.append(next((span[-1] - position for span in spans if position in span), 0))
+        assert tokens_ahead(shown, rows).tolist() == ahead
+
     def _context(self, chunk):
         assert chunk.start < chunk.end <= self.capacity.max_model_len
-        tokens = self.requests.running[chunk.request_index].tokens
+        request = self.requests.running[chunk.request_index]
+        tokens = request.tokens
         if tokens[chunk.start] == PENDING_TOKEN:
             tokens[chunk.start] = self._last_samples[chunk.request_index]
-        return prefixes(tokens[: chunk.end])
+        return prefixes(tokens[: chunk.end], request.images)
 
     def _attend(self, kind, chunks, contexts):
         """As a layer does: store all rows' keys, and then read."""
@@ -136,7 +162,7 @@ class SimulatedRanks:
 class Simulation:
     """The real leader over simulated ranks."""
 
-    def __init__(self, mode="plain", *, cache=None, requests=8, step_tokens=64, longest=96, **policy):
+    def __init__(self, mode="plain", *, cache=None, requests=8, step_tokens=64, longest=96, image_tokens=0, **policy):
         capacity = Capacity(
             cache=cache or {FULL: 64},
             max_requests=min(requests, step_tokens),
@@ -144,6 +170,7 @@ class Simulation:
             step_tokens=step_tokens,
             max_model_len=longest,
             draft_tokens=DRAFTS if mode in ("ngram", "draft_model") else 0,
+            image_tokens=image_tokens,
         )
         self.stats = EngineStats(BLOCK_SIZE, sum(capacity.pages.values()))
         self.ranks = SimulatedRanks(capacity)

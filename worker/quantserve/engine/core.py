@@ -53,7 +53,7 @@ class EngineCore:
         return bool(self._sequences or self._in_flight or self._outputs or self._writer.owes_step)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        sequence = Sequence.of(request, self.max_model_len, constraint)
+        sequence = Sequence.of(request, self.scheduler.capacity, constraint)
         self._sequences[request.id] = sequence
         self.scheduler.add(sequence)
         self._count()

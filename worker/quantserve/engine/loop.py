@@ -168,8 +168,16 @@ class EngineLoop:
                 "prompt",
                 "context_length_exceeded",
             )
+        self._check_images(request)
         self._check_ids((*request.prompt, *request.resumed), "prompt")
         self._check_ids(request.sampling.logit_bias, "logit_bias")
+
+    def _check_images(self, request: Request) -> None:
+        """One that no step has room for would wait for ever."""
+        most = self._core.scheduler.capacity.image_tokens
+        for image in request.images:
+            if most and image.length > most:
+                raise InvalidRequest(f"An image has {image.length} tokens, but this model takes {most}. Shrink it.")
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         if not ids:

@@ -11,19 +11,31 @@ _FIRST_SHARE = 0.25  # of the tokens, kept for the first in order while shorter 
 
 
 class PrefillBudget:
-    """Adds prefills to `rows`. A share of the tokens and one place are kept until `first` has its turn."""
+    """Adds prefills to `rows`. A share of the tokens and one place are kept until `first` has its turn.
+
+    An image that cannot be cut may overdraw the tokens. The `overdraft` is always enough for one of the first's.
+    """
 
     def __init__(
-        self, rows: dict[Sequence, int], cache: CacheManager, *, first: Sequence | None, tokens: int, places: int
+        self,
+        rows: dict[Sequence, int],
+        cache: CacheManager,
+        *,
+        first: Sequence | None,
+        tokens: int,
+        overdraft: int,
+        places: int,
     ) -> None:
         self.rows = rows
         self._cache = cache
         self._first = first
         self._tokens = tokens
+        self._overdraft = overdraft
         self._places = places
         self._kept_tokens = 0
         if first is not None:
-            self._kept_tokens = min(len(first.tokens) - first.scheduled, math.ceil(tokens * _FIRST_SHARE))
+            share = max(math.ceil(tokens * _FIRST_SHARE), first.fewest_rows)
+            self._kept_tokens = first.chunk_end(first.scheduled + share) - first.scheduled
             self._tokens -= self._kept_tokens
             self._places -= 1
 
@@ -38,11 +50,14 @@ class PrefillBudget:
             return
         if sequence is self._first:
             self._tokens += self._kept_tokens
-        elif self.has_spare:
+            fewest = self._kept_tokens
+        elif self.has_spare and sequence.fewest_rows <= self._tokens + self._overdraft:
             self._places -= 1
+            fewest = sequence.fewest_rows
         else:
             return
-        end = self._cache.reserve(sequence, min(len(sequence.tokens), sequence.scheduled + self._tokens))
+        wanted = sequence.chunk_end(sequence.scheduled + max(self._tokens, fewest))
+        end = sequence.chunk_end(self._cache.reserve(sequence, wanted))
         self._cache.share_prefill(sequence, end)
         self.rows[sequence] = end - sequence.scheduled
         self._tokens -= self.rows[sequence]

@@ -53,7 +53,7 @@ class RankCalls(Protocol):
     def reference(self, stage: int, prompts: list[list[int]], hidden: np.ndarray | None) -> ReferencePart | None:
         """Only that stage's first rank computes it, before its weights load and while its device has room."""
 
-    def load(self, step_tokens: int) -> Loaded: ...
+    def load(self, most_rows: int) -> Loaded: ...
 
     def free_memory(self, wanted: Capacity) -> int:
         """The bytes that are left for caches."""

@@ -81,7 +81,7 @@ class Scheduler:
         return rows
 
     def _schedule_running(self, width: int) -> tuple[dict[Sequence, int], list[Sequence]]:
-        """A row for each sequence that is decoding. Also returns those in prefill, which have room for a row too."""
+        """A row for each sequence that is decoding. Also returns those in prefill, which have room to go on too."""
         rows: dict[Sequence, int] = {}
         prefills = []
         for sequence in self.running:  # preemption shortens it from the end
@@ -93,7 +93,8 @@ class Scheduler:
                 continue
             if ready == 0 or (ready == 1 and len(rows) == width):
                 continue
-            if sequence.scheduled >= sequence.reserved and not self._reserve_next_row(sequence):
+            needed = 1 if ready == 1 else sequence.fewest_rows
+            if sequence.scheduled + needed > sequence.reserved and not self._reserve(sequence, needed):
                 break
             if ready == 1:
                 rows[sequence] = 1
@@ -101,9 +102,9 @@ class Scheduler:
                 prefills.append(sequence)
         return rows, prefills
 
-    def _reserve_next_row(self, sequence: Sequence) -> bool:
+    def _reserve(self, sequence: Sequence, rows: int) -> bool:
         """Preempt the last in order until there is room. False if that came to the sequence itself."""
-        end = sequence.scheduled + 1
+        end = sequence.scheduled + rows
         while self.cache.reserve(sequence, end) < end:
             victim = self.running[-1]
             self._preempt(victim)
@@ -126,6 +127,7 @@ class Scheduler:
             self.cache,
             first=self._first_prefill(prefills, candidates),
             tokens=self.capacity.step_tokens - len(rows),
+            overdraft=self.capacity.most_rows - self.capacity.step_tokens,
             places=max(width - len(rows), 2),  # the first, and one that passes it
         )
         refusals = 0

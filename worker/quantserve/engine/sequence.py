@@ -8,11 +8,12 @@ from itertools import zip_longest
 
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
-from quantserve.engine.messages import Output, Request
+from quantserve.engine.messages import Image, Output, Request
 from quantserve.engine.ngram import NgramLookup
 from quantserve.engine.scores import Scores
 from quantserve.engine.step import Chunk, StepResult, has_penalties
 from quantserve.errors import NonFiniteLogits
+from quantserve.plan.capacity import Capacity
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -27,6 +28,7 @@ class Sequence:
     constraint: Constraint | None
     needs_last_token: bool  # whether its next step can be written only once the last one's token is known
     scores: Scores | None
+    whole_images: tuple[Image, ...]  # whose tokens see each other, so that no chunk may end inside one
     ended: bool = False
 
     # The step writer's.
@@ -56,10 +58,10 @@ class Sequence:
     ngrams: NgramLookup
 
     @classmethod
-    def of(cls, request: Request, max_model_len: int, constraint: Constraint | None) -> Sequence:
+    def of(cls, request: Request, capacity: Capacity, constraint: Constraint | None) -> Sequence:
         sampling = request.sampling
         tokens = [*request.prompt, *request.resumed]
-        max_length = min(len(request.prompt) + sampling.max_tokens, max_model_len)
+        max_length = min(len(request.prompt) + sampling.max_tokens, capacity.max_model_len)
         return cls(
             id=request.id,
             request=request,
@@ -71,6 +73,7 @@ class Sequence:
             constraint=constraint,
             needs_last_token=has_penalties(sampling) or constraint is not None,
             scores=Scores(request) if Scores.are_wanted(request) else None,
+            whole_images=tuple(request.images) if capacity.image_tokens else (),
             digests=BlockDigests(request, tokens),
             ngrams=NgramLookup(tokens),
         )
@@ -84,6 +87,21 @@ class Sequence:
     def must_read_prompt(self) -> bool:
         """Whether it wants something from each position, which a prefix hit would skip."""
         return self.scores is not None and self.scores.needs_every_row
+
+    @property
+    def fewest_rows(self) -> int:
+        """That its next chunk can have: one, or the rest of an image."""
+        for image in self.whole_images:
+            if image.start <= self.scheduled < image.start + image.length:
+                return image.start + image.length - self.scheduled
+        return 1
+
+    def chunk_end(self, latest: int) -> int:
+        """The last position, up to `latest`, at which a chunk may end."""
+        for image in self.whole_images:
+            if image.start < latest < image.start + image.length:
+                return image.start
+        return min(latest, len(self.tokens))
 
     def append_tokens(self, chunk: Chunk, sampled: list[int], result: StepResult) -> Output | None:
         """Take in a chunk's result. Returns what the request should hear of it, if anything."""

@@ -63,7 +63,8 @@ class Speculator:
         length = self._config.num_speculative_tokens
         if self._stats.draft_tokens >= _TRIAL_TOKENS:
             length = self._pacer.length(rows, drafting)
-        return min(length, (self._capacity.step_tokens - rows) // drafting)
+        spare_rows = max(self._capacity.step_tokens - rows, 0)  # an image may have overfilled the step
+        return min(length, spare_rows // drafting)
 
     def _reserve(self, sequence: Sequence, drafts: int) -> bool:
         end = len(sequence.tokens) + drafts

@@ -30,6 +30,17 @@ class Capacity:
     step_tokens: int
     max_model_len: int
     draft_tokens: int = 0
+    image_tokens: int = 0  # of the largest image, if a step must hold each one whole
+
+    @property
+    def most_rows(self) -> int:
+        """A step passes `step_tokens` only for an image that would not otherwise fit beside every other request."""
+        return max(self.step_tokens, self.image_tokens + self.max_requests - 1)
+
+    @property
+    def uncut_rows(self) -> int:
+        """The most rows that a sequence may need at once, beyond its next token's."""
+        return max(self.draft_tokens, self.image_tokens)
 
     def group_of(self, kind: CacheKind) -> CacheKind:
         """A window that has no group of its own never slides, or is a draft model's."""
@@ -57,12 +68,14 @@ class CacheCosts:
         return groups + requests * self.draft_state
 
 
-def window_blocks(window: int, draft_tokens: int) -> int:
-    """The most blocks that a decoding sequence holds: its window, its drafts, and a part of a block at each end."""
-    return blocks_for(window) + blocks_for(draft_tokens) + 2
+def window_blocks(window: int, uncut_rows: int) -> int:
+    """The blocks that a sequence needs: its window, its drafts or an image, and a part of a block at each end."""
+    return blocks_for(window) + blocks_for(uncut_rows) + 2
 
 
-def wanted_capacity(options: EngineOptions, max_model_len: int, costs: Sequence[CacheCosts]) -> Capacity:
+def wanted_capacity(
+    options: EngineOptions, max_model_len: int, costs: Sequence[CacheCosts], *, image_tokens: int = 0
+) -> Capacity:
     """What would be used if memory were no limit."""
     # On a CPU a step's time grows with every row, and running streams wait for all of it.
     usual_step = 256 if options.device == "cpu" else 2048
@@ -85,6 +98,7 @@ def wanted_capacity(options: EngineOptions, max_model_len: int, costs: Sequence[
         step_tokens=step_tokens,
         max_model_len=max_model_len,
         draft_tokens=drafts,
+        image_tokens=min(image_tokens, max_model_len),
     )
 
 
@@ -177,7 +191,7 @@ def _window_shares(wanted: Capacity, costs: Sequence[CacheCosts]) -> dict[CacheK
     long_request = blocks_for(min(wanted.max_model_len, _LONG_REQUEST_TOKENS))
     shares = {}
     for kind in windows:
-        needed = window_blocks(kind.window or 0, wanted.draft_tokens) / long_request
+        needed = window_blocks(kind.window or 0, wanted.uncut_rows) / long_request
         shares[kind] = min(1.0, max(full_bytes / window_bytes, needed))
     return shares
 
@@ -188,7 +202,7 @@ def _balanced_pages(wanted: Capacity, shares: Mapping[CacheKind, float], blocks:
     for kind, most in wanted.pages.items():
         size = blocks
         if kind.window:
-            one_prefill = window_blocks(kind.window, wanted.draft_tokens) + blocks_for(wanted.step_tokens)
+            one_prefill = window_blocks(kind.window, wanted.uncut_rows) + blocks_for(wanted.step_tokens)
             size = min(blocks, max(one_prefill, math.ceil(blocks * shares[kind])))
         pages[kind] = min(size, most)
     return pages
@@ -202,7 +216,7 @@ def _lean_pages(wanted: Capacity, context: int, blocks: int) -> dict[CacheKind, 
 def _longest_context(wanted: Capacity, pages: Mapping[CacheKind, int]) -> int:
     longest = wanted.max_model_len
     for kind, blocks in pages.items():
-        slides = kind.window and blocks >= window_blocks(kind.window, wanted.draft_tokens)
+        slides = kind.window and blocks >= window_blocks(kind.window, wanted.uncut_rows)
         if not slides:
             longest = min(longest, blocks * BLOCK_SIZE)
     return longest
@@ -210,7 +224,7 @@ def _longest_context(wanted: Capacity, pages: Mapping[CacheKind, int]) -> int:
 
 def _context_bytes(wanted: Capacity, costs: CacheCosts, context: int) -> int:
     """Of the fewest pages that one request can run in."""
-    spans = [window_blocks(kind.window, wanted.draft_tokens) for kind in wanted.pages if kind.window]
+    spans = [window_blocks(kind.window, wanted.uncut_rows) for kind in wanted.pages if kind.window]
     return costs.of(_lean_pages(wanted, context, min(blocks_for(context), max(spans, default=0))))
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from quantserve.errors import OutOfMemory, Problem
 from quantserve.options import EngineOptions
-from quantserve.plan.capacity import Capacity, fit_capacity, wanted_capacity
-from quantserve.plan.memory import cache_costs
+from quantserve.plan.capacity import Capacity, fit_capacity
+from quantserve.plan.memory import cache_costs, wanted_by
 from quantserve.plan.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def check_asked_cache(plan: Plan) -> list[Problem]:
     if not (options.kv_cache_memory_bytes and plan.ranks):
         return []
     costs = cache_costs(plan, plan.ranks)
-    wanted = wanted_capacity(options, plan.max_model_len, costs)
+    wanted = wanted_by(plan, costs)
     free_bytes = [options.kv_cache_memory_bytes] * len(costs)
     try:
         check_capacity(fit_capacity(wanted, costs, free_bytes, options), wanted, free_bytes, options)

@@ -67,6 +67,14 @@ def cache_costs(plan: Plan, ranks: list[RankPlan]) -> list[CacheCosts]:
     return costs
 
 
+def wanted_by(plan: Plan, costs: list[CacheCosts]) -> Capacity:
+    """The capacity that a plan would have if memory were no limit."""
+    image_tokens = 0
+    if plan.vision and plan.model.looks_ahead:
+        image_tokens = plan.vision.images.most_tokens
+    return wanted_capacity(plan.options, plan.max_model_len, costs, image_tokens=image_tokens)
+
+
 def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     """What a GPU allocates beside its cache, and no trial step shows: graphs, and the counts for penalties."""
     if plan.options.device == "cpu":
@@ -130,7 +138,7 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
     """What `serve` would decide, if its ranks measured the memory that we expect them to."""
     options = plan.options
     costs = cache_costs(plan, ranks)
-    wanted = wanted_capacity(options, plan.max_model_len, costs)
+    wanted = wanted_by(plan, costs)
     usable = device_memory
     if options.device != "cpu":
         usable = int(device_memory * options.gpu_memory_utilization) - CUDA_CONTEXT_BYTES
@@ -145,7 +153,7 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
 
 def _workspace_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     """An estimate of the largest step's activations and logits."""
-    tokens = min(wanted.step_tokens, wanted.max_requests * wanted.max_model_len)
+    tokens = min(wanted.most_rows, wanted.max_requests * wanted.max_model_len)
     activations = tokens * spec.workspace_elements * plan.dtype_bytes
     if not spec.head:
         return activations

@@ -14,9 +14,9 @@ from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
 from quantserve.models.describe.caches import BLOCK_SIZE
 from quantserve.plan import Plan
-from quantserve.plan.capacity import Capacity, fit_capacity, wanted_capacity
+from quantserve.plan.capacity import Capacity, fit_capacity
 from quantserve.plan.enough_cache import check_capacity
-from quantserve.plan.memory import cache_costs
+from quantserve.plan.memory import cache_costs, wanted_by
 from quantserve.text.grammar_cache import GrammarCache
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ _TIMINGS = 3
 def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache) -> EngineLoop:
     options = plan.options
     costs = cache_costs(plan, plan.ranks)
-    wanted = wanted_capacity(options, plan.max_model_len, costs)
-    loaded = ranks.call(RankCalls.load, wanted.step_tokens)
+    wanted = wanted_by(plan, costs)
+    loaded = ranks.call(RankCalls.load, wanted.most_rows)
     free_bytes = ranks.call(RankCalls.free_memory, wanted)
     capacity = fit_capacity(wanted, costs, free_bytes, options)
     check_capacity(capacity, wanted, free_bytes, options)

@@ -59,7 +59,7 @@ class Forward:
         self._cache = model.new_cache({kind: capacity.cache[group] for kind, group in groups.items()})
         tables = {kind: page_tables[group] for kind, group in groups.items() if not kind.recurrent}
         self._buffers = InputBuffers(model.cache_kinds, tables, capacity, ops.device)
-        self._hidden = ops.empty(capacity.step_tokens, model.input_width).zero_() if takes_hidden else None
+        self._hidden = ops.empty(capacity.most_rows, model.input_width).zero_() if takes_hidden else None
 
         # Decode graphs also check drafts, a chunk for each, unless a state passes from row to row.
         self._longest_in_graph = capacity.draft_tokens + 1
@@ -92,6 +92,8 @@ class Forward:
         inputs = self._buffers.view(rows=len(rows), chunks=len(rows.counts), longest_query=longest)
         if shows_image:
             inputs = replace(inputs, positions=upload(rows.image_positions, torch.int32, self._ops.device))
+        if rows.ahead is not None:
+            inputs = replace(inputs, ahead=upload(rows.ahead, torch.int32, self._ops.device))
 
         def run() -> Tensor:
             if images is None:

@@ -40,6 +40,15 @@ def shown_images(chunks: Sequence[Chunk], requests: RequestTable) -> list[Shown]
     return shown
 
 
+def tokens_ahead(shown: Sequence[Shown], rows: int) -> np.ndarray:
+    """For each row, how many tokens of its image follow it. Each chunk must hold all that is left of its images."""
+    ahead = np.zeros(rows, np.int32)
+    for _, tokens, first_row in shown:
+        count = tokens.stop - tokens.start
+        ahead[first_row : first_row + count] = np.arange(count)[::-1]
+    return ahead
+
+
 def with_image_positions(rows: Rows, chunks: Sequence[Chunk], requests: RequestTable) -> Rows:
     """Images shift the positions of all that follows them, and their own rows have one for each axis."""
     running = requests.running

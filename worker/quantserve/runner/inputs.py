@@ -55,7 +55,7 @@ class InputBuffers:
         self._is_recurrent = any(kind.recurrent for kind in kinds)
 
         # The small buffers are rows of one tensor, which a single copy takes to the device.
-        longest = max(capacity.step_tokens, capacity.step_chunks + 1)
+        longest = max(capacity.most_rows, capacity.step_chunks + 1)
         width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
         self._host = torch.zeros(6 + len(page_tables), width, dtype=torch.int32)
         self._resident = self._host.to(device)

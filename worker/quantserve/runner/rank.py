@@ -82,7 +82,7 @@ class Rank:
             experts=probe.readings,
         )
 
-    def load(self, step_tokens: int) -> Loaded:
+    def load(self, most_rows: int) -> Loaded:
         plan = self._plan
         with advising("loading weights", "Raise --tensor-parallel-size, or use a checkpoint with fewer bits"):
             self._model = load_model(plan, self._index, self._ops, self._group)
@@ -91,7 +91,7 @@ class Rank:
             if plan.draft and self.is_last:
                 self._draft_model = load_model(plan.draft, 0, self._ops, Group())
                 self._fallbacks += self._draft_model.fallbacks
-            self._ops.prepare(step_tokens)
+            self._ops.prepare(most_rows)
         return Loaded(kernels=self._ops.name, fallbacks=self._fallbacks)
 
     def free_memory(self, wanted: Capacity) -> int:

@@ -27,6 +27,7 @@ class Rows:
     positions: list[int]  # for RoPE: its place, unless an image came before
     token_ids: list[int]
     image_positions: np.ndarray | None = None  # [axes, rows], in place of `positions` inside a prompt with images
+    ahead: np.ndarray | None = None  # see `ModelInputs`
     sampled: Sequence[int]  # the rows that are sampled, which are the last ones of each chunk
 
     @classmethod

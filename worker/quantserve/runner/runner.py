@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from quantserve.models.interface import Model, Observer, Stage
 from quantserve.plan.capacity import Capacity
 from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.runner.forward import Forward, Pass
-from quantserve.runner.images import ImageEncoder, shown_images, with_image_positions
+from quantserve.runner.images import ImageEncoder, shown_images, tokens_ahead, with_image_positions
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
@@ -44,6 +45,7 @@ class Runner:
         self._ops = ops
         self._group = group
         self._is_first = group.previous is None
+        self._looks_ahead = capacity.image_tokens > 0
         self._requests = RequestTable(model, capacity)
         self._images = ImageEncoder(model, self._requests, ops.device)
         self._drafter: Drafter | None = None
@@ -108,11 +110,10 @@ class Runner:
         images = None
         if not self._requests.with_images.isdisjoint(rows.request_indexes):
             rows = with_image_positions(rows, step.chunks, self._requests)
-            if (
-                self._is_first
-                and rows.image_positions is not None
-                and (shown := shown_images(step.chunks, self._requests))
-            ):
+            shown = [] if rows.image_positions is None else shown_images(step.chunks, self._requests)
+            if shown and self._looks_ahead:
+                rows = replace(rows, ahead=tokens_ahead(shown, len(rows)))
+            if shown and self._is_first:
                 images = partial(self._images.encode, shown)
         forward = self._forward.prepare(rows, images=images, observe=observe)
 

@@ -38,7 +38,7 @@ def prefill(length: int, *, samples: int) -> Chunk:
 def heaviest_chunks(wanted: Capacity) -> list[Chunk]:
     """As many sampled rows as a step can have, and prompt tokens to fill it up."""
     samples = min(wanted.draft_tokens + 1, wanted.step_tokens // wanted.max_requests, wanted.max_model_len)
-    spare = wanted.step_tokens - samples * wanted.max_requests
+    spare = wanted.most_rows - samples * wanted.max_requests
     chunks = []
     for _ in range(wanted.max_requests):
         length = min(samples + spare, wanted.max_model_len)

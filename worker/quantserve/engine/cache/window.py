@@ -14,7 +14,7 @@ class WindowGroup(FullGroup):
         super().__init__(kind, blocks, prefix_caching=prefix_caching)
         assert kind.window is not None
         self._window = kind.window
-        self._span = window_blocks(kind.window, draft_tokens)
+        self._draft_tokens = draft_tokens
 
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """Only the window before a hit's end has to be cached."""
@@ -27,9 +27,11 @@ class WindowGroup(FullGroup):
         return hit
 
     def claim(self, sequence: Sequence, hit: int) -> Claim:
-        """One window's blocks. A prefill borrows more for each chunk, when they are free."""
+        """For one window and its largest image. A prefill borrows more for each chunk, when they are free."""
+        image_tokens = max((image.length for image in sequence.whole_images), default=0)
+        span = window_blocks(self._window, max(self._draft_tokens, image_tokens))
         first = self._first_needed(hit * BLOCK_SIZE)
-        end = min(blocks_for(len(sequence.tokens)), first + self._span)
+        end = min(blocks_for(len(sequence.tokens)), first + span)
         return Claim(self._cached_blocks(sequence, range(first, hit)), new=end - hit)
 
     def commit(self, sequence: Sequence) -> None:

@@ -12,7 +12,7 @@ from quantserve.engine.cache import recurrent
 from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
 from quantserve.plan.capacity import window_blocks
-from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, blank_image, true_answer
+from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, blank_image
 
 LONGEST = 128
 STOP = 6
@@ -52,6 +52,7 @@ def setups(draw):
         "prefix_caching": draw(st.sampled_from([True, True, False])),
         "longest": LONGEST,
         "image_tokens": image_tokens,
+        "short_context": draw(st.sampled_from([0, 0, 10, 32, 55])),
     }
 
 
@@ -87,7 +88,7 @@ def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arri
 
     for number, client in enumerate(clients):
         if number in left:
-            assert client.tokens == true_answer(client.request, LONGEST)[: len(client.tokens)]
+            assert client.tokens == simulation.truth(client)[: len(client.tokens)]
         else:
             assert simulation.is_right(client)
     stats = simulation.stats

@@ -32,33 +32,43 @@ def extend(prefix, token):
     return hash((prefix, token))
 
 
-def prefixes(tokens, images=()):
+def prefixes(tokens, images=(), offset=0):
     """The hash at each position. An image's token stands for the whole image, as it has seen all of it."""
     seen = list(tokens)
     for image in images:
         for position in range(image.start, min(image.start + image.length, len(seen))):
             seen[position] = int.from_bytes(image.digest) + image.length
-    return list(accumulate(seen, extend, initial=0))[1:]
+    return list(accumulate(seen, extend, initial=offset))[1:]
 
 
 def blank_image(start, length, digest=b"cat"):
     return Image(start=start, length=length, grid=(1, length), digest=digest, pixels=np.zeros((1, 1, 3), np.uint8))
 
 
-def true_answer(request, longest):
-    answer, prefix = [], prefixes(request.prompt, request.images)[-1]
+def offset_of(length, short_context):
+    return short_context if length > short_context else 0
+
+
+def true_answer(request, longest, short_context=0):
+    answer, prefix = [], prefixes(request.prompt, request.images, offset_of(len(request.prompt), short_context))[-1]
     while len(answer) < min(request.sampling.max_tokens, longest - len(request.prompt)):
         answer.append(prefix % VOCABULARY)
         if answer[-1] in request.sampling.stop_token_ids:
             break
         prefix = extend(prefix, answer[-1])
+        if len(request.prompt) + len(answer) == short_context + 1:
+            prefix = prefixes([*request.prompt, *answer], request.images, short_context)[-1]
     return answer
 
 
 class SimulatedRanks:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.requests = RequestTable(SimpleNamespace(positions=lambda _, count: np.zeros((3, count))), capacity)
+        model = SimpleNamespace(
+            positions=lambda _, count: np.zeros((3, count)),
+            position_offset=lambda length: offset_of(length, capacity.short_context),
+        )
+        self.requests = RequestTable(model, capacity)
         self.steps = []
         self._pages, self._states, self._last_samples = {}, {}, {}
         self._step_tables = {
@@ -119,10 +129,11 @@ class SimulatedRanks:
     def _context(self, chunk):
         assert chunk.start < chunk.end <= self.capacity.max_model_len
         request = self.requests.running[chunk.request_index]
+        assert request.position_offset or not 0 < self.capacity.short_context < chunk.end
         tokens = request.tokens
         if tokens[chunk.start] == PENDING_TOKEN:
             tokens[chunk.start] = self._last_samples[chunk.request_index]
-        return prefixes(tokens[: chunk.end], request.images)
+        return prefixes(tokens[: chunk.end], request.images, request.position_offset)
 
     def _attend(self, kind, chunks, contexts):
         """As a layer does: store all rows' keys, and then read."""
@@ -162,7 +173,18 @@ class SimulatedRanks:
 class Simulation:
     """The real leader over simulated ranks."""
 
-    def __init__(self, mode="plain", *, cache=None, requests=8, step_tokens=64, longest=96, image_tokens=0, **policy):
+    def __init__(
+        self,
+        mode="plain",
+        *,
+        cache=None,
+        requests=8,
+        step_tokens=64,
+        longest=96,
+        image_tokens=0,
+        short_context=0,
+        **policy,
+    ):
         capacity = Capacity(
             cache=cache or {FULL: 64},
             max_requests=min(requests, step_tokens),
@@ -171,6 +193,7 @@ class Simulation:
             max_model_len=longest,
             draft_tokens=DRAFTS if mode in ("ngram", "draft_model") else 0,
             image_tokens=image_tokens,
+            short_context=short_context,
         )
         self.stats = EngineStats(BLOCK_SIZE, sum(capacity.pages.values()))
         self.ranks = SimulatedRanks(capacity)
@@ -209,8 +232,11 @@ class Simulation:
             self.turn()
         raise AssertionError("the engine is stuck")
 
+    def truth(self, client):
+        return true_answer(client.request, self.core.max_model_len, self.scheduler.capacity.short_context)
+
     def is_right(self, client):
-        return client.finished and client.tokens == true_answer(client.request, self.core.max_model_len)
+        return client.finished and client.tokens == self.truth(client)
 
     def rows(self):
         return [[chunk.end - chunk.start for chunk in step.chunks] for step in self.ranks.steps if step.chunks]

@@ -42,6 +42,7 @@ class EngineCore:
         self._depth = depth
         self._speculator = speculator
         self._cache = scheduler.cache
+        self._has_short_context = scheduler.capacity.short_context > 0
         self._writer = StepWriter(scheduler.cache)
         self._slow_masks = SlowMasks()
         self._sequences: dict[int, Sequence] = {}  # by request id
@@ -88,6 +89,8 @@ class EngineCore:
 
         step, sequences = self._in_flight.popleft()
         self._take_in(step, sequences, self.ranks.result())
+        if self._has_short_context:
+            self.scheduler.note_outgrown(sequences)
         if sequences:
             self.stats.steps += 1
             self.stats.step_seconds += time.perf_counter() - began

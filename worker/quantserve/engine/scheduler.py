@@ -45,6 +45,7 @@ class Scheduler:
         self.cache = cache
         self.waiting: list[Sequence] = []  # both in order
         self.running: list[Sequence] = []
+        self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart
         self._free_indexes = list(reversed(range(capacity.max_requests)))
         self._clock = itertools.count()
         self._stats = stats
@@ -64,6 +65,19 @@ class Scheduler:
         else:
             self._vacate(sequence)
 
+    def note_outgrown(self, sequences: list[Sequence]) -> None:
+        """Those of a step's sequences that have passed LongRoPE's short context will be recomputed."""
+        for sequence in sequences:
+            if not sequence.has_outgrown:
+                continue
+            sequence.become_long()
+            if sequence.index < 0:  # it was preempted during that step
+                sequence.expected_hit = self.cache.cached_tokens(sequence)
+            else:
+                sequence.scheduled = len(sequence.tokens)  # so that it has no row to compute
+                sequence.expected_hit = 0
+                insort(self._outgrown, sequence, key=_order)
+
     def schedule(self) -> dict[Sequence, int]:
         """The next step, as how many rows each sequence has in it. Decoding comes first, and prompts get the rest."""
         # Each pipeline stage should have a micro-batch to work on.
@@ -71,6 +85,8 @@ class Scheduler:
         width = math.ceil(active / self._micro_batches)
         preemptions = self._stats.preemptions
 
+        if self._outgrown:
+            self._restart_outgrown()
         may_admit = self._make_way_for_first()
         rows, prefills = self._schedule_running(width)
         candidates = []
@@ -80,6 +96,27 @@ class Scheduler:
             self._schedule_prefills(rows, prefills, candidates, width)
         return rows
 
+    def _restart_outgrown(self) -> None:
+        """One whose prefix another is computing waits for it, so that a request's choices read their prompt once."""
+        for sequence in self._outgrown.copy():
+            if sequence.index < 0:  # an earlier one has preempted it
+                continue
+            self.cache.update_expected_hit(sequence)
+            prefills = [each for each in self.running if _tokens_left(each) > 1]
+            if self._prefill_ahead_of(sequence, prefills, rows={}) is None:
+                self._restart(sequence)
+
+    def _restart(self, sequence: Sequence) -> None:
+        """It keeps its place. It may need more blocks than it frees, if it shared some, and gets them as any other."""
+        self._vacate(sequence)
+        while not self.cache.has_room(sequence):
+            if not self.running or _order(self.running[-1]) < _order(sequence):
+                self._queue(sequence)
+                self._stats.preemptions += 1
+                return
+            self._preempt(self.running[-1])
+        self._occupy(sequence)
+
     def _schedule_running(self, width: int) -> tuple[dict[Sequence, int], list[Sequence]]:
         """A row for each sequence that is decoding. Also returns those in prefill, which have room to go on too."""
         rows: dict[Sequence, int] = {}
@@ -87,7 +124,7 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens it from the end
             if not sequence.samples_in_flight:
                 ready = len(sequence.tokens) - sequence.scheduled
-            elif self._runs_ahead and not sequence.needs_last_token and sequence.scheduled + 1 < sequence.max_length:
+            elif self._runs_ahead and not sequence.needs_last_token and sequence.scheduled + 1 < sequence.pause_length:
                 ready = 1
             else:
                 continue
@@ -208,12 +245,9 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=_order)
-        sequence.index = self._free_indexes.pop()
-        sequence.is_announced = False
+        self._occupy(sequence)
         sequence.admitted_at = next(self._clock)
         sequence.steps_holding_queue = 0
-        self.cache.admit(sequence)
         if not sequence.scheduled_at:
             self._count_first_admission(sequence)
         self._age_outranked(sequence)
@@ -255,8 +289,16 @@ class Scheduler:
         sequence.expected_hit = self.cache.cached_tokens(sequence)
         insort(self.waiting, sequence, key=_order)
 
+    def _occupy(self, sequence: Sequence) -> None:
+        insort(self.running, sequence, key=_order)
+        sequence.index = self._free_indexes.pop()
+        sequence.is_announced = False
+        self.cache.admit(sequence)
+
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence in self._outgrown:
+            self._outgrown.remove(sequence)
         self.cache.release(sequence)
         self._free_indexes.append(sequence.index)
         sequence.index = -1

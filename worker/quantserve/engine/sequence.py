@@ -24,6 +24,7 @@ class Sequence:
     prompt_length: int
     given_length: int  # of the prompt and any resumed answer
     max_length: int
+    pause_length: int  # at which it cannot simply go on: `max_length`, or one past LongRoPE's short context
     stop_token_ids: frozenset[int]
     constraint: Constraint | None
     needs_last_token: bool  # whether its next step can be written only once the last one's token is known
@@ -62,19 +63,22 @@ class Sequence:
         sampling = request.sampling
         tokens = [*request.prompt, *request.resumed]
         max_length = min(len(request.prompt) + sampling.max_tokens, capacity.max_model_len)
+        max_length = max(max_length, len(tokens))
+        is_short = len(tokens) <= capacity.short_context
         return cls(
             id=request.id,
             request=request,
             tokens=tokens,
             prompt_length=len(request.prompt),
             given_length=len(tokens),
-            max_length=max(max_length, len(tokens)),
+            max_length=max_length,
+            pause_length=min(max_length, capacity.short_context + 1) if is_short else max_length,
             stop_token_ids=sampling.stop_token_ids,
             constraint=constraint,
             needs_last_token=has_penalties(sampling) or constraint is not None,
             scores=Scores(request) if Scores.are_wanted(request) else None,
             whole_images=tuple(request.images) if capacity.image_tokens else (),
-            digests=BlockDigests(request, tokens),
+            digests=BlockDigests(request, tokens, is_short=is_short),
             ngrams=NgramLookup(tokens),
         )
 
@@ -87,6 +91,15 @@ class Sequence:
     def must_read_prompt(self) -> bool:
         """Whether it wants something from each position, which a prefix hit would skip."""
         return self.scores is not None and self.scores.needs_every_row
+
+    @property
+    def has_outgrown(self) -> bool:
+        """Whether its last token took it past LongRoPE's short context, so that all it has cached is stale."""
+        return self.pause_length <= len(self.tokens) < self.max_length and not self.ended
+
+    def become_long(self) -> None:
+        self.pause_length = self.max_length
+        self.digests = BlockDigests(self.request, self.tokens, is_short=False)
 
     @property
     def fewest_rows(self) -> int:

@@ -68,6 +68,8 @@ class Speculator:
 
     def _reserve(self, sequence: Sequence, drafts: int) -> bool:
         end = len(sequence.tokens) + drafts
+        if len(sequence.tokens) <= self._capacity.short_context < end:
+            return False
         return end <= self._capacity.max_model_len and self._cache.reserve(sequence, end) == end
 
 

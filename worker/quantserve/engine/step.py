@@ -73,6 +73,7 @@ class Step:
     new_requests: Sequence[NewRequest] = ()
     pixels: Mapping[bytes, np.ndarray] = field(default_factory=dict)  # by digest; only the first stage gets them
     admitted: Mapping[int, int] = field(default_factory=dict)  # request ids, by their new index
+    lengths: Mapping[int, int] = field(default_factory=dict)  # of those admitted, if longer than their `NewRequest`
     new_blocks: Sequence[NewBlocks] = ()
     chunks: Sequence[Chunk] = ()
     states: Sequence[StateSlots] = ()  # for each chunk, if the model is recurrent

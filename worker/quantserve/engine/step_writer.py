@@ -82,11 +82,14 @@ class StepWriter:
     ) -> Step:
         new_requests = []
         admitted = {}
+        lengths = {}
         pixels: dict[bytes, np.ndarray] = {}
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if not sequence.is_announced:
                 sequence.is_announced = True
                 admitted[sequence.index] = sequence.id
+                if len(sequence.tokens) > sequence.given_length:
+                    lengths[sequence.index] = len(sequence.tokens)
                 if sequence.id not in self._sent_requests:
                     new_requests.append(self._new_request(sequence))
             if chunk.start < sequence.prompt_length:
@@ -97,6 +100,7 @@ class StepWriter:
             new_requests=new_requests,
             pixels=pixels,
             admitted=admitted,
+            lengths=lengths,
             new_blocks=self._cache.take_new_blocks(),
             chunks=chunks,
             states=states,

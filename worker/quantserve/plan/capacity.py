@@ -31,6 +31,7 @@ class Capacity:
     max_model_len: int
     draft_tokens: int = 0
     image_tokens: int = 0  # of the largest image, if a step must hold each one whole
+    short_context: int = 0  # LongRoPE: a sequence that outgrows so many tokens is recomputed
 
     @property
     def most_rows(self) -> int:
@@ -74,7 +75,12 @@ def window_blocks(window: int, uncut_rows: int) -> int:
 
 
 def wanted_capacity(
-    options: EngineOptions, max_model_len: int, costs: Sequence[CacheCosts], *, image_tokens: int = 0
+    options: EngineOptions,
+    max_model_len: int,
+    costs: Sequence[CacheCosts],
+    *,
+    image_tokens: int = 0,
+    short_context: int = 0,
 ) -> Capacity:
     """What would be used if memory were no limit."""
     # On a CPU a step's time grows with every row, and running streams wait for all of it.
@@ -99,6 +105,7 @@ def wanted_capacity(
         max_model_len=max_model_len,
         draft_tokens=drafts,
         image_tokens=min(image_tokens, max_model_len),
+        short_context=short_context,
     )
 
 

@@ -72,7 +72,9 @@ def wanted_by(plan: Plan, costs: list[CacheCosts]) -> Capacity:
     image_tokens = 0
     if plan.vision and plan.model.looks_ahead:
         image_tokens = plan.vision.images.most_tokens
-    return wanted_capacity(plan.options, plan.max_model_len, costs, image_tokens=image_tokens)
+    return wanted_capacity(
+        plan.options, plan.max_model_len, costs, image_tokens=image_tokens, short_context=plan.model.short_context
+    )
 
 
 def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:

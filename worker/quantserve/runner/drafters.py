@@ -11,11 +11,11 @@ from torch import Tensor
 
 from quantserve.engine.step import Chunk, StateSlots
 from quantserve.models.describe.caches import FULL, RECURRENT
-from quantserve.models.interface import Stage
+from quantserve.models.interface import Model, Stage
 from quantserve.plan.capacity import Capacity
 from quantserve.plan.memory import DRAFT_STATE_SLOTS
 from quantserve.runner.forward import Forward
-from quantserve.runner.images import with_image_positions
+from quantserve.runner.positions import with_positions
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
@@ -65,18 +65,24 @@ class ModelDrafter(Drafter):
     """A smaller model. It reads a request's tokens only when it is asked for drafts."""
 
     def __init__(
-        self, model: Stage, ops: Ops, capacity: Capacity, requests: RequestTable, vocab_size: int, *, graphs: bool
+        self, model: Model, ops: Ops, capacity: Capacity, requests: RequestTable, vocab_size: int, *, graphs: bool
     ) -> None:
         cache = {FULL: capacity.cache.get(FULL, 0), RECURRENT: DRAFT_STATE_SLOTS * capacity.max_requests}
         forward = Forward(model, ops, replace(capacity, cache=cache), requests.page_tables, graphs=graphs)
         super().__init__(forward, ops, requests, vocab_size)
         self._step_tokens = capacity.step_tokens
         self._read = [0] * capacity.max_requests  # how many of each request's tokens are in its cache
+        self._model = model
+        self._guesses_read = capacity.draft_tokens - 1
+        self._has_short_context = model.position_offset(capacity.max_model_len + self._guesses_read) > 0
+        self._offsets = [0] * capacity.max_requests  # under its own LongRoPE, which need not be the target's
 
     def admit(self, index: int) -> None:
         self._read[index] = 0
 
     def _last_hidden(self, chunks: Sequence[Chunk]) -> Tensor:
+        if self._has_short_context:
+            self._update_offsets(chunks)
         share = self._step_tokens // len(chunks)
         tails = []
         for chunk in chunks:
@@ -89,6 +95,21 @@ class ModelDrafter(Drafter):
         last_rows = torch.tensor([tail.end - tail.start for tail in tails]).cumsum(0) - 1
         return self._ops.take_rows(self._catch_up(tails), upload(last_rows, torch.int32, self._ops.device))
 
+    def _update_offsets(self, chunks: Sequence[Chunk]) -> None:
+        """A request is read again once its guesses could pass the short context."""
+        for chunk in chunks:
+            offset = self._model.position_offset(chunk.end + self._guesses_read)
+            if offset != self._offsets[chunk.request_index]:
+                self._offsets[chunk.request_index] = offset
+                self._read[chunk.request_index] = 0
+
+    def _rows(self, chunks: Sequence[Chunk], token_ids: list[int], states: list[StateSlots]) -> Rows:
+        rows = Rows.of(chunks, token_ids, states)
+        if not self._has_short_context:
+            return rows
+        positions = [place + self._offsets[owner] for owner, place in zip(rows.owners, rows.places, strict=True)]
+        return replace(rows, positions=positions)
+
     def _catch_up(self, chunks: Sequence[Chunk]) -> Tensor:
         token_ids = []
         states = []
@@ -96,7 +117,7 @@ class ModelDrafter(Drafter):
             token_ids += self._requests.running[index].tokens[start:end]
             known = DRAFT_STATE_SLOTS * index
             states.append(StateSlots(known if start else -1, {end - start - 1: known}))
-        return self._forward.prepare(Rows.of(chunks, token_ids, states)).run()
+        return self._forward.prepare(self._rows(chunks, token_ids, states)).run()
 
     def _guess_rows(self, chunks: Sequence[Chunk], hidden: Tensor, *, is_first: bool) -> Rows:
         states = []
@@ -104,7 +125,7 @@ class ModelDrafter(Drafter):
             known = DRAFT_STATE_SLOTS * chunk.request_index
             guessed = known + 1  # so that the state after the known tokens is kept
             states.append(StateSlots(known if is_first else guessed, {0: guessed}))
-        return Rows.of(chunks, [0] * len(chunks), states)
+        return self._rows(chunks, [0] * len(chunks), states)
 
 
 class MtpDrafter(Drafter):
@@ -143,7 +164,7 @@ class MtpDrafter(Drafter):
     def _guess_rows(self, chunks: Sequence[Chunk], hidden: Tensor, *, is_first: bool) -> Rows:
         self._forward.hidden_input(len(chunks)).copy_(hidden)
         behind = [_moved(chunk, -1) for chunk in chunks]
-        return with_image_positions(Rows.of(behind, [0] * len(behind)), behind, self._requests)
+        return with_positions(Rows.of(behind, [0] * len(behind)), behind, self._requests)
 
 
 def _moved(chunk: Chunk, distance: int) -> Chunk:

@@ -1,9 +1,8 @@
-"""Images in a step: their rows' positions, and on the first stage their embeddings."""
+"""Images in a step: which rows they are, and on the first stage their embeddings."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from quantserve.engine.step import Chunk
 from quantserve.models.interface import Model
 from quantserve.runner.forward import ImageRows
 from quantserve.runner.requests import RequestTable
-from quantserve.runner.rows import Rows
 from quantserve.runner.upload import upload
 
 
@@ -47,23 +45,6 @@ def tokens_ahead(shown: Sequence[Shown], rows: int) -> np.ndarray:
         count = tokens.stop - tokens.start
         ahead[first_row : first_row + count] = np.arange(count)[::-1]
     return ahead
-
-
-def with_image_positions(rows: Rows, chunks: Sequence[Chunk], requests: RequestTable) -> Rows:
-    """Images shift the positions of all that follows them, and their own rows have one for each axis."""
-    running = requests.running
-    positions = [place + running[owner].position_offset for owner, place in zip(rows.owners, rows.places, strict=True)]
-    on_axes = None
-    first_row = 0
-    for index, start, end, _, _ in chunks:
-        request = running[index]
-        if request.positions is not None and start < request.prompt_length:
-            own = request.positions[:, start:end]
-            if on_axes is None:
-                on_axes = np.tile(positions, (len(own), 1))
-            on_axes[:, first_row : first_row + own.shape[1]] = own
-        first_row += end - start
-    return replace(rows, positions=positions, image_positions=on_axes)
 
 
 class ImageEncoder:

@@ -21,11 +21,12 @@ class RequestState:
         self.wants_distributions = new.wants_distributions
         self.scores_prompt = new.sampling.prompt_logprobs is not None
         self.positions: np.ndarray | None = None  # with images: [axes, the prompt and one more]
-        self.position_offset = 0  # from its place, for text after the prompt
+        self.image_shift = 0  # from its place to its position, for text after the prompt
+        self.position_offset = 0  # LongRoPE's, for all of its positions
         if new.images:
             spans = [ImageSpan(image.start, image.length, image.grid) for image in new.images]
             self.positions = model.positions(spans, new.prompt_length + 1)
-            self.position_offset = int(self.positions[0, -1]) - new.prompt_length
+            self.image_shift = int(self.positions[0, -1]) - new.prompt_length
 
 
 class RequestTable:
@@ -36,9 +37,10 @@ class RequestTable:
         self.pixels: dict[bytes, np.ndarray] = {}
         self.page_tables = {kind: PageTables(capacity) for kind in capacity.pages}
         # The indexes of those that need more than most do.
-        self.with_images: set[int] = set()
+        self.shifted: set[int] = set()  # its positions are not its places
         self.scored: set[int] = set()
         self._model = model
+        self._has_short_context = capacity.short_context > 0
         self._by_id: dict[int, RequestState] = {}
         self._index_of: dict[int, int] = {}
 
@@ -52,7 +54,7 @@ class RequestTable:
             self._by_id[new.id] = RequestState(new, self._model)
         self.pixels |= step.pixels
         for index, request_id in step.admitted.items():
-            self._admit(index, request_id)
+            self._admit(index, request_id, step.lengths.get(index))
         for kind, index, first, blocks in step.new_blocks:
             self.page_tables[kind].extend(index, first, blocks)
 
@@ -65,13 +67,15 @@ class RequestTable:
             token_ids += tokens[start:end]
         return token_ids
 
-    def _admit(self, index: int, request_id: int) -> None:
+    def _admit(self, index: int, request_id: int, length: int | None) -> None:
         self._vacate(request_id)
         request = self.running[index] = self._by_id[request_id]
         self._index_of[request_id] = index
-        self.with_images.discard(index)
-        if request.images:
-            self.with_images.add(index)
+        if self._has_short_context:
+            request.position_offset = self._model.position_offset(length or len(request.tokens))
+        self.shifted.discard(index)
+        if request.images or request.position_offset:
+            self.shifted.add(index)
         self.scored.discard(index)
         if request.scores_prompt or request.wants_distributions:
             self.scored.add(index)

@@ -24,7 +24,7 @@ class Rows:
     # For each row.
     owners: list[int]  # its request's index
     places: list[int]  # where it stands in its sequence, and so in the cache
-    positions: list[int]  # for RoPE: its place, unless an image came before
+    positions: list[int]  # for RoPE: its place, unless an image or LongRoPE shifts it
     token_ids: list[int]
     image_positions: np.ndarray | None = None  # [axes, rows], in place of `positions` inside a prompt with images
     ahead: np.ndarray | None = None  # see `ModelInputs`

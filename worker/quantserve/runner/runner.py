@@ -12,11 +12,12 @@ from torch import Tensor
 
 from quantserve.collectives import Group
 from quantserve.engine.step import PENDING_TOKEN, Chunk, Step, StepResult
-from quantserve.models.interface import Model, Observer, Stage
+from quantserve.models.interface import Model, Observer
 from quantserve.plan.capacity import Capacity
 from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.runner.forward import Forward, Pass
-from quantserve.runner.images import ImageEncoder, shown_images, tokens_ahead, with_image_positions
+from quantserve.runner.images import ImageEncoder, shown_images, tokens_ahead
+from quantserve.runner.positions import with_positions
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
@@ -37,7 +38,7 @@ class Runner:
         capacity: Capacity,
         *,
         vocab_size: int,
-        draft_model: Stage | None = None,
+        draft_model: Model | None = None,
         graphs: bool = False,
         runs_ahead: bool = False,
     ) -> None:
@@ -108,8 +109,8 @@ class Runner:
         token_ids = self._requests.read_chunks(step.chunks)
         rows = Rows.of(step.chunks, token_ids, step.states)
         images = None
-        if not self._requests.with_images.isdisjoint(rows.request_indexes):
-            rows = with_image_positions(rows, step.chunks, self._requests)
+        if not self._requests.shifted.isdisjoint(rows.request_indexes):
+            rows = with_positions(rows, step.chunks, self._requests)
             shown = [] if rows.image_positions is None else shown_images(step.chunks, self._requests)
             if shown and self._looks_ahead:
                 rows = replace(rows, ahead=tokens_ahead(shown, len(rows)))

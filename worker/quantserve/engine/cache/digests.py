@@ -10,12 +10,16 @@ from quantserve.models.describe.caches import BLOCK_SIZE
 
 
 class BlockDigests:
-    """`digests[n]` names all that block n depends on: the salt, and every token and image up to its end."""
+    """`digests[n]` names all that block n depends on: the salt, and every token and image up to its end.
 
-    def __init__(self, request: Request, tokens: list[int]) -> None:
+    Under LongRoPE it also depends on whether the sequence `is_short`.
+    """
+
+    def __init__(self, request: Request, tokens: list[int], *, is_short: bool) -> None:
         self._tokens = tokens  # the sequence's own list, which grows
         self._images = request.images
-        self._salt = hashlib.sha256(request.cache_salt).digest()  # of another length than a block's digest
+        salt = bytes([is_short]) + request.cache_salt
+        self._salt = hashlib.sha256(salt).digest()  # of another length than a block's digest
         self._digests: list[bytes] = []
 
     def __getitem__(self, block: int) -> bytes:

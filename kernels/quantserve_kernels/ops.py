@@ -96,6 +96,10 @@ class Ops(ABC):
         """As `pack`, for the output head. With `may_round` it may be narrowed within the accuracy bound."""
         return self.pack(weight)
 
+    def pack_sensitive(self, weight: Weight) -> Packed:
+        """As `pack`, for a small matrix whose errors count most. A backend that would round it again does not."""
+        return self.pack(weight)
+
     @abstractmethod
     def pack_exact(self, weight: Tensor) -> Packed:
         """As `pack`, for a router: `linear` then rounds neither the matrix nor its inputs, and sums in float32.

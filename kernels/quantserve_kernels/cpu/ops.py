@@ -20,7 +20,7 @@ from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows
-from quantserve_kernels.weight import QuantWeight, Weight
+from quantserve_kernels.weight import Codes, QuantWeight, Weight
 
 _ABSENT: operands.Fields = (None, 0)  # in place of a matrix and its stride
 
@@ -54,6 +54,11 @@ class NativeOps(Ops):
     def pack_head(self, weight: Weight, *, may_round: bool) -> PackedWeight:
         if may_round and isinstance(weight, Tensor) and weight.dtype in TYPES and weight.shape[1] % BLOCK == 0:
             return self._packer.rounded(weight)
+        return self.pack(weight)
+
+    def pack_sensitive(self, weight: Weight) -> PackedWeight:
+        if isinstance(weight, QuantWeight) and weight.kind is Codes.E4M3:
+            return self.pack(weight.dequantize())
         return self.pack(weight)
 
     def pack_exact(self, weight: Tensor) -> PackedWeight:

@@ -87,6 +87,9 @@ class Loader:
     def linear(self, *matrices: Matrix) -> Linear:
         return self._linear(matrices, self.ops.pack)
 
+    def sensitive_linear(self, *matrices: Matrix) -> Linear:
+        return self._linear(matrices, self.ops.pack_sensitive)
+
     def exact_linear(self, *matrices: Matrix) -> Linear:
         """Small matrices whose product is taken in float32, whatever their format and the backend."""
         return self._linear(matrices, lambda weight: self.ops.pack_exact(to_dense(weight, self.ops.device)))

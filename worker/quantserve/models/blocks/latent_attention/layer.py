@@ -19,7 +19,7 @@ class LatentAttention(Block):
     def __init__(self, spec: LatentAttentionSpec, loader: Loader) -> None:
         self.ops = loader.ops
         self.spec = spec
-        self.project = loader.linear(spec.q_down or spec.q, spec.kv_down)
+        self.project = loader.sensitive_linear(spec.q_down or spec.q, spec.kv_down)  # every head reads these
         self.q_norm = RmsNorm(spec.q_norm, loader) if spec.q_norm else None
         self.q_up = loader.linear(spec.q) if spec.q_down else None
         self.kv_norm = RmsNorm(spec.kv_norm, loader)

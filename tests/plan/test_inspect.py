@@ -119,7 +119,7 @@ def test_70b_takes_no_torch_two_seconds_and_200_mb(seventy_b):
 
 def test_the_generation_config_is_checked_unless_the_defaults_come_from_elsewhere(inspect, tmp_path):
     folder = shutil.copytree(TINY / "base", tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"suppress_tokens": [3]}')
+    (folder / "generation_config.json").write_text('{"bad_words_ids": [[3]]}')
     code, report = inspect(folder, "--json")
-    assert code == 1 and "suppress_tokens" in report["problems"][0]["message"]
+    assert code == 1 and "bad_words_ids" in report["problems"][0]["message"]
     assert inspect(folder, "--json", "--generation-config", "vllm")[0] == 0

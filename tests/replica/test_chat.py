@@ -191,6 +191,16 @@ def test_a_mark_in_the_models_stop_strings_ends_an_answer_under_a_grammar(folder
     assert (out.token_ids[-1], out.finish_reason) == (mark, "stop")
 
 
+def test_a_token_that_the_model_suppresses_is_never_sampled(folder, engine, tmp_path):
+    settings = {"temperature": 0, "max_tokens": 1, "logit_bias": {70: 100, 71: 50}, **NO_THINKING}
+    assert engine.chat(HELLO, **settings)[0].token_ids == [70]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with editing_json(tmp_path, "generation_config.json") as defaults:
+        defaults["suppress_tokens"] = [70, 10**9]
+    with Engine(tmp_path, **SETTINGS) as suppressing:
+        assert suppressing.chat(HELLO, **settings)[0].token_ids == [71]
+
+
 def test_half_a_surrogate_pair_is_refused(engine):
     with pytest.raises(QuantServeError, match="surrogate"):
         engine.generate("a\ud800")

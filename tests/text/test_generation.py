@@ -111,7 +111,7 @@ def test_a_stop_string_is_used_if_it_is_a_mark(folder):
         ("max_new_tokens", 0),
         ("do_sample", "maybe"),
         ("stop_strings", ["User:"]),
-        ("suppress_tokens", [5]),
+        ("suppress_tokens", ["<eoi>"]),
         ("bad_words_ids", [[5, 6]]),
     ],
 )

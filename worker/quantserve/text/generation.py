@@ -39,7 +39,6 @@ _NOT_APPLIED = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "sequence_bias": None,
-    "suppress_tokens": None,
     "token_healing": False,
     "watermarking_config": None,
 }
@@ -47,7 +46,7 @@ _NOT_APPLIED_TO_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None,
 _NOT_APPLIED_TO_GREEDY = {"penalty_alpha": 0}
 GENERATION_KEYS = (
     *(name for name, parameter in PARAMETERS.items() if parameter.in_generation_config),
-    *("max_new_tokens", "do_sample", "eos_token_id", "stop_strings"),
+    *("max_new_tokens", "do_sample", "eos_token_id", "stop_strings", "suppress_tokens"),
 )
 
 
@@ -55,6 +54,7 @@ GENERATION_KEYS = (
 class GenerationDefaults:
     stop_token_ids: frozenset[int]
     sampling: dict[str, Any]  # by the names of a request's fields
+    suppressed_ids: frozenset[int] = frozenset()  # these are never sampled
 
 
 def load_generation_defaults(
@@ -73,7 +73,9 @@ def load_generation_defaults(
         files.insert(0, replace(other, name=f"{options.generation_config}/{other.name}", problems=problems))
 
     sampling: dict[str, Any] = {}
+    suppressed_ids: frozenset[int] = frozenset()
     for file in files:
+        suppressed_ids |= file.token_ids("suppress_tokens")
         stop_token_ids |= _stop_string_ids(file, tokenizer)
         sampling |= _sampling(file)
         _refuse_the_rest(file)
@@ -81,7 +83,7 @@ def load_generation_defaults(
     _refuse_unknown(overrides)
     if problems:
         raise CheckpointError(problems)
-    return GenerationDefaults(stop_token_ids, sampling)
+    return GenerationDefaults(stop_token_ids, sampling, suppressed_ids)
 
 
 def turn_end_ids(template: ChatTemplate | None, tokenizer: Tokenizer | None) -> frozenset[int]:

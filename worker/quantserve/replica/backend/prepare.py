@@ -36,6 +36,8 @@ _ANNOTATIONS = {"type", "title", "description", "$schema"}
 # For a tool that nobody asked to have enforced. Even listing its properties would fix their order.
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 
+_SUPPRESSED = -1e6  # a finite bias, in case a grammar leaves no other token
+
 
 class CompletionMaker:
     """Tokenizes and compiles grammars: call it off the event loop."""
@@ -50,6 +52,7 @@ class CompletionMaker:
         self._end_ids = generation.stop_token_ids
         self._chat_end_ids = self._end_ids | turn_end_ids(replica.template, replica.tokenizer)
         self._defaults = DEFAULTS | generation.sampling
+        self._suppressed = {token: _SUPPRESSED for token in generation.suppressed_ids if token < self._vocab_size}
         self._grammars = replica.grammars
 
     def index_vocabulary(self) -> None:
@@ -173,7 +176,7 @@ class CompletionMaker:
         logprobs = request.logprobs if request.HasField("logprobs") else None
         sampling = Sampling(
             **values,
-            logit_bias=dict(request.logit_bias),
+            logit_bias=dict(request.logit_bias) | self._suppressed,
             stop_token_ids=stop_token_ids,
             logprobs=logprobs,
             prompt_logprobs=logprobs if request.echo else None,

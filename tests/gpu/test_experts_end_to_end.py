@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from quantserve import Engine
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
-from tests.support.fixtures import median_kl
+from quantserve_kernels.reference import ReferenceOps
+from tests.support.fixtures import mean_kl, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "experts"
@@ -25,6 +26,7 @@ LAYOUTS = {
 # The others have a near tie between experts at an early token. bfloat16 can flip it, on the reference kernels too,
 # and attention then carries the difference to most later positions. They run in float16.
 CLEAR_CHOICES = ("qwen3moe-ct-w4a16", "qwen3moe-gptq-4bit-actorder")
+NEAR_TIE = 0.005  # bfloat16 moves these fixtures' router logits by about so much
 TOKENS = 8 if INTERPRETED else None  # the interpreter takes 0.2 s for each
 
 
@@ -55,6 +57,34 @@ def test_every_format_and_layout(device, poisoned, one_launch_at_a_time, name):
         logprobs = ranks.head(ranks.hidden(ids, [len(ids)])).cpu()
     assert logprobs.isfinite().all()
     assert median_kl(truth, logprobs) <= 0.01
+
+
+def test_in_bfloat16_only_near_ties_spoil_the_logits(device, poisoned, monkeypatch):
+    """With those settled as in float32, the mean holds the bound too. At token 4, two logits are 0.001 apart."""
+    name = "qwen3moe-ct-w4a16-mixed"
+    (ids, truth), plan = truth_of(name), plan_for(FIXTURES / name)
+    exact, ops = ReferenceOps(torch.device("cpu"), torch.float32), TritonOps(device, torch.bfloat16)
+    exact_logits, settled = [], []
+
+    def record(logits, *rest):
+        exact_logits.append(logits.to(device))
+        return ReferenceOps.route(exact, logits, *rest)
+
+    def settle(logits, routing, *rest):
+        true_logits = exact_logits.pop(0)
+        ranked = true_logits.topk(routing.top_k + 1).values
+        is_tie = ranked[:, -2] - ranked[:, -1] < NEAR_TIE
+        settled.append(is_tie.nonzero().flatten().tolist())
+        return TritonOps.route(ops, torch.where(is_tie[:, None], true_logits, logits), routing, *rest)
+
+    monkeypatch.setattr(exact, "route", record)
+    monkeypatch.setattr(ops, "route", settle)
+    ThreadedRanks(plan, exact).hidden(ids, [len(ids)])
+    ranks = ThreadedRanks(plan, ops)
+    with device:
+        logprobs = ranks.head(ranks.hidden(ids, [len(ids)])).cpu()
+    assert settled == [[token for token in (4, 23) if token < len(ids)], []]
+    assert mean_kl(truth, logprobs) <= 0.01
 
 
 @pytest.mark.gpu

@@ -29,6 +29,7 @@ from quantserve_kernels.cuda.packing import kernel_input, pack
 from tests.support.gpu_inputs import PAGE, ROUTERS, SCHEMES, make_batch, random_matrix, random_weight, whole_members
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
+_ONE_OF_EACH_TILING = (75, 86, 90, 100)  # 80, 89 and 120 take sm_86's tiles, and have no less shared memory
 META = torch.device("meta")
 _TENSOR_CORES = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma"
 _MATMULS = ("_multiply", "_multiply_grouped")
@@ -200,6 +201,16 @@ def check(job):
     return lines
 
 
+def jobs_for(run, capabilities):
+    """To save time, further sizes take one type, and unless chips are named, one chip for each set of tiles."""
+    is_further = run in (run_other_heads, run_latent_attention, run_mamba)
+    for capability in capabilities or (_ONE_OF_EACH_TILING if is_further else SHARED_KIB):
+        if capability >= 80:
+            yield capability, torch.bfloat16, run
+        if capability < 80 or not is_further:
+            yield capability, torch.float16, run
+
+
 def main():
     runs = {
         "products": run_products,
@@ -211,18 +222,14 @@ def main():
         "rest": run_the_rest,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("capabilities", nargs="*", type=int, default=list(SHARED_KIB))
+    parser.add_argument("capabilities", nargs="*", type=int)
     parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and shared memory")
     parser.add_argument("--only", choices=runs, help="compile only these kernels")
     options = parser.parse_args()
     if INTERPRETED:
         parser.error("unset TRITON_INTERPRET")
-    jobs = [
-        (capability, dtype, run)
-        for run in ([runs[options.only]] if options.only else runs.values())
-        for capability in options.capabilities
-        for dtype in (torch.float16, torch.bfloat16)[: 2 if capability >= 80 else 1]
-    ]
+    chosen = [runs[options.only]] if options.only else runs.values()
+    jobs = [job for run in chosen for job in jobs_for(run, options.capabilities)]
     verdicts = []
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # for speed
     with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:

@@ -53,6 +53,8 @@ def attend(
     sequences, group = batch.context_lengths.shape[0], heads // kv_heads
     columns = _columns(dim)
     shape = Heads(key_dim=key_dim, value_dim=dim, group=group, is_fp8=keys.element_size() == 1)
+    # Here ptxas would spill to fit two programs on a processor.
+    registers = 255 if gpu.capability == 80 and shape.is_wide else None
     # Steps with and without pictures share one kernel, so that neither is compiled while serving.
     rows_ahead = batch.slots if ahead is None else ahead
 
@@ -64,7 +66,7 @@ def attend(
             sequences, short_tokens, group, batch.block_tables.stride(0), q.stride(0), q.stride(1),
             KEY_DIM=key_dim, DIM=dim, COLUMNS=columns, REST_COLUMNS=_columns(key_dim - dim), PAGE=cache.block_size,
             HALF=tl.bfloat16 if half == torch.bfloat16 else tl.float16, ROWS=tile.rows, KEYS=tile.keys,
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
         )  # fmt: skip
 
     has_long = batch.longest_query > SHORT_QUERY.value

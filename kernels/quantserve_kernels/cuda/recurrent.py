@@ -75,8 +75,6 @@ def _causal_conv(
         token = first + tl.arange(0, TOKENS)[:, None].to(tl.int64)
         inside = (token < end) & (channel < channels)
         total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-        if bias is not None:
-            total += load(bias + channel, channel < channels)
         taps = ()
         for i in tl.static_range(WIDTH):
             source = token - (WIDTH - 1 - i)
@@ -86,6 +84,8 @@ def _causal_conv(
                 tap += load(earlier, inside & (source < start) & (read >= 0))
             total += tap * load(weight + channel * weight_stride + i, channel < channels)
             taps += (tap,)  # type: ignore[assignment]  # Triton reads an annotation as a declaration
+        if bias is not None:
+            total += load(bias + channel, channel < channels)
         store(out + token * channels + channel, total * tl.sigmoid(total), inside)
         write = tl.load(writes + token, token < end, other=-1).to(tl.int64)
         tl.debug_barrier()  # the slot written may be the one just read

@@ -8,7 +8,12 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.errors import CheckpointError
 
 # Under the attention module, the best first. The last pair is one scale for both, from older FP8 checkpoints.
-_SCALE_PAIRS = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale", "kv_scale"))
+_SCALE_PAIRS = (
+    ("k_scale", "v_scale"),
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("qkv_proj.k_scale", "qkv_proj.v_scale"),
+    ("kv_scale", "kv_scale"),
+)
 # These round activations that stay unrounded here.
 _UNUSED = (
     "q_scale",

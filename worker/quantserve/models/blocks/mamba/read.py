@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
 from quantserve.models.blocks.mamba.spec import MambaSpec
 from quantserve.models.describe.decoder import Decoder
 from quantserve.models.describe.split import consecutive
 from quantserve.models.describe.tensors import Vector
 
+_LARGEST_FLOAT32 = 3.4e38
+
 
 def read_mamba(decoder: Decoder, module: str) -> MambaSpec:
     config, inventory, hidden = decoder.config, decoder.inventory, decoder.hidden_size
     config.choice("mamba_hidden_act", ("silu", "swish"), "unsupported_activation")
-    if config.has("time_step_limit") and config.values["time_step_limit"] != [0, math.inf]:
+    if config.has("time_step_limit") and not _is_unlimited(config.values["time_step_limit"]):
         why = "transformers applies such a limit to prompts and not to answers. Remove the key, or choose another model"
         config.refuse("time_step_limit", why, "unsupported_architecture")
     heads, groups = config.size("mamba_num_heads", 128), config.size("n_groups", 8)
@@ -45,3 +45,11 @@ def read_mamba(decoder: Decoder, module: str) -> MambaSpec:
         norm=decoder.norm(f"{module}.norm", width),
         out=inventory.matrix(f"{module}.out_proj", hidden, width, bias=bias),
     )
+
+
+def _is_unlimited(limits: object) -> bool:
+    """Strict JSON has no infinity, so some configs have a huge number in its place."""
+    match limits:
+        case [0, float(highest)]:
+            return highest >= _LARGEST_FLOAT32
+    return False

@@ -1,22 +1,20 @@
 """Published models at full size: each is planned at every tensor size, and built on the meta device."""
 
-import math
 import subprocess
 import sys
-from collections import defaultdict
 from functools import partial
 
 import pytest
 import torch
 
 from quantserve.collectives import Group
-from quantserve.models.describe.tensors import Matrices, Matrix, views
 from quantserve.plan.layout import lay_out
 from quantserve.plan.load import load_model
 from quantserve_kernels.reference import ReferenceOps
 from tests.support import real_sizes
 from tests.support.encoders import Format, ct_packed, fp8
 from tests.support.meta import write_sparse_meta
+from tests.support.placement import placed_tensors
 from tests.support.real_experts import EXPERTS, LINEARS, MODELS
 from tests.support.threaded_ranks import plan_for
 
@@ -26,26 +24,6 @@ with quantserve.Engine(sys.argv[1], device="cpu", verify=False, max_model_len=16
     print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
-
-
-def placed_tensors(ranks):
-    """The stored tensors of which every element is on some rank."""
-    boxes, whole, names = defaultdict(set), {}, {}
-    for view in views(tuple(rank.spec for rank in ranks)):
-        if isinstance(view, Matrices):
-            key, first = id(view.whole), view.whole[0]
-            box = view.held, view.rows, view.input_shares[view.rank]
-            whole[key] = len(view.whole) * len(first.rows) * len(first.columns)
-            names[key] = names.get(key) or {name for matrix in view.whole for name in matrix.stored.tensors}
-        elif isinstance(view, Matrix):
-            key, box = view.stored.module, (view.rows, view.columns)
-            whole[key], names[key] = math.prod(view.stored.shape), view.stored.tensors
-        else:
-            key, box = view.name, (view.rows,)
-            whole[key], names[key] = view.shape[0], {view.name}
-        boxes[key].add(box)
-    covered = {key: sum(math.prod(map(len, box)) for box in found) for key, found in boxes.items()}
-    return {name for key in whole if covered[key] == whole[key] for name in names[key]}
 
 
 @pytest.mark.parametrize(

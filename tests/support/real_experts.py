@@ -39,7 +39,7 @@ class RealModel:
         if config.tie_word_embeddings:
             del shapes["lm_head.weight"]
         if format or not self.fused:
-            shapes = _singly(shapes)
+            shapes = singly(shapes)
         for theirs, published in self.names.items():
             shapes = {name.replace(theirs, published): shape for name, shape in shapes.items()}
         settings = config.to_diff_dict() | {"architectures": [model_class.__name__], "dtype": "bfloat16"}
@@ -63,14 +63,14 @@ class RealModel:
         return layer | norms | {f"{head}eh_proj.weight": (hidden, 2 * hidden)}
 
 
-def _singly(shapes):
+def singly(shapes):
     apart = {}
     for name, shape in shapes.items():
-        if not re.search(r"experts\.(gate_up|down)_proj$", name):
+        if not re.search(r"experts\.(gate_up|up|down)_proj$", name):
             apart[name] = shape
             continue
         experts, _, fused = name.rpartition(".")
-        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else ("down_proj",)
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
         count, rows, columns = shape
         for index in range(count):
             apart |= {f"{experts}.{index}.{part}.weight": (rows // len(parts), columns) for part in parts}

@@ -28,6 +28,7 @@ RELEASES = [
     ("Gemma-3-27B", "w4a16", None),
     ("Gemma-4-E2B", "bfloat16", None),
     ("Gemma-4-E4B", "bfloat16", None),
+    ("Gemma-4-12B", "bfloat16", None),
     ("Gemma-4-26B-A4B", "bfloat16", None),
     ("Gemma-4-26B-A4B", "nvfp4 experts", None),
     ("Gemma-4-31B", "bfloat16", None),

@@ -60,7 +60,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
         text = text.if_absent(use_bidirectional_attention="vision")
         text = text.with_values(hidden_size_per_layer_input=0, enable_moe_block=False)
     model = _language_model(replace(decoder, config=text.with_defaults(**_DEFAULTS)))
-    skip_modules(inventory, "audio_tower", "embed_audio", "vision_tower", "embed_vision")
+    skip_modules(inventory, "audio_tower", "embed_audio", "vision_tower", "vision_embedder", "embed_vision")
     return model
 
 

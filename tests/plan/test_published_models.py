@@ -13,6 +13,7 @@ from quantserve.plan.layout import lay_out
 from quantserve.plan.load import load_model
 from quantserve.plan.memory import assess_fit, cache_costs
 from quantserve.plan.report import full_report
+from quantserve.plan.tables import print_report
 from quantserve_kernels.reference import ReferenceOps
 from tests.support.placement import placed_tensors
 from tests.support.published_formats import QUANTIZATIONS
@@ -157,3 +158,9 @@ def test_gemmas_windowed_layers_hold_only_their_window(tmp_path, name, window, w
     fit = assess_fit(plan, 140 * GIB, 8)
     assert fit.fits and fit.cache_tokens == context
     assert window <= fit.capacity.cache[CacheKind(window)] * BLOCK_SIZE <= window + 4 * BLOCK_SIZE
+
+
+def test_inspect_gives_gpt_osss_gates_one_row_and_its_ups_another(tmp_path, capsys):
+    print_report(plan_release(tmp_path, "gpt-oss-20b", "mxfp4"), None)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "gate_up_proj" in line]
+    assert [(row[0].rpartition(".")[2], row[2]) for row in rows] == [("*[0::2]", "64"), ("*[1::2]", "64")]

@@ -20,7 +20,7 @@ from quantserve.plan.plan import Plan
 from quantserve.plan.report import bits_per_weight
 
 _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=[.\[]|$)")
 
 
 def print_report(plan: Plan, fit: Fit | None) -> None:

@@ -164,3 +164,9 @@ def test_inspect_gives_gpt_osss_gates_one_row_and_its_ups_another(tmp_path, caps
     print_report(plan_release(tmp_path, "gpt-oss-20b", "mxfp4"), None)
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "gate_up_proj" in line]
     assert [(row[0].rpartition(".")[2], row[2]) for row in rows] == [("*[0::2]", "64"), ("*[1::2]", "64")]
+
+
+def test_a_pipeline_too_long_for_gemmas_shared_cache_is_told_which_layers_share_it(tmp_path):
+    MODELS["Gemma-4-E2B"].write(tmp_path)
+    [problem] = plan_for(tmp_path, 1, 15, **ON_A_GPU).problems
+    assert problem.message.endswith("layers 13 to 34 must stay on one stage. Use 1 to 14.")

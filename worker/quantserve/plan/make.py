@@ -102,20 +102,26 @@ def _place_ranks(plan: Plan) -> None:
         )
         plan.warnings.append(Problem("no_experts", message))
     narrowest = min(plan.model.blocks, key=lambda block: block.most_ranks)
-    stages = len(plan.model.uncut_runs)
-    parts = "layers" if stages == len(plan.model.layers) else "runs of layers that no other depends on"
+    runs = plan.model.uncut_runs
     limits = (
-        ("--tensor-parallel-size", plan.tensor, narrowest.most_ranks, narrowest.shared_units),
-        ("--pipeline-parallel-size", plan.pipeline, stages, parts),
+        ("--tensor-parallel-size", plan.tensor, narrowest.most_ranks, f"{narrowest.shared_units} to share"),
+        ("--pipeline-parallel-size", plan.pipeline, len(runs), _stage_units(runs)),
     )
     problems = [
-        Problem("invalid_layout", f"{flag} is {asked}, but there are only {most} {what} to share. Use 1 to {most}.")
+        Problem("invalid_layout", f"{flag} is {asked}, but there are only {most} {what}. Use 1 to {most}.")
         for flag, asked, most, what in limits
         if asked > most
     ]
     plan.problems += problems
     if not problems:
         plan.ranks = lay_out(plan.model, plan.tensor, plan.pipeline)
+
+
+def _stage_units(runs: list[range]) -> str:
+    together = " and ".join(f"{run[0]} to {run[-1]}" for run in runs if len(run) > 1)
+    if not together:
+        return "layers to share"
+    return f"runs of layers to share, since layers {together} must stay on one stage"
 
 
 def _plan_draft(plan: Plan, speculation: Speculation) -> None:

@@ -153,6 +153,9 @@ def test_gemmas_windowed_layers_hold_only_their_window(tmp_path, name, window, w
     context = MODELS[name].context
     budget = 2 * (context * full_values + (window + 4 * BLOCK_SIZE) * windowed_values)
     plan = plan_release(tmp_path, name, every_layer=True, max_model_len=context, kv_cache_memory_bytes=budget)
+    [rank] = full_report(plan, None)["plan"]["ranks"]
+    assert rank["kv_bytes_per_token"] == 2 * (windowed_values + full_values)
+    assert rank["kv_bytes_past_window"] == 2 * full_values
     [costs] = cache_costs(plan, plan.ranks)
     assert costs.groups == {CacheKind(window): 2 * BLOCK_SIZE * windowed_values, FULL: 2 * BLOCK_SIZE * full_values}
     fit = assess_fit(plan, 140 * GIB, 8)
@@ -170,3 +173,9 @@ def test_a_pipeline_too_long_for_gemmas_shared_cache_is_told_which_layers_share_
     MODELS["Gemma-4-E2B"].write(tmp_path)
     [problem] = plan_for(tmp_path, 1, 15, **ON_A_GPU).problems
     assert problem.message.endswith("layers 13 to 34 must stay on one stage. Use 1 to 14.")
+
+
+@pytest.mark.parametrize(("name", "ending"), [("Gemma-3-1B", "2.0 KiB 1.0 KiB"), ("Phi-4-mini", "GiB 8.0 KiB")])
+def test_inspect_shows_the_cache_past_a_window_if_the_context_is_longer(tmp_path, capsys, name, ending):
+    print_report(plan_release(tmp_path, name), None)
+    assert " ".join(capsys.readouterr().out.split()).endswith(f"{ending} No problems found.")

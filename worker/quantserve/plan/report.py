@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from quantserve.formats.stored import StoredWeight
+from quantserve.models.describe.model import ModelSpec
 from quantserve.plan.memory import Fit, kv_bytes_per_token
 from quantserve.plan.plan import Plan
 
@@ -20,12 +21,19 @@ def bits_per_weight(weights: Collection[StoredWeight]) -> float:
     return round(sum(math.prod(weight.shape) * weight.bits_per_weight for weight in weights) / max(count, 1), 2)
 
 
+def kv_bytes_past_window(plan: Plan, spec: ModelSpec) -> int:
+    """What a token still takes once it has left every window that is shorter than the context."""
+    sliding = [size for kind, size in spec.cache_elements.items() if kind.window and kind.window < plan.max_model_len]
+    return kv_bytes_per_token(plan, spec) - sum(sliding) * plan.cache_value_bytes
+
+
 def full_report(plan: Plan, fit: Fit | None) -> dict[str, Any]:
     ranks = [
         {
             "layers": list(rank.layers),
             "weight_bytes": rank.weight_bytes,
             "kv_bytes_per_token": kv_bytes_per_token(plan, rank.spec),
+            "kv_bytes_past_window": kv_bytes_past_window(plan, rank.spec),
         }
         for rank in plan.ranks
     ]

@@ -17,7 +17,7 @@ from quantserve.models.describe.caches import RECURRENT
 from quantserve.models.describe.model import ModelSpec
 from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token, state_bytes
 from quantserve.plan.plan import Plan
-from quantserve.plan.report import bits_per_weight
+from quantserve.plan.report import bits_per_weight, kv_bytes_past_window
 
 _LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=[.\[]|$)")
@@ -72,6 +72,9 @@ def _modules(weights: Iterable[StoredWeight]) -> Table:
 def _ranks(plan: Plan) -> Table:
     headings = list(dict.fromkeys(heading for block in plan.model.blocks for heading in block.sizes))
     table = _table("Rank", "Stage", "Layers", *headings, "Weights", "KV a token")
+    has_window = kv_bytes_past_window(plan, plan.model) < kv_bytes_per_token(plan, plan.model)
+    if has_window:
+        table.add_column("Past the window", overflow="fold")
     has_state = RECURRENT in plan.model.cache_elements
     if has_state:
         table.add_column("State a request", overflow="fold")
@@ -79,6 +82,8 @@ def _ranks(plan: Plan) -> Table:
         cells = [str(number), str(rank.stage), _runs(rank.layers)]
         cells += [_block_sizes(rank.spec, heading) for heading in headings]
         cells += [format_bytes(rank.weight_bytes), format_bytes(kv_bytes_per_token(plan, rank.spec))]
+        if has_window:
+            cells.append(format_bytes(kv_bytes_past_window(plan, rank.spec)))
         if has_state:
             cells.append(format_bytes(state_bytes(rank.spec)))
         table.add_row(*cells)

@@ -83,9 +83,41 @@ def test_the_largest_sums_are_exact(ops, name):
 def test_a_row_does_not_depend_on_its_batch(ops, name):
     weight = ops.pack(random_weight(20, 128, **FORMATS[name]) if name in FORMATS else torch.randn(20, 128).bfloat16())
     x = torch.randn(131, 128)
+    x[::3, 9] *= 50
+    x[1::4, 77] *= 200
     together = ops.linear(x, weight)
     for rows in (slice(0, 1), slice(4, 6), slice(7, 10), slice(126, 131)):
         assert torch.equal(ops.linear(x[rows], weight), together[rows])
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if not name.startswith(("fp8", "lookup"))])
+def test_outliers_do_not_coarsen_the_other_inputs(ops, name):
+    weight, x = random_weight(37, 384, **FORMATS[name]), torch.randn(6, 384)
+    outliers = torch.zeros(6, 384)
+    outliers[:4, 5], outliers[1:3, 261], outliers[2:5, 6], outliers[5, 383] = 300, -1000, 100, 500
+    found = ops.linear(x + outliers, ops.pack(weight)) - outliers @ weight.dequantize().T
+    assert_product(found, x, weight.dequantize(), INT8_ROUNDING)
+
+
+def test_outliers_that_most_rows_share_give_the_same_as_alone(ops):
+    """A tile keeps the weights of such inputs, and inputs 256 apart take turns in one place."""
+    weight, x = ops.pack(random_weight(20, 384, **FORMATS["int4-zeros"])), torch.randn(128, 384)
+    x[:, [5, 100, 261]] = 100 + 10 * torch.randn(128, 3)
+    together = ops.linear(x, weight)
+    for row in (0, 77, 127):
+        assert torch.equal(ops.linear(x[row, None], weight)[0], together[row])
+
+
+@pytest.mark.parametrize("name", ["lookup", "int4"])
+def test_of_too_many_outliers_the_largest_are_set_aside(ops, name):
+    weight, x = ops.pack(random_weight(20, 384, **FORMATS[name])), torch.randn(5, 384)
+    x[:, :64] *= 20
+    x[:, 40] = 0
+    outlier = torch.zeros(1, 384)
+    outlier[0, 40] = 1e4
+    rest = ops.linear(x, weight)
+    errors = ops.linear(x + outlier, weight) - ops.linear(outlier, weight) - rest
+    assert errors.norm() < INT8_ROUNDING * rest.norm()
 
 
 @every_format

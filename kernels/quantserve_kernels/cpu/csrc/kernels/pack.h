@@ -1,8 +1,8 @@
-// Rearrange row-major weights, once, into the layouts that quantized.h and dense.h describe.
+// Rearrange row-major weights, once, into the layouts that tiles.h and dense.h describe.
 #pragma once
 
 #include "dense.h"
-#include "quantized.h"
+#include "rounding.h"
 
 typedef struct { const uint8_t *codes, *scales; const int8_t *zeros; } RowMajor;
 typedef struct { QuantizedWeight weight; RowMajor source; } PackQuantized;

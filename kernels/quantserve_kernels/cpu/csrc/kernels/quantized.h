@@ -1,70 +1,19 @@
 // x @ W.T for packed weights: inputs are rounded to int8 by blocks, and a block's products are summed as integers.
-//
-// W is cut into tiles of TILE outputs, one to a lane of two vectors. A quad is 4 inputs' codes for each lane; at
-// 4 bits it is one vector, with the second vector's outputs in its high nibbles. The quads are dealt out in turn to
-// STREAMS arrays, because a core reads several runs of memory faster than it reads one. A last array has each
-// group's TILE scales, and then its TILE zero points if there are any. Every array goes tile by tile.
+// The outliers that were set aside are multiplied afterwards, as floats.
 #pragma once
 
-#include "hadamard.h"
+#include "rounding.h"
 
 enum {
-    TILE = 2 * LANES,
-    LARGEST_BLOCK = 32,
     ROWS_IN_REGISTERS = 4,
     ROWS_IN_CACHE = 128, // their totals stay in L1 while a tile streams past
-    STREAMS = 4,
+    KEPT_INPUTS = 256,   // of a tile, dequantized for outliers
 };
-
-typedef enum {
-    NIBBLES,     // the code is the weight plus `offset`
-    SMALL_TABLE, // table[code] is a weight within `offset` of zero: half a block's sum fits 16 bits
-    WIDE_TABLE,  // table[code] is an int8 weight
-    BYTES,       // the code is an int8 weight
-} Coding;
-
-typedef struct {
-    uint8_t *tiles;
-    int64_t outputs, inputs, group_size, block, coding, scale_type, has_zeros, offset;
-    int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
-    const int8_t *table;
-    const int32_t *columns; // the column of x that each input reads, -1 for a zero; NULL if they are in order
-    const float *row_scale;
-    double scale;
-} QuantizedWeight;
 
 typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t rows; } QuantizedLinear;
 
-// One row's inputs to one block. In memory it has only as many codes as the block is long.
-typedef struct {
-    float scale;
-    int32_t start; // what undoes the weights' offset; with zero points, the two sums that `start_of` works from
-    int8_t codes[];
-} InputBlock;
-
 // What the inner loops are specialized for.
 typedef struct { Coding coding; bool has_zeros; int block; } Variant;
-
-INLINE bool is_wide(Coding coding) { return coding == WIDE_TABLE || coding == BYTES; }
-INLINE bool sums_pairs(Coding coding) { return SMALL_SUMS_ARE_PAIRS && !is_wide(coding); }
-INLINE int32_t offset_of(const QuantizedWeight *w) { return is_wide(w->coding) ? WIDE_OFFSET : w->offset; }
-INLINE int64_t quad_bytes(Coding coding) { return coding == BYTES ? 4 * TILE : 2 * TILE; }
-INLINE int64_t input_bytes(int64_t block) { return sizeof(InputBlock) + block; }
-
-// Where a tile begins in each array.
-typedef struct { uint8_t *streams[STREAMS], *groups; } Tile;
-
-INLINE Tile tile_of(const QuantizedWeight *w, int64_t index) {
-    int64_t tiles = divide_up(w->outputs, TILE), stream_bytes = w->inputs / 4 * quad_bytes(w->coding) / STREAMS;
-    int64_t group_bytes = w->inputs / w->group_size * TILE * (size_of(w->scale_type) + w->has_zeros);
-    Tile tile = {.groups = w->tiles + STREAMS * tiles * stream_bytes + index * group_bytes};
-    for (int s = 0; s < STREAMS; s++) tile.streams[s] = w->tiles + (s * tiles + index) * stream_bytes;
-    return tile;
-}
-
-INLINE uint8_t *quad_of(const Tile *tile, int64_t quad, Coding coding) {
-    return tile->streams[quad % STREAMS] + quad / STREAMS * quad_bytes(coding);
-}
 
 // Zen reads the streams about a tenth faster when fewer lines are on their way.
 INLINE int64_t stream_prefetch_bytes(void) {
@@ -74,69 +23,32 @@ INLINE int64_t stream_prefetch_bytes(void) {
     return PREFETCH_BYTES;
 }
 
-// ---- Rounding the inputs
-
-// Floats order as their bits do, with NaN on top: so a NaN or an infinity reaches the scale, and the output.
-INLINE float largest_magnitude(const float *x, int count) {
-    Ints largest = {0};
-    for (int i = 0; i < count; i += LANES) {
-        Ints bits = magnitude_bits(load(x + i));
-        largest = choose_ints(bits > largest, bits, largest);
-    }
-    return ((Floats)splat_int(largest_lane(largest)))[0];
-}
-
-// Write x / scale as int8, and return the codes' sums by lane.
-INLINE Ints round_to_bytes(int8_t *codes, const float *x, int count, float scale) {
-    float inverse = scale > 0x1p-126f ? 1 / scale : 0;
-    Bits sums = {0};
-    for (int i = 0; i < count; i += LANES) {
-        Bits rounded = (Bits)(load(x + i) * inverse + ROUNDER) - (Bits)splat(ROUNDER);
-        store_low_bytes(codes + i, (Ints)rounded);
-        sums += rounded;
-    }
-    return (Ints)(sums << 16) >> 16;
-}
-
-INLINE int32_t pair_of(int32_t low, int32_t high) { return (int32_t)((low & 0xFFFF) | (uint32_t)high << 16); }
-
-INLINE void round_block(InputBlock *to, const float *x, int block, const QuantizedWeight *w) {
-    to->scale = largest_magnitude(x, block) * (1.f / 127);
-    Ints sums = round_to_bytes(to->codes, x, block, to->scale), second_pair = (lane_numbers() & 2) != 0;
-    int32_t low = sum_of_lanes(sums & ~second_pair), high = sum_of_lanes(sums & second_pair);
-    int32_t factor = -offset_of(w);
-    if (w->has_zeros) to->start = pair_of(low, high);
-    else to->start = sums_pairs(w->coding) ? pair_of(factor * low, factor * high) : factor * (low + high);
-}
-
 typedef struct {
     QuantizedLinear op;
     RowMap map;
-    char *inputs; // [chunk][block][row]
-    int64_t chunk_rows, chunk_bytes, tiles;
+    char *inputs; // for each chunk of rows, its `InputBlock`s as [block][row], and then its `Outliers`
+    int64_t chunk_rows, chunk_bytes, block_bytes, tiles;
     Ints table;
 } QuantizedJob;
+
+INLINE Outliers *outliers_of(const QuantizedJob *job, int64_t chunk) {
+    return (Outliers *)(job->inputs + chunk * job->chunk_bytes + job->block_bytes);
+}
 
 static void round_row(const void *job_, int64_t row, int thread) {
     const QuantizedJob *job = job_;
     const QuantizedWeight w = job->op.weight;
     const float *x = row_of(job->op.x, input_row(job->map, row));
-    int64_t size = input_bytes(w.block), step = job->chunk_rows * size;
-    char *to = job->inputs + row / job->chunk_rows * job->chunk_bytes + row % job->chunk_rows * size;
-    for (int64_t k = 0; k < w.inputs; k += w.block, to += step) {
-        float gathered[LARGEST_BLOCK];
-        for (int i = 0; w.columns && i < w.block; i++) gathered[i] = w.columns[k + i] < 0 ? 0 : x[w.columns[k + i]];
-        const float *values = w.columns ? gathered : x + k;
-        if (w.is_mixed) {
-            values = memmove(gathered, values, sizeof gathered);
-            mix_runs(gathered, LARGEST_BLOCK, LARGEST_BLOCK);
-        }
-        if (w.block == 32) round_block((InputBlock *)to, values, 32, &w);
-        else round_block((InputBlock *)to, values, 16, &w);
-    }
+    const int64_t size = input_bytes(w.block), chunk = row / job->chunk_rows, place = row % job->chunk_rows;
+    const RoundedRow to = {
+        .blocks = job->inputs + chunk * job->chunk_bytes + place * size,
+        .step = job->chunk_rows * size,
+        .row = place,
+        .outliers = outliers_of(job, chunk),
+    };
+    if (w.block == 32) round_inputs(to, x, 32, &w);
+    else round_inputs(to, x, 16, &w);
 }
-
-// ---- Multiplying
 
 typedef struct { Floats scales[2]; Ints minus_zeros[2]; } Group;
 
@@ -229,18 +141,76 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     }
 }
 
-static void write_tile(const QuantizedJob *job, Floats totals[][2], int64_t first_row, int64_t rows, int64_t tile) {
-    const QuantizedLinear *op = &job->op;
-    const QuantizedWeight *w = &op->weight;
-    for (int64_t v = 0, n = tile * TILE; v < 2 && n < w->outputs; v++, n += LANES) {
-        int64_t left = w->outputs - n;
-        Floats scale = (w->row_scale ? load_some(w->row_scale + n, left) : splat(1)) * (float)w->scale;
-        Floats bias = op->bias ? load_some(op->bias + n, left) : splat(0);
-        for (int64_t r = 0; r < rows; r++) {
-            float *out = row_of(op->out, output_row(job->map, first_row + r));
-            store_some(out + n, multiply_add(totals[r][v], scale, bias), left);
-        }
+// The tile's weights for an outlier's input. The tile has just been read, so its codes are in the cache.
+INLINE void dequantize_input(Floats weights[2], const QuantizedJob *job, const Tile *tile, const Outlier *outlier,
+                             Variant variant) {
+    const QuantizedWeight *w = &job->op.weight;
+    const Coding coding = variant.coding;
+    const int32_t offset = is_wide(coding) ? WIDE_OFFSET : w->offset, shift = outlier->input % 4 * 8;
+    const int64_t group_bytes = TILE * (size_of(w->scale_type) + variant.has_zeros);
+    const uint8_t *quad = quad_of(tile, outlier->input / 4, coding);
+    Group group = {0};
+    read_group(&group, tile->groups + outlier->group * group_bytes, variant, w->scale_type, offset);
+    for (int v = 0; v < 2; v++) {
+        Ints codes = coding == BYTES ? load_ints(quad + v * sizeof codes) >> shift
+                                     : (load_ints(quad) >> (shift + 4 * v)) & 0x0F;
+        if (coding == SMALL_TABLE || coding == WIDE_TABLE) codes = look_up(job->table, codes);
+        if (is_wide(coding) && !WIDE_OFFSET) codes = (Ints)((Bits)codes << 24) >> 24;
+        else if (coding != NIBBLES) codes &= 0xFF;
+        codes += variant.has_zeros ? group.minus_zeros[v] >> 16 : splat_int(-offset);
+        weights[v] = to_floats(codes) * group.scales[v];
     }
+}
+
+INLINE void add_outlier(Floats total[2], const Floats weights[2], const Outlier *outlier) {
+    for (int v = 0; v < 2; v++) total[v] = multiply_add(weights[v], splat(outlier->value), total[v]);
+}
+
+INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const Outliers *outliers, const Tile *tile,
+                              Variant variant, bool alone) {
+    const Outlier *outlier = outliers->list, *end = outlier + outliers->count;
+    if (alone || outliers->count < KEPT_INPUTS) {
+        for (Floats weights[2]; outlier < end; outlier++) {
+            dequantize_input(weights, job, tile, outlier, variant);
+            add_outlier(totals[alone ? 0 : outlier->row], weights, outlier);
+        }
+        return;
+    }
+    // So many are mostly the same few inputs of every row, whose weights are worth keeping.
+    Floats kept[KEPT_INPUTS][2];
+    uint32_t kept_inputs[KEPT_INPUTS];
+    memset(kept_inputs, 0xFF, sizeof kept_inputs);
+    for (; outlier < end; outlier++) {
+        const uint32_t place = outlier->input % KEPT_INPUTS;
+        if (kept_inputs[place] != outlier->input) dequantize_input(kept[place], job, tile, outlier, variant);
+        kept_inputs[place] = outlier->input;
+        add_outlier(totals[outlier->row], kept[place], outlier);
+    }
+}
+
+// `count` of the tile's outputs exist.
+INLINE void write_outputs(const QuantizedLinear *op, RowMap map, Floats totals[][2], int64_t first_row, int64_t rows,
+                          int64_t first, int64_t count) {
+    const Rows out = {op->out.data + first, op->out.stride};
+    Floats scales[2] = {0}, biases[2] = {0};
+    for (int v = 0; v < 2 && v * LANES < count; v++) {
+        const int64_t n = first + v * LANES, left = count - v * LANES;
+        scales[v] = splat(op->weight.scale);
+        if (op->weight.row_scale) scales[v] *= load_some(op->weight.row_scale + n, left);
+        if (op->bias) biases[v] = load_some(op->bias + n, left);
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        float *to = row_of(out, output_row(map, first_row + r));
+        for (int v = 0; v < 2 && v * LANES < count; v++)
+            store_some(to + v * LANES, multiply_add(totals[r][v], scales[v], biases[v]), count - v * LANES);
+    }
+}
+
+// With few inputs this is a tenth of the work, so whole tiles have a loop of their own.
+static void write_tile(const QuantizedJob *job, Floats totals[][2], int64_t first_row, int64_t rows, int64_t tile) {
+    const int64_t first = tile * TILE, left = job->op.weight.outputs - first;
+    if (left >= TILE) write_outputs(&job->op, job->map, totals, first_row, rows, first, TILE);
+    else write_outputs(&job->op, job->map, totals, first_row, rows, first, left);
 }
 
 INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
@@ -252,10 +222,12 @@ INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
     if (rows == 1) {
         Floats in_registers[1][2] = {0};
         multiply_tile(in_registers, job, inputs, 1, from, variant, true);
+        multiply_outliers(in_registers, job, outliers_of(job, chunk), &from, variant, true);
         for (int v = 0; v < 2; v++) totals[0][v] = in_registers[0][v];
     } else {
         memset(totals, 0, rows * sizeof totals[0]);
         multiply_tile(totals, job, inputs, rows, from, variant, false);
+        multiply_outliers(totals, job, outliers_of(job, chunk), &from, variant, false);
     }
     write_tile(job, totals, first_row, rows, tile);
 }
@@ -282,8 +254,16 @@ INLINE int64_t chunk_rows_for(int64_t rows) {
     return min(rows, round_up(divide_up(rows, divide_up(rows, ROWS_IN_CACHE)), ROWS_IN_REGISTERS));
 }
 
+INLINE int64_t block_bytes_for(const QuantizedWeight *w, int64_t chunk_rows) {
+    return chunk_rows * w->inputs / w->block * input_bytes(w->block);
+}
+
+INLINE int64_t chunk_bytes_for(const QuantizedWeight *w, int64_t chunk_rows) {
+    return block_bytes_for(w, chunk_rows) + sizeof(Outliers) + chunk_rows * most_outliers(w) * sizeof(Outlier);
+}
+
 INLINE int64_t rounded_bytes(const QuantizedWeight *w, int64_t rows) {
-    return round_up(rows, chunk_rows_for(rows)) * w->inputs / w->block * input_bytes(w->block);
+    return divide_up(rows, chunk_rows_for(rows)) * chunk_bytes_for(w, chunk_rows_for(rows));
 }
 
 // `inputs` has room for `rounded_bytes`.
@@ -291,7 +271,9 @@ static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs) 
     const QuantizedWeight *w = &op.weight;
     QuantizedJob job = {.op = op, .map = map, .inputs = inputs, .tiles = divide_up(w->outputs, TILE)};
     job.chunk_rows = chunk_rows_for(op.rows);
-    job.chunk_bytes = rounded_bytes(w, job.chunk_rows);
+    job.chunk_bytes = chunk_bytes_for(w, job.chunk_rows);
+    job.block_bytes = block_bytes_for(w, job.chunk_rows);
+    for (int64_t chunk = 0; chunk * job.chunk_rows < op.rows; chunk++) outliers_of(&job, chunk)->count = 0;
     for (int i = 0; w->table && i < 4 * LANES; i++)
         ((uint8_t *)&job.table)[i] = (uint8_t)(w->table[i % 16] + offset_of(w));
     return job;

@@ -129,7 +129,7 @@ def test_a_choice_bias_near_7_is_kept_in_float32_and_out_of_the_weights(tmp_path
 
     ops = BACKENDS[backend](torch.bfloat16)
     [rank] = ThreadedRanks(plan_for(tmp_path, dtype="bfloat16"), ops).models
-    step = StepContext(batches={FULL: step_inputs([0] * len(x), 0, len(x)).batches[FULL]}, angles={})
+    step = StepContext(batches={FULL: step_inputs([0] * len(x), 0, len(x)).batches[FULL]})
     ours = rank.stack.sublayers[-1].block(x.to(ops.dtype), None, step)
     bias.copy_(bias.bfloat16())
     assert (block(x.float()[None])[0] - truth).abs().max() > 0.5

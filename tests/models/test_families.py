@@ -1,15 +1,23 @@
 """Gemma, Phi, Mistral, gpt-oss, DeepSeek and Nemotron under the real engine, against transformers."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from quantserve import Engine
 from quantserve.engine.scheduler import Scheduler
+from quantserve.models.describe.tensors import table_bytes
 from quantserve_kernels.cpu import NativeOps
+from tests.support.checkpoints import encode, save
+from tests.support.encoders import ct_packed
 from tests.support.fixtures import EXACT, mean_kl, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs, step_inputs
 from tests.support.tiny_models import (
     TEXT_FAMILIES,
+    edit_config,
+    edit_tensors,
     random_tokens,
     save_quantized_model,
     save_tiny_model,
@@ -114,3 +122,40 @@ def test_speculation_changes_no_answer(tmp_path, kind, method):
         [answer] = engine.generate([prompt], max_tokens=8, **GREEDY)
         assert engine._replica.engine.stats.draft_tokens > 0
     assert answer.token_ids == true_logprobs(model, prompt + answer.token_ids)[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma4_text"])
+def test_a_rope_setting_for_neither_type_of_layer_is_refused(tmp_path, kind):
+    save_tiny_model(tmp_path, kind)
+    problems = plan_for(tmp_path, hf_overrides={"rope_parameters": {"rope_type": "linear", "factor": 8.0}}).problems
+    assert any("rope_parameters.full_attention" in problem.message for problem in problems)
+
+
+def test_ministral_in_the_old_spelling(tmp_path):
+    model = save_tiny_model(tmp_path, "ministral3")
+    scaling = dict(model.config.rope_parameters)
+    edit_config(tmp_path, remove=["rope_parameters"], rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+    torch.testing.assert_close(
+        reference_logprobs(plan_for(tmp_path), TOKENS), true_logprobs(model, TOKENS), atol=2e-3, rtol=0
+    )
+
+
+def test_a_lost_fused_tensor_is_not_blamed_on_its_transposed_neighbour(tmp_path):
+    save_tiny_model(tmp_path, "gpt_oss")
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("model.layers.0.mlp.experts.gate_up_proj"))
+    problems = plan_for(tmp_path).problems
+    assert problems
+    assert not any("down_proj" in problem.message for problem in problems)
+
+
+def test_the_plan_counts_the_tables_that_are_held(tmp_path):
+    save_tiny_model(tmp_path, "gemma4_edge")
+    config = json.loads((tmp_path / "config.json").read_text())
+    tensors = load_file(tmp_path / "model.safetensors")
+    stored, _, settings = encode(tensors, ct_packed(bits=8, group=32), only="embed_tokens_per_layer")
+    save(tmp_path, config | {"quantization_config": settings}, stored)
+    plan = plan_for(tmp_path)
+    [model] = ThreadedRanks(plan, NativeOps(torch.float16, 1)).models
+    assert model.layer_embeddings.table.table.nbytes == table_bytes(plan.model.layer_embeddings.table)
+    ropes = {block.rope.table for _, block in model.stack.blocks if hasattr(block, "rope")}
+    assert sum(table.nbytes for table in ropes) == plan.model.rope_bytes(positions=max(map(len, ropes)))

@@ -161,6 +161,11 @@ def _range_of(info: TensorInfo, dimension: int, span: range | None) -> range:
 
 
 def _read_strided(files: Files, info: TensorInfo, layout: Strided, rows: range, columns: range) -> Tensor:
+    if rows and layout.shape[:1] == info.shape[:1] != ():  # then what lies outside these rows need not be read
+        offset = info.offset + rows.start * layout.strides[0] * info.itemsize
+        info = replace(info, shape=(len(rows), *info.shape[1:]), offset=offset)
+        layout = replace(layout, shape=(len(rows), *layout.shape[1:]))
+        rows = range(len(rows))
     flat = read_tensor(files, replace(info, shape=(layout.extent,), strided=None), None, None)
     whole = flat.as_strided(layout.shape, layout.strides).reshape(info.shape)
     slices = slice(rows.start, rows.stop), slice(columns.start, columns.stop)

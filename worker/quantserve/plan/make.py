@@ -77,7 +77,7 @@ def _describe(plan: Plan) -> None:
     plan.warnings += inventory.warnings
     if wants_mtp and model.mtp is None:
         message = (
-            f"--speculative-config asks for the MTP head, but {options.model} holds none. "
+            f"--speculative-config asks for the MTP head, but {options.model} holds none that quantserve runs. "
             'Use a draft model or {"method": "ngram"}.'
         )
         plan.problems.append(Problem("no_mtp_head", message))

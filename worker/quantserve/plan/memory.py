@@ -147,6 +147,7 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
     free_bytes = []
     for rank in ranks:
         taken = rank.weight_bytes + _workspace_bytes(plan, rank.spec, wanted) + set_aside_bytes(plan, rank.spec, wanted)
+        taken += rank.spec.rope_bytes(plan.max_model_len)
         if draft := _draft_on(plan, rank, ranks):
             taken += draft.weight_bytes
         free_bytes.append(usable - taken)

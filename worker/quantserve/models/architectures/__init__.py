@@ -1,4 +1,7 @@
-"""One file for each architecture, found by listing this package. Each has `NAMES`, `MODEL_TYPES` and `describe`."""
+"""One file for each architecture, found by listing this package. Each has `NAMES`, `MODEL_TYPES` and `describe`.
+
+One that reads `per_layer_config`, which is refused in the others, also sets `READS_PER_LAYER_CONFIG`.
+"""
 
 from __future__ import annotations
 

@@ -74,11 +74,20 @@ def _language_model(decoder: Decoder) -> ModelSpec:
 def _ropes(config: Config) -> tuple[RopeSpec, RopeSpec]:
     """Of full attention and of windows. Older configs have two bases, and a scaling for the first alone."""
     head_dim, parameters = read_head_dim(config), config.section("rope_parameters")
+    check_rope_by_layer_type(config)
     full = {"rope_theta": config.number("rope_theta", 1e6), **parameters.section("full_attention").values}
     scaling = config.section("rope_scaling").values
     full |= {"rope_type": scaling["type"]} if "type" in scaling else {}
     local = {"rope_theta": config.number("rope_local_base_freq", 1e4), **parameters.section("sliding_attention").values}
     return read_layer_rope(config, full | dict(scaling), head_dim), read_layer_rope(config, local, head_dim)
+
+
+def check_rope_by_layer_type(config: Config) -> None:
+    """transformers passes over a setting that is under neither type of layer."""
+    parameters = config.section("rope_parameters")
+    for key in parameters.values.keys() - {"full_attention", "sliding_attention"}:
+        why = "each type of layer has its own RoPE. Put it under rope_parameters.full_attention"
+        parameters.refuse(key, why, "unsupported_rope")
 
 
 def read_layer_rope(config: Config, settings: dict[str, Any], head_dim: int) -> RopeSpec:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from quantserve.models.architectures.gemma3 import (
     ROPE_KEYS,
     SHARED_DEFAULTS,
+    check_rope_by_layer_type,
     gemma_model,
     gemma_sublayers,
     read_layer_rope,
@@ -66,6 +67,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
 
 def _language_model(decoder: Decoder) -> ModelSpec:
     config = decoder.config
+    check_rope_by_layer_type(config)
     if config.has("rope_scaling"):
         config.refuse("rope_scaling", "each kind of layer has its own. Put it in rope_parameters", "unsupported_rope")
     decoder = replace(decoder, config=config.without(*ROPE_KEYS), activation_key="hidden_activation")
@@ -83,7 +85,8 @@ def _language_model(decoder: Decoder) -> ModelSpec:
         width = config.size("intermediate_size")
         attention: BlockSpec
         if index < first_shared:
-            attention = lenders[window] = _read_attention(decoder, _layer_config(config, index, window), module, window)
+            lenders[window] = _read_attention(decoder, _layer_config(config, index, window), module, window)
+            attention = lenders[window]
         else:
             attention = read_shared_attention(decoder, f"{module}.self_attn", lenders[window])
             width *= 2 if config.flag("use_double_wide_mlp") else 1
@@ -100,7 +103,8 @@ def _layer_config(config: Config, index: int, window: int | None) -> Config:
     """Published configs give the full layers' heads in two keys, and transformers saves them layer by layer."""
     if "per_layer_config" in config.values:
         by_layer = config.section("per_layer_config")
-        key = next((key for key in by_layer.values if key.lstrip("0") == str(index or "")), str(index))
+        keys = {int(key): key for key in by_layer.values if key.isdecimal()}  # they may be padded with zeros
+        key = keys.get(index, str(index))
         own = by_layer.section(key).values
         if own.keys() - _PER_LAYER_KEYS:
             by_layer.refuse(
@@ -118,15 +122,15 @@ def _layer_config(config: Config, index: int, window: int | None) -> Config:
 def _read_attention(decoder: Decoder, config: Config, module: str, window: int | None) -> AttentionSpec:
     """`config` is the layer's own."""
     kind = "sliding_attention" if window else "full_attention"
-    rope_parameters = config.section("rope_parameters")
-    rope_parameters.section(kind).number("rope_theta")  # it has no default here
+    rope = config.section("rope_parameters").section(kind)
+    rope.require(rope.has("rope_theta"), "rope_theta", "given")
     two_way = config.has("use_bidirectional_attention")
     config.choice("use_bidirectional_attention", ("vision",), "unsupported_architecture")
     bias = config.flag("attention_bias")
     attention = read_attention(
         replace(decoder, config=config),
         f"{module}.self_attn",
-        rope=read_layer_rope(config, dict(rope_parameters.section(kind).values), read_head_dim(config)),
+        rope=read_layer_rope(config, dict(rope.values), read_head_dim(config)),
         window=window,
         scale=1.0,
         qkv_bias=bias,

@@ -35,6 +35,8 @@ def describe_ministral3(decoder: Decoder) -> ModelSpec:
 
 
 def with_mistral_yarn(config: Config, own: dict[str, Any]) -> Config:
-    """What transformers assumes of a config that has no rope_parameters."""
+    """What transformers assumes of a config that has no settings for its RoPE."""
+    if config.has("rope_scaling"):
+        return config
     shared = {"rope_type": "yarn", "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
     return config.with_defaults(rope_parameters=shared | own)

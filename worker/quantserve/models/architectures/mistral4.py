@@ -6,6 +6,7 @@ from dataclasses import replace
 from quantserve.errors import Problem
 from quantserve.models.architectures.deepseek_v3 import describe_latent
 from quantserve.models.architectures.ministral3 import with_mistral_yarn
+from quantserve.models.blocks.attention.read import LARGEST_HEAD
 from quantserve.models.blocks.latent_attention.read import read_rope_dim
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder
@@ -32,7 +33,7 @@ def describe_mistral4(decoder: Decoder) -> ModelSpec:
     )
     config = _with_mistrals_scale(config, decoder.inventory)
     rope_dim = read_rope_dim(config)
-    head_dim = config.size("qk_nope_head_dim") + rope_dim
+    head_dim = config.size("qk_nope_head_dim", most=LARGEST_HEAD) + rope_dim
     rope = read_rope(config.with_values(partial_rotary_factor=rope_dim / head_dim), head_dim, partial=True)
     rope_settings(config).require(
         2 * len(rope.frequencies) == rope_dim, "partial_rotary_factor", "qk_rope_head_dim's share"

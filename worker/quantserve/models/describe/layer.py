@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quantserve.models.describe.caches import CacheKind
+from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Norm, Vector, bytes_of
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ class BlockSpec(ABC):
         return False
 
     @property
-    def short_context(self) -> int:
-        """In a sequence that outgrows so many tokens, what it has cached is stale. 0 if that never happens."""
-        return 0
+    def rope_table(self) -> RopeSpec | None:
+        """The RoPE that it needs a table of. Blocks with equal ones share it."""
+        return None
 
     @property
     def looks_ahead(self) -> bool:

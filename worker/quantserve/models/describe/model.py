@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.layer import BlockSpec, LayerSpec
 from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
 from quantserve.models.describe.mtp import MtpSpec
+from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.split import split_width
-from quantserve.models.describe.tensors import Matrix, Norm, bytes_of, table_bytes
+from quantserve.models.describe.tensors import Matrix, Norm, bytes_of, is_dequantized, table_bytes
 from quantserve.models.vision.spec import VisionSpec
 
 
@@ -44,7 +46,7 @@ class ModelSpec:
                 raise ValueError(f"{stored.module} is a lookup table, which takes no bias, rotation or adaptor.")
         if self.layer_embeddings and len(self.layer_embeddings.table.columns) != self.carried_width:
             raise ValueError(f"{self.layer_embeddings.table.stored.module} is not {self.carried_width} wide.")
-        self._loans()
+        self._loans()  # it raises if a block has no cache to borrow
         if self.logit_soft_cap is not None and self.logit_soft_cap <= 0:
             raise ValueError(f"A soft cap must be positive, not {self.logit_soft_cap}.")
 
@@ -61,7 +63,15 @@ class ModelSpec:
     @property
     def short_context(self) -> int:
         """A sequence that outgrows so many tokens must be computed again from its start. 0 if none must."""
-        return max(block.short_context for block in self.blocks)
+        return max((rope.short_context for rope in self._ropes), default=0)
+
+    def rope_bytes(self, positions: int) -> int:
+        """Of the tables of cosines and sines, which are float32."""
+        return sum((positions + rope.short_context) * 2 * len(rope.frequencies) * 4 for rope in self._ropes)
+
+    @cached_property
+    def _ropes(self) -> set[RopeSpec]:
+        return {block.rope_table for block in self.blocks if block.rope_table}
 
     @property
     def looks_ahead(self) -> bool:
@@ -121,7 +131,7 @@ class ModelSpec:
     def _embedding_bytes(self) -> int:
         if self.embedding is None:
             return 0
-        if self.tied and self.embedding.stored.resident_bits >= 8:  # counted as the head
+        if self.tied and not is_dequantized(self.embedding):  # counted as the head
             return 0
         return table_bytes(self.embedding)
 

@@ -123,6 +123,8 @@ class Loader:
                 scales.append(weight.scales[:, 0].float() * (1 if weight.row_scale is None else weight.row_scale))
             else:
                 rows = to_dense(weight, self.ops.device)
+                if isinstance(weight, QuantWeight):  # 16 bits, even where activations have 32
+                    rows = rows.to(self.ops.cache_dtype)
             if table is None:
                 dtype = rows.dtype if rows.itemsize < self.ops.dtype.itemsize else self.ops.dtype
                 table = torch.empty(len(matrix.rows), len(matrix.columns), dtype=dtype, device=self.ops.device)

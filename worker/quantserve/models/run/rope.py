@@ -19,10 +19,11 @@ class Rope:
 
     def __init__(self, spec: RopeSpec, positions: int, ops: Ops) -> None:
         self.ops = ops
-        radians = _radians(spec.frequencies, positions, ops.device)
+        self.table = torch.empty(spec.short_context + positions, 2 * len(spec.frequencies), device=ops.device)
         if spec.short_context:
-            radians = torch.cat([_radians(spec.short_frequencies, spec.short_context, ops.device), radians])
-        self.table = torch.cat([radians.cos(), radians.sin()], 1).mul_(spec.magnitude)
+            _fill(self.table[: spec.short_context], spec.short_frequencies)
+        _fill(self.table[spec.short_context :], spec.frequencies)
+        self.table.mul_(spec.magnitude)
         axes = spec.axes or (0,) * len(spec.frequencies)
         self.column_axes = torch.tensor(axes + axes, device=ops.device)
         self.query_scale = QueryScale(spec.query_scale, positions, ops) if spec.query_scale else None
@@ -56,5 +57,10 @@ class StepRows(dict[PositionTable, Tensor]):
         return self[table]
 
 
-def _radians(frequencies: tuple[float, ...], positions: int, device: torch.device) -> Tensor:
-    return torch.arange(positions, device=device)[:, None] * torch.tensor(frequencies, device=device)
+def _fill(table: Tensor, frequencies: tuple[float, ...]) -> None:
+    """In place, since a table can take hundreds of megabytes."""
+    cosines, sines = table.chunk(2, 1)
+    positions = torch.arange(len(table), device=table.device)
+    torch.mul(positions[:, None], torch.tensor(frequencies, device=table.device), out=sines)
+    cosines.copy_(sines).cos_()
+    sines.sin_()

@@ -114,11 +114,11 @@ class Stack:
             ahead=inputs.ahead,
             layer_embeddings=layer_embeddings,
         )
-        next_cache = iter(caches).__next__
+        remaining_caches = iter(caches)
         update = None
         for place, layer in enumerate(self.layers):
             for sublayer in layer.sublayers:
-                residual, update = sublayer(residual, update, next_cache(), step)
+                residual, update = sublayer(residual, update, next(remaining_caches), step)
             takes_features = place < len(deep_features)
             if layer.output_scale != 1 or takes_features or observe:
                 residual = _settled(self.ops, residual, update)

@@ -9,12 +9,12 @@ from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.split import consecutive
 from quantserve.models.describe.tensors import Matrix, Norm
 
-_LARGEST_HEAD = 4096
+LARGEST_HEAD = 4096
 
 
 def read_head_dim(config: Config) -> int:
     implied = config.size("hidden_size") // config.size("num_attention_heads")
-    return config.size("head_dim", min(max(implied, 1), _LARGEST_HEAD), most=_LARGEST_HEAD)
+    return config.size("head_dim", min(max(implied, 1), LARGEST_HEAD), most=LARGEST_HEAD)
 
 
 def read_heads(config: Config) -> tuple[int, int]:

@@ -100,8 +100,8 @@ class AttentionSpec(BlockSpec):
         return 2 * self.kv_heads * self.head_dim
 
     @property
-    def short_context(self) -> int:
-        return self.rope.short_context if self.rope else 0
+    def rope_table(self) -> RopeSpec | None:
+        return self.rope
 
     @property
     def looks_ahead(self) -> bool:

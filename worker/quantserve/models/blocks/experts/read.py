@@ -55,11 +55,11 @@ def read_experts(
     """The router and the routed experts. A family adds the rest, such as a shared expert, with `replace`."""
     inventory, inputs = decoder.inventory, input_width or decoder.hidden_size
     stored = StoredExperts(inventory=inventory, module=module, storage=storage, count=count, width=width, inputs=inputs)
-    *gate, up, down = stored.read()
+    gate, up, down = stored.read()
     return ExpertsSpec(
         router=read_router(decoder, router or f"{module}.gate", count, bias=storage.bias),
         routing=routing,
-        gate=gate[0] if gate else None,
+        gate=gate,
         up=up,
         down=down,
         activation=decoder.activation,

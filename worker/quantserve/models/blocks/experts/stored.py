@@ -33,9 +33,11 @@ class StoredExperts:
     width: int
     inputs: int
 
-    def read(self) -> list[Matrices]:
-        """The gates if there are any, the ups and the downs."""
-        return list(map(Matrices.of, zip(*self._fused() or self._singly(), strict=True)))
+    def read(self) -> tuple[Matrices | None, Matrices, Matrices]:
+        """The gates, the ups and the downs."""
+        experts = self._fused() or self._singly()
+        *gates, ups, downs = map(Matrices.of, zip(*experts, strict=True))
+        return gates[0] if gates else None, ups, downs
 
     def _fused(self) -> list[Expert] | None:
         first = "experts.gate_up_proj" if self.storage.gated else "experts.up_proj"
@@ -60,9 +62,11 @@ class StoredExperts:
     def _is_transposed(self, up_name: str, down_name: str) -> bool:
         """Both tensors are looked at, since one of them may be square."""
         checkpoint = self.inventory.checkpoint
-        names = [fused_tensors(checkpoint, name).get("weight") for name in (up_name, down_name)]
-        shapes = [checkpoint.tensors[name].shape[1:] for name in names if name]
-        return self.storage.may_be_transposed and shapes == [(self.inputs, 2 * self.width), (self.width, self.inputs)]
+        fits = []
+        for name, shape in ((up_name, (self.inputs, 2 * self.width)), (down_name, (self.width, self.inputs))):
+            if weight := fused_tensors(checkpoint, name).get("weight"):
+                fits.append(checkpoint.tensors[weight].shape[1:] == shape)
+        return self.storage.may_be_transposed and bool(fits) and all(fits)
 
     def _slices(self, name: str, rows: int, columns: int, order: Arrangement) -> list[Matrix]:
         return self.inventory.fused(name, self.count, rows, columns, order, bias=self.storage.bias)

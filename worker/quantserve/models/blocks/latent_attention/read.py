@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from quantserve.errors import Problem
+from quantserve.models.blocks.attention.read import LARGEST_HEAD
 from quantserve.models.blocks.latent_attention.spec import LatentAttentionSpec
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.decoder import Decoder
@@ -12,11 +13,10 @@ from quantserve.models.describe.rope import RopeSpec, read_score_sharpening
 from quantserve.models.describe.tensors import Matrix, Norm
 
 _NORM_EPS = 1e-6  # of its two norms, whatever rms_norm_eps says
-_LARGEST_ROPE = 4096
 
 
 def read_rope_dim(config: Config) -> int:
-    return config.size("qk_rope_head_dim", 64, least=2, most=_LARGEST_ROPE)
+    return config.size("qk_rope_head_dim", 64, least=2, most=LARGEST_HEAD)
 
 
 def read_latent_attention(decoder: Decoder, module: str, rope: RopeSpec) -> LatentAttentionSpec:

@@ -79,6 +79,10 @@ class LatentAttentionSpec(BlockSpec):
         return self.latent_dim + self.rope_dim
 
     @property
+    def rope_table(self) -> RopeSpec:
+        return self.rope
+
+    @property
     def workspace_elements(self) -> int:
         # Each head's query and output, both as wide as the latent and as the head.
         by_head = self.cache_elements + self.latent_dim + self.value_dim

@@ -73,6 +73,10 @@ class SharedAttentionSpec(BlockSpec):
         return self.sees_whole_images
 
     @property
+    def rope_table(self) -> RopeSpec:
+        return self.rope
+
+    @property
     def workspace_elements(self) -> int:
         return 2 * len(self.q.rows)
 

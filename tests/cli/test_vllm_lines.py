@@ -58,6 +58,13 @@ def parsed(line):
         ("m --enable-reasoning --reasoning-parser deepseek_r1", "m --reasoning-parser deepseek_r1"),
         ("m --limit-mm-per-prompt image=5,video=5", "m --max-images 5"),
         ("m --reasoning-parser-plugin /app/nano_v3_reasoning_parser.py", "m"),
+        ("m --tool-call-parser-plugin nemotron_toolcall_parser_no_streaming.py", "m"),
+        ("m --enable-mamba-cache-stochastic-rounding --mamba-cache-philox-rounds 5 --mamba-ssu-algorithm simple", "m"),
+        ("m --tokenizer_mode mistral --config_format mistral --load_format mistral", "m"),
+        ("""m --limit-mm-per-prompt '{"image": 4, "audio": 1}'""", "m --max-images 4"),
+        ("m -sc.model google/gemma-4-31B-it-assistant -sc.num_speculative_tokens 4", "m"),
+        ("m -sc.model /models/gemma-4-E2B-it-assistant/ -sc.method mtp", "m"),
+        ("m -sc.model nvidia/gpt-oss-120b-Eagle3-v3", "m"),
         ("m --port 8001", "m --port 8001 --grpc-port 8002"),
         ("m --limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video 0", "m --max-images 4"),
         ("""m --limit-mm-per-prompt '{"image": {"count": 0, "width": 9}}'""", "m --max-images 0"),
@@ -77,6 +84,22 @@ def test_values_arrive():
     assert (got.model, got.verify, got.tensor_parallel_size, got.max_model_len) == ("m", False, 2, None)
     lines = ("m", "m -ep", "m --no-enable-expert-parallel")
     assert [parsed(line).enable_expert_parallel for line in lines] == [None, True, False]
+
+
+@pytest.mark.parametrize("flags", ["/eagle3/small", "org/beagles-1b", "org/eagle-1b -sc.method draft_model"])
+def test_an_ordinary_draft_is_not_taken_for_a_head(flags):
+    assert parsed(f"m -sc.model {flags}").speculative_config.model == flags.split()[0]
+
+
+def test_an_example_template_of_vllms_is_used_if_it_is_there(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    path = "examples/tool_chat_template_gemma4.jinja"
+    assert parsed(f"m --chat-template {path}").chat_template is None
+    assert "The model's own template is used" in capsys.readouterr().err
+    assert parsed("m --chat-template examples/mine.jinja").chat_template == "examples/mine.jinja"
+    (tmp_path / "examples").mkdir()
+    (tmp_path / path).touch()
+    assert parsed(f"m --chat-template {path}").chat_template == path
 
 
 def test_each_flag_without_effect_gets_one_line(capsys):

@@ -11,7 +11,13 @@ from typing import Any
 from quantserve.errors import OptionError
 from quantserve.escaping import escape_line
 from quantserve.settings import flag_name, parse_count, parse_object
-from quantserve.vllm_flags.table import IGNORED_DRAFT_KEYS, IGNORED_DRAFT_METHODS, VLLM_FLAGS
+from quantserve.vllm_flags.table import (
+    EXAMPLE_TEMPLATES,
+    IGNORED_DRAFT_KEYS,
+    IGNORED_DRAFT_METHODS,
+    IGNORED_DRAFT_NAMES,
+    VLLM_FLAGS,
+)
 
 _OLD_LIMITS = re.compile(r"\w+=\d+(, ?\w+=\d+)*")
 
@@ -22,7 +28,7 @@ def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name in VLLM_FLAGS and (value := values.pop(name)) is not None:
             ignore_or_refuse(name, value)
-    for translate in (_data_parallel, _rope, _image_limit, _speculation):
+    for translate in (_data_parallel, _rope, _image_limit, _example_template, _speculation):
         translate(values)
     return values
 
@@ -85,13 +91,20 @@ def _parse_limits(value: Any) -> dict[str, Any]:
     return parse_object(value)
 
 
+def _example_template(values: dict[str, Any]) -> None:
+    path = str(values.get("chat_template"))
+    if path.removeprefix("./") in EXAMPLE_TEMPLATES and not os.path.lexists(path):
+        del values["chat_template"]
+        _say(f"--chat-template {path} is a file of vLLM's that is not here. The model's own template is used.")
+
+
 def _speculation(values: dict[str, Any]) -> None:
     config = _take(values, "speculative_config", parse_object)
     if config is None:
         return
     method = str(config.get("method")).lower()
-    if method in IGNORED_DRAFT_METHODS:
-        _ignore("--speculative-config", f"there are no {method} drafts, and answers are the same without them")
+    if kind := _lacking_drafts(method, config.get("model")):
+        _ignore("--speculative-config", f"there are no {kind} drafts, and answers are the same without them")
         return
     for key in IGNORED_DRAFT_KEYS:
         if config.pop(key, None) is not None:
@@ -101,6 +114,16 @@ def _speculation(values: dict[str, Any]) -> None:
     if config.get("model") == values.get("model") and method.endswith("mtp"):
         config.pop("model", None)
     values["speculative_config"] = config
+
+
+def _lacking_drafts(method: str, model: Any) -> str | None:
+    """The kind of drafts that is asked for, if we cannot make them."""
+    if method in IGNORED_DRAFT_METHODS:
+        return method
+    if method not in ("none", "mtp") or not isinstance(model, str):
+        return None
+    name = os.path.basename(model.rstrip("/")).lower()
+    return next((kind for kind, pattern in IGNORED_DRAFT_NAMES.items() if re.search(pattern, name)), None)
 
 
 def _take(values: dict[str, Any], name: str, parse: Callable[[Any], Any]) -> Any:

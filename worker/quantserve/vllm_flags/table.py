@@ -63,7 +63,8 @@ _IGNORED = {
         max_cudagraph_capture_size= cudagraph_capture_sizes[] cuda_graph_sizes[] max_seq_len_to_capture=""",
     "kernels are chosen for the device and the format": """
         attention_backend= attention_config{} moe_backend= linear_backend= mamba_backend= gdn_prefill_backend=
-        kernel_config{} mm_encoder_attn_backend= enable_flashinfer_autotune disable_cascade_attn performance_mode=""",
+        kernel_config{} mm_encoder_attn_backend= enable_flashinfer_autotune disable_cascade_attn performance_mode=
+        mamba_ssu_algorithm=""",
     "collectives are chosen for the layout": """
         disable_custom_all_reduce all2all_backend= enable_dbo enable_eplb eplb_config{} expert_placement_strategy=
         mm_encoder_tp_mode= decode_context_parallel_size= prefill_context_parallel_size=""",
@@ -73,7 +74,9 @@ _IGNORED = {
         long_prefill_token_threshold=""",
     "each kind of cache has one layout": """
         block_size= disable_hybrid_kv_cache_manager prefix_caching_hash_algo= mamba_block_size= mamba_cache_mode=
-        mamba_cache_dtype= mamba_ssm_cache_dtype= use_v2_block_manager""",
+        mamba_cache_dtype= use_v2_block_manager""",
+    "recurrent state is always float32": """
+        mamba_ssm_cache_dtype= enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=""",
     "preempted requests are recomputed": "swap_space= preemption_mode= kv_offloading_size= kv_offloading_backend=",
     "weights stay on the device, and must fit it": "cpu_offload_gb=",
     "each rank reads its own share of the weights": """
@@ -114,6 +117,7 @@ _IGNORED_WITH = {
     ),
     "reasoning_parser_plugin": ("nano_v3_reasoning_parser.py super_v3_reasoning_parser.py", _BUILT_IN, _NO_PLUGINS),
     "tool_parser_plugin": ("nemotron_toolcall_parser_no_streaming.py", _BUILT_IN, _NO_PLUGINS),
+    "tool_call_parser_plugin": ("nemotron_toolcall_parser_no_streaming.py", _BUILT_IN, _NO_PLUGINS),
     "model_impl": ("auto vllm", "each family has one implementation", "Leave it out"),
     "runner": ("auto generate", "models generate text", "Serve a model that generates text"),
     "task": ("auto generate", "models generate text", "Serve a model that generates text"),
@@ -125,7 +129,7 @@ _IGNORED_WITH = {
 # The remedy for each that would change answers, or that needs what we lack.
 _REFUSED = {
     "Only models that answer in text are served": "omni",
-    _NO_PLUGINS: "tool_call_parser_plugin reasoning_config",
+    _NO_PLUGINS: "reasoning_config",
     "No code of your own is run. Send logit_bias or a grammar with each request": """
         logits_processors logits_processor_pattern""",
     "No code of your own is run. Put a proxy in front of the server": "middleware root_path uds",
@@ -138,7 +142,7 @@ _REFUSED = {
         data_parallel_size_local data_parallel_start_rank data_parallel_rank data_parallel_backend
         data_parallel_hybrid_lb data_parallel_external_lb""",
     "Replicas exchange no cache. Let each do both prefill and decode": "kv_transfer_config kv_events_config",
-    "Set the sizes in a copy of preprocessor_config.json": "mm_processor_kwargs",
+    "Set the sizes in a copy of preprocessor_config.json or processor_config.json": "mm_processor_kwargs",
     "Send text or token ids": "enable_prompt_embeds enable_mm_embeds skip_tokenizer_init",
     "Say it with --hf-overrides": "hf_config_path disable_sliding_window",
     "Say it with --speculative-config": "speculative_model num_speculative_tokens",
@@ -153,6 +157,8 @@ _REFUSED = {
 
 # In --speculative-config. Drafts change no answer, so a model can do without those that we cannot make.
 IGNORED_DRAFT_METHODS = ("eagle", "eagle3", "medusa", "mlp_speculator", "dflash", "dspark", "suffix")
+# The names of such heads, which vLLM recognizes without a "method". Gemma 4's assistants read their target's cache.
+IGNORED_DRAFT_NAMES = {"eagle": r"eagle(3|-|$)", "Gemma assistant": r"gemma-4.*-assistant"}
 IGNORED_DRAFT_KEYS = (
     "attention_backend",
     "disable_by_batch_size",
@@ -161,6 +167,11 @@ IGNORED_DRAFT_KEYS = (
     "enforce_eager",
     "max_model_len",
     "moe_backend",
+)
+
+# Templates in vLLM's source tree that add the tools to a family's own. We do that for any template that lacks them.
+EXAMPLE_TEMPLATES = tuple(
+    f"examples/tool_chat_template_{family}.jinja" for family in ("deepseekr1", "deepseekv3", "deepseekv31", "gemma4")
 )
 
 

@@ -1,8 +1,10 @@
 """Each family's calls and reasoning, with no flag: from a request to its prompt, and from tokens to the answer."""
 
 import json
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 from transformers import PreTrainedTokenizerFast
 
 from quantserve.api.options import ChatOptions
@@ -247,6 +249,55 @@ def test_gemmas_remark_stays_before_its_calls(models):
     prompt = model.prompt([USER, *model.message(said)])
     assert f"<|turn>model\n{said}<|tool_response>" in prompt
     assert prompt.endswith("<tool_response|><|channel>thought\n")
+
+
+def test_gemmas_first_template_keeps_a_remark_and_its_calls_in_one_turn(models):
+    gemma = models("Gemma 4")
+    model = Model(gemma.folder, gemma.family, chat_template=published.template("gemma4"))
+    said = f"One moment.{model.family.calls}"
+    assert f"<|turn>model\n{said}<|tool_response>" in model.prompt([USER, *model.message(said)])
+
+
+def prompt_with(model, parameters):
+    return model.prompt(tools=[{"name": "f", "parameters_json": json.dumps(parameters)}])
+
+
+def test_a_parameter_named_like_a_mark_stays_required_and_in_its_place(models):
+    names = ["channel", "message", "start", "zone"]
+    parameters = {"type": "object", "properties": {name: {"type": "string"} for name in names}, "required": names}
+    assert "".join(f"{name}: string,\n" for name in names) in prompt_with(models("gpt-oss"), parameters)
+    assert ",".join(f'{name}:{{type:<|"|>STRING<|"|>}}' for name in names) in prompt_with(models("Gemma 4"), parameters)
+
+
+class Stop(BaseModel):
+    station: str
+    platform: int
+
+
+class Trip(BaseModel):
+    stops: list[Stop]
+
+
+class Forecast(BaseModel):
+    unit: Literal["kelvin", "celsius"] | None = None
+
+
+def test_nested_parameters_reach_the_model(model):
+    stop = Stop.model_json_schema()
+    nested = [{"type": "array", "items": stop}, stop | {"type": ["object", "null"]}, {"anyOf": [stop, PARAMETERS]}]
+    for parameters in Trip.model_json_schema(), *({"type": "object", "properties": {"to": each}} for each in nested):
+        assert "platform" in prompt_with(model, parameters)
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [
+        ("gpt-oss", '// \ntype f = (_: {\nunit?: "kelvin" | "celsius",\n'),
+        ("Gemma 4", '<|"|><|"|>,parameters:{properties:{unit:{enum:[<|"|>kelvin<|"|>,<|"|>celsius<|"|>],nullable:true'),
+    ],
+)
+def test_an_optional_parameter_is_shown_in_the_familys_own_notation(models, name, declared):
+    assert declared in prompt_with(models(name), Forecast.model_json_schema())
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-R1", "DeepSeek-V3.1"])

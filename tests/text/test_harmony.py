@@ -157,6 +157,16 @@ def test_a_header_that_is_cut_short_is_no_part_of_the_answer(header):
     assert parse(THOUGHT + header, is_cut=True) == ("Hm.", "", [])
 
 
+@pytest.mark.parametrize("stop", [" ", ".", "json"])
+def test_no_stop_string_is_found_in_a_calls_header(stop):
+    assert parse(THOUGHT + CALL + OSLO, stop=[stop]) == ("Hm.", "", [OSLO])
+
+
+def test_a_stop_string_in_a_preamble_ends_the_turn():
+    assert parse(PREAMBLE + CALL + OSLO, stop=[" "]) == ("", "One", [])
+    assert parse(PREAMBLE + CALL + OSLO, stop=[".."]) == ("", "One moment.", [OSLO])
+
+
 PIECES = [
     *ours.FRAMING,
     THOUGHT,

@@ -240,6 +240,20 @@ def test_a_call_that_is_cut_short_never_has_other_arguments(family):
         assert not parser.has_whole_call() or json.loads(calls[0].arguments) == IN_CELSIUS[1]
 
 
+@pytest.mark.parametrize("family", [each for each in FORMATS if FORMATS[each].opener])
+def test_a_call_that_is_cut_short_in_its_name_leaves_no_marks(family):
+    text = FORMATS[family].render_all([OSLO, LIMA])
+    assert parse(family, f"Look.{text[: text.index('_sky')]}", is_cut=True) == ("", "Look.", [])
+    parser = AnswerParser(Thinking.NO, FORMATS[family], TOOLS)
+    parsed = parser.push(text[: text.rindex("_sky")], last=True, is_cut=True)
+    assert (parsed.content, len(parsed.calls)) == ("", 1)
+
+
+def test_prose_that_is_cut_short_stays():
+    assert parse("mistral_v11", f"{FORMATS['mistral_v11'].render(*OSLO)}Done", is_cut=True) == ("", "Done", [OSLO])
+    assert parse("hermes", "Use <tool_call> tags to", is_cut=True) == ("", "Use <tool_call> tags to", [])
+
+
 @pytest.mark.parametrize(("ending", "is_cut"), [("Sorry.", False), ("", True)])
 def test_the_one_call_that_is_allowed_ends_the_answer_unless_the_tokens_did(ending, is_cut):
     parser = AnswerParser(Thinking.NO, FORMATS["qwen3_coder"], TOOLS, one_call=True)

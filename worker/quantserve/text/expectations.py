@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from quantserve.text.hidden_schemas import find_hidden_keywords, with_schema_shown
 from quantserve.text.sandbox import SandboxedTemplate
 
 Json = dict[str, Any]
@@ -38,13 +40,21 @@ class Expectations:
     arguments_as_text: bool = False
     thought_place: str = _THOUGHT_PLACES[0]
     needs_descriptions: bool = False
+    hidden_keywords: frozenset[str] = frozenset()  # of JSON Schema
 
     def shape(self, variables: Mapping[str, Any]) -> Json:
         shaped = {**variables, "messages": list(map(self._message, variables["messages"]))}
-        if self.needs_descriptions and variables.get("tools"):
-            tools = variables["tools"]
-            shaped["tools"] = [{**tool, "function": {"description": "", **tool["function"]}} for tool in tools]
+        if variables.get("tools"):
+            shaped["tools"] = list(map(self._tool, variables["tools"]))
         return shaped
+
+    def _tool(self, tool: Json) -> Json:
+        function = tool["function"]
+        if self.needs_descriptions:
+            function = {"description": "", **function}
+        if self.hidden_keywords:
+            function = with_schema_shown(function, self.hidden_keywords)
+        return {**tool, "function": function}
 
     def _message(self, message: Json) -> Json:
         shaped = dict(message)
@@ -96,7 +106,14 @@ class ShapingTemplate(SandboxedTemplate):
         placed = (replace(found, thought_place=place) for place in _THOUGHT_PLACES)
         found = next((each for each in placed if self._shows(_THOUGHT, each, thinking)), found)
         undescribed = self._sample(found, [_USER], tools=[{"type": "function", "function": _UNDESCRIBED}])
-        return replace(found, needs_descriptions=not undescribed)
+        hidden = find_hidden_keywords(partial(self._sample_tool, found))
+        return replace(found, needs_descriptions=not undescribed, hidden_keywords=hidden)
+
+    def _sample_tool(self, expectations: Expectations, parameters: Json) -> str:
+        """Empty if the template shows no tools."""
+        function = {"name": "f", "description": "a_description", "parameters": parameters}
+        rendered = self._sample(expectations, [_USER], tools=[{"type": "function", "function": function}])
+        return rendered if "a_description" in rendered else ""
 
     def _shows(self, text: str, expectations: Expectations, messages: list[Json]) -> bool:
         """As text, and not in a part that is printed whole."""

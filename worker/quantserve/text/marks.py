@@ -113,11 +113,13 @@ class Marks:
     def _escape_entry(self, key: str, value: Any) -> Any:
         if key == "name" and isinstance(value, str):
             return self._escape_name(value)
+        if key == "required" and isinstance(value, list):  # templates look for a schema's keys in it
+            return [self._escape_entry("name", item) for item in value]
         return self.escape(value)
 
     def _escape_name(self, name: str) -> str:
         if name in self._middles and name not in _STRUCTURE:
-            return self._stand_ins[""] + self._escape_text(name)
+            return self._escape_text(name) + self._stand_ins[""]  # last, since templates sort keys
         return self._escape_text(name)
 
     def _escape_text(self, text: str) -> str:

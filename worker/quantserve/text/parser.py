@@ -94,12 +94,18 @@ class AnswerParser:
     def _add_answer(self, text: str) -> None:
         self._answer.text += self._stops.push(text)
 
+    def _add_header(self, text: str) -> None:
+        """The model may have written it otherwise, so no stop string is looked for in it."""
+        if not self._stops.stopped:
+            self._answer.text += self._stops.finish() + text
+
     def _read_output(self, thinking: Thinking) -> Step[None]:
         reader, marks = self._output, self._thought_format
         is_thinking = thinking is Thinking.ALREADY
         if isinstance(marks, Channels) and thinking is not Thinking.NO:
             reasoning = self._add_answer if marks.stays_in_content else self._add_reasoning
-            messages = Messages(reader, self._search.calls, reasoning=reasoning, answer=self._add_answer)
+            calls = self._search.calls
+            messages = Messages(reader, calls, reasoning=reasoning, answer=self._add_answer, header=self._add_header)
             yield from messages.read(in_thought=is_thinking)
             return
         if thinking is not Thinking.NO and (yield from reader.accept_word(*marks.openers)):

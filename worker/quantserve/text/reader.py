@@ -25,11 +25,14 @@ class Reader:
         self.position = 0  # a parser may move it back
         self.ended = False
         self.is_cut = False  # a limit or a stop string ended it, and not the model
+        self.has_run_out = False  # a step wanted more text than there was; a parser may reset it
 
     def peek(self) -> Step[str]:
         """The next character, or "" at the end."""
         while self.position == len(self.text) and not self.ended:
             yield
+        if self.position == len(self.text):
+            self.has_run_out = True
         return self.text[self.position : self.position + 1]
 
     def take(self, run: re.Pattern[str]) -> Step[str]:
@@ -45,7 +48,10 @@ class Reader:
         """Pass the first of these that comes next, and return it."""
         for literal in filter(None, literals):
             while not self.text.startswith(literal, self.position):
-                if self.ended or not literal.startswith(self.text[self.position : self.position + len(literal)]):
+                if not literal.startswith(self.text[self.position : self.position + len(literal)]):
+                    break
+                if self.ended:
+                    self.has_run_out = True
                     break
                 yield
             else:
@@ -100,6 +106,7 @@ class Reader:
                 return found[0]
             self.hand_over(decided, sink)
             if self.ended:
+                self.has_run_out = True
                 return ""
             yield
 

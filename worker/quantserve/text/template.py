@@ -59,7 +59,8 @@ class ChatTemplate:
         tool_format, is_own = choose_format(tool_call_parser, self.source)
         has_tools = is_own and "tools" in self.source
         has_calls = is_own and "tool_calls" in self.source
-        text = render(fit(conversation, render, tool_format, has_tools=has_tools, has_calls=has_calls))
+        fitted = fit(conversation, render, tool_format, has_tools=has_tools, has_calls=has_calls)
+        text = tool_format.mend_prompt(render(fitted))
         if continue_final_message:
             text = _cut_at(text, ending)
         check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")

@@ -70,6 +70,10 @@ class ToolFormat(ABC):
         """For templates that look for the tools in a message."""
         return messages
 
+    def mend_prompt(self, prompt: str) -> str:
+        """Correct what the family's templates make of a prepared history."""
+        return prompt
+
     def call_id(self, name: str, index: int, earlier_ids: Sequence[str]) -> str:
         """The id of a turn's call, if the family has a form for it. `earlier_ids` are the conversation's."""
         return ""

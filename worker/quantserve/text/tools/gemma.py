@@ -19,6 +19,7 @@ from quantserve.text.tools.prompt import text_before_calls
 
 _HEAD = "call:"
 _QUOTE = '<|"|>'
+_TURN_END = "<turn|>\n"
 _PUNCTUATION = r""":,{}\[\]<"'"""
 _BARE_KEY = rf"[^{_PUNCTUATION} \t\r\n]+( [^{_PUNCTUATION} \t\r\n]+)*"  # any other is quoted
 _KEY_RUN = re.compile(rf"[^{_PUNCTUATION}]*")
@@ -53,6 +54,10 @@ class _Gemma(ToolFormat):
     def prepare_history(self, messages: list[Message]) -> list[Message]:
         """The templates would put a remark after the calls' results, and end the model's turn there."""
         return text_before_calls(messages)
+
+    def mend_prompt(self, prompt: str) -> str:
+        """The earlier templates end the turn after the remark, and open none for its calls."""
+        return prompt.replace(_TURN_END + self.opener, self.opener)
 
 
 def _write(value: Any) -> str:

@@ -91,9 +91,11 @@ class _Header:
 class Messages:
     """Reads a turn. Thoughts go to one sink, and preambles, calls and the answer to the other."""
 
-    def __init__(self, reader: Reader, calls: Calls, *, reasoning: Sink, answer: Sink) -> None:
+    def __init__(self, reader: Reader, calls: Calls, *, reasoning: Sink, answer: Sink, header: Sink) -> None:
+        """`header` adds a call's header to the answer."""
         self._reader = reader
         self._calls = calls
+        self._header = header
         self._reasoning = _Paragraphs(reasoning)
         self._answer = self._reasoning if answer == reasoning else _Paragraphs(answer)
 
@@ -152,7 +154,7 @@ class Messages:
 
     def _read_call(self, name: str) -> Step[None]:
         reader, sink = self._reader, self._answer.sink
-        sink(_OPENER + name + _AS_JSON)
+        self._header(_OPENER + name + _AS_JSON)
         if (yield from reader.look_ahead(reader.accept_words("{"))):
             yield from LooseJson(reader, sink, (_END, _START)).read()
         yield from self._read_text(self._answer)

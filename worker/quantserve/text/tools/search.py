@@ -16,6 +16,7 @@ _BRACKETS = dict.fromkeys(_FENCES, "```") | {"[": "]"}
 _STRAYS = (",", ";", "}")
 _MOST_OPENERS = 4
 _MOST_READ_TWICE = 1024  # characters
+_LONGEST_HEAD = 256  # characters from a call's opener to its arguments
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,13 @@ class CallSearch:
         while True:
             start = reader.position
             is_marked = (yield from self._pass_openers(reader, closers)) or is_marked
+            head = yield from reader.look_ahead(reader.accept("{", *self._format.heads))
+            is_begun = is_marked and (reader.position > start or head)
+            reader.has_run_out = False
             if not (yield from self._read_call(reader, calls, is_marked=is_marked)):
+                if is_begun and calls is self.calls and _is_cut_head(reader, start):
+                    reader.position = len(reader.text)
+                    return True
                 self._reached, reader.position = reader.position, start
                 return has_read
             has_read = True
@@ -168,6 +175,11 @@ class CallSearch:
             return True
         reader.position = start
         return (yield from JsonCall(reader, calls, self._format.boundaries, is_marked=is_marked).read())
+
+
+def _is_cut_head(reader: Reader, start: int) -> bool:
+    """A call that was cut short before its tool was known is no call, and its marks are no content."""
+    return reader.has_run_out and reader.is_cut and len(reader.text) - start <= _LONGEST_HEAD
 
 
 def _pass_object(reader: Reader, sink: Sink) -> Step[None]:

@@ -15,7 +15,7 @@ from quantserve.engine.step import StepResult
 from quantserve.runner.penalties import Penalties
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
-from quantserve.runner.scores import report
+from quantserve.runner.scores import Reports
 from quantserve.runner.upload import upload, upload_rows
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
@@ -66,12 +66,15 @@ class Sampler:
         """Do all that does not need the logits."""
         penalize = self._penalties.prepare(rows)
         settings = self.settings(rows)
-        reported = self._logit_rows(rows, self._reports)
+        reports = None
+        if reported := self._logit_rows(rows, self._reports):
+            reports = Reports(reported, self._reports, self._ops.device)
         biased = self._logit_rows(rows, self._biases)
         masked = self._logit_rows(rows, masks)
 
         def sample(logits: Tensor, result: StepResult) -> Tensor:
-            distributions = {index: logits[own].log_softmax(-1) for index, own in reported.items()}
+            if reports is not None:
+                reports.read(logits)
             began = time.perf_counter()
             if penalize is not None:
                 penalize(logits)
@@ -85,8 +88,8 @@ class Sampler:
             began = time.perf_counter()
             tokens = self._ops.sample(logits, settings)
             result.kernel_seconds += time.perf_counter() - began
-            for index, own in reported.items():
-                result.logprobs[index] = report(distributions[index], tokens[own], self._reports[index])
+            if reports is not None:
+                reports.add_to(result, tokens)
             return tokens
 
         return sample

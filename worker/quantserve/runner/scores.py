@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,32 @@ def report(distributions: Tensor, tokens: Tensor, alternatives: int) -> list[Log
     chosen = distributions.gather(1, tokens.long().clamp(min=0)[:, None]).flatten()
     values, ids = distributions.topk(min(alternatives, distributions.shape[1]))
     return list(map(Logprobs, chosen.tolist(), map(tuple, ids.tolist()), map(tuple, values.tolist())))
+
+
+class Reports:
+    """The log-probabilities of a step's sampled rows. All the requests that want them share each kernel."""
+
+    def __init__(self, rows: Mapping[int, slice], alternatives: Mapping[int, int], device: torch.device) -> None:
+        """Both are by request index."""
+        self._owners = [index for index, own in rows.items() for _ in range(own.start, own.stop)]
+        self._alternatives = {index: alternatives[index] for index in rows}
+        wanted = [row for own in rows.values() for row in range(own.start, own.stop)]
+        self._batches = upload(wanted, torch.int64, device).split(_ROWS_AT_ONCE[device.type])
+        self._distributions: list[Tensor] = []
+
+    def read(self, logits: Tensor) -> None:
+        """Before penalties and masks change them."""
+        self._distributions = [logits.index_select(0, rows).log_softmax(-1) for rows in self._batches]
+
+    def add_to(self, result: StepResult, tokens: Tensor) -> None:
+        most = max(self._alternatives.values())
+        entries = []
+        for rows in self._batches:
+            entries += report(self._distributions.pop(0), tokens[rows], most)
+        for index, entry in zip(self._owners, entries, strict=True):
+            count = self._alternatives[index]
+            own = Logprobs(entry.chosen, entry.top_ids[:count], entry.top_logprobs[:count])
+            result.logprobs.setdefault(index, []).append(own)
 
 
 def score_rows(model: Stage, hidden: Tensor, chunk: Chunk, request: RequestState, result: StepResult) -> None:

@@ -3,7 +3,7 @@
     python -m benchmarks.stalls [CASE ...] [--FLAG=VALUE ...]
 
 It starts `quantserve serve` and a gateway, and sends each case to both. The model has SmolLM2's vocabulary, a context
-of 32,768 tokens and one tiny random layer, so that what stalls a stream is the serving path and not the matmuls.
+of 32,768 tokens and two tiny random layers, so that what stalls a stream is the serving path and not the matmuls.
 """
 
 import contextlib
@@ -87,8 +87,7 @@ def save_model(folder: Path) -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokenizer.save_pretrained(folder)
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
-    sizes |= {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}
     write_checkpoint(folder, random_llama(**sizes, eos_token_id=tokenizer.eos_token_id))
 
 

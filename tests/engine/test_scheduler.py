@@ -12,7 +12,7 @@ from quantserve.engine.cache import recurrent
 from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
 from quantserve.plan.capacity import window_blocks
-from tests.support.simulated_ranks import DRAFTS, MODES, VOCABULARY, Simulation, blank_image
+from tests.support.simulated_ranks import COSTLY, DRAFTS, FREE, MODES, VOCABULARY, Simulation, blank_image
 
 LONGEST = 128
 STOP = 6
@@ -53,6 +53,7 @@ def setups(draw):
         "longest": LONGEST,
         "image_tokens": image_tokens,
         "short_context": draw(st.sampled_from([0, 0, 10, 32, 55])),
+        "work": draw(st.sampled_from([FREE, COSTLY])),
     }
 
 
@@ -79,6 +80,7 @@ def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arri
     with impatient(), patch.object(recurrent, "CHECKPOINT_TOKENS", 32):
         for family, length, max_tokens, stops, priority, turns, leaver in arrivals:
             fields = {"priority": priority, "images": pictures(length, family, setup["image_tokens"])}
+            fields["group"] = family or None
             clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, **fields))
             simulation.turn(turns)
             if leaver is not None and leaver < len(clients):
@@ -107,7 +109,7 @@ def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, th
     def crowd():
         while len(simulation.scheduler.waiting) < 4:
             prompt = noise(luck.randint(1, 12), luck.random())
-            simulation.send(prompt, luck.randint(1, 20), priority=their_priority)
+            simulation.send(prompt, luck.randint(1, 20), priority=their_priority, group=luck.choice([None, 1]))
 
     with impatient():
         for _ in range(5):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from quantserve.engine.allowances import LEAST_WORK
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
 from quantserve.engine.messages import EngineStats, Image, Request
@@ -15,6 +16,7 @@ from quantserve.engine.pacer import StepCosts
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
 from quantserve.engine.step import PENDING_TOKEN, StepResult
+from quantserve.engine.work import Work
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL
 from quantserve.options import Speculation
 from quantserve.plan.capacity import Capacity
@@ -25,6 +27,8 @@ from quantserve.sampling import Sampling
 
 VOCABULARY = 7
 DRAFTS = 3
+FREE = Work(row=1, sample=0, report=0, attending={}, reading={})  # no request meets its allowance
+COSTLY = Work(row=1, sample=LEAST_WORK // 2, report=0, attending={64: LEAST_WORK // 500}, reading={64: 10**6})
 MODES = ["plain", "ahead", "pipeline", "ngram", "draft_model"]
 
 
@@ -200,7 +204,13 @@ class Simulation:
         self.cache = CacheManager(capacity, prefix_caching=policy.pop("prefix_caching", True))
         stages = 3 if mode == "pipeline" else 1
         self.scheduler = Scheduler(
-            capacity, self.cache, self.stats, micro_batches=stages, runs_ahead=mode == "ahead", **policy
+            capacity,
+            self.cache,
+            self.stats,
+            policy.pop("work", FREE),
+            micro_batches=stages,
+            runs_ahead=mode == "ahead",
+            **policy,
         )
         speculator = None
         if capacity.draft_tokens:
@@ -211,8 +221,8 @@ class Simulation:
         self.clients = {}
         self.finished = []  # in order
 
-    def send(self, prompt, max_tokens, stops=(), constraint=None, **fields):
-        sampling = Sampling(max_tokens=max_tokens, stop_token_ids=frozenset(stops))
+    def send(self, prompt, max_tokens, stops=(), constraint=None, prompt_logprobs=None, **fields):
+        sampling = Sampling(max_tokens=max_tokens, stop_token_ids=frozenset(stops), prompt_logprobs=prompt_logprobs)
         request = Request(prompt=prompt, sampling=sampling, **fields)
         client = SimpleNamespace(request=request, tokens=[], finished=False, cached_tokens=None, error=None)
         self.clients[request.id] = client

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from quantserve.engine.allowances import Allowances
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.sequence import Sequence
 
@@ -20,6 +21,7 @@ class PrefillBudget:
         self,
         rows: dict[Sequence, int],
         cache: CacheManager,
+        allowances: Allowances,
         *,
         first: Sequence | None,
         tokens: int,
@@ -28,6 +30,7 @@ class PrefillBudget:
     ) -> None:
         self.rows = rows
         self._cache = cache
+        self._allowances = allowances
         self._first = first
         self._tokens = tokens
         self._overdraft = overdraft
@@ -48,16 +51,24 @@ class PrefillBudget:
         """Give a running prefill as many rows as it can have, unless it has had its turn."""
         if sequence in self.rows:
             return
+        sure_tokens = 0
         if sequence is self._first:
+            sure_tokens = self._kept_tokens
+            self._first = None
             self._tokens += self._kept_tokens
-            fewest = self._kept_tokens
-        elif self.has_spare and sequence.fewest_rows <= self._tokens + self._overdraft:
-            self._places -= 1
-            fewest = sequence.fewest_rows
-        else:
+            self._places += 1
+        elif not self.has_spare or sequence.fewest_rows > self._tokens + self._overdraft:
             return
-        wanted = sequence.chunk_end(sequence.scheduled + max(self._tokens, fewest))
+        if not self._allowances.is_spent(sequence):
+            self._give(sequence, max(self._tokens, sure_tokens))
+
+    def _give(self, sequence: Sequence, tokens: int) -> None:
+        start = sequence.scheduled
+        affordable = self._allowances.affordable(sequence, min(tokens, len(sequence.tokens) - start))
+        wanted = sequence.chunk_end(start + max(affordable, sequence.fewest_rows))
         end = sequence.chunk_end(self._cache.reserve(sequence, wanted))
         self._cache.share_prefill(sequence, end)
-        self.rows[sequence] = end - sequence.scheduled
-        self._tokens -= self.rows[sequence]
+        self._allowances.take_prefill(sequence, end - start)
+        self.rows[sequence] = end - start
+        self._tokens -= end - start
+        self._places -= 1

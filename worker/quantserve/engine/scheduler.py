@@ -12,10 +12,12 @@ import time
 from bisect import insort
 from operator import attrgetter
 
+from quantserve.engine.allowances import Allowances
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.messages import EngineStats
 from quantserve.engine.prefill_budget import PrefillBudget
 from quantserve.engine.sequence import Sequence
+from quantserve.engine.work import Work
 from quantserve.plan.capacity import Capacity
 
 GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
@@ -35,6 +37,7 @@ class Scheduler:
         capacity: Capacity,
         cache: CacheManager,
         stats: EngineStats,
+        work: Work,
         *,
         uses_priority: bool = True,
         micro_batches: int = 1,
@@ -47,6 +50,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart
         self._free_indexes = list(reversed(range(capacity.max_requests)))
+        self._allowances = Allowances(work, capacity, self.running)
         self._clock = itertools.count()
         self._stats = stats
         self._uses_priority = uses_priority
@@ -85,6 +89,7 @@ class Scheduler:
         width = math.ceil(active / self._micro_batches)
         preemptions = self._stats.preemptions
 
+        self._allowances.begin_step()
         if self._outgrown:
             self._restart_outgrown()
         may_admit = self._make_way_for_first()
@@ -98,13 +103,14 @@ class Scheduler:
 
     def _restart_outgrown(self) -> None:
         """One whose prefix another is computing waits for it, so that a request's choices read their prompt once."""
+        prefills = [each for each in self.running if _tokens_left(each) > 1]
         for sequence in self._outgrown.copy():
             if sequence.index < 0:  # an earlier one has preempted it
                 continue
             self.cache.update_expected_hit(sequence)
-            prefills = [each for each in self.running if _tokens_left(each) > 1]
             if self._prefill_ahead_of(sequence, prefills, rows={}) is None:
                 self._restart(sequence)
+                prefills.append(sequence)
 
     def _restart(self, sequence: Sequence) -> None:
         """It keeps its place. It may need more blocks than it frees, if it shared some, and gets them as any other."""
@@ -129,6 +135,8 @@ class Scheduler:
             else:
                 continue
             if ready == 0 or (ready == 1 and len(rows) == width):
+                continue
+            if sequence.group is not None and ready == 1 and not self._allowances.take_decode(sequence):
                 continue
             needed = 1 if ready == 1 else sequence.fewest_rows
             if sequence.scheduled + needed > sequence.reserved and not self._reserve(sequence, needed):
@@ -162,6 +170,7 @@ class Scheduler:
         budget = PrefillBudget(
             rows,
             self.cache,
+            self._allowances,
             first=self._first_prefill(prefills, candidates),
             tokens=self.capacity.step_tokens - len(rows),
             overdraft=self.capacity.most_rows - self.capacity.step_tokens,
@@ -172,7 +181,9 @@ class Scheduler:
             if sequence.index >= 0:
                 budget.offer(sequence)
                 continue
-            if not budget.has_spare or self._waits_for_prefix(sequence, prefills, budget):
+            if not budget.has_spare or self._allowances.is_spent(sequence):
+                continue
+            if self._waits_for_prefix(sequence, prefills, budget):
                 continue
             if not budget.has_spare or not self._free_indexes or refusals == _MOST_REFUSALS:
                 continue

@@ -19,6 +19,7 @@ from quantserve.plan.capacity import Capacity
 @dataclass(slots=True, kw_only=True, eq=False)
 class Sequence:
     id: int
+    group: int | None
     request: Request
     tokens: list[int]
     prompt_length: int
@@ -67,6 +68,7 @@ class Sequence:
         is_short = len(tokens) <= capacity.short_context
         return cls(
             id=request.id,
+            group=request.group,
             request=request,
             tokens=tokens,
             prompt_length=len(request.prompt),

@@ -12,6 +12,7 @@ from quantserve.engine.pacer import StepCosts
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
+from quantserve.engine.work import Work
 from quantserve.models.describe.caches import BLOCK_SIZE
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity, fit_capacity
@@ -68,6 +69,7 @@ def _make_core(plan: Plan, ranks: Ranks, capacity: Capacity, stats: EngineStats)
         capacity,
         CacheManager(capacity, prefix_caching=options.enable_prefix_caching),
         stats,
+        Work.of(plan.model, capacity.max_model_len),
         uses_priority=options.scheduling_policy == "priority",
         micro_batches=micro_batches,
         runs_ahead=runs_ahead(plan),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -13,11 +14,14 @@ from quantserve.text.parser import Thinking
 from quantserve.text.tools.format import THINK_TAGS, ThoughtFormat, ToolFormat, Tools
 from quantserve.text.tools.search import Enforced
 
+_groups = itertools.count()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     id: str = ""
     n: int = 1
+    group: int = field(default_factory=_groups.__next__, compare=False)  # by which the engine knows its choices
     priority: int = 0
     cache_salt: bytes = b""
     resume_state: bytes = b""  # with it, another replica decides everything the same way

@@ -1,11 +1,14 @@
 """What one request may add to a step that others' streams wait for."""
 
+import queue
 import random
 from dataclasses import replace
 
 import pytest
 
+from quantserve.engine import loop
 from quantserve.engine.allowances import LEAST_WORK
+from quantserve.engine.messages import Request
 from quantserve.engine.work import Work
 from quantserve.models.describe.caches import FULL
 from quantserve.options import make_options
@@ -13,7 +16,7 @@ from quantserve.plan import make_plan
 from quantserve.replica.backend.choice import Choice
 from quantserve.replica.backend.completion import Completion
 from quantserve.sampling import Sampling
-from tests.support.simulated_ranks import FREE, MODES, Simulation
+from tests.support.simulated_ranks import FREE, MODES, VOCABULARY, Simulation
 from tests.support.tiny_models import save_tiny_model
 
 FOUR_SAMPLES = replace(FREE, sample=LEAST_WORK // 4)
@@ -69,6 +72,23 @@ def test_chunks_shrink_as_attention_grows():
         simulation.turn()
     chunks = [rows[1] for rows in simulation.rows()[1:-1]]
     assert chunks == sorted(chunks, reverse=True) and (chunks[0], chunks[-1]) == (63, 10)
+
+
+def test_steps_go_on_between_arrivals_that_take_long_to_look_up(monkeypatch):
+    monkeypatch.setattr(loop, "_INBOX_SECONDS", 0)
+    simulation, outputs = Simulation(), queue.SimpleQueue()
+    simulation.ranks.check = simulation.ranks.close = lambda: None
+    engine = loop.EngineLoop(simulation.core, VOCABULARY, start_grammar=None)
+
+    def send_a_burst(_):  # on the engine's thread, so all of it is there when the inbox is next read
+        for _ in range(4):
+            engine.submit(Request(prompt=[2], sampling=Sampling(max_tokens=1)), outputs.put)
+
+    engine.submit(Request(prompt=[1], sampling=Sampling(max_tokens=1)), send_a_burst)
+    for _ in range(4):
+        outputs.get(timeout=60)
+    engine.close()
+    assert simulation.rows() == [[1]] * 5
 
 
 def test_a_row_is_as_much_work_as_the_weights_that_it_passes(tmp_path):

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_CHECK_SECONDS = 0.25
 _GRAMMAR_THREADS = 4
+_INBOX_SECONDS = 0.005  # between two steps. Looking up a long prompt takes milliseconds, and hundreds may come at once
 
 
 class EngineLoop:
@@ -81,7 +82,7 @@ class EngineLoop:
         try:
             while self.failure is None:
                 self._last_turn = time.monotonic()
-                self._empty_inbox(wait=not self._core.busy)
+                self._read_inbox(wait=not self._core.busy)
                 self._core.ranks.check()
                 self._core.turn(self._publish)
         except QuantServeError as error:
@@ -90,16 +91,19 @@ class EngineLoop:
             log.exception("The engine failed")
             self._fail(RankFailure(f"The engine failed with {error!r}. Restart it, and please report this."))
         self._core.flush(self._publish)
-        self._empty_inbox(wait=False)
+        while not self._inbox.empty():
+            self._inbox.get()()
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
         self._publish([Output(request_id, error=RankFailure(str(self.failure))) for request_id in self._outboxes])
 
-    def _empty_inbox(self, *, wait: bool) -> None:
+    def _read_inbox(self, *, wait: bool) -> None:
         try:
-            self._inbox.get(wait, _IDLE_CHECK_SECONDS)()
+            first = self._inbox.get(wait, _IDLE_CHECK_SECONDS)
         except queue.Empty:
             return
-        while not self._inbox.empty():
+        deadline = time.monotonic() + _INBOX_SECONDS
+        first()
+        while not self._inbox.empty() and time.monotonic() < deadline:
             self._inbox.get()()
 
     def _receive(self, request: Request, outbox: Outbox) -> None:

@@ -28,7 +28,7 @@ from quantserve.sampling import Sampling
 VOCABULARY = 7
 DRAFTS = 3
 FREE = Work(row=1, sample=0, report=0, attending={}, reading={})  # no request meets its allowance
-COSTLY = Work(row=1, sample=LEAST_WORK // 2, report=0, attending={64: LEAST_WORK // 500}, reading={64: 10**6})
+COSTLY = Work(row=1, sample=LEAST_WORK // 2, report=0, attending={64: LEAST_WORK // 500}, reading={64: 500_000})
 MODES = ["plain", "ahead", "pipeline", "ngram", "draft_model"]
 
 

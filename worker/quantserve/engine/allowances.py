@@ -10,7 +10,7 @@ from quantserve.plan.capacity import Capacity
 
 # An allowance is the work of so many steps full of plain rows, so ordinary prompts and choices never meet it.
 _STEPS = 1.5
-LEAST_WORK = 10**9  # about 20 ms of one core. Cutting a small model's steps shorter would gain nothing
+LEAST_WORK = 5 * 10**8  # about 15 ms of one core. Cutting a small model's steps shorter would gain nothing
 
 
 class Allowances:

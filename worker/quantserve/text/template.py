@@ -44,6 +44,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Json | None = None,
         max_tokens: int | None = None,
+        expand: tuple[str, str] | None = None,  # one of the template's marks, and the text that replaces it
     ) -> list[int]:
         """Every text reaches the prompt, or this raises. A mark that a user or a tool typed is encoded as text."""
         marks = self._marks
@@ -63,6 +64,8 @@ class ChatTemplate:
         text = tool_format.mend_prompt(render(fitted))
         if continue_final_message:
             text = _cut_at(text, ending)
+        if expand:  # before encoding, since its white space may join the template's in one token
+            text = text.replace(*expand)
         check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")
         return marks.encode(text)
 

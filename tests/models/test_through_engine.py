@@ -8,13 +8,13 @@ import torch
 import transformers as tf
 
 from quantserve import Engine
-from quantserve.engine.messages import Image, Request
+from quantserve.engine.messages import Request
 from quantserve.options import make_options
 from quantserve.replica.replica import Replica
 from quantserve.sampling import Sampling
 from tests.support.fixtures import mean_kl, median_kl
+from tests.support.seeing_models import with_images
 from tests.support.tiny_models import (
-    IMAGE_END,
     IMAGE_START,
     IMAGE_TOKEN,
     PATCH_SIZES,
@@ -37,17 +37,6 @@ def save(folder, kind, **settings):
 @pytest.fixture(scope="module", params=SETTINGS)
 def saved(request, tmp_path_factory):
     return save(tmp_path_factory.mktemp(request.param), request.param, **SETTINGS[request.param])
-
-
-def illustrated(vision):
-    tokens, images = [7], []
-    for number, picture in enumerate(PICTURES):
-        pixels, grid = vision.images.resize(picture), vision.images.grid(picture.height, picture.width)
-        images.append(
-            Image(start=len(tokens) + 1, length=grid[0] * grid[1], grid=grid, digest=bytes([number]), pixels=pixels)
-        )
-        tokens += [IMAGE_START, *[IMAGE_TOKEN] * images[-1].length, IMAGE_END, *random_tokens(3, number)]
-    return tokens, images
 
 
 def run_together(engine, prompts):
@@ -79,7 +68,9 @@ def answers_and_truths(saved, tensor, pipeline, **options):
         **options,
     )
     with Replica(options) as replica:
-        prompts = [(random_tokens(20), []), *([illustrated(replica.plan.vision)] if replica.plan.vision else [])]
+        prompts = [(random_tokens(20), [])]
+        if vision := replica.plan.vision:
+            prompts.append(with_images(vision.images, PICTURES))
         answers = list(run_together(replica.engine, prompts))
         assert replica.engine.stats.kernel_fallbacks == 0
     for (_, images), (tokens, found) in zip(prompts, answers, strict=True):

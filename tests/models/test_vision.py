@@ -1,4 +1,4 @@
-"""Preprocessing and the vision towers against transformers."""
+"""Qwen's preprocessing, tower and positions against transformers. `test_towers.py` has the other families."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantserve.errors import InvalidRequest
 from quantserve.models.interface import ImageSpan
-from quantserve.models.vision import tower
+from quantserve.models.vision import layers
 from tests.support.checkpoints import editing_json
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 from tests.support.tiny_models import (
@@ -79,7 +79,7 @@ def test_only_a_few_patches_are_floats_at_a_time(seeing, monkeypatch):
     ranks = ThreadedRanks(plan_for(seeing[0]))
     pixels = np.asarray(noise_image(448, 448))
     at_once = ranks.models[0].encode_image(pixels)
-    monkeypatch.setattr(tower, "PATCHES_AT_ONCE", 50)
+    monkeypatch.setattr(layers, "PATCHES_AT_ONCE", 50)
     with FloatSizes() as floats:
         in_pieces = ranks.models[0].encode_image(pixels)
     assert floats.largest < pixels.size / 2

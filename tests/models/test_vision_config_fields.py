@@ -1,71 +1,61 @@
 """As `test_config_fields.py`, for the families that see, and for their image processors' fields too."""
 
 import pytest
-import torch
 import transformers as tf
 
 from tests.support.changed_fields import (
     CONFIG,
     MORE_VALUES,
-    TOKENS,
     WINDOW,
     YARN,
     Subject,
     assert_every_field_is_honoured_or_refused,
-    save_for_changes,
+    changes_in,
+    faults_in,
 )
-from tests.support.config_fields import (
-    processor_fields,
-)
+from tests.support.checkpoints import editing_json
+from tests.support.config_fields import processor_fields
+from tests.support.seeing_models import Seeing, save_seeing_model, served_logprobs
 from tests.support.threaded_ranks import ThreadedRanks
-from tests.support.tiny_models import (
-    HYBRID,
-    IMAGE_END,
-    IMAGE_START,
-    IMAGE_TOKEN,
-    PATCH_SIZES,
-    noise_image,
-    true_logprobs,
-)
+from tests.support.tiny_models import HYBRID, noise_image, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 PROCESSOR = "preprocessor_config.json"
-IMAGE = noise_image(150, 90)
+PICTURES = [noise_image(150, 90)]
+ONE_LAYER = {"num_hidden_layers": 1}  # each change loads the model twice
+SMALL_GEMMA = ONE_LAYER | {"layer_types": ["full_attention"]}
 FAMILIES = {
+    "gemma3": SMALL_GEMMA | {"tower": ONE_LAYER},
+    "gemma4": SMALL_GEMMA | {"enable_moe_block": False, "tower": ONE_LAYER | {"use_clipped_linears": True}},
+    "gemma4_unified": SMALL_GEMMA,
     "qwen2_5_vl": WINDOW | {"rope_parameters": YARN | {"mrope_section": [4, 6, 6]}},
     "qwen3_5": HYBRID,
+    "qwen3_vl": ONE_LAYER | {"attention_bias": True, "tower": {"depth": 2}},
+    "qwen3_vl_moe": ONE_LAYER | {"mlp_only_layers": [], "tower": {"depth": 1, "deepstack_visual_indexes": []}},
+}
+# These sections are read by code that another family's test has tried: Gemma's text is in `test_config_fields.py`.
+TRIED_ELSEWHERE = {
+    "gemma3": ["text_config"],
+    "gemma4": ["text_config"],
+    "gemma4_unified": ["text_config", PROCESSOR],
+    "qwen3_5": ["vision_config", PROCESSOR],
+    "qwen3_vl": [PROCESSOR],
+    "qwen3_vl_moe": ["vision_config", PROCESSOR],
 }
 
 
-class QwenSubject(Subject):
-    more_values = MORE_VALUES | {"min_pixels": [16000], "max_pixels": [2000]}
-
-    def processor(self):
-        return tf.Qwen2VLImageProcessorPil.from_pretrained(self.folder)
+class SeeingSubject(Subject):
+    more_values = MORE_VALUES | {"min_pixels": [16000], "max_pixels": [2000], "pad_token_id": [9]}
+    no_plain_value = Subject.no_plain_value | {"vision_config", "audio_config"}  # transformers' own are of full size
+    tried_elsewhere = ()
 
     def theirs(self):
-        model = tf.AutoModelForImageTextToText.from_pretrained(self.folder, dtype=torch.float32).requires_grad_(False)
-        pixels = self.processor()(images=[IMAGE], return_tensors="pt")
-        tokens = prompt_with_image(int(pixels["image_grid_thw"].prod()) // 4)
-        is_image = torch.tensor([tokens]) == IMAGE_TOKEN
-        return true_logprobs(model, tokens, mm_token_type_ids=is_image.int(), **pixels), model
+        seeing = Seeing.load(self.folder)
+        return seeing.logprobs(seeing.prompt(PICTURES), PICTURES), seeing.model
 
     def ours(self, plan):
-        ranks = ThreadedRanks(plan)
-        pixels = plan.vision.images.resize(IMAGE)
-        rows, columns = plan.vision.images.grid(IMAGE.height, IMAGE.width)
-        tokens = prompt_with_image(rows * columns)
-        after = 1 + max(rows, columns)
-        positions = [(0, 0, 0)]
-        positions += [(1, 1 + row, 1 + column) for row in range(rows) for column in range(columns)]
-        positions += [(after + step,) * 3 for step in range(len(tokens) - len(positions))]
-        step = {
-            "positions": torch.tensor(positions, dtype=torch.int32).T,
-            "image_rows": (torch.tensor(tokens) == plan.vision.images.token_id).nonzero()[:, 0],
-            "image_embeddings": ranks.models[0].encode_image(pixels),
-        }
-        return ranks.head(ranks.hidden(tokens, [len(tokens)], step))
+        return served_logprobs(ThreadedRanks(plan), PICTURES)
 
     def served_plan(self):
         """None if images are refused, too."""
@@ -74,19 +64,46 @@ class QwenSubject(Subject):
 
     def discover_fields(self):
         fields = super().discover_fields()
-        text = tf.AutoConfig.from_pretrained(self.folder).text_config
-        fields[CONFIG,] |= text.to_diff_dict().keys() | {"rope_theta"}  # older configs have copies
-        return fields | {(PROCESSOR,): processor_fields(self.processor()), (PROCESSOR, "size"): set()}
+        config = tf.AutoConfig.from_pretrained(self.folder)
+        if config.model_type == "qwen2_5_vl":  # its older configs have copies at the top
+            fields[CONFIG,] |= config.text_config.to_diff_dict().keys() | {"rope_theta"}
+        fields[CONFIG,].add("hidden_size")
+        processor = Seeing.load(self.folder).processor
+        fields[PROCESSOR,] = processor_fields(processor)
+        if processor.size:
+            fields[PROCESSOR, "size"] = set()
+        return {path: keys for path, keys in fields.items() if set(path).isdisjoint(self.tried_elsewhere)}
 
 
-def prompt_with_image(image_tokens):
-    return [IMAGE_START, *[IMAGE_TOKEN] * image_tokens, IMAGE_END, *TOKENS[:8]]
+@pytest.fixture(scope="module")
+def shared_fields(tmp_path_factory):
+    """What transformers asks of every model. To save time, most families try only those that they save."""
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny_model(folder, "llama", num_hidden_layers=1)
+    return set().union(*Subject(folder).discover_fields().values()) - {"rope_scaling", "rope_theta", "head_dim"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_changed_field_gives_transformers_result_or_a_problem(tmp_path, family):
-    save_for_changes(tmp_path, family, FAMILIES[family])
-    size = {"shortest_edge": 3000, "longest_edge": 12000}
-    processor = tf.Qwen2VLImageProcessorPil(patch_size=PATCH_SIZES[family], size=size, image_mean=[0.4, 0.5, 0.6])
-    processor.save_pretrained(tmp_path)
-    assert_every_field_is_honoured_or_refused(QwenSubject(tmp_path))
+def test_a_changed_field_gives_transformers_result_or_a_problem(tmp_path, shared_fields, family):
+    save_seeing_model(tmp_path, family, **FAMILIES[family])
+    if "max_window_layers" in FAMILIES[family]:  # the list would hide the fields that it is derived from
+        with editing_json(tmp_path) as config:
+            del config["text_config"]["layer_types"]
+    subject = SeeingSubject(tmp_path)
+    subject.tried_elsewhere = TRIED_ELSEWHERE.get(family, ())
+    assert_every_field_is_honoured_or_refused(subject, set() if family == "qwen2_5_vl" else shared_fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("gemma4", "use_bidirectional_attention"),
+        ("gemma4_edge", "pad_token_id"),
+        ("gemma4_unified", "use_bidirectional_attention"),
+    ],
+)
+def test_a_field_of_the_text_that_only_images_show(tmp_path, family, key):
+    subject = SeeingSubject(save_seeing_model(tmp_path, family).folder)
+    changes = [change for change in changes_in(subject, CONFIG, ["text_config"], {key}) if change.key == key]
+    assert len(changes) > 1
+    assert [fault for change in changes for fault in faults_in(subject, [change])] == []

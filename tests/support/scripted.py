@@ -14,6 +14,7 @@ from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
 from quantserve.engine.messages import EngineStats, Logprobs, Output
 from quantserve.models.vision.images import ImageSpec
+from quantserve.models.vision.qwen.images import PixelRangeSpec
 from quantserve.replica.backend.local import LocalBackend
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar_cache import GrammarCache
@@ -28,10 +29,10 @@ VISION = SimpleNamespace(
         token_id=PLACEHOLDER,
         patch_size=14,
         merge_size=2,
-        min_pixels=28 * 28,
-        max_pixels=28 * 28 * 64,
+        sizing=PixelRangeSpec(min_pixels=28 * 28, max_pixels=28 * 28 * 64),
         mean=(0.5,) * 3,
         std=(0.5,) * 3,
+        resample=3,
     )
 )
 
@@ -80,7 +81,7 @@ class ScriptedEngine:
             time.sleep(0.0002)
 
 
-def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None):
+def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None, unserved_tower=None):
     chat = chat or ChatOptions()
     tokenizer = load_tokenizer(folder)
     template = load_chat_template(folder, tokenizer, chat.chat_template)
@@ -93,14 +94,16 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None):
         tokenizer=tokenizer,
         template=template,
         generation=generation,
-        plan=SimpleNamespace(vision=vision),
+        plan=SimpleNamespace(vision=vision, model=SimpleNamespace(unserved_tower=unserved_tower)),
     )
 
 
 @contextlib.contextmanager
-def scripted_server(folder, chat=None, vision=None, max_model_len=ScriptedEngine.max_model_len, **options):
+def scripted_server(
+    folder, chat=None, vision=None, max_model_len=ScriptedEngine.max_model_len, unserved_tower=None, **options
+):
     chat = chat or ChatOptions()
-    replica = scripted_replica(folder, vision, chat=chat)
+    replica = scripted_replica(folder, vision, chat=chat, unserved_tower=unserved_tower)
     replica.engine.max_model_len = max_model_len
     server = Server(ServerOptions(port=0, grpc_port=0, **options))
     with ServerThread(server) as thread:

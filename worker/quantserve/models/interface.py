@@ -66,4 +66,4 @@ class Model(Stage, Protocol):
         """What is added to every position of a sequence that has so many tokens. See `ModelSpec.short_context`."""
 
     def encode_image(self, pixels: np.ndarray) -> Tensor:
-        """First stage only, on all of its ranks at once: [the image's tokens, hidden]."""
+        """First stage only, on all of its ranks at once: the image's rows of `ModelInputs.image_embeddings`."""

@@ -22,4 +22,4 @@ def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
         fp8_cache=plan.options.kv_cache_dtype == "fp8",
     )
     quantized = any(matrix.stored.resident_bits < 16 for matrix in matrices_of(plan.model.layers))
-    return LanguageModel(plan.ranks[rank].spec, loader, may_round_head=quantized)
+    return LanguageModel(plan.ranks[rank].spec, loader, may_round_head=quantized, vision=plan.vision)

@@ -12,7 +12,8 @@ from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.layer import BlockSpec, LayerSpec, SublayerSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import RopeSpec, read_rope
-from quantserve.models.describe.wrapper import skip_modules, wrapped_decoder
+from quantserve.models.describe.wrapper import tower_is_wanted, wrapped_decoder
+from quantserve.models.vision.siglip.read import PROJECTOR, TOWER, read_siglip
 
 NAMES = ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
 MODEL_TYPES = ("gemma3", "gemma3_text")
@@ -33,8 +34,11 @@ SHARED_DEFAULTS = {
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
     model = _language_model(wrapped_decoder(config, inventory))
-    skip_modules(inventory, "vision_tower", "multi_modal_projector")
-    return model
+    if config.has("text_config"):  # only transformers' class for text alone caps the logits
+        model = replace(model, logit_soft_cap=None)
+    if not tower_is_wanted(config, inventory, TOWER, PROJECTOR):
+        return model
+    return replace(model, vision=read_siglip(config, inventory, model.hidden_size))
 
 
 def _language_model(decoder: Decoder) -> ModelSpec:

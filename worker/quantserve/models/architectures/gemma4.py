@@ -27,7 +27,9 @@ from quantserve.models.describe.layer import BlockSpec, BranchSpec, LayerSpec, S
 from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.tensors import Norm
-from quantserve.models.describe.wrapper import skip_modules, wrapped_decoder
+from quantserve.models.describe.wrapper import skip_modules, tower_is_wanted, wrapped_decoder
+from quantserve.models.vision.gemma4.read import PROJECTOR, TOWER, read_gemma4_tower
+from quantserve.models.vision.gemma4_unified.spec import EMBEDDER, read_unified_embedder
 from quantserve_kernels.routing import Scoring
 
 NAMES = (
@@ -56,13 +58,21 @@ _PERIOD = 6
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
     decoder = wrapped_decoder(config, inventory)
     text = decoder.config
-    if "unified" in str(config.values.get("model_type")):
+    is_unified = "unified" in str(config.values.get("model_type"))
+    if is_unified:
         text = text.with_defaults(sliding_window=1024, max_position_embeddings=262144)
         text = text.if_absent(use_bidirectional_attention="vision")
         text = text.with_values(hidden_size_per_layer_input=0, enable_moe_block=False)
-    model = _language_model(replace(decoder, config=text.with_defaults(**_DEFAULTS)))
-    skip_modules(inventory, "audio_tower", "embed_audio", "vision_tower", "vision_embedder", "embed_vision")
-    return model
+    text = text.with_defaults(**_DEFAULTS).with_values(is_unified=is_unified)
+    model = _language_model(replace(decoder, config=text))
+    skip_modules(inventory, "audio_tower", "embed_audio")
+    modules = (PROJECTOR, EMBEDDER) if is_unified else (TOWER, PROJECTOR)
+    if not tower_is_wanted(config, inventory, *modules):
+        return model
+    if is_unified:
+        window = text.size("sliding_window")
+        return replace(model, vision=read_unified_embedder(config, inventory, model.hidden_size, window))
+    return replace(model, vision=read_gemma4_tower(config, inventory, model.hidden_size))
 
 
 def _language_model(decoder: Decoder) -> ModelSpec:
@@ -138,7 +148,9 @@ def _read_attention(decoder: Decoder, config: Config, module: str, window: int |
         qk_norm=True,
         v_name="k_proj" if config.flag("attention_k_eq_v") and not window else "v_proj",
     )
-    return replace(attention, v_norm_eps=decoder.eps, sees_whole_images=two_way and window is not None)
+    if window is None and not config.flag("is_unified"):
+        two_way = False  # with a tower, only the windowed layers look ahead
+    return replace(attention, v_norm_eps=decoder.eps, sees_whole_images=two_way)
 
 
 def _layer(decoder: Decoder, index: int, attention: BlockSpec, mlp: MlpSpec) -> LayerSpec:

@@ -1,6 +1,7 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in place of most MLPs."""
 
-from quantserve.models.blocks.attention.read import read_attention, read_head_dim, read_window
+from quantserve.models.architectures.qwen3 import describe_qwen3
+from quantserve.models.blocks.attention.read import read_head_dim, read_window
 from quantserve.models.blocks.experts.read import read_expert_count, read_experts, read_routing
 from quantserve.models.blocks.mlp.spec import read_mlp
 from quantserve.models.describe.config import Config
@@ -21,15 +22,7 @@ def describe(config: Config, inventory: Inventory) -> ModelSpec:
     decoder = Decoder(config=config, inventory=inventory)
     rope = read_rope(config, read_head_dim(config))
     window = read_window(config) if config.flag("use_sliding_window") else None  # in every layer, unlike Qwen3's
-    bias = config.flag("attention_bias")
-    layers = []
-    for index in range(decoder.depth):
-        module = decoder.layer_module(index)
-        attention = read_attention(
-            decoder, f"{module}.self_attn", rope=rope, window=window, qkv_bias=bias, out_bias=bias, qk_norm=True
-        )
-        layers.append(decoder.layer(index, module, attention, _read_feed_forward(decoder, index, f"{module}.mlp")))
-    return decoder.model(layers)
+    return describe_qwen3(decoder, rope, [window] * decoder.depth, _read_feed_forward)
 
 
 def is_dense(config: Config, index: int) -> bool:

@@ -1,6 +1,6 @@
 """Qwen3-Next: Qwen3.5-MoE without a vision tower, whose DeltaNet stores its projections head by head."""
 
-from quantserve.models.architectures.qwen3_5 import Hybrid, read_hybrid_decoder
+from quantserve.models.architectures.qwen3_5 import Hybrid, as_hybrid
 from quantserve.models.architectures.qwen3_5_moe import read_qwen_experts
 from quantserve.models.architectures.qwen3_moe import is_dense
 from quantserve.models.blocks.attention.read import read_head_dim
@@ -17,7 +17,7 @@ MODEL_TYPES = ("qwen3_next",)
 
 
 def describe(config: Config, inventory: Inventory) -> ModelSpec:
-    decoder = read_hybrid_decoder(config.with_defaults(num_experts_per_tok=10), inventory, "model")
+    decoder = as_hybrid(Decoder(config=config.with_defaults(num_experts_per_tok=10), inventory=inventory))
     rope = read_rope(decoder.config, read_head_dim(decoder.config), partial=True)
     return Hybrid(decoder=decoder, rope=rope, read_feed_forward=_read_feed_forward, interleaved=True).model()
 

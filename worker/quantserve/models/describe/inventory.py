@@ -128,6 +128,14 @@ class Inventory:
             self._report("shape_mismatch", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
         return Vector(name=name, shape=shape, rows=range(shape[0]))
 
+    def scalar(self, name: str) -> Vector:
+        """A tensor of no dimensions, as a vector of one."""
+        found = self.checkpoint.tensors.get(name)
+        if found is None or found.shape or found.dtype not in FLOATS:
+            return self.vector(name, 1)  # which takes one number, and reports all else
+        self._used.add(name)
+        return Vector(name=name, shape=(1,), rows=range(1), part=found.view(1))
+
     def use_kv_scales(self, attention: str) -> None:
         self._used.update(kv_scale_tensors(self.checkpoint, attention))
 

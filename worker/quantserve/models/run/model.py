@@ -17,12 +17,16 @@ from quantserve.models.run.layer_embeddings import LayerEmbeddings
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.mtp import MtpHead
 from quantserve.models.run.stack import Stack
-from quantserve.models.vision.positions import mrope_positions
-from quantserve.models.vision.tower import VisionTower
+from quantserve.models.vision.spec import VisionSpec
+
+_TEXT_ONLY = "This model is served without a vision tower. Send text only."
 
 
 class LanguageModel:
-    def __init__(self, spec: ModelSpec, loader: Loader, *, may_round_head: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, loader: Loader, *, may_round_head: bool, vision: VisionSpec | None = None
+    ) -> None:
+        """`vision` is the whole model's: a later stage holds no tower, but needs its positions."""
         self.spec = spec
         self.ops = loader.ops
         self.group = loader.group
@@ -33,7 +37,8 @@ class LanguageModel:
         self.cache_kinds = self.stack.cache_kinds
         tied_to = self.embedding if spec.tied else None
         self.head = loader.head(spec.head, tied_to, may_round=may_round_head) if spec.head else None
-        self.vision = VisionTower(spec.vision, loader) if spec.vision else None
+        self.vision = vision or spec.vision
+        self.tower = spec.vision.build(loader) if spec.vision else None
         self.mtp: Stage | None = MtpHead(spec.mtp, loader, self._embed_tokens, self.logits) if spec.mtp else None
         self.fallbacks = len(loader.declined)
 
@@ -72,16 +77,18 @@ class LanguageModel:
         return self.group.all_gather(logits, spec.vocab_widths)
 
     def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
-        return mrope_positions(images, count)
+        if self.vision is None:
+            raise InvalidRequest(_TEXT_ONLY)
+        return self.vision.positions(images, count)
 
     def position_offset(self, length: int) -> int:
         short_context = self.spec.short_context
         return short_context if length > short_context else 0
 
     def encode_image(self, pixels: np.ndarray) -> Tensor:
-        if self.vision is None:
-            raise InvalidRequest("This model is served without a vision tower. Send text only.")
-        return self.vision(pixels)
+        if self.tower is None:
+            raise InvalidRequest(_TEXT_ONLY)
+        return self.tower(pixels)
 
     def _embed_tokens(self, token_ids: Tensor) -> Tensor:
         assert self.embedding, "a later stage takes the hidden state of the stage before"

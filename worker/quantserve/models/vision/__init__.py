@@ -1,1 +1,4 @@
-"""Pictures: preprocessing, the vision tower and M-RoPE positions. Only `tower` imports torch."""
+"""Vision towers, one folder each. The plan and the engine know them only as a `spec.VisionSpec`.
+
+Only `layers.py` and each folder's `tower.py` import torch.
+"""

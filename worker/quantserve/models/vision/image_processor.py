@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from quantserve.checkpoint import open_side_files
@@ -10,19 +13,26 @@ from quantserve.checkpoint.own_code import find_own_code
 from quantserve.errors import Problem
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
+from quantserve.models.vision.images import ImageSpec, MarkupSpec, Sizing
 
-_QWEN_PROCESSOR = re.compile(r"Qwen[\d_]+(VL)?(ImageProcessor|FeatureExtractor)(Fast|Pil)?")
+BILINEAR, BICUBIC = 2, 3
 _AUTO_CLASSES = ("AutoImageProcessor", "AutoFeatureExtractor", "AutoProcessor")
-# Those of transformers' Qwen2VLImageProcessor, which every Qwen uses.
-_CLASS_DEFAULTS = {
-    "size": {"shortest_edge": 4 * 28**2, "longest_edge": 1280 * 28**2},
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
 
 
-def read_image_processor(config: Config, inventory: Inventory, published: dict[str, Any]) -> Config:
-    """`published` holds the settings of Qwen's own release, for a checkpoint that has none."""
+@dataclass(frozen=True, kw_only=True)
+class ProcessorClass:
+    """One of transformers' image processors."""
+
+    name: str
+    pattern: str  # of the names that configs give it, less the suffix of a backend
+    defaults: Mapping[str, Any]  # for keys that are absent or null
+    if_absent: Mapping[str, Any] = field(default_factory=dict)  # for keys whose null means something else
+
+
+def read_image_processor(
+    config: Config, inventory: Inventory, kind: ProcessorClass, published: Mapping[str, Any]
+) -> Config:
+    """`published` holds the settings of the model's own release, for a checkpoint that has none."""
     files = open_side_files(inventory.checkpoint.name, inventory.checkpoint.commit)
 
     def read(name: str) -> Config:
@@ -34,7 +44,7 @@ def read_image_processor(config: Config, inventory: Inventory, published: dict[s
     elif files.has("preprocessor_config.json"):
         processor = read("preprocessor_config.json")
     else:
-        message = "There is no preprocessor_config.json, so images are scaled as in Qwen's own release of this model."
+        message = "There is no preprocessor_config.json, so images are scaled as in this model's original release."
         inventory.warnings.append(Problem("no_image_processor", message))
         processor = Config(published, problems=config.problems)
 
@@ -43,6 +53,47 @@ def read_image_processor(config: Config, inventory: Inventory, published: dict[s
             why = "a checkpoint's own code is never run. Pass --language-model-only, or remove the key from a copy"
             settings.refuse("auto_map", why, "custom_code")
     key = "image_processor_type" if processor.has("image_processor_type") else "feature_extractor_type"
-    if processor.has(key) and not _QWEN_PROCESSOR.fullmatch(str(processor.values[key])):
-        processor.refuse(key, "only Qwen2VLImageProcessor is computed. Pass --language-model-only")
-    return processor.with_defaults(**_CLASS_DEFAULTS)
+    if processor.has(key) and not re.fullmatch(f"{kind.pattern}(Fast|Pil)?", str(processor.values[key])):
+        processor.refuse(key, f"only {kind.name} is computed. Pass --language-model-only")
+    processor = processor.if_absent(**kind.if_absent)
+    processor = processor.if_absent(do_resize=True, do_rescale=True, do_normalize=True)  # null turns a step off
+    return processor.with_defaults(**kind.defaults)
+
+
+def require_sizes(processor: Config, **sizes: int) -> None:
+    """Those that the processor and the tower both have."""
+    for key, size in sizes.items():
+        processor.require(processor.size(key, size) == size, key, f"{size}, as in config.json's vision_config")
+
+
+def read_images(
+    processor: Config,
+    *,
+    token_id: int,
+    patch_size: int,
+    merge_size: int,
+    sizing: Sizing,
+    markup: MarkupSpec | None = None,
+) -> ImageSpec:
+    """Adds the settings that every processor has."""
+
+    def per_channel(key: str, neutral: float) -> tuple[float, ...]:
+        if not processor.flag("do_normalize"):
+            return (neutral,) * 3
+        values = processor.items(key, (int, float))
+        processor.require(len(values) == 3 and (key == "image_mean" or all(values)), key, "three usable numbers")
+        return tuple(values)
+
+    for step in ("do_resize", "do_rescale"):
+        processor.require(processor.flag(step), step, "true")
+    processor.require(math.isclose(processor.number("rescale_factor", 1 / 255), 1 / 255), "rescale_factor", "1/255")
+    return ImageSpec(
+        token_id=token_id,
+        markup=markup,
+        patch_size=patch_size,
+        merge_size=merge_size,
+        sizing=sizing,
+        mean=per_channel("image_mean", 0.0),
+        std=per_channel("image_std", 1.0),
+        resample=processor.size("resample", least=0, most=5),
+    )

@@ -9,16 +9,16 @@ import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import httpx
 import numpy as np
-import PIL.Image
 
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
+from quantserve.models.vision.images import ImageSpec
+from quantserve.models.vision.spec import VisionSpec
 from quantserve.replica.backend import pixels
 from quantserve_proto import inference_pb2 as pb
 
@@ -31,16 +31,17 @@ CountBytes = Callable[[int], None]
 
 
 class ImageReader:
-    def __init__(self, vision: Any, options: ChatOptions) -> None:
-        self._images = vision and vision.images
+    def __init__(self, vision: VisionSpec | None, unserved_tower: str | None, options: ChatOptions) -> None:
+        self._vision = vision
+        self._unserved_tower = unserved_tower
         self._options = options
         self._large_image_lock = threading.Lock()
 
     async def load(self, messages: Sequence[pb.Message], count: CountBytes = lambda size: None) -> list[bytes]:
         """The messages' image files, in order."""
         parts = image_parts(messages)
-        if parts and not self._images:
-            raise image_refusal("This model takes no images, or was started with --language-model-only.")
+        if parts and self._vision is None:
+            raise self._text_only()
         if len(parts) > self._options.max_images:
             raise image_refusal(f"A request may have at most {self._options.max_images} images (--max-images).")
         files = []
@@ -54,7 +55,7 @@ class ImageReader:
         return files
 
     def place(self, ids: list[int], files: Sequence[bytes]) -> tuple[list[int], list[range]]:
-        """Widen the template's one placeholder for each image to that image's tokens. It decodes nothing."""
+        """Widen the prompt's one placeholder for each image to that image's tokens. It decodes nothing."""
         if not files:
             return ids, []
         placeholder = self._images.token_id
@@ -75,7 +76,7 @@ class ImageReader:
         """What these images take once they are decoded. More than all requests may hold is refused."""
         if not spans:
             return 0
-        size = sum(map(len, spans)) * self._bytes_per_token
+        size = sum(map(len, spans)) * self._images.bytes_per_token
         limit = self._options.max_total_pixel_bytes
         if size > limit:
             raise image_refusal(
@@ -113,10 +114,16 @@ class ImageReader:
         with self._refusing_bad_files():
             return pixels.size(file, self._options.max_image_pixels)
 
-    @cached_property
-    def _bytes_per_token(self) -> int:
-        rows, columns = self._images.grid(1, 1)
-        return self._images.resize(PIL.Image.new("RGB", (1, 1))).nbytes // (rows * columns)
+    @property
+    def _images(self) -> ImageSpec:
+        if self._vision is None:
+            raise self._text_only()
+        return self._vision.images
+
+    def _text_only(self) -> InvalidRequest:
+        if tower := self._unserved_tower:
+            return image_refusal(f"quantserve does not run this model's {tower} vision tower. Send text only.")
+        return image_refusal("This model takes no images, or was started with --language-model-only.")
 
     def _token_count(self, file: bytes) -> int:
         """Turning an image upright does not change it."""

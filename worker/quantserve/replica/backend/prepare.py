@@ -43,8 +43,9 @@ class CompletionMaker:
     """Tokenizes and compiles grammars: call it off the event loop."""
 
     def __init__(self, replica: Replica, options: ChatOptions, generation: GenerationDefaults) -> None:
-        self.prompts = Prompts(replica.tokenizer, replica.template, options)
-        self.images = ImageReader(replica.plan.vision, options)
+        vision = replica.plan.vision
+        self.prompts = Prompts(replica.tokenizer, replica.template, options, vision.images.markup if vision else None)
+        self.images = ImageReader(vision, replica.plan.model.unserved_tower, options)
         self._options = options
         self._fingerprint = replica.fingerprint
         self._max_model_len = replica.engine.max_model_len

@@ -9,6 +9,8 @@ from typing import Any
 from quantserve.api.limits import EFFORTS, THINKING_SWITCHES
 from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
+from quantserve.models.vision.images import MarkupSpec
+from quantserve.replica.backend.images import image_parts
 from quantserve.text.parser import Thinking
 from quantserve.text.template import ChatTemplate, check_length
 from quantserve.text.tokenizer import Tokenizer
@@ -26,7 +28,14 @@ _LEAST_CHARACTERS = 1 << 21
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, options: ChatOptions) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate | None,
+        options: ChatOptions,
+        image_markup: MarkupSpec | None = None,
+    ) -> None:
+        self._image_markup = image_markup
         self.tokenizer = tokenizer
         self.template = template
         source = template.source if template else ""
@@ -77,7 +86,13 @@ class Prompts:
             continue_final_message=request.continue_final_message,
             variables=self._default_variables | _variables(request, self.template),
             max_tokens=max_tokens,
+            expand=self._image_expansion(request),
         )
+
+    def _image_expansion(self, request: Input) -> tuple[str, str] | None:
+        if self._image_markup is None or not image_parts(request.messages):
+            return None
+        return self._image_markup.spelled(self.need_tokenizer("messages").roles)
 
 
 def true_unless_set(request: Any, name: str) -> bool:

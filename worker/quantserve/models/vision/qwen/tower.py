@@ -1,4 +1,4 @@
-"""The vision tower. It runs once for each image and is never recorded, so it may use any torch function."""
+"""Compute Qwen's tower."""
 
 from __future__ import annotations
 
@@ -10,112 +10,70 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantserve.collectives import Group
-from quantserve.models.run.block import StepContext
 from quantserve.models.run.loader import Loader
-from quantserve.models.vision.spec import VisionLayerSpec, VisionNormSpec, VisionSpec
-from quantserve_kernels.reference.ops import rotate
-
-PATCHES_AT_ONCE = 2048  # only so many are floats at any time
-_NO_STEP = StepContext()
-
-
-class VisionNorm:
-    """It also rounds the float32 residual to an activation."""
-
-    def __init__(self, spec: VisionNormSpec, loader: Loader) -> None:
-        self.weight = loader.vector(spec.weight)
-        self.bias = loader.vector(spec.bias) if spec.bias else None
-        self.eps = spec.eps
-        self.dtype = loader.ops.dtype
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.bias is None:
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps).to(self.dtype)
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps).to(self.dtype)
+from quantserve.models.vision.layers import (
+    NO_STEP,
+    VisionLayer,
+    VisionNorm,
+    as_angles,
+    axis_radians,
+    embed_patches,
+    patch_places,
+)
+from quantserve.models.vision.qwen.spec import MergerSpec, QwenTowerSpec
 
 
-class VisionLayer:
-    def __init__(self, spec: VisionLayerSpec, loader: Loader, group: Group) -> None:
-        attention = spec.attention
+class Merger:
+    def __init__(self, spec: MergerSpec, loader: Loader, group: Group) -> None:
         self.group = group
-        self.heads = attention.heads
-        self.head_dim = attention.head_dim
-        self.window_side = attention.window_side
-        self.attention_norm = VisionNorm(spec.attention_norm, loader)
-        self.project = loader.linear(attention.q, attention.k, attention.v)
-        self.out = loader.linear(attention.out)
-        self.feed_forward_norm = VisionNorm(spec.feed_forward_norm, loader)
-        self.feed_forward = spec.feed_forward.build(loader)
+        self.dtype = loader.ops.dtype
+        self.after_layer = spec.after_layer
+        self.norm = VisionNorm(spec.norm, loader)
+        self.mlp = spec.mlp.build(loader)
 
-    def __call__(self, residual: Tensor, angles: Tensor, windows: list[Tensor]) -> Tensor:
-        residual = residual + self.group.all_reduce(self._attend(self.attention_norm(residual), angles, windows))
-        return residual + self.group.all_reduce(self.feed_forward(self.feed_forward_norm(residual), None, _NO_STEP))
-
-    def _attend(self, x: Tensor, angles: Tensor, windows: list[Tensor]) -> Tensor:
-        q, k, v = self.project(x).unflatten(1, (3, self.heads, self.head_dim)).unbind(1)
-        q = rotate(q, angles).to(v.dtype)
-        k = rotate(k, angles).to(v.dtype)
-        mixed = v.new_empty(v.shape)
-        for members in windows:
-            queries, keys, values = (part[members].transpose(1, 2) for part in (q, k, v))
-            mixed[members] = F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2)
-        return self.out(mixed.flatten(1))
+    def __call__(self, patches: Tensor, tokens: int) -> Tensor:
+        normed = self.norm(patches.view(-1, len(self.norm.weight))).to(self.dtype)
+        return self.group.all_reduce(self.mlp(normed.view(tokens, -1), None, NO_STEP))
 
 
-class VisionTower:
-    def __init__(self, spec: VisionSpec, loader: Loader) -> None:
+class QwenTower:
+    def __init__(self, spec: QwenTowerSpec, loader: Loader) -> None:
         self.spec = spec
         self.device = loader.ops.device
-        self.group = loader.group if spec.is_split else Group()
+        group = loader.group if spec.is_split else Group()
         # The weight is made for video. A picture is the same in every frame, so the frames' weights can be summed.
         self.patch_weight = loader.vector(spec.patch_weight).sum(2).flatten(1)
         self.patch_bias = loader.vector(spec.patch_bias) if spec.patch_bias else None
-        self.positions = loader.vector(spec.positions) if spec.positions else None
-        self.layers = [VisionLayer(layer, loader, self.group) for layer in spec.layers]
-        self.merger_norm = VisionNorm(spec.merger_norm, loader)
-        self.merger = spec.merger.build(loader)
+        self.position_table = loader.vector(spec.position_table) if spec.position_table else None
+        self.layers = [VisionLayer(layer, loader, group) for layer in spec.layers]
+        self.mergers = [Merger(merger, loader, group) for merger in spec.mergers]
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
-        """[tokens, the text's hidden size], for what `ImageSpec.resize` returned."""
         images = self.spec.images
-        merge = images.merge_size
         height, width = pixels.shape[0] // images.patch_size, pixels.shape[1] // images.patch_size  # in patches
-        # Patches come token by token, and row by row within a token.
-        order = torch.arange(height * width, device=self.device)
-        order = order.view(height // merge, merge, width // merge, merge).transpose(1, 2).flatten()
-        rows, columns = order // width, order % width
+        rows, columns = patch_places(images, pixels, self.device)
+        residual = embed_patches(images, pixels, self._project, self.device)
+        if self.position_table is not None:
+            residual += _stretch(self.position_table, height, width)[rows, columns]
 
-        residual = self._embed(images.patches(pixels))
-        if self.positions is not None:
-            residual += _stretch(self.positions, height, width)[rows, columns]
         angles = {dim: self._angles(rows, columns, dim) for dim in {layer.head_dim for layer in self.layers}}
-        windows = {
-            side: _windows(rows, columns, side * merge if side else max(height, width))
-            for side in {layer.window_side for layer in self.layers}
-        }
-        for layer in self.layers:
+        sides = {layer.window_side for layer in self.layers}
+        windows = {side: _windows(rows, columns, side * images.merge_size) if side else None for side in sides}
+        features = {}
+        for index, layer in enumerate(self.layers):
             residual = layer(residual, angles[layer.head_dim], windows[layer.window_side])
-        tokens = self.merger_norm(residual).view(len(residual) // merge**2, -1)
-        return self.group.all_reduce(self.merger(tokens, None, _NO_STEP))
+            for merger in self.mergers:
+                if merger.after_layer == index:
+                    features[merger] = merger(residual, len(residual) // images.merge_size**2)
+        return torch.cat([features[merger] for merger in self.mergers], 1)
 
-    def _embed(self, patches: np.ndarray) -> Tensor:
-        """Normalize and project uint8 patches. They travel to the device as bytes."""
-        mean = torch.tensor(self.spec.images.mean, device=self.device)[:, None]
-        std = torch.tensor(self.spec.images.std, device=self.device)[:, None]
-        embedded = torch.empty(len(patches), len(self.patch_weight), device=self.device)
-        for start in range(0, len(patches), PATCHES_AT_ONCE):
-            some = slice(start, start + PATCHES_AT_ONCE)
-            pixels = torch.tensor(patches[some], device=self.device).float()
-            pixels.div_(255).sub_(mean).div_(std)
-            embedded[some] = F.linear(pixels.flatten(1), self.patch_weight, self.patch_bias)
-        return embedded
+    def _project(self, patches: Tensor) -> Tensor:
+        return F.linear(patches.flatten(1), self.patch_weight, self.patch_bias)
 
     def _angles(self, rows: Tensor, columns: Tensor, head_dim: int) -> Tensor:
         """Half of a head's pairs turn with the patch's row, and half with its column."""
-        pairs = head_dim // 4
-        frequencies = self.spec.rope_theta ** (-torch.arange(pairs, device=self.device) / pairs)
-        radians = torch.cat([rows[:, None] * frequencies, columns[:, None] * frequencies], 1)
-        return torch.cat([radians.cos(), radians.sin()], 1)
+        radians = [axis_radians(places, head_dim, self.spec.rope_theta) for places in (rows, columns)]
+        return as_angles(torch.cat(radians, 1))
 
 
 def _stretch(square: Tensor, height: int, width: int) -> Tensor:

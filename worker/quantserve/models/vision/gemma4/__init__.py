@@ -1,0 +1,1 @@
+"""Gemma 4's tower, which fits a picture into a budget of tokens."""

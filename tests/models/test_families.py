@@ -131,6 +131,13 @@ def test_a_rope_setting_for_neither_type_of_layer_is_refused(tmp_path, kind):
     assert any("rope_parameters.full_attention" in problem.message for problem in problems)
 
 
+def test_a_wrapper_that_has_lost_its_untied_head_is_refused(tmp_path):
+    save_tiny_model(tmp_path, "mistral3")
+    edit_config(tmp_path, remove=["tie_word_embeddings"])
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("language_model.lm_head.weight"))
+    assert [problem.code for problem in plan_for(tmp_path).problems] == ["missing_tensor"]
+
+
 def test_ministral_in_the_old_spelling(tmp_path):
     model = save_tiny_model(tmp_path, "ministral3")
     scaling = dict(model.config.rope_parameters)

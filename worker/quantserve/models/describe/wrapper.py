@@ -17,7 +17,8 @@ def wrapped_decoder(config: Config, inventory: Inventory, *, tied_by_default: bo
     if config.has("text_config"):
         text = config.section("text_config")
         if tied_by_default:
-            tied = config.if_absent(tie_word_embeddings=True).flag("tie_word_embeddings")
+            inner = text.flag("tie_word_embeddings", True)
+            tied = config.if_absent(tie_word_embeddings=inner).flag("tie_word_embeddings")
         else:  # Qwen has said it at either level
             tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
         text = text.with_values(tie_word_embeddings=tied)

@@ -70,7 +70,7 @@ def test_keys_share_no_encoded_picture(text_folder):
     Image.new("RGB", (4, 4)).save(file, "PNG")
     part = {"type": "image_url", "image_url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     body = {"messages": [{"role": "user", "content": [part]}]}
-    vision = SimpleNamespace(images=SimpleNamespace(token_id=3, grid=lambda *_: (1, 1), resize=np.asarray))
+    vision = SimpleNamespace(images=SimpleNamespace(token_id=3, markup=None, grid=lambda *_: (1, 1), resize=np.asarray))
     with scripted_server(text_folder, vision=vision, api_key=("first", "second")) as running:
         running.engine.say("ok")
         for key in ("first", "first", "second"):

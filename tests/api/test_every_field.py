@@ -169,7 +169,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     reasoning = "{% for message in messages %}{{ message.reasoning_content }}{% endfor %}"
     save_tokenizer(folder, reasoning + TEMPLATES["hermes"], sentencepiece=True)
-    images = SimpleNamespace(token_id=3, grid=lambda *_: (1, 1), resize=np.asarray)
+    images = SimpleNamespace(token_id=3, markup=None, grid=lambda *_: (1, 1), resize=np.asarray)
     with scripted_server(folder, vision=SimpleNamespace(images=images)) as running:
         running.engine.say(SAID)
         running.engine.script += [GenerationError("The script is over.")]  # reached under ignore_eos

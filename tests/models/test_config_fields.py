@@ -63,7 +63,7 @@ class Wrapper(Subject):
 
     def discover_fields(self):
         """The language model is tried on its own, and the tower is never run."""
-        return {(CONFIG,): super().discover_fields()[CONFIG,] | {"hidden_size"}}
+        return {(CONFIG,): super().discover_fields()[CONFIG,] | {"hidden_size", "is_causal", "rope_scaling"}}
 
 
 def save_subject(folder, family):

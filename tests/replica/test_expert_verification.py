@@ -120,8 +120,8 @@ def test_a_fault_under_max_kl_is_named(folder, monkeypatch, fault, message):
 def test_a_bias_that_leaks_into_the_weights_fails(folder, monkeypatch):
     route = NativeOps.route
 
-    def leaking(self, logits, routing, bias, live):
-        choices = route(self, logits, routing, bias, live)
+    def leaking(self, logits, routing, bias, *rest):
+        choices = route(self, logits, routing, bias, *rest)
         scores = (logits.sigmoid() + bias).gather(1, choices.experts.long())
         return choices._replace(weights=routing.scale * scores / scores.sum(1, keepdim=True))
 

@@ -37,6 +37,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": MODEL, "temperature": 0}  # drawing for many rows would lengthen the step itself
 LOGPROBS = {"messages": HELLO, "n": 64, "max_tokens": 512, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+EACH_PROMPT = {"n": 1, "max_tokens": 32, "ignore_eos": True, "logprobs": 20}
 
 
 def properties(count: int) -> dict[str, Any]:
@@ -74,6 +75,7 @@ CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "logprobs": lambda: (CHAT, LOGPROBS, 200),
     "logprobs streamed": lambda: (CHAT, LOGPROBS | {"stream": True}, 200),
     "echo": lambda: (COMPLETIONS, {"prompt": [700] * 8000, "echo": True, "logprobs": 20, "max_tokens": 1}, 200),
+    "most prompts": lambda: (COMPLETIONS, {"prompt": [[702, n] for n in range(256)], **EACH_PROMPT}, 200),
     "most choices": lambda: (COMPLETIONS, {"prompt": [701] * 8000, "n": 256, "max_tokens": 4}, 200),
 }
 

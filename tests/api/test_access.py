@@ -2,9 +2,7 @@
 
 import base64
 import io
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -15,7 +13,7 @@ from quantserve.settings import build
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
 from quantserve_proto.relay_pb2_grpc import RelayStub
-from tests.support.scripted import scripted_server
+from tests.support.scripted import VISION, scripted_server
 
 VARIABLES = ["QUANTSERVE_API_KEY", "VLLM_API_KEY"]
 SITE = "https://site.example"
@@ -70,13 +68,23 @@ def test_keys_share_no_encoded_picture(text_folder):
     Image.new("RGB", (4, 4)).save(file, "PNG")
     part = {"type": "image_url", "image_url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     body = {"messages": [{"role": "user", "content": [part]}]}
-    vision = SimpleNamespace(images=SimpleNamespace(token_id=3, markup=None, grid=lambda *_: (1, 1), resize=np.asarray))
-    with scripted_server(text_folder, vision=vision, api_key=("first", "second")) as running:
+    with scripted_server(text_folder, vision=VISION, api_key=("first", "second")) as running:
         running.engine.say("ok")
         for key in ("first", "first", "second"):
             running.http.post("/v1/chat/completions", json=body, headers=bearer(key))
         first, again, second = (request.images[0].digest for request in running.engine.requests)
     assert first == again != second
+
+
+def test_the_prompts_of_a_list_share_an_allowance_that_no_other_key_can_name(text_folder):
+    with scripted_server(text_folder, api_key=("first", "second")) as running:
+        running.engine.say("ok")
+        for key, request_id in (("first", "a"), ("first", "b"), ("second", "a")):
+            headers = bearer(key) | {"x-request-id": request_id}
+            running.http.post("/v1/completions", json={"prompt": ["one", "two"]}, headers=headers)
+        groups = [request.group for request in running.engine.requests]
+    assert groups[0::2] == groups[1::2]
+    assert len(set(groups)) == 3
 
 
 def statuses(running, **headers):

@@ -14,10 +14,8 @@ import re
 import types
 import typing
 from pathlib import Path
-from types import SimpleNamespace
 
 import grpc
-import numpy as np
 import pytest
 import typing_extensions
 from google.protobuf import json_format
@@ -29,7 +27,7 @@ from quantserve.api.http import app, bodies, generation
 from quantserve.errors import GenerationError
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
-from tests.support.scripted import HELLO, scripted_server
+from tests.support.scripted import HELLO, VISION, scripted_server
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -169,8 +167,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     reasoning = "{% for message in messages %}{{ message.reasoning_content }}{% endfor %}"
     save_tokenizer(folder, reasoning + TEMPLATES["hermes"], sentencepiece=True)
-    images = SimpleNamespace(token_id=3, markup=None, grid=lambda *_: (1, 1), resize=np.asarray)
-    with scripted_server(folder, vision=SimpleNamespace(images=images)) as running:
+    with scripted_server(folder, vision=VISION) as running:
         running.engine.say(SAID)
         running.engine.script += [GenerationError("The script is over.")]  # reached under ignore_eos
         yield running

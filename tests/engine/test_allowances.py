@@ -101,4 +101,4 @@ def test_a_row_is_as_much_work_as_the_weights_that_it_passes(tmp_path):
 def test_the_choices_of_a_completion_are_one_group():
     first, second, single = (Completion(n=n, prompt_ids=[1], sampling=Sampling(max_tokens=1)) for n in (2, 2, 1))
     groups = [Choice(each, index, None).request().group for each in (first, second, single) for index in range(each.n)]
-    assert groups[0] == groups[1] != groups[2] == groups[3] and groups[4] is None
+    assert groups[0] == groups[1] != groups[2] == groups[3] != groups[4]

@@ -34,7 +34,7 @@ class Request:
     prompt: Sequence[int]
     sampling: Sampling
     id: int = field(default_factory=_request_ids.__next__)
-    group: int | None = None  # the same for all choices of one completion, if it has several
+    group: int | None = None  # the same for all that belong to one client's request
     priority: int = 0  # lower goes first
     resumed: Sequence[int] = ()  # the answer so far, from another replica
     grammar: Grammar | None = None

@@ -10,6 +10,7 @@ import itertools
 import math
 import time
 from bisect import insort
+from collections import Counter
 from operator import attrgetter
 
 from quantserve.engine.allowances import Allowances
@@ -50,6 +51,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart
         self._free_indexes = list(reversed(range(capacity.max_requests)))
+        self._group_sizes: Counter[int | None] = Counter()  # of those that run
         self._allowances = Allowances(work, capacity, self.running)
         self._clock = itertools.count()
         self._stats = stats
@@ -136,7 +138,8 @@ class Scheduler:
                 continue
             if ready == 0 or (ready == 1 and len(rows) == width):
                 continue
-            if sequence.group is not None and ready == 1 and not self._allowances.take_decode(sequence):
+            has_siblings = sequence.group is not None and self._group_sizes[sequence.group] > 1
+            if has_siblings and ready == 1 and not self._allowances.take_decode(sequence):
                 continue
             needed = 1 if ready == 1 else sequence.fewest_rows
             if sequence.scheduled + needed > sequence.reserved and not self._reserve(sequence, needed):
@@ -302,12 +305,16 @@ class Scheduler:
 
     def _occupy(self, sequence: Sequence) -> None:
         insort(self.running, sequence, key=_order)
+        self._group_sizes[sequence.group] += 1
         sequence.index = self._free_indexes.pop()
         sequence.is_announced = False
         self.cache.admit(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._group_sizes[sequence.group] -= 1
+        if not self._group_sizes[sequence.group]:
+            del self._group_sizes[sequence.group]
         if sequence in self._outgrown:
             self._outgrown.remove(sequence)
         self.cache.release(sequence)

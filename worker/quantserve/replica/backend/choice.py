@@ -68,7 +68,7 @@ class Choice:
         return Request(
             prompt=completion.prompt_ids,
             sampling=sampling,
-            group=completion.group if completion.n > 1 else None,
+            group=completion.group,
             priority=completion.priority,
             resumed=self._resumed,
             grammar=completion.grammar,

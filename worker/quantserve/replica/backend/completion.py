@@ -21,7 +21,7 @@ _groups = itertools.count()
 class Completion:
     id: str = ""
     n: int = 1
-    group: int = field(default_factory=_groups.__next__, compare=False)  # by which the engine knows its choices
+    group: int = field(default_factory=_groups.__next__, compare=False)  # its choices share this allowance
     priority: int = 0
     cache_salt: bytes = b""
     resume_state: bytes = b""  # with it, another replica decides everything the same way

@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -64,13 +65,13 @@ class LocalBackend:
         return AsyncMailbox(self._engine)  # on first use, because it belongs to the event loop
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
-        return self._stream(request, None, {}, caller.cache_salt, resumable=False)
+        return self._stream(request, None, {}, caller, resumable=False)
 
     def relay(self, request: RelayRequest, caller: Caller) -> Events:
         state = self._read_state(request.resume_state) if request.resume_state else None
         # The caller's own salt goes first, so that no key can name its way into another's cache.
-        salt = caller.cache_salt + request.cache_salt
-        return self._stream(request.request, state, request.progress if state else {}, salt, resumable=True)
+        caller = replace(caller, cache_salt=caller.cache_salt + request.cache_salt)
+        return self._stream(request.request, state, request.progress if state else {}, caller, resumable=True)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         self._check_name(request.model)
@@ -109,7 +110,7 @@ class LocalBackend:
         request: pb.GenerateRequest,
         state: ResumeState | None,
         progress: Mapping[int, Progress],
-        salt: bytes,
+        caller: Caller,
         resumable: bool,
     ) -> Events:
         self._check_name(request.model)
@@ -117,7 +118,7 @@ class LocalBackend:
         with ImageLease(self._image_memory) as lease:
             with self._place_in_queue(request.n or 1):
                 files = await self._maker.images.load(request.messages, lease.count_file_bytes)
-                completion, choices = await in_thread(self._prepare, request, files, state, progress, salt)
+                completion, choices = await in_thread(self._prepare, request, files, state, progress, caller)
                 if files:
                     async with aclosing(_wait_for_room(lease, completion.pixel_bytes)) as heartbeats:
                         async for heartbeat in heartbeats:
@@ -155,9 +156,11 @@ class LocalBackend:
         files: list[bytes],
         state: ResumeState | None,
         progress: Mapping[int, Progress],
-        salt: bytes,
+        caller: Caller,
     ) -> tuple[Completion, list[Choice]]:
-        completion = self._maker.make(request, files, resumed=state, cache_salt=salt)
+        completion = self._maker.make(request, files, resumed=state, cache_salt=caller.cache_salt)
+        if caller.request_id:  # the prompts of a list arrive one by one, under one id
+            completion = replace(completion, group=hash((caller.cache_salt, caller.request_id)))
         choices = []
         for index in range(completion.n):
             choice = Choice(completion, index, self._tokenizer)

@@ -16,7 +16,7 @@ from quantserve.plan import make_plan
 from quantserve.replica.backend.choice import Choice
 from quantserve.replica.backend.completion import Completion
 from quantserve.sampling import Sampling
-from tests.support.simulated_ranks import FREE, MODES, VOCABULARY, Simulation
+from tests.support.simulated_ranks import FREE, MODES, VOCABULARY, Simulation, blank_image
 from tests.support.tiny_models import save_tiny_model
 
 FOUR_SAMPLES = replace(FREE, sample=LEAST_WORK // 4)
@@ -50,6 +50,26 @@ def test_a_request_alone_and_many_light_ones_fill_every_step(groups):
         simulation.send([2], 5, group=group)
     simulation.drain()
     assert simulation.rows() == [[1] * 24] * 5
+
+
+@pytest.mark.parametrize(
+    ("held_back", "latecomer"),
+    [({"prompt": TEXT[:80], "images": [blank_image(0, 64)]}, [3, 4]), ({"prompt": TEXT[:80]}, TEXT[:40])],
+    ids=["at_an_image", "with_its_prefix"],
+)
+def test_a_prompt_that_its_allowance_holds_back_keeps_no_other_request_waiting(held_back, latecomer):
+    simulation = Simulation(work=FOUR_SAMPLES, image_tokens=64)
+    simulation.send([1], 60)
+    for _ in range(4):
+        simulation.send([2], 60, group=1)
+    simulation.turn(2)
+    sibling = simulation.send(**held_back, max_tokens=1, group=1)
+    simulation.turn()
+    other = simulation.send(latecomer, 1)
+    simulation.turn()
+    assert other.finished and not sibling.finished
+    simulation.drain()
+    assert simulation.is_right(sibling)
 
 
 def test_a_scored_prompt_is_read_in_small_chunks_only_beside_a_stream():

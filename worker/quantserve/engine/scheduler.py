@@ -167,6 +167,9 @@ class Scheduler:
 
         A waiting candidate is admitted only when it gets rows, so that it hits all that was scheduled before it.
         """
+        # One whose allowance has gone to its request's decoding gets no rows, so nobody may wait for it.
+        prefills = [each for each in prefills if not self._allowances.is_spent(each)]
+        candidates = [each for each in candidates if not self._allowances.is_spent(each)]
         for sequence in candidates:
             self.cache.update_expected_hit(sequence)
         contenders = sorted([*prefills, *candidates], key=lambda each: (each.priority, _tokens_left(each)))

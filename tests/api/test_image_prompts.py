@@ -127,6 +127,11 @@ def test_an_images_tokens_and_pixels_count_against_the_limits(gemma):
         assert f"take {size} bytes" in ask(running, data_url(picture())).json()["error"]["message"]
 
 
+def test_a_sliver_is_refused_as_any_other_bad_image_is(gemma):
+    error = ask(gemma, data_url(picture((600, 2)))).json()["error"]
+    assert (error["param"], error["code"]) == ("messages", "invalid_image") and "Crop or pad" in error["message"]
+
+
 def test_a_tokenizer_without_the_marks_is_named(tmp_path):
     save_seeing_model(tmp_path, "gemma3")
     save_tokenizer(tmp_path)

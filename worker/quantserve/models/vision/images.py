@@ -82,10 +82,8 @@ class ImageSpec:
 
     def grid(self, height: int, width: int) -> Grid:
         if max(height, width) > _MOST_ELONGATION * min(height, width):
-            raise InvalidRequest(
-                f"The image is {width}x{height}, but one side may be at most {_MOST_ELONGATION} times the other. "
-                "Crop or pad it."
-            )
+            cause = f"The image is {width}x{height}, but one side may be at most {_MOST_ELONGATION} times the other."
+            raise InvalidRequest(f"{cause} Crop or pad it.", "messages", "invalid_image")
         return self.sizing.grid(height, width, self.token_side)
 
     def largest(self, context: int) -> ndarray:

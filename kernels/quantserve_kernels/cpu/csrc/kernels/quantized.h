@@ -111,7 +111,8 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
         unpack_quad(unpacked[quad], quad_of(tile, quad, variant.coding), variant.coding, table);
     UNROLLED for (int halvings = 0; halvings < 3; halvings++)
         for (const int at_once = ROWS_IN_REGISTERS >> halvings; rows >= at_once; rows -= at_once) {
-            __asm__ volatile("" : "+m"(unpacked)); // leave the weights in memory: the registers are for the sums
+            // AVX-512 has registers for a block's weights. Elsewhere they stay in memory, and leave room for the sums.
+            if (LANES < 16) __asm__ volatile("" : "+m"(unpacked));
             multiply_block(totals, inputs, at_once, NULL, unpacked, group, variant, table);
             totals += at_once;
             inputs += at_once * input_bytes(variant.block);

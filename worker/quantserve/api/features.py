@@ -17,4 +17,10 @@ def own_features() -> list[str]:
 
 
 def needed_features(request: pb.GenerateRequest | pb.TokenizeRequest | pb.DetokenizeRequest) -> frozenset[str]:
-    return frozenset(field.name for field, _ in request.ListFields() if field.number > _LAST_ORIGINAL_FIELD)
+    # ListFields would also decode the prompt, which may be huge.
+    return frozenset(
+        field.name
+        for field in request.DESCRIPTOR.fields
+        if field.number > _LAST_ORIGINAL_FIELD
+        and (request.HasField(field.name) if field.has_presence else getattr(request, field.name))  # type: ignore[arg-type]
+    )

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ _INLINE_BYTES = 16 << 10
 _THREAD_BYTES = 256 << 10
 _PROCESSES = 2  # so that one request cannot keep the others waiting
 _SWITCH_SECONDS = 0.0005
+_TURN_SECONDS = 0.01  # enough for the loop to serve everything that waited
 
 
 class _Threads:
@@ -57,6 +59,15 @@ async def pause() -> None:
     await asyncio.sleep(0.001)
 
 
+async def in_turn(function: Callable[..., T], *arguments: Any) -> T:
+    """One copy of a request, which holds the lock in any thread. If that took long, others go before the next."""
+    began = time.monotonic()
+    result = function(*arguments)
+    if time.monotonic() - began > _TURN_SECONDS:
+        await asyncio.sleep(_TURN_SECONDS)
+    return result
+
+
 class RequestReader:
     """A JSON or protobuf parser holds the interpreter lock until it is done, so a large request needs a process."""
 
@@ -72,12 +83,14 @@ class RequestReader:
             return await in_thread(parse, raw, self._options)
         pool = self._pool = self._pool or _new_pool()
         try:
-            return await asyncio.wrap_future(pool.submit(parse, raw, self._options))
+            parsed = await asyncio.wrap_future(pool.submit(parse, raw, self._options))
         except BrokenExecutor:
             if self._pool is pool:
                 self.close()
             message = "The process that parses large requests died, perhaps for lack of memory. Try again."
             raise ApiError(503, message, code="parser_failed", retry_after=1) from None
+        await asyncio.sleep(_TURN_SECONDS)  # unpickling has held the lock
+        return parsed
 
     def close(self) -> None:
         if self._pool is not None:

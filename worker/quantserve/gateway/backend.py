@@ -11,6 +11,7 @@ from typing import Any
 from quantserve.api.backend import Caller, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.features import needed_features
+from quantserve.api.offload import in_turn
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.placement import Placement
@@ -33,8 +34,9 @@ class GatewayBackend:
         pool = self._directory.find(request.model, caller)
         # Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt.
         salt = hmac.digest(self._worker_key, b"cache salt:" + caller.cache_salt, "sha256")
-        placement = Placement(pool, self._options, Affinity.of(request, salt), needed_features(request))
-        transcript = _Transcript(request, pool, salt)
+        affinity = await in_turn(Affinity.of, request, salt)
+        transcript = await in_turn(_Transcript, request, pool, salt)
+        placement = Placement(pool, self._options, affinity, needed_features(request))
         with pool.request():
             while transcript.usage is None:
                 replica = await placement.next()
@@ -108,7 +110,8 @@ class _Transcript:
     """What the client has been given, kept as the request that would continue from there."""
 
     def __init__(self, request: pb.GenerateRequest, pool: Pool, cache_salt: bytes) -> None:
-        self.relay = RelayRequest(request=request, cache_salt=cache_salt)
+        self.relay = RelayRequest(cache_salt=cache_salt)
+        self.relay.request.CopyFrom(request)  # the constructor takes four times as long
         self.relay.request.model = ""  # the replica's own, whatever the client calls it
         self.begun = False
         self.usage: pb.GenerateEvent | None = None

@@ -47,8 +47,8 @@ def choose(loads: Mapping[str, int], affinity: Affinity) -> str:
 
 def _opening_texts(request: pb.GenerateRequest) -> Iterator[str]:
     """What later turns of a conversation repeat: everything up to the end of the user's first message."""
-    if request.prompt:
-        yield request.prompt
+    if prompt := request.prompt:  # each reading decodes it
+        yield prompt
     for tool in request.tools:
         yield from (tool.name, tool.description)
     for message in request.messages:

@@ -17,6 +17,7 @@ from quantserve.api.http import anthropic, openai
 from quantserve.api.http.framing import JsonReply
 from quantserve.api.http.origins import OriginCheck
 from quantserve.api.limits import check_size
+from quantserve.api.offload import in_turn
 from quantserve.api.options import ServerOptions
 
 T = TypeVar("T")
@@ -122,7 +123,7 @@ async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
             pieces.append(message.get("body", b""))
             size, more = size + len(pieces[-1]), message.get("more_body", False)
     check_size(max(size, announced), limit)
-    return b"".join(pieces)
+    return await in_turn(b"".join, pieces)
 
 
 async def _notice_leaving(receive: Receive, call: CallContext) -> None:

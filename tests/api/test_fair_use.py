@@ -1,24 +1,34 @@
 """No request or connection can stall the rest, or stay for ever. benchmarks/stalls.py has the timings."""
 
+import asyncio
+import base64
 import contextlib
+import io
 import json
 import multiprocessing
 import queue
 import socket
+import threading
+import time
 
 import grpc
 import httpx
 import pytest
+from PIL import Image
 
 from quantserve.api import front, limits
+from quantserve.api.features import needed_features, own_features
 from quantserve.api.http import connection
+from quantserve.api.offload import in_turn
+from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Logprobs, Output
 from quantserve.errors import RankFailure
+from quantserve.replica.backend import images, pixels
 from quantserve.text.grammar import _Vocabulary
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
 from tests.support.gateway import gateway_thread, listing_of
-from tests.support.scripted import HELLO, eventually, scripted_server
+from tests.support.scripted import HELLO, VISION, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
 
@@ -148,3 +158,51 @@ def test_a_grpc_call_without_its_message_ends(scripted, monkeypatch):
     with pytest.raises(grpc.RpcError, match="did not arrive"):
         list(scripted.channel.stream_stream("/quantserve.v1.Inference/Generate")(iter(never.get, None)))
     never.put(None)
+
+
+def test_others_go_between_two_long_copies():
+    order = []
+
+    def copy():
+        time.sleep(0.02)  # at least
+        order.append("copy")
+
+    async def main():
+        asyncio.get_running_loop().call_soon(order.append, "other")
+        await in_turn(copy)
+        await in_turn(copy)
+
+    asyncio.run(main())
+    assert order == ["copy", "other", "copy"]
+
+
+@pytest.mark.parametrize("name", own_features())
+def test_a_newer_field_is_needed_just_when_protobuf_would_send_it(name):
+    field = pb.GenerateRequest.DESCRIPTOR.fields_by_name[name]
+    values = ("", "a") if field.type == field.TYPE_STRING else (0, 1)
+    for value in values:
+        request = pb.GenerateRequest(prompt="Hi", **{name: [value][: bool(value)] if field.is_repeated else value})
+        assert needed_features(request) == {sent.name for sent, _ in request.ListFields()} - {"prompt"}
+
+
+def test_a_data_url_is_decoded_off_the_event_loop(monkeypatch):
+    threads, decode = [], images.pybase64.b64decode
+
+    def watched(payload):
+        threads.append(threading.current_thread())
+        return decode(payload)
+
+    monkeypatch.setattr(images.pybase64, "b64decode", watched)
+    file = bytes(range(256))
+    part = pb.Part(image_url="data:image/png;base64," + base64.encodebytes(file).decode())  # in lines
+    loading = images.ImageReader(VISION, None, ChatOptions()).load([pb.Message(parts=[part])])
+    assert asyncio.run(loading) == [file]
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_an_image_is_not_copied_just_to_keep_its_mode(mode, monkeypatch):
+    file = io.BytesIO()
+    Image.new(mode, (90, 60), "red").save(file, "PNG")
+    monkeypatch.setattr(Image.Image, "copy", lambda image: pytest.fail("Pillow copies under the interpreter lock"))
+    assert VISION.images.resize(pixels.decode(file.getvalue(), 10**6))[0, 0].tolist() == [255, 0, 0]

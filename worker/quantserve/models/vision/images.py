@@ -99,7 +99,9 @@ class ImageSpec:
 
         rows, columns = self.grid(image.height, image.width)
         size = columns * self.token_side, rows * self.token_side
-        return np.asarray(image.convert("RGB").resize(size, self.resample))
+        if image.mode != "RGB":  # or `convert` would copy it, and hold the interpreter lock meanwhile
+            image = image.convert("RGB")
+        return np.asarray(image.resize(size, self.resample))
 
     def patches(self, resized: ndarray) -> ndarray:
         """uint8 [patches, channels, patch_size ** 2], token by token and row by row within a token."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
 import hashlib
 import mmap
 import threading
@@ -13,7 +12,9 @@ from typing import Any
 
 import httpx
 import numpy as np
+import pybase64
 
+from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
@@ -48,7 +49,7 @@ class ImageReader:
         for part in parts:
             url = part.image_url
             if url.startswith("data:"):
-                files.append(self._decode_data_url(url))
+                files.append(await in_thread(self._decode_data_url, url))
                 count(len(files[-1]))
             else:
                 files.append(await self._fetch(url, count))
@@ -144,7 +145,8 @@ class ImageReader:
     def _decode_data_url(self, url: str) -> bytes:
         header, _, payload = url.partition(",")
         try:
-            file = base64.b64decode(payload) if header.endswith(";base64") else b""
+            # Unlike the standard library's, this decoder lets other threads run.
+            file = pybase64.b64decode(payload) if header.endswith(";base64") else b""
         except ValueError:
             file = b""
         if not file:

@@ -61,7 +61,9 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
         page = colours  # a photo is spared two copies
     else:
         page = Image.new("RGB", image.size, "white")
-        page.paste(colours.crop(frame_box), frame_box, alpha.crop(frame_box) if alpha else None)
+        if not covers_canvas:
+            colours, alpha = colours.crop(frame_box), alpha.crop(frame_box) if alpha else None
+        page.paste(colours, frame_box, alpha)
     turn = _turn(image)
     return page if turn is None else page.transpose(turn)
 
@@ -92,7 +94,7 @@ def _colours(image: Image.Image, layout: str) -> Image.Image:
         return image
     if layout in _GREY_LAYOUTS:
         return image.convert("L")
-    return image.convert("RGBA").convert("RGB")  # Pillow warns when a palette with alpha goes straight to RGB
+    return _rgba(image).convert("RGB")  # Pillow warns when a palette with alpha goes straight to RGB
 
 
 def _to_srgb(colours: Image.Image, source: Image.Image) -> Image.Image:
@@ -118,7 +120,12 @@ def _alpha(image: Image.Image, layout: str) -> Image.Image | None:
         # Pillow scales short samples, but not the one value that stands for "transparent".
         key = image.info["transparency"] * _GREY_STEPS.get(layout, 1)
         return Image.fromarray(np.asarray(image) != key)
-    return image.convert("RGBA").getchannel("A")
+    return _rgba(image).getchannel("A")
+
+
+def _rgba(image: Image.Image) -> Image.Image:
+    """Converting to its own mode would copy it, and hold the interpreter lock meanwhile."""
+    return image if image.mode == "RGBA" else image.convert("RGBA")
 
 
 def _alpha_of_16_bit_rgb(high_bytes: Image.Image, low_bytes: Image.Image) -> Image.Image:

@@ -4,26 +4,32 @@
 
 It starts `quantserve serve` and a gateway, and sends each case to both. The model has SmolLM2's vocabulary, a context
 of 32,768 tokens and two tiny random layers, so that what stalls a stream is the serving path and not the matmuls.
+The cases with an image go to a tiny Qwen2.5-VL.
 """
 
+import base64
 import contextlib
 import gc
 import http.client
+import io
 import json
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable
+from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import grpc
 import uvloop
+from PIL import Image
 
 from benchmarks.gateway import run_gateway
 from quantserve.bench.serving import HOST, free_ports, is_healthy
@@ -52,11 +58,22 @@ def tools(count: int) -> list[dict[str, Any]]:
     return [{"name": f"f{n}", "input_schema": {"properties": {f"p{n}": {"type": "integer"}}}} for n in range(count)]
 
 
+def largest_image(mode: str) -> list[dict[str, Any]]:
+    """Just under 50 million pixels, in a file of 17 to 20 MB."""
+    picture = Image.new(mode, (7070, 7070))
+    picture.paste(Image.frombytes("RGB", (7070, 800), random.Random(0).randbytes(3 * 7070 * 800)))
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+
+
 # By name: the route, or a gRPC method; the body; and the status that it must get.
 CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "idle": lambda: (COMPLETIONS, {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True}, 200),
     "most values": lambda: (CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [0.5] * (2**21 - 99)}, 200),
-    "longest text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<é " * (4 * MIB - 99)}]}, 400),
+    "longest text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<é " * (8 * MIB - 99)}]}, 400),
+    "longest prompt": lambda: (COMPLETIONS, {"prompt": "<é " * (8 * MIB - 99)}, 400),
     "longest templated text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<a " * (2 * MIB // 3)}]}, 400),
     "most messages": lambda: ("/v1/responses", {"input": HELLO * 16384}, 400),
     "most token ids": lambda: (COMPLETIONS, {"prompt": [7] * (2**21 - 99)}, 400),
@@ -77,6 +94,8 @@ CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "echo": lambda: (COMPLETIONS, {"prompt": [700] * 8000, "echo": True, "logprobs": 20, "max_tokens": 1}, 200),
     "most prompts": lambda: (COMPLETIONS, {"prompt": [[702, n] for n in range(256)], **EACH_PROMPT}, 200),
     "most choices": lambda: (COMPLETIONS, {"prompt": [701] * 8000, "n": 256, "max_tokens": 4}, 200),
+    "largest image": lambda: (CHAT, {"messages": largest_image("RGB"), "max_tokens": 1}, 200),
+    "transparent image": lambda: (CHAT, {"messages": largest_image("RGBA"), "max_tokens": 1}, 200),
 }
 
 
@@ -91,6 +110,17 @@ def save_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT, "num_hidden_layers": 2}
     write_checkpoint(folder, random_llama(**sizes, eos_token_id=tokenizer.eos_token_id))
+
+
+def save_seeing_model(folder: Path) -> None:
+    from tokenizers import Tokenizer
+
+    from tests.support import seeing_models
+    from tests.support.tokenizers import TEMPLATES, save_tokenizer
+
+    sizes = {"vocab_size": save_tokenizer(folder, TEMPLATES["hermes"]), "max_position_embeddings": CONTEXT}
+    image_token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<|image_pad|>")
+    seeing_models.save_seeing_model(folder, "qwen2_5_vl", image_token=image_token, **sizes)
 
 
 def post(port: int, path: str, body: bytes) -> http.client.HTTPResponse:
@@ -175,9 +205,9 @@ def gateway(*ports: int) -> None:
         uvloop.run(run_gateway(*ports))
 
 
-def main(cases: list[str], more_flags: list[str]) -> None:
+def run_cases(save: Callable[[Path], None], cases: list[str], more_flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
+        save(Path(folder))
         flags = ["--served-model-name", MODEL, "--no-verify", "--kv-cache-memory-bytes", "256Mi", *more_flags]
         with serve_process(folder, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}) as replica:
             direct = int(replica.url.rpartition(":")[2]), int(replica.target.rpartition(":")[2])
@@ -199,4 +229,6 @@ def main(cases: list[str], more_flags: list[str]) -> None:
 if __name__ == "__main__":
     multiprocessing.set_start_method("spawn")
     given_flags = [word for word in sys.argv[1:] if word.startswith("--")]
-    main([word for word in sys.argv[1:] if word not in given_flags] or list(CASES), given_flags)
+    chosen = [word for word in sys.argv[1:] if word not in given_flags] or list(CASES)
+    for saver, named in groupby(chosen, lambda case: save_seeing_model if "image" in case else save_model):
+        run_cases(saver, list(named), given_flags)

@@ -206,3 +206,11 @@ def test_an_image_is_not_copied_just_to_keep_its_mode(mode, monkeypatch):
     Image.new(mode, (90, 60), "red").save(file, "PNG")
     monkeypatch.setattr(Image.Image, "copy", lambda image: pytest.fail("Pillow copies under the interpreter lock"))
     assert VISION.images.resize(pixels.decode(file.getvalue(), 10**6))[0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("file", [b"abcd", b"abcde"])
+@pytest.mark.parametrize("after", ["", "\n", "==", "x", "</img>", "YWJj", "YWJjZA==", "YWJjZGU="])
+def test_padding_ends_a_data_url(file, after):
+    part = pb.Part(image_url="data:image/png;base64," + base64.b64encode(file).decode() + after)
+    loading = images.ImageReader(VISION, None, ChatOptions()).load([pb.Message(parts=[part])])
+    assert asyncio.run(loading) == [file]

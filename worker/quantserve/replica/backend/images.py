@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import mmap
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +25,7 @@ from quantserve.replica.backend import pixels
 from quantserve_proto import inference_pb2 as pb
 
 _FETCH_SECONDS = 10
+_PADDING = re.compile(r"[=\s]+")
 _REDIRECTS = 3
 _LARGE_PIXELS = 1 << 22  # decoding and resizing take about 20 bytes a pixel, so larger images go one at a time
 
@@ -146,7 +148,7 @@ class ImageReader:
         header, _, payload = url.partition(",")
         try:
             # Unlike the standard library's, this decoder lets other threads run.
-            file = pybase64.b64decode(payload) if header.endswith(";base64") else b""
+            file = pybase64.b64decode(_through_padding(payload)) if header.endswith(";base64") else b""
         except ValueError:
             file = b""
         if not file:
@@ -204,3 +206,10 @@ def _in_own_pages(array: np.ndarray) -> np.ndarray:
 
 def image_refusal(message: str) -> InvalidRequest:
     return InvalidRequest(message, "messages", "invalid_image")
+
+
+def _through_padding(text: str) -> str:
+    """Padding ends base64. pybase64 would read on out of step, which can turn a JPEG into another picture."""
+    start = text.find("=")
+    padding = _PADDING.match(text, start) if start >= 0 else None
+    return text[: padding.end()] if padding else text

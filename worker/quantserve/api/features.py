@@ -7,6 +7,8 @@ is a feature with no change here. One added to a message inside them needs a nam
 
 from __future__ import annotations
 
+from google.protobuf.message import Message
+
 from quantserve_proto import inference_pb2 as pb
 
 _LAST_ORIGINAL_FIELD = 28  # every release knows the fields up to this number
@@ -18,9 +20,9 @@ def own_features() -> list[str]:
 
 def needed_features(request: pb.GenerateRequest | pb.TokenizeRequest | pb.DetokenizeRequest) -> frozenset[str]:
     # ListFields would also decode the prompt, which may be huge.
-    return frozenset(
-        field.name
-        for field in request.DESCRIPTOR.fields
-        if field.number > _LAST_ORIGINAL_FIELD
-        and (request.HasField(field.name) if field.has_presence else getattr(request, field.name))  # type: ignore[arg-type]
-    )
+    newer = [field for field in request.DESCRIPTOR.fields if field.number > _LAST_ORIGINAL_FIELD]
+    return frozenset(field.name for field in newer if _is_set(request, field.name, field.has_presence))
+
+
+def _is_set(request: Message, name: str, has_presence: bool) -> bool:
+    return request.HasField(name) if has_presence else bool(getattr(request, name))

@@ -62,7 +62,8 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
     else:
         page = Image.new("RGB", image.size, "white")
         if not covers_canvas:
-            colours, alpha = colours.crop(frame_box), alpha.crop(frame_box) if alpha else None
+            colours = colours.crop(frame_box)
+            alpha = alpha.crop(frame_box) if alpha else None
         page.paste(colours, frame_box, alpha)
     turn = _turn(image)
     return page if turn is None else page.transpose(turn)

@@ -88,8 +88,11 @@ class Model:
         def settled():
             progress = self.condition("Progressing")
             assert progress.get("reason") != "RolloutFailed", progress["message"]
-            return progress.get("reason") == "Complete" and not any(
-                "deletionTimestamp" in pod["metadata"] for pod in self.pods()
+            return (
+                progress.get("reason") == "Complete"
+                # The operator writes the status before it deletes a surplus replica.
+                and len(self.pods("leader")) == self.status.get("replicas")
+                and not any("deletionTimestamp" in pod["metadata"] for pod in self.pods())
             )
 
         wait_for(f"{self.name} to settle", settled)

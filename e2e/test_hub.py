@@ -45,7 +45,9 @@ def make_claim(mode):
     folder.chmod(0o777)
     modes, size = {"accessModes": [mode]}, {"storage": "1Gi"}
     create("PersistentVolume", name, spec=modes | {"capacity": size, "hostPath": {"path": str(folder)}})
-    create("PersistentVolumeClaim", name, spec=modes | {"resources": {"requests": size}})
+    create("PersistentVolumeClaim", name, spec=modes | {"resources": {"requests": size}, "volumeName": name})
+    # The scheduler may miss a binding that happens while it tries a pod, and then looks again only after 5 minutes.
+    kubectl("wait", f"pvc/{name}", "--for=jsonpath={.status.phase}=Bound", "--timeout=120s")
     return name
 
 

@@ -41,19 +41,21 @@ class ActivationScheme:
 
 @dataclass(frozen=True, eq=False)
 class QuantWeight:
-    """`W[n,k] = (table[codes[n,k]] - zeros[n,g]) * scales[n,g] * row_scale[n]`, g being column k's group.
+    """`W[n,k] = ((table[codes[n,k]] - zeros[n,g]) * scales[n,g] + offsets[n,g]) * row_scale[n]`.
 
+    Column k is in group g.
     It exists only between a format and a kernel's packing, so it spends a byte on each code.
     """
 
     codes: Tensor  # uint8 [N, K]
-    bits: int  # 4 or 8; narrower integers are widened
+    bits: int  # 4 or 8, and for integers also 5 or 6; other integers are widened
     kind: Codes
     table: Tensor  # float32 [2 ** bits]
     scales: Tensor  # [N, groups], in the stored dtype
     group_size: int  # the last group may be short
     group_index: Tensor | None = None  # int64 [K]: overrides k // group_size (act-order, cut groups)
     zeros: Tensor | None = None  # int8 [N, groups], INTEGER only
+    offsets: Tensor | None = None  # float [N, groups], INTEGER only, and never beside `zeros`
     row_scale: Tensor | None = None  # float32 [N]
     activations: ActivationScheme | None = None
 
@@ -73,11 +75,18 @@ class QuantWeight:
         if self.zeros is not None:
             weight -= self.zeros.index_select(1, groups)
         weight *= self.scales.float().index_select(1, groups)
+        if self.offsets is not None:
+            weight += self.offsets.float().index_select(1, groups)
         return weight if self.row_scale is None else weight.mul_(self.row_scale[:, None])
 
     def to(self, device: torch.device) -> QuantWeight:
         moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **moved)  # type: ignore[arg-type]
+
+    def widened(self) -> QuantWeight:
+        """The same integers as 8-bit codes."""
+        codes = self.codes + (128 - 2 ** (self.bits - 1))
+        return replace(self, bits=8, codes=codes, table=standard_table(Codes.INTEGER, 8))
 
     def regular(self, multiple: int) -> tuple[QuantWeight, Tensor | None]:
         """The same product with whole, consecutive groups whose size divides by `multiple`.
@@ -103,6 +112,7 @@ class QuantWeight:
             codes=self.codes if unmoved else self.codes.index_select(1, source.clamp(min=0)),
             scales=self.scales.index_select(1, old_group),
             zeros=None if self.zeros is None else self.zeros.index_select(1, old_group),
+            offsets=None if self.offsets is None else self.offsets.index_select(1, old_group),
             group_size=size,
             group_index=None,
         )
@@ -119,6 +129,11 @@ Weight = QuantWeight | Tensor
 """A matrix [N outputs, K inputs]; a plain tensor is an unquantized one."""
 
 
+def _per_row_fields(weight: QuantWeight) -> list[str]:
+    names = ("codes", "scales", "zeros", "offsets", "row_scale")
+    return [name for name in names if getattr(weight, name) is not None]
+
+
 def can_stack(a: Weight, b: Weight) -> bool:
     """Whether two matrices that read the same input can become one, with nothing lost."""
     if isinstance(a, Tensor) or isinstance(b, Tensor):
@@ -126,7 +141,7 @@ def can_stack(a: Weight, b: Weight) -> bool:
     return (
         (a.bits, a.kind, a.group_size, a.activations) == (b.bits, b.kind, b.group_size, b.activations)
         and (a.scales.dtype, a.scales.shape[1]) == (b.scales.dtype, b.scales.shape[1])
-        and (a.zeros is None, a.row_scale is None) == (b.zeros is None, b.row_scale is None)
+        and _per_row_fields(a) == _per_row_fields(b)
         and (a.kind is not Codes.LOOKUP or torch.equal(a.table, b.table))
         and torch.equal(a.column_groups(), b.column_groups())
     )
@@ -139,6 +154,5 @@ def stack(parts: Sequence[Weight]) -> Weight:
         return first
     if isinstance(first, Tensor):
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
-    per_row = [name for name in ("codes", "scales", "zeros", "row_scale") if getattr(first, name) is not None]
-    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in per_row}
+    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in _per_row_fields(first)}
     return replace(first, **joined)  # type: ignore[arg-type]

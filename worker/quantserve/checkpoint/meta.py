@@ -8,6 +8,7 @@ from typing import Any
 
 from quantserve.checkpoint.checkpoint import Checkpoint
 from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files
+from quantserve.checkpoint.rearranged import Order
 from quantserve.checkpoint.shards import META_WEIGHTS, weight_files
 from quantserve.checkpoint.tensors import TensorInfo
 from quantserve.checkpoint.torch_zip import read_torch_zip
@@ -72,7 +73,7 @@ def _renamed(name: str, info: TensorInfo, head_dim: int) -> tuple[str, TensorInf
         info = info.view(*(size for size in info.shape if size != 1))
     is_rotated = module in ("attention.wq", "attention.wk") and suffix != "adaptor.A.weight"
     if is_rotated and info.shape and info.shape[0] % head_dim == 0:
-        info = replace(info, paired_head_dim=head_dim)
+        info = replace(info, row_order=Order.of_pairs(head_dim))
     return f"{'model.' + layer if layer else ''}{_MODULES[module]}.{suffix}", info
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from quantserve.checkpoint.files import Files
+from quantserve.checkpoint.rearranged import Order, Values
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,8 +60,10 @@ class TensorInfo:
     shape: tuple[int, ...]
     file: str
     offset: int  # from the start of the file
-    paired_head_dim: int | None = None  # rows are stored in heads of this size, with RoPE's pairs adjacent
     strided: Strided | None = None
+    row_order: Order | None = None  # reading undoes these three
+    column_order: Order | None = None
+    values: Values | None = None
 
     @property
     def numel(self) -> int:
@@ -112,8 +115,8 @@ def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: ran
 
     rows = _range_of(info, 0, rows)
     columns = _range_of(info, 1, columns)
-    if info.paired_head_dim:
-        return _read_unpaired(files, info, info.paired_head_dim, rows, columns)
+    if info.row_order or info.column_order or info.values:
+        return _read_rearranged(files, info, rows, columns)
     if info.strided:
         return _read_strided(files, info, info.strided, rows, columns)
     width = len(_range_of(info, 1, None))
@@ -172,10 +175,13 @@ def _read_strided(files: Files, info: TensorInfo, layout: Strided, rows: range, 
     return whole[slices[: whole.ndim]].contiguous()
 
 
-def _read_unpaired(files: Files, info: TensorInfo, head_dim: int, rows: range, columns: range) -> Tensor:
-    """Each head's even rows and then its odd ones, which is the order that half-split RoPE needs."""
-    heads = range(rows.start // head_dim * head_dim, math.ceil(rows.stop / head_dim) * head_dim)
-    is_matrix = len(info.shape) > 1
-    stored = read_tensor(files, replace(info, paired_head_dim=None), heads, columns if is_matrix else None)
-    reordered = stored.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return reordered[rows.start - heads.start : rows.stop - heads.start].contiguous()
+def _read_rearranged(files: Files, info: TensorInfo, rows: range, columns: range) -> Tensor:
+    if info.values:
+        return info.values.undo(_read_rearranged(files, replace(info, values=None), rows, columns))
+    if info.row_order:
+        plain = replace(info, row_order=None)
+        return info.row_order.read(rows, lambda run: _read_rearranged(files, plain, run, columns), 0)
+    if info.column_order:
+        plain = replace(info, column_order=None)
+        return info.column_order.read(columns, lambda run: read_tensor(files, plain, rows, run), 1)
+    return read_tensor(files, info, rows, columns if len(info.shape) > 1 else None)

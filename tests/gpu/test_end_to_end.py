@@ -18,6 +18,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 ON_GPU = torch.cuda.is_available()
 FAMILIES = [
     "gptq-4bit-actorder",
+    "autoround-w4",
+    "autoround-w4-asym",
+    "autoround-w2-asym",
     "awq-gemm",
     "bnb-nf4-straddle",
     "bnb-fp4",

@@ -62,8 +62,8 @@ def gptq(bits=4, group=128, symmetric=True, act_order=False, version=1):
         codes, zeros, scales, index, truth = integers(weight, bits, group, symmetric, order)
         if version == 2:
             qzeros = pack(zeros.T, bits)
-        elif bits == 3:
-            qzeros = pack((zeros.T - 1) % 8, bits)
+        elif 32 % bits:
+            qzeros = pack((zeros.T - 1) % 2**bits, bits)
         else:
             qzeros = pack(zeros.T, bits) - pack(torch.ones_like(zeros.T), bits)
         return {"qweight": pack(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": index.int()}, truth

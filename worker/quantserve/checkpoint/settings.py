@@ -9,8 +9,14 @@ from quantserve.errors import CheckpointError
 
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
-_OTHER_NAMES = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt", "modelopt_fp8": "modelopt"}
+_OTHER_NAMES = {
+    "auto_round": "auto-round",
+    "compressed_tensors": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+}
 _TELLING_KEYS = {  # for settings without a quant_method; the more particular come first
+    "auto-round": ("packing_format",),
     "bitsandbytes": ("load_in_4bit", "load_in_8bit"),
     "modelopt": ("quant_algo",),
     "compressed-tensors": ("config_groups",),
@@ -18,7 +24,16 @@ _TELLING_KEYS = {  # for settings without a quant_method; the more particular co
     "awq": ("zero_point", "version"),
     "gptq": ("desc_act", "bits"),
 }
-_CASELESS = ("quant_method", "version", "format", "checkpoint_format", "pack_dtype", "quant_algo", "activation_scheme")
+_CASELESS = (
+    "quant_method",
+    "version",
+    "format",
+    "checkpoint_format",
+    "packing_format",
+    "pack_dtype",
+    "quant_algo",
+    "activation_scheme",
+)
 
 
 def read_quantization(files: Files, config: dict[str, Any]) -> dict[str, Any]:

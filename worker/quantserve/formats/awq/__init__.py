@@ -31,16 +31,22 @@ def describe(module: Module) -> AwqWeight | None:
     shape = module.tensors["qweight"].shape
     if shape[1:] == (outputs,) or (module.method != "awq" and shape[:1] != (inputs,)):
         return None
-    if shape == (outputs, ceil_div(inputs, 8)) and outputs != inputs:
+    return describe_packed(module, module.settings, "awq-int4")
+
+
+def describe_packed(module: Module, settings: dict[str, Any], name: str) -> AwqWeight:
+    """`settings` are this module's own, and `name` is the format's in `inspect`."""
+    outputs, inputs = module.shape
+    if module.tensors["qweight"].shape == (outputs, ceil_div(inputs, 8)) and outputs != inputs:
         raise module.unsupported("is AWQ in the GEMV layout")
     qweight = module.claim("qweight", ["I32"], (inputs, ceil_div(outputs, 8)))
     scales = module.claim("scales", FLOATS)
     count, width = matrix_shape(scales)
-    size = fitting_group_size(inputs, count, module.settings.get("group_size"))
+    size = fitting_group_size(inputs, count, settings.get("group_size"))
     if size is None or width != outputs:
         raise module.mismatch("scales", f"[{inputs} / group_size, {outputs}] (AWQ's GEMM layout; GEMV is unsupported)")
     qzeros = module.claim("qzeros", ["I32"], (count, ceil_div(outputs, 8)))
-    summary = module.summary("awq-int4", bits=4, group_size=size, group_bits=8 * scales.itemsize + 8)
+    summary = module.summary(name, bits=4, group_size=size, group_bits=8 * scales.itemsize + 8)
     return AwqWeight(**summary, columns_per_group=size, qweight=qweight, qzeros=qzeros, scales=scales)
 
 

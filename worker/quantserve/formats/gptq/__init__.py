@@ -7,8 +7,8 @@ from typing import Any
 
 from quantserve.checkpoint import Checkpoint, TensorInfo
 from quantserve.checkpoint.tensors import FLOATS
-from quantserve.errors import CheckpointError
 from quantserve.formats.format import Format
+from quantserve.formats.gptq.dialect import Dialect
 from quantserve.formats.module import (
     Module,
     a_few_modules,
@@ -22,7 +22,6 @@ from quantserve.formats.module import (
 from quantserve.formats.rules import Rules, compile_pattern, once_a_checkpoint
 from quantserve.formats.stored import StoredWeight
 
-_BITS = (2, 3, 4, 8)
 _SAMPLED_ZEROS = 256
 
 
@@ -31,6 +30,7 @@ class GptqWeight(StoredWeight):
     decoder = "quantserve.formats.gptq.decode:decode"
 
     checkpoint: Checkpoint
+    dialect: Dialect
     bits: int
     columns_per_group: int
     symmetric: bool
@@ -44,14 +44,19 @@ class GptqWeight(StoredWeight):
 def describe(module: Module) -> GptqWeight | None:
     if not any(suffix in module for suffix in ("qweight", "qzeros", "g_idx")):
         return None
+    return describe_packed(module, _rules(module.checkpoint).settings_for(module.name_in_settings), _GPTQ)
+
+
+def describe_packed(module: Module, settings: dict[str, Any], dialect: Dialect) -> GptqWeight:
+    """`settings` are this module's own."""
     outputs, inputs = module.shape
-    settings = _rules(module.checkpoint).settings_for(module.name_in_settings)
     qweight = module.claim("qweight", ["I32"])
     scales = module.claim("scales", FLOATS)
     words, width = matrix_shape(qweight)
-    bits = fitting_bits(inputs, words, settings.get("bits"), _BITS)
+    bits = fitting_bits(inputs, words, settings.get("bits"), dialect.widths)
     if bits is None or width != outputs:
-        raise module.mismatch("qweight", f"GPTQ's I32 [{inputs} * bits / 32, {outputs}] at 2, 3, 4 or 8 bits")
+        widths = f"{', '.join(map(str, dialect.widths[:-1]))} or {dialect.widths[-1]}"
+        raise module.mismatch("qweight", f"GPTQ's I32 [{inputs} * bits / 32, {outputs}] at {widths} bits")
     count, width = matrix_shape(scales)
     size = fitting_group_size(inputs, count, settings.get("group_size"))
     if size is None or width != outputs:
@@ -66,12 +71,13 @@ def describe(module: Module) -> GptqWeight | None:
     if not symmetric:
         group_bits += 8
     return GptqWeight(
-        **module.summary(f"gptq-int{bits}", bits=widened(bits), group_size=size, group_bits=group_bits),
+        **module.summary(f"{dialect.name}-int{bits}", bits=widened(bits), group_size=size, group_bits=group_bits),
         act_order=bool(needs_order),
+        dialect=dialect,
         bits=bits,
         columns_per_group=size,
         symmetric=symmetric,
-        zeros_minus_one=_layout(settings) == "gptq",
+        zeros_minus_one=dialect.read_label(settings) == dialect.version_1,
         qweight=qweight,
         qzeros=qzeros,
         scales=scales,
@@ -99,17 +105,20 @@ def weight_types(checkpoint: Checkpoint) -> set[str]:
     return {f"int{checkpoint.quantization.get('bits', 4)}"}
 
 
-def check_zero_points(checkpoint: Checkpoint) -> None:
+def check_samples(checkpoint: Checkpoint) -> None:
+    if checkpoint.quantization.get("quant_method") in (None, "gptq"):  # other methods' tensors have the same names
+        check_zero_points(checkpoint, _rules(checkpoint), _GPTQ)
+
+
+def check_zero_points(checkpoint: Checkpoint, rules: Rules, dialect: Dialect) -> None:
     """A symmetric checkpoint shows which version it is. Loading checks every module; this checks a few beforehand."""
-    if checkpoint.quantization.get("quant_method") not in (None, "gptq"):  # AWQ's tensors have the same names
-        return
     for module in a_few_modules(checkpoint, "qzeros"):
-        settings = _rules(checkpoint).settings_for(module)
+        settings = rules.settings_for(module)
         qzeros = checkpoint.tensors[f"{module}.qzeros"]
         scales = checkpoint.tensors.get(f"{module}.scales")
         if not (settings.get("sym", True) and scales and len(scales.shape) == len(qzeros.shape) == 2):
             continue
-        bits = fitting_bits(scales.shape[1], qzeros.shape[1], settings.get("bits"), _BITS)
+        bits = fitting_bits(scales.shape[1], qzeros.shape[1], settings.get("bits"), dialect.widths)
         if bits is None:
             continue
         count = min(scales.shape[1], _SAMPLED_ZEROS)
@@ -117,32 +126,25 @@ def check_zero_points(checkpoint: Checkpoint) -> None:
         fields = {packed >> (index * bits) & (2**bits - 1) for index in range(count)}
         if len(fields) == 1:
             zero = fields.pop()
-            minus_one = _layout(settings) == "gptq"
+            minus_one = dialect.read_label(settings) == dialect.version_1
             if minus_one:
                 zero += 1
-            check_label(module, zero, bits, minus_one)
-
-
-def check_label(module: str, zero: int, bits: int, minus_one: bool) -> None:
-    """A symmetric zero point is the middle code. Read as the wrong version, it comes out one step off."""
-    middle = 2 ** (bits - 1)
-    if minus_one and zero == middle + 1:
-        raise _mislabelled(module, label="gptq", truth="gptq_v2")
-    if not minus_one and zero == middle - 1:
-        raise _mislabelled(module, label="gptq_v2", truth="gptq")
-
-
-def _mislabelled(module: str, *, label: str, truth: str) -> CheckpointError:
-    return CheckpointError.of(
-        "mislabelled_zero_points",
-        f"{module}.qzeros holds the zero points of checkpoint_format {truth}, but the checkpoint is labelled "
-        f'{label}: every weight would be off by one step. Set "checkpoint_format": "{truth}" in its '
-        "quantization settings (config.json and quantize_config.json).",
-    )
+            dialect.check_label(module, zero, bits, minus_one)
 
 
 def _layout(settings: dict[str, Any]) -> str:
     return settings.get("checkpoint_format") or settings.get("format") or "gptq"
+
+
+_GPTQ = Dialect(
+    name="gptq",
+    widths=(2, 3, 4, 8),
+    label_key="checkpoint_format",
+    label_files="config.json and quantize_config.json",
+    read_label=_layout,
+    version_1="gptq",
+    version_2="gptq_v2",
+)
 
 
 @once_a_checkpoint
@@ -165,5 +167,5 @@ FORMAT = Format(
     describe=describe,
     weight_types=weight_types,
     unsupported_feature=unsupported_feature,
-    check_samples=check_zero_points,
+    check_samples=check_samples,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from quantserve.formats.decoding import Groups, finite, integer_weight, read_fields_transposed, unpack
-from quantserve.formats.gptq import GptqWeight, check_label
+from quantserve.formats.gptq import GptqWeight
 from quantserve_kernels.weight import QuantWeight
 
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
@@ -33,14 +33,14 @@ def _read_zeros(weight: GptqWeight, rows: range, groups: range) -> Tensor | None
     words = weight.checkpoint.read(weight.qzeros, groups)
     if not weight.zeros_minus_one:
         zeros = unpack(words, bits)
-    elif bits == 3:
-        zeros = (unpack(words, 3) + 1) & 7
+    elif bits not in _ONE_IN_EACH_FIELD:
+        zeros = (unpack(words, bits) + 1) & (2**bits - 1)
     else:  # the ones were subtracted from whole words, so a zero point of 0 borrowed from its neighbour
         zeros = unpack(words + _ONE_IN_EACH_FIELD[bits], bits)
     zeros = zeros[:, : weight.shape[0]]
     if weight.symmetric and zeros.min() == zeros.max():
         zero = int(zeros.min())
-        check_label(weight.module, zero, bits, weight.zeros_minus_one)
+        weight.dialect.check_label(weight.module, zero, bits, weight.zeros_minus_one)
         if zero == 2 ** (bits - 1):
             return None
     return zeros[:, rows.start : rows.stop].T

@@ -26,10 +26,20 @@ from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda import TritonOps, grouped, matmul, noise, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
-from tests.support.gpu_inputs import PAGE, ROUTERS, SCHEMES, make_batch, random_matrix, random_weight, whole_members
+from tests.support.gpu_inputs import (
+    BLOCK_SCHEMES,
+    PAGE,
+    ROUTERS,
+    SCHEMES,
+    make_batch,
+    random_matrix,
+    random_weight,
+    whole_members,
+)
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
 _ONE_OF_EACH_TILING = (75, 86, 90, 100)  # 80, 89 and 120 take sm_86's tiles, and have no less shared memory
+_MMA_AND_WGMMA = (86, 90)  # the two layouts of codes
 META = torch.device("meta")
 _TENSOR_CORES = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma"
 _MATMULS = ("_multiply", "_multiply_grouped")
@@ -84,6 +94,22 @@ def run_experts(ops):
             grouped.multiply(ops.gpu, x, bank, grouping, out, tile, 2, ops.methods.arrivals)
     reordered = replace(bank, sources=ops.gpu.empty(2, 1024, dtype=torch.int32))
     grouped.multiply(ops.gpu, x, reordered, grouping, out, tile, 1, ops.methods.arrivals)
+
+
+def run_blocks(ops, every_tile=False):
+    """GGUF's forms. They are many, so as a rule only the tile that is shortest of registers and shared memory."""
+    x, out, bias = ops.empty(40, 1024), ops.empty(40, 1024), ops.empty(1, 1024, torch.float32)[0]
+    grouping, first_tile = ops.group_choices(ops.empty(40, 1, torch.int32), 512), 0 if every_tile else -1
+    for name, scheme in BLOCK_SCHEMES.items():
+        weight = random_weight(scheme, 1024, 1024)
+        packed = ops.pack(weight)
+        for tile in matmul.tiles(ops.gpu, packed.form)[first_tile:]:
+            ops.methods.fused(tile, 2).run(x, packed, bias, out)
+        if every_tile or name in ("q4_k", "q6_k"):
+            vendor.dequantized(ops.gpu, x, packed, bias, out)
+            (bank,) = ops.pack_group(chain(whole_members([weight]), whole_members([weight], 511)), weight.shape).banks
+            for tile in grouped.tiles(ops.gpu, bank.form)[first_tile:]:
+                grouped.multiply(ops.gpu, x, bank, grouping, out, tile, 2, ops.methods.arrivals)
 
 
 def run_attention(ops):
@@ -203,6 +229,11 @@ def check(job):
 
 def jobs_for(run, capabilities):
     """To save time, further sizes take one type, and unless chips are named, one chip for each set of tiles."""
+    if run is run_blocks:
+        for capability in capabilities or _MMA_AND_WGMMA:
+            dtype = torch.bfloat16 if capability >= 80 else torch.float16
+            yield capability, dtype, partial(run, every_tile=bool(capabilities))
+        return
     is_further = run in (run_other_heads, run_latent_attention, run_mamba)
     for capability in capabilities or (_ONE_OF_EACH_TILING if is_further else SHARED_KIB):
         if capability >= 80:
@@ -215,6 +246,7 @@ def main():
     runs = {
         "products": run_products,
         "experts": run_experts,
+        "blocks": run_blocks,
         "attention": run_attention,
         "heads": run_other_heads,
         "latent": run_latent_attention,

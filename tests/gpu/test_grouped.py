@@ -11,7 +11,16 @@ from quantserve_kernels.ops import Declined, Unusable
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import KINDS, ODD_WIDTHS, Scheme, act_order, random_choices, random_matrix, whole_members
+from tests.support.gpu_inputs import (
+    BLOCK_SCHEMES,
+    KINDS,
+    ODD_WIDTHS,
+    Scheme,
+    act_order,
+    random_choices,
+    random_matrix,
+    whole_members,
+)
 
 
 class Case:
@@ -103,6 +112,14 @@ def test_members_differ_in_format_within_a_matrix_too(ops):
     case = Case(ops, members, (40, 256), [[4, 1, 2], [3, 0, 4]], 5)
     case.check()
     assert len(case.group.banks) == len(members) - 1
+
+
+def test_offsets_and_high_bits_keep_to_banks_of_their_own(ops):
+    schemes = [KINDS["int4-g64-asym"], *(BLOCK_SCHEMES[name] for name in ("q4_k", "q4_k", "q6_k", "q6_k"))]
+    members = whole_members(random_matrix(scheme, 23, 160) for scheme in schemes)
+    case = Case(ops, members, (23, 160), [[2, 4]], 5)
+    case.check()
+    assert len(case.group.banks) == 3
 
 
 def assert_every_tile_agrees(case, splits):

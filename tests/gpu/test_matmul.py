@@ -5,10 +5,13 @@ import torch
 
 from quantserve_kernels.cuda import TritonOps, matmul, vendor
 from quantserve_kernels.cuda.packing import FORMS, kernel_input
+from quantserve_kernels.cuda.truth import Truth
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
-from tests.support.gpu_inputs import KINDS, ODD_WIDTHS, SCHEMES, Scheme, act_order, random_weight
+from tests.support.gpu_inputs import BLOCK_SCHEMES, KINDS, ODD_WIDTHS, SCHEMES, Scheme, act_order, random_weight
+
+EVERY_SCHEME = SCHEMES | BLOCK_SCHEMES
 
 
 def product(x, weight, bias=0):
@@ -16,16 +19,55 @@ def product(x, weight, bias=0):
 
 
 def test_the_schemes_cover_every_form(ops):
-    assert {ops.pack(random_weight(scheme, 16, 256)).form for scheme in SCHEMES.values()} == set(FORMS)
+    assert {ops.pack(random_weight(scheme, 16, 256)).form for scheme in EVERY_SCHEME.values()} == set(FORMS)
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", EVERY_SCHEME)
 def test_every_code_decodes_exactly(each_ops, name):
-    weight = random_weight(SCHEMES[name], 48, 256)
+    weight = random_weight(EVERY_SCHEME[name], 48, 256)
     powers = torch.randint(-3, 3, weight.scales.shape).float().exp2()
     weight = replace(weight, scales=powers, row_scale=None, table=weight.table.to(each_ops.dtype).float())
+    if weight.offsets is not None:
+        weight = replace(weight, offsets=powers * torch.randint(-100, 100, powers.shape))
     dense = matmul.dequantize(each_ops.gpu, each_ops.pack(weight), 0, 48)
     assert torch.equal(dense.float().cpu(), weight.dequantize())
+
+
+def test_an_offset_that_cancels_its_codes_is_finer_than_bfloat16(ops):
+    weight = random_weight(BLOCK_SCHEMES["q5_k"], 16, 128)
+    scales = weight.scales.float()
+    weight = replace(weight, codes=weight.codes % 2, offsets=15.7 * scales, row_scale=None)
+    dense = matmul.dequantize(ops.gpu, ops.pack(weight), 0, 16)
+    assert (dense.float().cpu() - weight.dequantize()).abs().max() < 2**-6  # bfloat16 steps by 2 ** -3 at 16
+
+
+@pytest.mark.parametrize("columns", [32, 64], ids=["one group", "two groups"])
+def test_an_offset_counts_where_the_scale_is_zero(ops, columns):
+    weight = random_weight(replace(BLOCK_SCHEMES["int8-offsets"], activations=torch.int8), 16, columns)
+    weight, x = replace(weight, scales=torch.zeros_like(weight.scales)), strided(ops, 2, columns)
+    packed = ops.pack(weight)
+    assert_near(ops.linear(x, packed), product(x, weight))
+    assert not vendor.takes_8_bit_activations(ops.gpu, packed)  # which would multiply by the codes alone
+
+
+def test_the_truth_keeps_its_rows_offsets():
+    weight = random_weight(BLOCK_SCHEMES["q4_k"], 300, 32)
+    truth = Truth.of(weight)
+    assert torch.equal(truth.weight.dequantize(), weight.dequantize()[truth.outputs])
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q5_k", "q6_k"])
+def test_blocks_that_a_shard_cuts(ops, name):
+    weight, x = random_weight(BLOCK_SCHEMES[name], 23, 192), strided(ops, 2, 184)
+    weight = replace(weight, codes=weight.codes[:, 8:], group_index=weight.column_groups()[8:])
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
+
+
+@pytest.mark.parametrize("scheme", [*BLOCK_SCHEMES.values(), Scheme(Codes.INTEGER, 8, 32)])
+def test_a_block_takes_what_the_plan_counts(ops, scheme):
+    packed = ops.pack(random_weight(scheme, 16, 256))
+    group_bits = 32 if scheme.offsets or scheme.zeros else 16
+    assert packed.nbytes - packed.row_scale.nbytes == 16 * 256 * (scheme.bits + group_bits / scheme.group_size) / 8
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -54,9 +96,9 @@ def test_every_tile_agrees_and_repeats(ops, splits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", [*SCHEMES, "q4_k", "q6_k"])
 def test_no_race_shows_when_the_gpu_is_full(ops, name):
-    weight = random_weight(SCHEMES[name], 4096, 8192, ops.device)
+    weight = random_weight(EVERY_SCHEME[name], 4096, 8192, ops.device)
     for rows, splits in (1, 16), (16, 8), (100, 3), (1000, 1):
         assert_every_tile_agrees(ops, weight, rows, splits)
 
@@ -69,6 +111,7 @@ def test_no_race_shows_when_the_gpu_is_full(ops, name):
         (Scheme(Codes.INTEGER, 4, 96), 288),
         (Scheme(Codes.INTEGER, 4, 256), 512),
         (Scheme(Codes.INTEGER, 8, 32, zeros=True), 160),
+        (Scheme(Codes.INTEGER, 6, 32, offsets=True), 160),  # no form has it, so it is widened
         (Scheme(Codes.LOOKUP, 4, 8), 72),  # blocks that straddled rows
         (Scheme(Codes.E2M1, 4, 32), 160),
         (Scheme(Codes.E4M3, 8, 128), 320),
@@ -111,6 +154,13 @@ def test_the_layout_and_tiles_of_other_chips(ops, capability, rows):
             out = ops.empty(rows, 32)
             method.run(x, packed, None, out)
             assert_near(out, product(x, weight), 0.03 if method.rounds_inputs else None)
+
+
+@pytest.mark.parametrize("name", ["q5_k", "q6_k"])
+def test_high_bits_in_the_layout_of_other_chips(ops, name):
+    ops = TritonOps(ops.device, torch.float16, replace(ops.gpu, capability=80))
+    weight, x = random_weight(BLOCK_SCHEMES[name], 16, 256), strided(ops, 2, 256)
+    assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
 
 
 def test_dequantizing_in_pieces(ops, monkeypatch):

@@ -20,6 +20,7 @@ class Scheme:
     group_size: int | None  # None: one scale a row
     zeros: bool = False
     activations: torch.dtype | None = None
+    offsets: bool = False
 
 
 SCHEMES = {
@@ -30,6 +31,17 @@ SCHEMES = {
     "nvfp4": Scheme(Codes.E2M1, 4, 16),
     "w8a8": Scheme(Codes.INTEGER, 8, None, activations=torch.int8),
     "fp8": Scheme(Codes.E4M3, 8, None, activations=torch.float8_e4m3fn),
+}
+BLOCK_SCHEMES = {  # GGUF's types, and what else it takes to reach every form. They are not benchmarked.
+    "q2_k": Scheme(Codes.INTEGER, 4, 16, offsets=True),
+    "q3_k": Scheme(Codes.INTEGER, 4, 16),
+    "q4_k": Scheme(Codes.INTEGER, 4, 32, offsets=True),
+    "q5_0": Scheme(Codes.INTEGER, 5, 32),
+    "q5_k": Scheme(Codes.INTEGER, 5, 32, offsets=True),
+    "q6_k": Scheme(Codes.INTEGER, 6, 16),
+    "iq2_s": Scheme(Codes.LOOKUP, 4, 16),
+    "int8-asym": Scheme(Codes.INTEGER, 8, 32, zeros=True),
+    "int8-offsets": Scheme(Codes.INTEGER, 8, 32, offsets=True),
 }
 KINDS = SCHEMES | {"mxfp4": Scheme(Codes.E2M1, 4, 32), "fp8-block": Scheme(Codes.E4M3, 8, 128), "unquantized": None}
 # Of gpt-oss, Gemma 4 and Nemotron, each in a format that may not divide it.
@@ -58,7 +70,16 @@ def random_weight(scheme, rows, columns, device="cpu"):
     zeros = torch.randint(-half, half, (rows, groups), dtype=torch.int8, device=device) if scheme.zeros else None
     activations = scheme.activations and ActivationScheme(scheme.activations)
     return QuantWeight(
-        codes, scheme.bits, scheme.kind, table.to(device), scales.half(), size, None, zeros, row_scale, activations
+        codes=codes,
+        bits=scheme.bits,
+        kind=scheme.kind,
+        table=table.to(device),
+        scales=scales.half(),
+        group_size=size,
+        zeros=zeros,
+        offsets=torch.randn(rows, groups, device=device) * half / 2 if scheme.offsets else None,
+        row_scale=row_scale,
+        activations=activations,
     )
 
 

@@ -1,10 +1,19 @@
-"""Turn a tile of packed codes into 16-bit floats, two at a time and with no conversion instruction."""
+"""Turn a tile of packed codes into 16-bit floats, two at a time, by moving their bits into place."""
 
 import triton
 import triton.language as tl
 
 from quantserve_kernels.cuda import packing
-from quantserve_kernels.cuda.numerics import add_pairs, halves, mask_and_flip, pick_bytes, scale_pairs
+from quantserve_kernels.cuda.numerics import (
+    add_pairs,
+    halves,
+    mask_and_flip,
+    narrow,
+    pick_bytes,
+    scale_and_offset_pairs,
+    scale_pairs,
+    widen,
+)
 
 STEP = tl.constexpr(packing.STEP)
 _BOTH = tl.constexpr(0x10001)  # times 16 bits: the same in each half
@@ -29,29 +38,61 @@ def weight_tile(
 ) -> tl.tensor:  # fmt: skip
     """Rows `n` (int64) of one step, [rows, STEP], short of their row scale."""
     ROWS: tl.constexpr = n.shape[0]
+    DECODED: tl.constexpr = tl.float16 if KIND == "affine" else dtype  # see packing._affine_bits
     inside = (n < padded_rows)[:, None]
-    packed = stored_tile(words, step, n, padded_rows, step_stride, row_stride, STEP * BITS // 32)
+    if BITS == 5 or BITS == 6:
+        row_stride = row_stride // 4 * 4  # tells the compiler of the alignment
+    packed = stored_tile(words, step, n, padded_rows, step_stride, row_stride, STEP // (4 if BITS == 8 else 8))
+    high_bits = packed  # unused
+    if BITS == 5 or BITS == 6:
+        plane = stored_tile(words + STEP // 8, step, n, padded_rows, step_stride, row_stride, STEP * (BITS - 4) // 32)
+        high_bits = tl.join(plane, plane >> 2)  # a word for each of `packed`: see packing._two_planes
+        if BITS == 5:
+            high_bits = tl.join(high_bits, high_bits >> 1)
+        high_bits = high_bits.reshape(ROWS, STEP // 8)
     groups = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN) >> group_shift
     factors = tl.load(scales + groups.to(tl.int64)[None, :] * padded_rows + n[:, None], inside, other=0)
 
     if KIND == "lookup":
         pairs = _looked_up(packed, TABLE)
     else:
-        pairs = tl.join(_pair(packed, 0, KIND, BITS, dtype), _pair(packed, 8, KIND, BITS, dtype))
-        if BITS == 4:
-            odd = tl.join(_pair(packed, 4, KIND, BITS, dtype), _pair(packed, 12, KIND, BITS, dtype))
-            pairs = tl.join(pairs, odd)
+        pairs = _two_pairs(packed, high_bits, 0, KIND, BITS, DECODED)
+        if BITS < 8:
+            pairs = tl.join(pairs, _two_pairs(packed, high_bits, 4, KIND, BITS, DECODED))
     # From lane order to column order. It moves nothing, since each lane holds what the dot wants of it.
     pairs = pairs.reshape(ROWS, 4, STEP // (8 * ADJACENT), ADJACENT).permute(0, 2, 1, 3)
     pairs = pairs.reshape(ROWS, STEP // SPAN, SPAN // 2)
 
-    factors = factors[:, :, None]
-    if factors.dtype == tl.int32:
-        pairs = add_pairs(pairs, pick_bytes(factors, factors, 0x3232), dtype)
-    elif KIND == "integer":
-        pairs = add_pairs(pairs, _constant(0xC308 if dtype == tl.bfloat16 else 0xE408), dtype)  # -136, -1032
-    low, high = halves(scale_pairs(pairs, factors.to(tl.int16), dtype), dtype)
-    return tl.join(low, high).reshape(ROWS, STEP)
+    low, high = halves(_scaled(pairs, factors[:, :, None], KIND, BITS, DECODED), DECODED)
+    weights = tl.join(low, high).reshape(ROWS, STEP)
+    if dtype != DECODED:
+        weights = narrow(widen(weights), dtype)
+    return weights
+
+
+@triton.jit
+def _scaled(
+    pairs: tl.tensor, factors: tl.tensor, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    if KIND == "affine":
+        pairs = scale_and_offset_pairs(_centred(pairs, BITS, dtype), factors)
+    else:
+        if factors.dtype == tl.int32:
+            pairs = add_pairs(pairs, pick_bytes(factors, factors, 0x3232), dtype)
+        elif KIND == "integer":
+            pairs = _centred(pairs, BITS, dtype)
+        pairs = scale_pairs(pairs, factors.to(tl.int16), dtype)
+    return pairs
+
+
+@triton.jit
+def _centred(pairs: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Takes away what `_integers` overshoots by: 1024 or 128, and half the codes' range."""
+    if dtype == tl.float16:
+        pairs = add_pairs(pairs, _constant(0xE400 + (1 << (BITS - 1))), dtype)
+    elif BITS < 8:
+        pairs = add_pairs(pairs, _constant(0xC300 + (1 << (BITS - 1))), dtype)
+    return pairs
 
 
 @triton.jit
@@ -61,18 +102,30 @@ def _constant(bits: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pair(
-    packed: tl.tensor, AT: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """The codes that start at bits AT and AT + 16."""
-    return _integers(packed >> AT, BITS, dtype) if KIND == "integer" else _floats(packed, AT, BITS, dtype)
+def _two_pairs(
+    packed: tl.tensor, high_bits: tl.tensor, AT: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The codes that start at bits AT and AT + 16, joined with those a byte further on."""
+    if KIND == "integer" or KIND == "affine":
+        first, second = _integers(packed, high_bits, AT, BITS, dtype), _integers(packed, high_bits, AT + 8, BITS, dtype)
+    else:
+        first, second = _floats(packed, AT, BITS, dtype), _floats(packed, AT + 8, BITS, dtype)
+    return tl.join(first, second)
 
 
 @triton.jit
-def _integers(packed: tl.tensor, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def _integers(
+    packed: tl.tensor, high_bits: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
     """A code in the mantissa of 1024 (float16) or 128 (bfloat16) is that number plus the code."""
-    if BITS == 4:
-        pairs = mask_and_flip(packed, _constant(0xF), _constant(0x4300 if dtype == tl.bfloat16 else 0x6400))
+    packed >>= AT
+    if BITS < 8:
+        above = _constant(0x4300 if dtype == tl.bfloat16 else 0x6400)
+        if BITS > 4:
+            moved = high_bits << 4 if AT == 0 else high_bits >> (AT - 4)
+            above = mask_and_flip(moved, _constant((1 << BITS) - 16), above)
+        pairs = mask_and_flip(packed, _constant(0xF), above)
     elif dtype == tl.float16:
         pairs = mask_and_flip(packed, _constant(0xFF), _constant(0x6480))
     else:  # only seven bits fit; the sign bit chooses between taking away 128 and 256

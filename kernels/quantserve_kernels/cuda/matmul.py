@@ -29,7 +29,7 @@ class Tile:
 
 def tiles(gpu: Gpu, form: Form) -> tuple[Tile, ...]:
     if gpu.capability == 90:
-        widest = (Tile(256, 8),) if form.bits == 4 else ()  # 8-bit codes leave no room to prefetch for it
+        widest = (Tile(256, 8),) if form.bits == 4 else ()  # wider codes leave no room to prefetch for it
         return Tile(16, 4), Tile(32, 4), Tile(64, 8), Tile(128, 8), *widest
     return (Tile(16, 4), Tile(64, 8)) if gpu.has_tensor_cores else (Tile(1, 4),)
 
@@ -72,7 +72,8 @@ def dequantize(gpu: Gpu, weight: PackedWeight, first: int, count: int) -> Tensor
 
 def stages(gpu: Gpu, tile: Tile, form: Form) -> int:
     """Prefetch as deep as shared memory allows. mma copies a step to registers, so it needs one buffer fewer."""
-    buffers = gpu.shared_bytes // (2 * tile.rows * STEP.value + OUTPUTS * (STEP.value * form.bits // 8 + 16))
+    row_bytes = STEP.value * form.bits // 8 + max(16, form.scale_bytes)
+    buffers = gpu.shared_bytes // (2 * tile.rows * STEP.value + OUTPUTS * row_bytes)
     return min(4, buffers if gpu.capability in (90, 100) else buffers + 1) if gpu.has_tensor_cores else 1
 
 

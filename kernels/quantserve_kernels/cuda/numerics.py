@@ -109,6 +109,23 @@ def scale_pairs(pairs: tl.tensor, factor: tl.tensor, dtype: tl.constexpr) -> tl.
 
 
 @triton.jit
+def scale_and_offset_pairs(pairs: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Both float16s of each int32 times the low one of `factors`, plus its high one, rounded once."""
+    if _INTERPRETED:
+        low, high = halves(pairs, tl.float16)
+        scale, offset = halves(factors, tl.float16)
+        scale, offset = widen(scale), widen(offset)
+        result = _paired(widen(low) * scale + offset, widen(high) * scale + offset, tl.float16)
+    else:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b16 s, o; .reg .b32 ss, oo; mov.b32 {s, o}, $2; mov.b32 ss, {s, s}; mov.b32 oo, {o, o}; "
+            "fma.rn.f16x2 $0, $1, ss, oo;}",
+            "=r,r,r", [pairs, factors], tl.int32, True, 1,
+        )  # fmt: skip
+    return result
+
+
+@triton.jit
 def _paired(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     low_bits = narrow(low, dtype).to(tl.uint16, bitcast=True).to(tl.int32)
     return low_bits | (narrow(high, dtype).to(tl.uint16, bitcast=True).to(tl.int32) << 16)

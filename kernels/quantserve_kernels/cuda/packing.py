@@ -3,6 +3,8 @@
 A row's codes are cut into steps of 128 columns. Within a step they are ordered as the tensor cores
 want their left operand: four lanes share a row, and each finds its own columns side by side. So a
 thread reads 16 bytes, decodes them in its registers, and exchanges nothing with other threads.
+
+Codes of 5 and 6 bits are cut in two: a row's step holds their low nibbles, then their high bits.
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight
 
 STEP = 128
 _ROW_MULTIPLE = 16
+_USUAL_SPAN = 32
 _ONE_GROUP = 1 << 30
 _EXPONENT_BIAS = {torch.float16: 15, torch.bfloat16: 127, Codes.E2M1: 1, Codes.E4M3: 7}
 
@@ -33,10 +36,18 @@ class Form:
     bits: int
     span: int  # columns between one look at the scales and the next
     has_zeros: bool = False
+    has_offsets: bool = False
 
     @property
     def kind_name(self) -> str:
+        if self.has_offsets:
+            return "affine"
         return "unquantized" if self.kind is None else self.kind.value
+
+    @property
+    def scale_bytes(self) -> int:
+        """That a row reads in one step."""
+        return STEP // self.span * (4 if self.has_zeros or self.has_offsets else 2)
 
 
 # A weight takes the first that suits it. At a span of 128 a bare 16-bit scale would be too small a
@@ -45,8 +56,17 @@ FORMS = (
     Form(Codes.INTEGER, 4, 128, has_zeros=True),
     Form(Codes.INTEGER, 4, 32),
     Form(Codes.INTEGER, 4, 32, has_zeros=True),
+    Form(Codes.INTEGER, 4, 32, has_offsets=True),
+    Form(Codes.INTEGER, 4, 16),
+    Form(Codes.INTEGER, 4, 16, has_offsets=True),
+    Form(Codes.INTEGER, 5, 32),
+    Form(Codes.INTEGER, 5, 32, has_offsets=True),
+    Form(Codes.INTEGER, 6, 16),
+    Form(Codes.INTEGER, 8, 32),
     Form(Codes.INTEGER, 8, 32, has_zeros=True),
+    Form(Codes.INTEGER, 8, 32, has_offsets=True),
     Form(Codes.LOOKUP, 4, 32),
+    Form(Codes.LOOKUP, 4, 16),
     Form(Codes.E2M1, 4, 16),
     Form(Codes.E4M3, 8, 32),
 )
@@ -59,7 +79,7 @@ class PackedWeight:
     form: Form
     dtype: torch.dtype  # the 16-bit float that codes decode to
     words: Tensor  # int32 [steps, padded rows, words]; 8-bit codes lie row by row, for the vendor's kernels
-    scales: Tensor  # [groups, padded rows]: int16 bits, or int32 with the negated zero in the high half
+    scales: Tensor  # [groups, padded rows]: int16 bits, or int32 with the negated zero or the offset on top
     group_shift: int  # a column's group is `column >> group_shift`
     row_scale: Tensor  # float32 [padded rows]
     table: tuple[int, ...]  # in eight words, the low bytes of a lookup table's 16 values, then their high bytes
@@ -90,10 +110,13 @@ def adjacent_pairs(gpu: Gpu) -> int:
 
 def _forms_for(weight: QuantWeight) -> list[Form]:
     alike = [form for form in FORMS if (form.kind, form.bits) == (weight.kind, weight.bits)]
+    alike = [form for form in alike if form.has_offsets == (weight.offsets is not None)]
     return [form for form in alike if form.has_zeros or weight.zeros is None]
 
 
 def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
+    if weight.kind is Codes.INTEGER and weight.bits in (5, 6) and not _forms_for(weight):
+        weight = weight.widened()
     shape, forms = weight.shape, _forms_for(weight)
     if not forms:
         raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
@@ -101,6 +124,8 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     table = _table_words(weight.table, dtype) if weight.kind is Codes.LOOKUP else ()
     weight, source = weight.to(gpu.device), None
     finest = min(form.span for form in forms)
+    if weight.group_size % _USUAL_SPAN == 0:  # a shorter span is slower, so only groups that are short take it
+        finest = _USUAL_SPAN
     if weight.scales.shape[1] > 1 and (weight.group_index is not None or weight.group_size % finest):
         weight, source = weight.regular(finest)
     one_group = weight.scales.shape[1] == 1
@@ -108,11 +133,11 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     form = next(form for form in forms if group % form.span == 0)
 
     rows, columns = _padded(*weight.shape)
-    scales, row_scale = _scale_bits(weight, form, dtype)
+    scales, row_scale = _affine_bits(weight) if form.has_offsets else _scale_bits(weight, form, dtype)
     groups = torch.arange(0, columns, group, device=gpu.device) // (_ONE_GROUP if one_group else weight.group_size)
     scales = scales.index_select(1, groups.clamp(max=scales.shape[1] - 1))
     codes = F.pad(weight.codes, (0, columns - weight.shape[1], 0, rows - shape[0]))
-    plain = one_group and weight.zeros is None and source is None and weight.bits == 8
+    plain = one_group and weight.zeros is None and weight.offsets is None and source is None and weight.bits == 8
     return PackedWeight(
         shape=shape,
         form=form,
@@ -172,6 +197,8 @@ def _padded(rows: int, columns: int) -> tuple[int, int]:
 
 
 def _words(codes: Tensor, form: Form, adjacent: int) -> Tensor:
+    if form.bits in (5, 6):
+        return _two_planes(codes, form, adjacent)
     rows = len(codes)
     by_lane = codes.view(rows, -1, STEP // (8 * adjacent), 4, 2 * adjacent).transpose(2, 3)
     by_word = by_lane.reshape(rows, -1, 16 // form.bits, 2)
@@ -185,6 +212,16 @@ def _words(codes: Tensor, form: Form, adjacent: int) -> Tensor:
     return fields.contiguous().view(torch.int32).transpose(0, 1)
 
 
+def _two_planes(codes: Tensor, form: Form, adjacent: int) -> Tensor:
+    """High bits are laid out as nibbles too, and then neighbouring words share one: each nibble has room."""
+    nibbles, high_bits = replace(form, bits=4), form.bits - 4
+    sharing = _words(codes >> 4, nibbles, adjacent).unflatten(2, (-1, 4 // high_bits))
+    high = torch.zeros_like(sharing[..., 0])
+    for place, word in enumerate(sharing.unbind(3)):
+        high |= word << place * high_bits
+    return torch.cat([_words(codes & 15, nibbles, adjacent), high], 2)
+
+
 def _table_words(table: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
     planes = table.to(dtype).view(torch.uint8).view(16, 2).t().contiguous()
     return tuple(planes.view(torch.int32).flatten().tolist())
@@ -196,17 +233,34 @@ def _scale_bits(weight: QuantWeight, form: Form, dtype: torch.dtype) -> tuple[Te
     if scales.shape[1] == 1:
         magnitude, scales = scales[:, 0], torch.ones_like(scales)
     else:
-        exponent = scales.abs().amax(1).clamp(min=1e-30).view(torch.int32) & 0x7F800000
-        magnitude = 2 * exponent.view(torch.float32)
+        magnitude = _row_magnitude(scales)
         scales = scales / magnitude[:, None]
     if form.kind in (Codes.E2M1, Codes.E4M3):  # the kernel moves their bits without re-biasing the exponent
         scales = scales * 2.0 ** (_EXPONENT_BIAS[dtype] - _EXPONENT_BIAS[form.kind])
     bits = scales.to(dtype).view(torch.int16)
     if form.has_zeros:
         zeros = torch.zeros_like(scales) if weight.zeros is None else weight.zeros.float()
-        offsets = -(zeros + _decoding_excess(form.bits, dtype))
-        bits = torch.stack([bits, offsets.to(dtype).view(torch.int16)], -1).view(torch.int32)[..., 0]
+        bits = _paired(scales, -(zeros + _decoding_excess(form.bits, dtype)), dtype)
     return bits, magnitude if weight.row_scale is None else magnitude * weight.row_scale
+
+
+def _affine_bits(weight: QuantWeight) -> tuple[Tensor, Tensor]:
+    """As `_scale_bits`, but always in float16: a scaled code and its offset may cancel, and bfloat16 is too coarse."""
+    assert weight.offsets is not None
+    scales, offsets = weight.scales.float(), weight.offsets.float()
+    magnitude = _row_magnitude(scales.abs().maximum(offsets.abs()))
+    bits = _paired(scales / magnitude[:, None], offsets / magnitude[:, None], torch.float16)
+    return bits, magnitude if weight.row_scale is None else magnitude * weight.row_scale
+
+
+def _row_magnitude(values: Tensor) -> Tensor:
+    """The power of two above each row's largest."""
+    exponent = values.abs().amax(1).clamp(min=1e-30).view(torch.int32) & 0x7F800000
+    return 2 * exponent.view(torch.float32)
+
+
+def _paired(low: Tensor, high: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.stack([low.to(dtype), high.to(dtype)], -1).view(torch.int32)[..., 0]
 
 
 def _decoding_excess(bits: int, dtype: torch.dtype) -> int:

@@ -26,7 +26,7 @@ class Truth:
         if isinstance(weight, Tensor):
             return cls(outputs, weight[outputs])
         weight = replace(weight, scales=weight.scales.float())  # torch has few ops for fp8 ones
-        per_row = {name: getattr(weight, name) for name in ("codes", "scales", "zeros", "row_scale")}
+        per_row = {name: getattr(weight, name) for name in ("codes", "scales", "zeros", "offsets", "row_scale")}
         some = {name: part[outputs] for name, part in per_row.items() if part is not None}
         return cls(outputs, replace(weight, **some))
 

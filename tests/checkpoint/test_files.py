@@ -133,7 +133,8 @@ def test_the_index_cannot_leave_the_folder(path, tmp_path):
 @pytest.mark.parametrize(
     ("file", "code", "words"),
     [
-        ("model.Q4_K_M.gguf", "unsupported_format", "GGUF"),
+        ("mmproj-F16.gguf", "unsupported_format", "not taken for a model"),
+        ("model.Q8_0.gguf.part1of2", "unsupported_format", "`cat`"),
         ("last.ckpt", "unsupported_format", "name it pytorch_model.bin"),
         ("__0_0.distcp", "unsupported_format", "merge-weights"),
         ("mp_rank_00_model_states.pt", "unsupported_format", "zero_to_fp32"),
@@ -152,7 +153,7 @@ def test_a_folder_without_a_model_says_what_it_holds(file, code, words, tmp_path
 def test_a_path_that_is_no_folder_is_explained(tmp_path):
     assert_refused(tmp_path / "absent", "model_not_found", "no such folder")
     assert_refused(FIXTURES / "tiny/base/model.safetensors", "model_not_found", "is a file")
-    assert_refused(tmp_path / "model.gguf", "unsupported_format", "GGUF")
+    assert_refused(tmp_path / "model.gguf", "model_not_found", "no such file")
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"a": 1,}', pytest.param("[" * 100_000, id="deep")])

@@ -17,6 +17,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 
 from quantserve.checkpoint import fetch_checkpoint, open_checkpoint, side_files
 from quantserve.checkpoint.hub import download_model
+from quantserve.checkpoint.source import hub_source
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
 from tests.support.hub import REPO, Hub
@@ -326,7 +327,7 @@ def test_files_that_stay_on_the_hub_count_in_the_cache_too(
 
     expected = [] if is_leftover else [code]
     assert codes() == expected
-    download_model(REPO, None, hub.head)
+    download_model(hub_source(REPO), None, hub.head)
     assert codes() == expected
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert codes() == expected

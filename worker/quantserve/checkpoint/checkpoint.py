@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -34,10 +35,19 @@ class Checkpoint:
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     unreadable: frozenset[str] = frozenset()  # tensors of the index whose absence `problems` explains
+    gguf_keys: Mapping[str, Any] | None = None  # of a GGUF's header, with its tokenizer and template
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fingerprint travels with it, since on another machine the same paths may hold other files."""
-        return vars(self) | {"fingerprint": self.fingerprint}
+        """The fingerprint travels with it, since on another machine the same paths may hold other files.
+
+        A GGUF's vocabulary stays behind: it takes megabytes, and no rank needs it.
+        """
+        state = vars(self) | {"fingerprint": self.fingerprint}
+        if self.gguf_keys is not None:
+            state["gguf_keys"] = {
+                key: value for key, value in self.gguf_keys.items() if not key.startswith("tokenizer.")
+            }
+        return state
 
     def read(self, tensor: str | TensorInfo, rows: range | None = None, columns: range | None = None) -> Tensor:
         """A tensor in its stored type, or slices of its first two dimensions.
@@ -68,6 +78,8 @@ class Checkpoint:
             if self.commit is None:
                 length = min(_SAMPLE_BYTES, info.nbytes)
                 digest.update(self.files.read(info.file, info.offset + (info.nbytes - length) // 2, length))
+            elif self.gguf_keys is not None:  # one commit may hold several models of the same types and shapes
+                digest.update(info.file.encode())
         return digest.hexdigest()[:32]
 
     @cached_property

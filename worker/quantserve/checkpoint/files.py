@@ -36,6 +36,10 @@ class Files(ABC):
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[ReadInto]: ...
 
+    def paths(self) -> list[str]:
+        """Those in subfolders too, sorted."""
+        return self.names()
+
     def has(self, name: str) -> bool:
         return self.size(name) is not None
 
@@ -84,6 +88,11 @@ class LocalFiles(Files):
     def names(self) -> list[str]:
         with self._explained(""):
             return sorted(name for name in os.listdir(self.folder) if self.has(name))
+
+    def paths(self) -> list[str]:
+        """One level down and no further, since any folder may be named by mistake."""
+        inner = [str(path.relative_to(self.folder)) for path in self.folder.glob("[!.]*/*") if os.path.isfile(path)]
+        return sorted(self.names() + inner)
 
     def size(self, name: str) -> int | None:
         path = self.folder / name

@@ -21,7 +21,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from quantserve.checkpoint.files import TOKENIZER_FILES, Files, LocalFiles, ReadInto
 from quantserve.checkpoint.hub_errors import disk_full, explained
 from quantserve.checkpoint.hub_retry import retried
-from quantserve.checkpoint.shards import weight_files
+from quantserve.checkpoint.source import Source
 from quantserve.errors import CheckpointError, Problem
 
 logger = logging.getLogger(__name__)
@@ -52,6 +52,9 @@ class HubFiles(Files):
 
     def names(self) -> list[str]:
         return sorted(name for name in self.sizes if "/" not in name)
+
+    def paths(self) -> list[str]:
+        return sorted(self.sizes)
 
     def size(self, name: str) -> int | None:
         return self.sizes.get(name)
@@ -89,6 +92,10 @@ class CachedFiles(LocalFiles):
 
     listing: frozenset[str] | None  # of the whole commit; None in a cache that something else filled
 
+    def paths(self) -> list[str]:
+        """Of the whole commit, so that a tag names the same GGUF whichever others are cached."""
+        return super().paths() if self.listing is None else sorted(self.listing)
+
     def may_exist(self, name: str) -> bool:
         return self.listing is None or name in self.listing
 
@@ -114,49 +121,49 @@ class _Listed(CachedFiles):
         return self.may_exist(name)
 
 
-def find_model(repo: str, revision: str | None) -> Snapshot:
+def find_model(source: Source, revision: str | None) -> Snapshot:
     """The model's files: in the cache if they are all there, and otherwise on the hub."""
-    cache = _Cache(repo, revision or "main")
+    cache = _Cache(source.place, revision or "main")
     cached = cache.snapshot()
-    whole = cached if cached and _has_weights(cached) else None
+    whole = cached if cached and _has_weights(source, cached) else None
     if whole and (constants.HF_HUB_OFFLINE or (cache.is_pinned and whole.is_complete)):
         return Snapshot(whole, whole.folder.name)
     try:
-        remote = _list_files(repo, cache.revision, patient=whole is None)
+        remote = _list_files(cache.repo, cache.revision, patient=whole is None)
     except CheckpointError as error:
         if whole is None or (error.problems[0].code == "revision_not_found" and not cache.is_pinned):
             raise
         warning = Problem("using_cache", f"Using commit {whole.folder.name[:12]} from the cache. {error}")
         return Snapshot(whole, whole.folder.name, [warning])
     local = CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes))
-    if not (local.is_complete and _has_weights(local)):
+    if not (local.is_complete and _has_weights(source, local)):
         return Snapshot(remote, remote.commit)
     cache.save_listing(remote)
     cache.point_to(remote.commit)
     return Snapshot(local, remote.commit)
 
 
-def download_model(repo: str, revision: str | None, commit: str) -> Snapshot:
+def download_model(source: Source, revision: str | None, commit: str) -> Snapshot:
     """The cached files of the commit that `revision` stood for. A branch may have moved on since then."""
-    cache = _Cache(repo, revision or "main")
-    snapshot = find_model(repo, commit)
+    cache = _Cache(source.place, revision or "main")
+    snapshot = find_model(source, commit)
     if isinstance(snapshot.files, HubFiles):
         remote = snapshot.files
-        cache.download(remote, _side_files(remote.sizes) + weight_files(remote))
+        cache.download(remote, _side_files(remote.sizes) + source.weight_files(remote))
         cache.save_listing(remote)
         snapshot = Snapshot(CachedFiles(cache.folder(remote.commit), frozenset(remote.sizes)), remote.commit)
     cache.point_to(snapshot.commit)
     return snapshot
 
 
-def fetch_side_files(repo: str, revision: str | None) -> CachedFiles:
-    cache = _Cache(repo, revision or "main")
+def fetch_side_files(source: Source, revision: str | None) -> CachedFiles:
+    cache = _Cache(source.place, revision or "main")
     cached = cache.snapshot()
     if cached and cache.is_pinned and cached.is_complete:
         return cached
-    is_usable = cached is not None and (_has_tokenizer(cached) or _has_weights(cached))
+    is_usable = cached is not None and (_has_tokenizer(cached) or _has_weights(source, cached))
     try:
-        remote = _list_files(repo, cache.revision, patient=not is_usable)
+        remote = _list_files(cache.repo, cache.revision, patient=not is_usable)
     except CheckpointError as error:
         is_gone = error.problems[0].code == "revision_not_found" and not cache.is_pinned
         if cached and is_usable and not is_gone:
@@ -200,10 +207,11 @@ def _has_tokenizer(files: Files) -> bool:
     return any(map(files.has, TOKENIZER_FILES))
 
 
-def _has_weights(files: CachedFiles) -> bool:
+def _has_weights(source: Source, files: CachedFiles) -> bool:
     """Those that the whole commit would be read from: another program may have cached a second copy of them."""
+    whole = _Listed(files.folder, files.listing) if files.listing else files
     try:
-        return all(map(files.has, weight_files(_Listed(files.folder, files.listing) if files.listing else files)))
+        return all(map(files.has, source.weight_files(whole)))
     except CheckpointError:
         return False
 

@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 import os
-import re
 import socket
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quantserve.checkpoint.checkpoint import Checkpoint
 from quantserve.checkpoint.files import Files, LocalFiles
+from quantserve.checkpoint.gguf.choice import is_gguf
+from quantserve.checkpoint.gguf.header import read_gguf_header
+from quantserve.checkpoint.gguf.model import read_gguf_checkpoint
 from quantserve.checkpoint.meta import read_meta_checkpoint
-from quantserve.checkpoint.no_model import gguf_file, mistral_layout, no_config
+from quantserve.checkpoint.no_model import mistral_layout, no_config
 from quantserve.checkpoint.overrides import apply_overrides, check_overrides
 from quantserve.checkpoint.settings import read_quantization
 from quantserve.checkpoint.shards import META_WEIGHTS, MISTRAL_WEIGHTS, read_tensors, weight_files
+from quantserve.checkpoint.source import Source, hub_source, local_source, parse_source
 from quantserve.checkpoint.unused_files import check_unused_files
 from quantserve.errors import CheckpointError, Problem
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-
 
 def open_checkpoint(model: str, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Checkpoint:
-    """Read the config and headers of a folder or hub model. Nothing is downloaded.
+    """Read the config and headers of a folder, GGUF file or hub model. Nothing is downloaded.
 
     Faults in single weight files are collected in `problems`; any other fault raises CheckpointError.
     """
-    if folder := _local_folder(model):
-        return _read(model, LocalFiles(folder), overrides or {})
+    source = parse_source(model)
+    if source.folder:
+        return _read(model, source, LocalFiles(source.folder), overrides or {})
     from quantserve.checkpoint.hub import find_model
 
-    snapshot = find_model(model, revision)
-    checkpoint = _read(model, snapshot.files, overrides or {})
+    snapshot = find_model(source, revision)
+    checkpoint = _read(model, source, snapshot.files, overrides or {})
     checkpoint.revision = revision
     checkpoint.commit = snapshot.commit
     checkpoint.warnings += snapshot.warnings
@@ -64,15 +67,18 @@ def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
 def _open_copy(checkpoint: Checkpoint) -> Checkpoint:
     name = checkpoint.name
     if checkpoint.commit is None:
-        folder = Path(os.path.expanduser(name)).absolute()
-        if not os.path.isdir(folder):
-            message = f"There is no folder {folder} on {socket.gethostname()}. Put the model there on every machine."
+        source = local_source(name)
+        if source is None or source.folder is None:
+            path = Path(os.path.expanduser(name)).absolute()
+            kind = "file" if is_gguf(name) else "folder"
+            message = f"There is no {kind} {path} on {socket.gethostname()}. Put the model there on every machine."
             raise CheckpointError.of("model_not_found", message)
-        return _read(name, LocalFiles(folder), checkpoint.overrides)
+        return _read(name, source, LocalFiles(source.folder), checkpoint.overrides)
     from quantserve.checkpoint.hub import download_model
 
-    snapshot = download_model(name, checkpoint.revision, checkpoint.commit)
-    copy = _read(name, snapshot.files, checkpoint.overrides)
+    source = hub_source(name)
+    snapshot = download_model(source, checkpoint.revision, checkpoint.commit)
+    copy = _read(name, source, snapshot.files, checkpoint.overrides)
     copy.commit = snapshot.commit
     copy.warnings += snapshot.warnings
     return copy
@@ -81,35 +87,37 @@ def _open_copy(checkpoint: Checkpoint) -> Checkpoint:
 def side_files(model: str, revision: str | None = None) -> Path:
     """A folder with the model's config, tokenizer, template and preprocessor files.
 
-    For a hub model, the folder's name is the commit.
+    For a hub model, the folder's name is the commit. For a GGUF it is the folder that the file is in, whose other
+    files may be another model's: see `Checkpoint.gguf_keys` and `read_gguf_keys`.
     """
     return open_side_files(model, revision).folder
 
 
 def open_side_files(model: str, revision: str | None = None) -> LocalFiles:
-    if folder := _local_folder(model):
-        return LocalFiles(folder)
+    source = parse_source(model)
+    if source.folder:
+        return LocalFiles(source.folder)
     from quantserve.checkpoint.hub import fetch_side_files
 
-    return fetch_side_files(model, revision)
+    return fetch_side_files(source, revision)
 
 
-def _local_folder(model: str) -> Path | None:
-    """None for a hub id."""
-    path = os.path.expanduser(model)
-    if os.path.isdir(path):
-        return Path(path).absolute()
-    if path.lower().endswith(".gguf"):
-        raise gguf_file(model)
-    if os.path.exists(path):
-        raise CheckpointError.of("model_not_found", f"{model} is a file. Name the folder that holds config.json.")
-    if not _HUB_ID.fullmatch(path):
-        message = f"Model {model!r} not found: there is no such folder. Check the path, or give a hub id (ORG/NAME)."
-        raise CheckpointError.of("model_not_found", message)
-    return None
+def read_gguf_keys(model: str, revision: str | None = None) -> Mapping[str, Any] | None:
+    """The keys of the GGUF that this names, which need hold no weights, or None if it names something else."""
+    source = parse_source(model)
+    if source.folder:
+        files: Files = LocalFiles(source.folder)
+    else:
+        from quantserve.checkpoint.hub import find_model
+
+        files = find_model(source, revision).files
+    parts = source.gguf_parts(files)
+    return read_gguf_header(files, parts[0]).keys if parts else None
 
 
-def _read(name: str, files: Files, overrides: dict[str, Any]) -> Checkpoint:
+def _read(name: str, source: Source, files: Files, overrides: dict[str, Any]) -> Checkpoint:
+    if parts := source.gguf_parts(files):
+        return read_gguf_checkpoint(name, files, parts, overrides)
     weights = weight_files(files)
     if META_WEIGHTS in weights:
         checkpoint = read_meta_checkpoint(name, files)

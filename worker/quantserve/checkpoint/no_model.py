@@ -10,11 +10,11 @@ from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
 from quantserve.errors import CheckpointError
 
 _USE_SAFETENSORS = "Use the model's safetensors checkpoint, with --quantization if need be"
-_GGUF = f"GGUF, which is not supported. {_USE_SAFETENSORS}"
 _MISTRAL = "Mistral's own layout, which is not read. Use the model's transformers files"
 _OTHER_THINGS = {
     r"adapter_config\.json": "a LoRA adapter's, not a model's. Merge it into its base model, and serve the result",
-    r".*\.gguf": _GGUF,
+    r".*\.gguf[-.](part|split)\w*(-\w+)?": "a piece of a GGUF file. Join the pieces in their order with `cat`",
+    r".*\.gguf": "not taken for a model. If it is one, name the file itself, or write OWNER/NAME:FILE.gguf on the hub",
     r".*\.distcp": "a part of FSDP's sharded state. Gather it with `accelerate merge-weights`",
     r"zero_to_fp32\.py|.*_states\.pt": "from DeepSpeed's sharded state. Gather that with zero_to_fp32.py",
     r".*\.(onnx|h5|msgpack|nemo|engine)|openvino.*|ggml.*": f"for another runtime. {_USE_SAFETENSORS}",
@@ -47,10 +47,6 @@ def no_config(model: str, files: Files) -> CheckpointError:
 
 def mistral_layout(name: str) -> CheckpointError:
     return CheckpointError.of("unsupported_format", f"{name} is in {_MISTRAL}, model*.safetensors.")
-
-
-def gguf_file(name: str) -> CheckpointError:
-    return CheckpointError.of("unsupported_format", f"{name} is {_GGUF}.")
 
 
 def _look_around(folder: Path) -> str | None:

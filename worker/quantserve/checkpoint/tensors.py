@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from quantserve.checkpoint.files import Files
+from quantserve.checkpoint.gguf.types import BLOCK_TYPES, BlockType
 from quantserve.checkpoint.rearranged import Order, Values
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Strided:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    dtype: str  # a key of DTYPES
+    dtype: str  # a key of DTYPES, or the name of one of GGUF's block types
     shape: tuple[int, ...]
     file: str
     offset: int  # from the start of the file
@@ -74,7 +75,14 @@ class TensorInfo:
         return DTYPES[self.dtype][0]
 
     @property
+    def block_type(self) -> BlockType | None:
+        """Such a tensor's shape counts weights, and its bytes are read through a view as U8."""
+        return None if self.dtype in DTYPES else BLOCK_TYPES[self.dtype]
+
+    @property
     def nbytes(self) -> int:
+        if self.block_type:
+            return self.block_type.row_bytes(self.numel)
         return self.numel * self.itemsize
 
     def view(self, *shape: int, dtype: str | None = None) -> TensorInfo:

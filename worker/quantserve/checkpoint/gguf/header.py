@@ -13,7 +13,7 @@ from quantserve.checkpoint.gguf.types import BLOCK_TYPES_BY_ID, REMOVED_TYPES, U
 from quantserve.checkpoint.header import refuse_lfs_pointer
 from quantserve.errors import CheckpointError
 
-_MAGIC = b"GGUF"
+MAGIC = b"GGUF"
 _OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg")  # GGML, GGMF and GGJT
 _VERSIONS = (2, 3)  # laid out alike
 _DEFAULT_ALIGNMENT = 32
@@ -75,7 +75,7 @@ def _read_version(cursor: Cursor, file: str) -> None:
     refuse_lfs_pointer(file, start)
     if start.startswith(_OLDER_MAGICS):
         raise _unsupported(file, "is in GGML's format from before GGUF")
-    if not _MAGIC.startswith(start[:4]):
+    if not MAGIC.startswith(start[:4]):
         raise ValueError(f"it begins with {start[:8]!r}, not with GGUF")
     _, version = cursor.numbers("I", 2)
     if version in _VERSIONS:

@@ -51,10 +51,10 @@ class Order:
 
 
 class Values(Enum):
-    """What is stored in place of a float32 tensor's values, w."""
+    """What is stored in place of a tensor's values, w."""
 
     PLUS_ONE = "1 + w"
     NEGATED_EXP = "-exp(w)"
 
     def undo(self, stored: Tensor) -> Tensor:
-        return stored - 1 if self is Values.PLUS_ONE else stored.neg().log()
+        return stored.float() - 1 if self is Values.PLUS_ONE else stored.float().neg().log()

@@ -40,7 +40,7 @@ def _quantized_modules(checkpoint: Checkpoint) -> list[str]:
     modules = []
     for name, info in checkpoint.tensors.items():
         module, _, suffix = name.rpartition(".")
-        if suffix in _MARKERS or (suffix == "weight" and info.dtype in _CODE_DTYPES):
+        if suffix in _MARKERS or info.block_type or (suffix == "weight" and info.dtype in _CODE_DTYPES):
             modules.append(module.removesuffix(".weight"))
         elif suffix.endswith(("_proj", "_proj_blocks")) and info.dtype in _CODE_DTYPES:  # fused experts
             modules.append(name)

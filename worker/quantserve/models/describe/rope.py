@@ -9,7 +9,7 @@ from quantserve.models.describe.config import Config
 
 _USUAL_THETA = 10000
 _LARGEST_FACTOR = 4096
-_USUAL_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "mrope")
+_USUAL_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "mrope", "divided")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,8 @@ def read_rope(
     config.require(width > 0 and width % 2 == 0, "head_dim", "such that an even number of dimensions is rotated")
     theta = settings.number("rope_theta", _USUAL_THETA, above=1)
     plain = RopeSpec(frequencies=tuple(theta ** (-2 * pair / width) for pair in range(width // 2)))
-    stretch = {"linear": _linear, "llama3": _llama3, "yarn": _yarn, "longrope": _longrope}.get(kind)
+    stretches = {"linear": _linear, "llama3": _llama3, "yarn": _yarn, "longrope": _longrope, "divided": _divided}
+    stretch = stretches.get(kind)
     declared = _declared_positions(config)
     if stretch is None or config.problems:
         return plain
@@ -170,22 +171,27 @@ def _sharpening(factor: float, strength: float) -> float:
 
 def _longrope(rope: RopeSpec, settings: Config, declared: int) -> RopeSpec:
     trained = settings.size("original_max_position_embeddings", declared, least=2)
-
-    def divided_by(key: str) -> tuple[float, ...]:
-        factors, pairs = settings.items(key, (int, float)), len(rope.frequencies)
-        if len(factors) != pairs or not all(factor > 0 for factor in factors):
-            settings.require(False, key, f"{pairs} positive numbers")
-            return rope.frequencies
-        return tuple(frequency / factor for frequency, factor in zip(rope.frequencies, factors, strict=True))
-
     stretch = max(settings.number("factor", declared / trained), 1)
     magnitude = math.sqrt(1 + math.log(stretch) / math.log(max(trained, 2)))
     return RopeSpec(
-        frequencies=divided_by("long_factor"),
+        frequencies=_divided_by(rope, settings, "long_factor"),
         magnitude=settings.number("attention_factor", magnitude),
         short_context=trained,
-        short_frequencies=divided_by("short_factor"),
+        short_frequencies=_divided_by(rope, settings, "short_factor"),
     )
+
+
+def _divided(rope: RopeSpec, settings: Config, declared: int) -> RopeSpec:
+    """Not a type of transformers': a GGUF file has Llama 3's scaling only as a divisor for each frequency."""
+    return replace(rope, frequencies=_divided_by(rope, settings, "divisors"))
+
+
+def _divided_by(rope: RopeSpec, settings: Config, key: str) -> tuple[float, ...]:
+    factors, pairs = settings.items(key, (int, float)), len(rope.frequencies)
+    if len(factors) != pairs or not all(factor > 0 for factor in factors):
+        settings.require(False, key, f"{pairs} positive numbers")
+        return rope.frequencies
+    return tuple(frequency / factor for frequency, factor in zip(rope.frequencies, factors, strict=True))
 
 
 def _proportional(settings: Config, head_dim: int, share: float) -> RopeSpec:

@@ -37,8 +37,11 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
     else:
         q, k, v = projections("in_proj_qkv", keys, keys, values)
         [z] = projections("in_proj_z", values)
-        [a] = projections("in_proj_a", heads, quantize=False)
-        [b] = projections("in_proj_b", heads, quantize=False)
+        if inventory.holds(f"{module}.in_proj_b_a"):  # Qwen3-Next in GGUF
+            b, a = projections("in_proj_b_a", heads, heads, quantize=False)
+        else:
+            [a] = projections("in_proj_a", heads, quantize=False)
+            [b] = projections("in_proj_b", heads, quantize=False)
 
     convolution = inventory.vector(f"{module}.conv1d.weight", 2 * keys + values, 1, kernel_width)
     return DeltaNetSpec(

@@ -1,4 +1,4 @@
-"""Find a layer's experts in a checkpoint, whether they are stored fused or singly."""
+"""Find a layer's experts in a checkpoint, whether they are stored stacked, fused or singly."""
 
 from __future__ import annotations
 
@@ -35,9 +35,25 @@ class StoredExperts:
 
     def read(self) -> tuple[Matrices | None, Matrices, Matrices]:
         """The gates, the ups and the downs."""
-        experts = self._fused() or self._singly()
+        experts = self._stacked() or self._fused() or self._singly()
         *gates, ups, downs = map(Matrices.of, zip(*experts, strict=True))
         return gates[0] if gates else None, ups, downs
+
+    def _stacked(self) -> list[Expert] | None:
+        """As in GGUF, one matrix has the rows of every expert, so its format is described once for them all."""
+        prefix = f"{self.module}.experts.stacked_"
+        if not any(self.inventory.holds(prefix + name) for name in self._shapes()):
+            return None
+        if self.storage.gated and self.inventory.holds(f"{prefix}gate_up_proj"):
+            both = self._unstack(f"{prefix}gate_up_proj", 2 * self.count, self.width, self.inputs)
+            downs = self._unstack(f"{prefix}down_proj", self.count, self.inputs, self.width)
+            return list(zip(both[::2], both[1::2], downs, strict=True))
+        parts = [self._unstack(prefix + name, self.count, *shape) for name, shape in self._shapes().items()]
+        return list(zip(*parts, strict=True))
+
+    def _unstack(self, module: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        whole = self.inventory.plain_matrix(module, count * rows, columns, bias=self.storage.bias)
+        return [whole.take(range(index * rows, (index + 1) * rows)) for index in range(count)]
 
     def _fused(self) -> list[Expert] | None:
         first = "experts.gate_up_proj" if self.storage.gated else "experts.up_proj"

@@ -24,7 +24,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 FROM base AS control-dependencies
 COPY pyproject.toml constraints.txt images/requirements.py /usr/share/quantserve/
 WORKDIR /usr/share/quantserve
-RUN python requirements.py --without torch triton ray > control.txt \
+RUN python requirements.py --without torch triton ray gguf > control.txt \
     && python requirements.py > worker.txt \
     && pip install --constraint constraints.txt --requirement control.txt
 

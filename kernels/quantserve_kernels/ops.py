@@ -87,6 +87,7 @@ class Ops(ABC):
     device: torch.device
     dtype: torch.dtype
     cache_dtype: torch.dtype  # of a KV cache that is not fp8
+    embeds_packed = False  # whether it has `embed_packed`; if not, a quantized embedding is held in 16 bits
 
     @abstractmethod
     def pack(self, weight: Weight) -> Packed:
@@ -159,6 +160,10 @@ class Ops(ABC):
     @abstractmethod
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
         """Rows `ids - first_id` of a float or int8 table, times their scale; zeros for ids outside it."""
+
+    def embed_packed(self, ids: Tensor, weight: Any, first_id: int) -> Tensor:
+        """As `embed`, from what `pack` made of a `QuantWeight`."""
+        raise NotImplementedError
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

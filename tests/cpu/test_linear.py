@@ -19,6 +19,14 @@ FORMATS = {
     "int4-group48-zeros": {"group": 48, "zeros": 8},
     "int4-group8": {"group": 8},
     "int4-act-order": {"group": 64, "zeros": 8, "scattered": True},
+    "int4-offsets": {"offsets": True, "scales": torch.float16},
+    "int4-group16-offsets": {"offsets": True, "group": 16, "scales": torch.float32},
+    "int5": {"bits": 5},
+    "int5-offsets": {"bits": 5, "offsets": True, "scales": torch.float32},
+    "int5-zeros": {"bits": 5, "zeros": 16},
+    "int5-group16-offsets": {"bits": 5, "offsets": True, "group": 16},
+    "int6-group16": {"bits": 6, "group": 16, "scales": torch.float32},
+    "int6-offsets": {"bits": 6, "offsets": True},
     "int8-channel": {"bits": 8, "group": None, "scales": torch.float32},
     "int8-zeros": {"bits": 8, "zeros": 128, "group": 64},
     "int8-group16": {"bits": 8, "group": 16},
@@ -34,7 +42,16 @@ every_format = pytest.mark.parametrize("name", FORMATS)
 
 
 def random_weight(
-    n, k, bits=4, kind=Codes.INTEGER, group=32, scales=torch.bfloat16, zeros=0, scattered=False, row_scale=False
+    n,
+    k,
+    bits=4,
+    kind=Codes.INTEGER,
+    group=32,
+    scales=torch.bfloat16,
+    zeros=0,
+    scattered=False,
+    row_scale=False,
+    offsets=False,
 ):
     group = group or k
     groups = -(-k // group)
@@ -44,7 +61,8 @@ def random_weight(
         bits=bits,
         kind=kind,
         table=torch.randn(16).tanh() if kind is Codes.LOOKUP else standard_table(kind, bits),
-        scales=torch.randn(n, groups).to(scales),
+        scales=torch.randn(n, groups).half().to(scales),
+        offsets=(4 * torch.randn(n, groups)).half().to(scales) if offsets else None,
         group_size=group,
         group_index=torch.randint(groups, (k,)) if scattered else None,
         zeros=torch.randint(-zeros, zeros, (n, groups), dtype=torch.int8) if zeros else None,
@@ -77,6 +95,25 @@ def test_the_largest_sums_are_exact(ops, name):
     x = torch.stack([torch.ones(384), -torch.ones(384), torch.tensor([1.0, 1, -1, -1]).repeat(96)])
     wanted = x @ weight.dequantize().T
     assert_close(ops.linear(x, ops.pack(weight)), wanted, rtol=0, atol=1e-5 * float(wanted.abs().max()))
+
+
+@every_format
+def test_a_packed_weight_gives_its_rows_as_embeddings(ops, name):
+    weight = random_weight(37, 203, **FORMATS[name])
+    found = ops.embed_packed(torch.arange(40, dtype=torch.int32), ops.pack(weight), 2)
+    wanted = weight.dequantize()
+    rounding = INT8_ROUNDING if name.startswith(("fp8", "lookup")) else 1e-6
+    assert (found[2:39] - wanted).norm() <= rounding * wanted.norm()
+    assert not found[[0, 1, 39]].any()
+
+
+@pytest.mark.parametrize(("size", "scale_bits"), [(1e-2, 16), (1e-7, 32), (1e6, 32)])
+def test_float32_scales_take_16_bits_only_within_their_range(ops, size, scale_bits):
+    weight, x = random_weight(32, 128, bits=6, group=16), torch.randn(3, 128)
+    weight = replace(weight, scales=size * (1 + torch.rand(32, 8)))
+    packed = ops.pack(weight)
+    assert packed.nbytes == 32 * 128 * (6 + scale_bits // 16) // 8
+    assert_product(ops.linear(x, packed), x, weight.dequantize(), INT8_ROUNDING)
 
 
 @pytest.mark.parametrize("name", [*FORMATS, "dense"])

@@ -10,12 +10,14 @@ import torch
 from quantserve.formats.dense import DenseWeight
 from quantserve.models.describe import inventory
 from quantserve.models.run import loader
+from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.reference import ReferenceOps
 from tests.support.checkpoints import editing_tensors, random_llama, randomize, write_checkpoint
 from tests.support.encoders import bnb_nf4, ct_w8a8, gptq, nvfp4
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs
 from tests.support.tiny_models import build_tiny_model, random_tokens
+from tests.support.weights import load_whole
 
 TOKENS = random_tokens(20)
 CPU = torch.device("cpu")
@@ -153,3 +155,16 @@ def test_an_fp8_cache_takes_the_checkpoints_scales():
     cache = model.new_cache(dict.fromkeys(model.cache_kinds, 1))[2]
     assert cache.keys.dtype == torch.float8_e4m3fn
     assert cache.value_scale == float(plan.checkpoint.read("model.layers.1.self_attn.v_proj.v_scale"))
+
+
+def test_a_quantized_embedding_stays_packed_and_is_its_tied_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "READ_ELEMENTS", 1)
+    monkeypatch.setattr(loader, "PART_BYTES", 128 * 256)
+    plan = plan_for(
+        write_checkpoint(tmp_path, random_llama(tie_word_embeddings=True), gptq(), only="embed_tokens").path
+    )
+    model = ThreadedRanks(plan, NativeOps(torch.bfloat16, 1)).models[0]
+    assert len(parts(model.head)) == 3
+    assert [part.weight for part in parts(model.head)] == [part.weight for part in model.embedding.parts]
+    table = load_whole(plan.model.embedding.stored)
+    torch.testing.assert_close(model.embedding(torch.arange(len(table), dtype=torch.int32)), table)

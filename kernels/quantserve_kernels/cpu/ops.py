@@ -33,6 +33,7 @@ class NativeOps(Ops):
     """Activations are always float32. The dtype asked for is that of the cache, and the widest for dense weights."""
 
     name = "native"
+    embeds_packed = True
 
     def __init__(self, dtype: torch.dtype, threads: int, processor: Processor | None = None) -> None:
         self.device = torch.device("cpu")
@@ -141,6 +142,12 @@ class NativeOps(Ops):
         row_scale = None if row_scale is None else operands.checked(row_scale, (known,))
         tensors = (operands.indices(ids, tokens), operands.checked(table, table.shape, table.dtype), row_scale)
         self._call("embed", out, width, *tensors, TYPES[table.dtype], table.stride(0), known, first_id, tokens, width)
+        return out
+
+    def embed_packed(self, ids: Tensor, weight: PackedWeight, first_id: int) -> Tensor:
+        tokens, width = ids.shape[0], weight.shape[1]
+        out = self.empty(tokens, width)
+        self._call("embed_packed", *weight.fields, out, width, operands.indices(ids, tokens), first_id, tokens, width)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -55,13 +55,25 @@ class Coding(IntEnum):
     SMALL_TABLE = 1
     WIDE_TABLE = 2
     BYTES = 3
+    FIVE_BITS = 4
+    SIX_BITS = 5
+
+
+class Origin(IntEnum):
+    SYMMETRIC = 0
+    ZEROS = 1
+    OFFSETS = 2
+
+
+_CODE_BITS = {Coding.BYTES: 8, Coding.FIVE_BITS: 5, Coding.SIX_BITS: 6}  # the others have 4
+_NARROW_CODINGS = {4: Coding.NIBBLES, 5: Coding.FIVE_BITS, 6: Coding.SIX_BITS}
 
 
 class _Decoding(NamedTuple):
     """How codes become integers, and the factor that turns those back into the table's values."""
 
     coding: Coding
-    offset: int = 0
+    excess: int = 0
     table: Tensor | None = None
     factor: float = 1.0
     is_mixed: bool = False
@@ -99,8 +111,7 @@ class Packer:
         shape = weight.shape
         if weight.kind is Codes.LOOKUP and weight.bits != 4:
             raise Declined("a lookup table must have 16 entries")
-        has_half_blocks = weight.group_size < BLOCK or weight.group_size % BLOCK == BLOCK // 2
-        block = BLOCK // 2 if has_half_blocks and weight.kind is not Codes.E4M3 else BLOCK
+        block = _block_for(weight)
         weight, order = weight.regular(block)
         columns = None if order is None else order.int()
         row_scale = None if weight.row_scale is None else weight.row_scale.float().contiguous()
@@ -108,20 +119,13 @@ class Packer:
             values, factors = weight.codes.view(torch.float8_e4m3fn), weight.scales.float().contiguous()
             return PackedWeight(shape, "quantized_linear", self._round(values, factors, columns, row_scale))
 
-        weight = _with_small_differences(weight)
-        scales = _loadable(weight.scales).contiguous()
-        zeros = None if weight.zeros is None or not weight.zeros.any() else weight.zeros.to(torch.int8).contiguous()
+        if not _has_kernel(weight, block):
+            weight = weight.widened()
+        scales, origin, origins = _groups(weight)
         fields = self._fields(
-            weight.shape,
-            weight.group_size,
-            block,
-            _decoding(weight),
-            scales.dtype,
-            zeros is not None,
-            columns,
-            row_scale,
+            weight.shape, weight.group_size, block, _decoding(weight), scales.dtype, origin, columns, row_scale
         )
-        self._processor.call(Call("pack_quantized", (*fields, weight.codes.contiguous(), scales, zeros)))
+        self._processor.call(Call("pack_quantized", (*fields, weight.codes.contiguous(), scales, origins)))
         return PackedWeight(shape, "quantized_linear", fields)
 
     def _round(
@@ -129,7 +133,7 @@ class Packer:
     ) -> tuple[Argument, ...]:
         shape, groups = (values.shape[0], values.shape[1]), 1 if factors is None else factors.shape[1]
         decoding = _Decoding(Coding.BYTES, factor=1 / BLOCK, is_mixed=True)
-        fields = self._fields(shape, BLOCK, BLOCK, decoding, torch.bfloat16, False, columns, row_scale)
+        fields = self._fields(shape, BLOCK, BLOCK, decoding, torch.bfloat16, Origin.SYMMETRIC, columns, row_scale)
         self._processor.call(Call("pack_rounded", (*fields, values.contiguous(), TYPES[values.dtype], factors, groups)))
         return fields
 
@@ -140,17 +144,18 @@ class Packer:
         block: int,
         decoding: _Decoding,
         scale_dtype: torch.dtype,
-        has_zeros: bool,
+        origin: Origin,
         columns: Tensor | None,
         row_scale: Tensor | None,
     ) -> tuple[Argument, ...]:
         """A `QuantizedWeight` whose tiles are still to be filled."""
         outputs, inputs = shape
-        coding, offset, table, factor, is_mixed = decoding
-        row_bytes = inputs // (1 if coding is Coding.BYTES else 2)
-        row_bytes += inputs // group_size * (scale_dtype.itemsize + has_zeros)
+        coding, excess, table, factor, is_mixed = decoding
+        origin_bytes = {Origin.SYMMETRIC: 0, Origin.ZEROS: 1, Origin.OFFSETS: scale_dtype.itemsize}[origin]
+        row_bytes = inputs * _CODE_BITS.get(coding, 4) // 8
+        row_bytes += inputs // group_size * (scale_dtype.itemsize + origin_bytes)
         tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
-        layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(has_zeros), offset)
+        layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(origin), excess)
         return (tiles, *layout, int(is_mixed), table, columns, row_scale, factor)
 
 
@@ -166,8 +171,10 @@ def _member_fields(member: Member[PackedWeight], shape: tuple[int, int]) -> tupl
 
 
 def _decoding(weight: QuantWeight) -> _Decoding:
+    if weight.kind is Codes.INTEGER and weight.bits == 8:
+        return _Decoding(Coding.BYTES)
     if weight.kind is Codes.INTEGER:
-        return _Decoding(Coding.BYTES) if weight.bits == 8 else _Decoding(Coding.NIBBLES, offset=8)
+        return _Decoding(_NARROW_CODINGS[weight.bits], excess=2 ** (weight.bits - 1))
     if weight.kind is Codes.E2M1:
         return _Decoding(Coding.SMALL_TABLE, 12, (weight.table * 2).to(torch.int8), 0.5)
     # Of the int8 grids that hold the table, take the one that it lies closest to.
@@ -177,17 +184,46 @@ def _decoding(weight: QuantWeight) -> _Decoding:
     return _Decoding(Coding.WIDE_TABLE, 0, integers[best].to(torch.int8), float(steps[best]))
 
 
-def _with_small_differences(weight: QuantWeight) -> QuantWeight:
-    """4-bit sums are kept in 16 bits, which holds if codes are within 16 of their zero. Else use 8-bit codes."""
-    if weight.bits == 8 or weight.zeros is None or -9 <= weight.zeros.min() <= weight.zeros.max() <= 8:
-        return weight
-    return replace(weight, bits=8, codes=weight.codes + 120)
+def _block_for(weight: QuantWeight) -> int:
+    if weight.kind is Codes.E4M3:
+        return BLOCK
+    has_half_blocks = weight.group_size < BLOCK or weight.group_size % BLOCK == BLOCK // 2
+    if has_half_blocks or weight.bits == 6 or (weight.bits == 8 and weight.offsets is not None):
+        return BLOCK // 2
+    return BLOCK
+
+
+def _has_kernel(weight: QuantWeight, block: int) -> bool:
+    """Narrow codes are summed in 16 bits, which holds only while they are near their zero."""
+    if weight.bits == 8:
+        return True
+    if weight.zeros is not None:
+        return weight.bits == 4 and bool(-9 <= weight.zeros.min() <= weight.zeros.max() <= 8)
+    if weight.bits == 5:
+        return block == BLOCK
+    return weight.bits == 4 or weight.offsets is None
+
+
+def _groups(weight: QuantWeight) -> tuple[Tensor, Origin, Tensor | None]:
+    """The scales, and the zero points or offsets, in the types that the kernels read."""
+    if weight.offsets is not None:
+        scales, offsets = _loadable(torch.stack([weight.scales.float(), weight.offsets.float()]))
+        return scales, Origin.OFFSETS, offsets
+    scales = _loadable(weight.scales).contiguous()
+    if weight.zeros is None or not weight.zeros.any():
+        return scales, Origin.SYMMETRIC, None
+    return scales, Origin.ZEROS, weight.zeros.to(torch.int8).contiguous()
 
 
 def _loadable(scales: Tensor) -> Tensor:
-    """Scales in a type that the kernels read quickly, with nothing lost. 8-bit ones take too long to decode."""
+    """Scales in a type that the kernels read quickly. 8-bit ones take too long to decode."""
     if scales.dtype == torch.float8_e4m3fn:
         return scales.half()
     if scales.element_size() == 1:
         return scales.bfloat16()
-    return scales if scales.dtype in TYPES else scales.float()
+    if scales.element_size() == 2:
+        return scales
+    # Float16 halves their bytes, and its error is far under that of int8 inputs, as long as they are in its range.
+    halves = scales.half()
+    in_range = (halves - scales).abs_().le_(scales.abs().mul_(2**-11)).all()
+    return halves if in_range else scales.float()

@@ -20,6 +20,7 @@
     X(grouped_linear, GroupedLinear) \
     X(combine, Combine) \
     X(embed, Embed) \
+    X(embed_packed, EmbedPacked) \
     X(take_rows, TakeRows) \
     X(rms_norm, RmsNorm) \
     X(add, Add) \

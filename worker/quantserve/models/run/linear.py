@@ -86,3 +86,21 @@ class Embedding:
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self.group.all_reduce(self.ops.embed(ids, self.table, self.first_id, self.row_scale))
+
+
+@dataclass(frozen=True)
+class PackedEmbedding:
+    """As `Embedding`, for a quantized table. Its parts also serve a tied head."""
+
+    ops: Ops
+    group: Group
+    parts: Sequence[Part]
+    first_id: int
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        total, *others = (
+            self.ops.embed_packed(ids, part.weight, self.first_id + part.outputs.start) for part in self.parts
+        )
+        for rows in others:
+            self.ops.add(total, rows)
+        return self.group.all_reduce(total)

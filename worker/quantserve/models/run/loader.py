@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -15,8 +16,8 @@ from quantserve.collectives import Group
 from quantserve.formats import kv_scales
 from quantserve.heap import trim_heap
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector
-from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, Part
+from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector, is_dequantized
+from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, PackedEmbedding, Part
 from quantserve.models.run.rope import Rope
 from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Declined, Ops, Packed
@@ -106,7 +107,11 @@ class Loader:
         trim_heap()  # each member's small objects lie between the large ones that were freed, and keep them resident
         return GroupedLinear(ops, group)
 
-    def head(self, matrix: Matrix, tied_to: Embedding | None, *, may_round: bool) -> Linear:
+    def head(self, matrix: Matrix, tied_to: Embedding | PackedEmbedding | None, *, may_round: bool) -> Linear:
+        if isinstance(tied_to, PackedEmbedding):
+            bias = self._bias([matrix])
+            shared = [replace(part, bias=None if bias is None else bias[part.outputs]) for part in tied_to.parts]
+            return Linear(self.ops, len(matrix.rows), [(None, shared)])
         pack = partial(self.ops.pack_head, may_round=may_round)
         if tied_to is None or tied_to.row_scale is not None or matrix.stored.resident_bits < 16:
             return self._linear([matrix], pack)
@@ -115,7 +120,14 @@ class Loader:
         parts = self._parts(matrix, pieces, self._bias([matrix]), 0, pack)
         return Linear(self.ops, len(matrix.rows), [(None, parts)])
 
-    def embedding(self, matrix: Matrix) -> Embedding:
+    def embedding(self, matrix: Matrix) -> Embedding | PackedEmbedding:
+        if self.ops.embeds_packed and is_dequantized(matrix):
+            parts = self._parts(matrix, _stacked(self._read(matrix)), None, 0, self.ops.pack)
+            if all(part.ops is self.ops for part in parts):
+                return PackedEmbedding(self.ops, self.group, parts, matrix.rows.start)
+        return self._unpacked_embedding(matrix)
+
+    def _unpacked_embedding(self, matrix: Matrix) -> Embedding:
         table, scales, filled = None, [], 0
         for weight in self._read(matrix):
             if isinstance(weight, QuantWeight) and _is_int8_by_row(weight):

@@ -9,6 +9,7 @@
 #include "kv_cache.h"
 #include "latent.h"
 #include "pack.h"
+#include "packed_embedding.h"
 #include "penalize.h"
 #include "quantized.h"
 #include "recurrent.h"

@@ -4,33 +4,62 @@
 #include "dense.h"
 #include "rounding.h"
 
-typedef struct { const uint8_t *codes, *scales; const int8_t *zeros; } RowMajor;
+// `origins` are the zero points or the offsets.
+typedef struct { const uint8_t *codes, *scales, *origins; } RowMajor;
 typedef struct { QuantizedWeight weight; RowMajor source; } PackQuantized;
+
+// Copy one group's value from each of the tile's rows, and return where the copies end.
+INLINE uint8_t *gather_group(uint8_t *restrict to, const uint8_t *from, const int64_t firsts[TILE], int64_t size) {
+    for (int i = 0; i < TILE; i++)
+        if (size == 2) memcpy(to + 2 * i, from + 2 * firsts[i], 2);
+        else if (size == 4) memcpy(to + 4 * i, from + 4 * firsts[i], 4);
+        else to[i] = from[firsts[i]];
+    return to + TILE * size;
+}
+
+INLINE void pack_quad(const Tile *tile, int64_t quad, Bits codes[2], Coding coding) {
+    LooseInts *to = (LooseInts *)quad_of(tile, quad, coding);
+    if (coding == BYTES) {
+        const uint32_t rebias = WIDE_OFFSET ? 0 : 0x80808080; // 8-bit codes arrive as the weight plus 128
+        for (int v = 0; v < 2; v++) to[v] = (Ints)(codes[v] ^ rebias);
+        return;
+    }
+    *to = (Ints)((codes[0] & 0x0F0F0F0F) | (codes[1] & 0x0F0F0F0F) << 4);
+    for (int v = 0; v < 2 && high_bits(coding); v++) {
+        LooseInts *high = (LooseInts *)high_of(tile, quad, coding);
+        const int shift = high_shift(quad, v, coding);
+        const Ints bits = (Ints)((codes[v] >> 4 & 0x03030303) << shift);
+        if (shift == 0) *high = bits;
+        else *high |= bits;
+    }
+}
 
 // The tile's outputs are the source's rows from `first` on. Those past the last output repeat it, and are dropped.
 static void fill_tile(const QuantizedWeight *weight, int64_t index, RowMajor source, int64_t first) {
     const QuantizedWeight w = *weight;
     Tile tile = tile_of(&w, index);
-    int64_t groups = w.inputs / w.group_size, scale_size = size_of(w.scale_type), rows[TILE];
-    const uint8_t *codes[TILE];
+    const int64_t groups = w.inputs / w.group_size, scale_size = size_of(w.scale_type);
+    const int64_t origin_size = w.origin == OFFSETS ? scale_size : 1;
+    int64_t first_groups[TILE];
+    const uint8_t *rows[TILE];
     for (int i = 0; i < TILE; i++) {
-        rows[i] = first + min(i, w.outputs - 1 - index * TILE);
-        codes[i] = source.codes + rows[i] * w.inputs;
+        const int64_t row = first + min(i, w.outputs - 1 - index * TILE);
+        first_groups[i] = row * groups;
+        rows[i] = source.codes + row * w.inputs;
     }
     for (int64_t group = 0; group < groups; group++) {
-        for (int i = 0; i < TILE; i++)
-            for (int byte = 0; byte < scale_size; byte++)
-                *tile.groups++ = source.scales[(rows[i] * groups + group) * scale_size + byte];
-        for (int i = 0; w.has_zeros && i < TILE; i++) *tile.groups++ = source.zeros[rows[i] * groups + group];
+        tile.groups = gather_group(tile.groups, source.scales + group * scale_size, first_groups, scale_size);
+        if (w.origin != SYMMETRIC)
+            tile.groups = gather_group(tile.groups, source.origins + group * origin_size, first_groups, origin_size);
     }
-    const int32_t rebias = WIDE_OFFSET ? 0 : (int32_t)0x80808080; // 8-bit codes arrive as the weight plus 128
-    for (int64_t k = 0; k < w.inputs; k += 4) {
-        LooseInt *lanes = (LooseInt *)quad_of(&tile, k / 4, w.coding);
-        for (int i = 0; i < LANES; i++) {
-            int32_t low = *(const LooseInt *)(codes[i] + k), high = *(const LooseInt *)(codes[i + LANES] + k);
-            if (w.coding == BYTES) lanes[i] = low ^ rebias, lanes[i + LANES] = high ^ rebias;
-            else lanes[i] = low | (int32_t)((uint32_t)high << 4);
-        }
+    // A cache line of each row at a time: rows that lie a power of two apart would evict one another.
+    for (int64_t k = 0; k < w.inputs; k += 64) {
+        const int64_t quads = min(16, (w.inputs - k) / 4);
+        Bits codes[16][2];
+        for (int i = 0; i < TILE; i++)
+            for (int64_t quad = 0; quad < quads; quad++)
+                ((LooseInt *)codes[quad])[i] = ((const LooseInt *)(rows[i] + k))[quad];
+        for (int64_t quad = 0; quad < quads; quad++) pack_quad(&tile, k / 4 + quad, codes[quad], w.coding);
     }
 }
 

@@ -13,7 +13,7 @@ enum {
 typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t rows; } QuantizedLinear;
 
 // What the inner loops are specialized for.
-typedef struct { Coding coding; bool has_zeros; int block; } Variant;
+typedef struct { Coding coding; Origin origin; int block; } Variant;
 
 // Zen reads the streams about a tenth faster when fewer lines are on their way.
 INLINE int64_t stream_prefetch_bytes(void) {
@@ -50,28 +50,9 @@ static void round_row(const void *job_, int64_t row, int thread) {
     else round_inputs(to, x, 16, &w);
 }
 
-typedef struct { Floats scales[2]; Ints minus_zeros[2]; } Group;
-
-INLINE uint8_t *read_group(Group *group, uint8_t *from, Variant variant, Type type, int32_t offset) {
-    for (int v = 0; v < 2; v++, from += LANES * size_of(type)) group->scales[v] = load_as(type, from);
-    for (int v = 0; variant.has_zeros && v < 2; v++, from += LANES) {
-        Ints zero = widen_halves(-load_signed_bytes(from) - (uint16_t)offset);
-        group->minus_zeros[v] = zero | (Ints)((Bits)zero << 16);
-    }
-    return from;
-}
-
-INLINE void unpack_quad(Ints weights[2], const uint8_t *from, Coding coding, Ints table) {
-    Ints packed = load_ints(from);
-    weights[0] = coding == BYTES ? packed : packed & 0x0F0F0F0F;
-    weights[1] = coding == BYTES ? load_ints(from + sizeof packed) : (packed >> 4) & 0x0F0F0F0F;
-    for (int v = 0; v < 2 && (coding == SMALL_TABLE || coding == WIDE_TABLE); v++)
-        weights[v] = look_up(table, weights[v]);
-}
-
 INLINE Ints start_of(const InputBlock *input, Ints minus_zeros, Variant variant) {
     Ints start = load_to_all_lanes(&input->start);
-    if (!variant.has_zeros) return start;
+    if (variant.origin != ZEROS) return start;
     return sums_pairs(variant.coding) ? (Ints)((Pairs)start * (Pairs)minus_zeros) : dot_pairs(start, minus_zeros);
 }
 
@@ -87,7 +68,7 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
     }
     UNROLLED for (int quad = 0; quad < variant.block / 4; quad++) {
         Ints weights[2];
-        if (tile) unpack_quad(weights, quad_of(tile, quad, variant.coding), variant.coding, table);
+        if (tile) unpack_quad(weights, tile, quad, variant.coding, table);
         else for (int v = 0; v < 2; v++) weights[v] = unpacked[quad][v];
         UNROLLED for (int r = 0; r < rows; r++) {
             Ints x = load_to_all_lanes(input[r]->codes + 4 * quad);
@@ -100,6 +81,8 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
         for (int v = 0; v < 2; v++) {
             Ints sum = sums_pairs(variant.coding) ? dot_pairs(sums[r][v], splat_int(0x10001)) : sums[r][v];
             totals[r][v] = multiply_add(to_floats(sum), group->scales[v] * input[r]->scale, totals[r][v]);
+            if (variant.origin == OFFSETS)
+                totals[r][v] = multiply_add(group->offsets[v], splat(input[r]->sum), totals[r][v]);
         }
 }
 
@@ -108,7 +91,7 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
                           Variant variant, Ints table) {
     Ints unpacked[LARGEST_BLOCK / 4][2];
     UNROLLED for (int quad = 0; quad < variant.block / 4; quad++)
-        unpack_quad(unpacked[quad], quad_of(tile, quad, variant.coding), variant.coding, table);
+        unpack_quad(unpacked[quad], tile, quad, variant.coding, table);
     UNROLLED for (int halvings = 0; halvings < 3; halvings++)
         for (const int at_once = ROWS_IN_REGISTERS >> halvings; rows >= at_once; rows -= at_once) {
             // AVX-512 has registers for a block's weights. Elsewhere they stay in memory, and leave room for the sums.
@@ -123,6 +106,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
                           Variant variant, bool alone) {
     const QuantizedWeight w = job->op.weight;
     const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
+    const int64_t high_step = high_bytes(variant.coding, variant.block);
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
     const int64_t ahead = stream_prefetch_bytes();
     const Ints table = job->table;
@@ -130,37 +114,26 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
             __builtin_prefetch(tile.groups + PREFETCH_BYTES);
-            tile.groups = read_group(&group, tile.groups, variant, w.scale_type, offset_of(&w));
+            if (variant.origin == OFFSETS) __builtin_prefetch(tile.groups + PREFETCH_BYTES + 64);
+            tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
             group_end += w.group_size;
         }
         UNROLLED for (int s = 0; s < STREAMS; s++)
             UNROLLED for (int line = 0; line < stream_step; line += 64)
                 __builtin_prefetch(tile.streams[s] + ahead + line);
+        UNROLLED for (int line = 0; line < high_step; line += 64) __builtin_prefetch(tile.high + ahead + line);
         if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;
+        tile.high += high_step;
     }
 }
 
-// The tile's weights for an outlier's input. The tile has just been read, so its codes are in the cache.
-INLINE void dequantize_input(Floats weights[2], const QuantizedJob *job, const Tile *tile, const Outlier *outlier,
-                             Variant variant) {
-    const QuantizedWeight *w = &job->op.weight;
-    const Coding coding = variant.coding;
-    const int32_t offset = is_wide(coding) ? WIDE_OFFSET : w->offset, shift = outlier->input % 4 * 8;
-    const int64_t group_bytes = TILE * (size_of(w->scale_type) + variant.has_zeros);
-    const uint8_t *quad = quad_of(tile, outlier->input / 4, coding);
-    Group group = {0};
-    read_group(&group, tile->groups + outlier->group * group_bytes, variant, w->scale_type, offset);
-    for (int v = 0; v < 2; v++) {
-        Ints codes = coding == BYTES ? load_ints(quad + v * sizeof codes) >> shift
-                                     : (load_ints(quad) >> (shift + 4 * v)) & 0x0F;
-        if (coding == SMALL_TABLE || coding == WIDE_TABLE) codes = look_up(job->table, codes);
-        if (is_wide(coding) && !WIDE_OFFSET) codes = (Ints)((Bits)codes << 24) >> 24;
-        else if (coding != NIBBLES) codes &= 0xFF;
-        codes += variant.has_zeros ? group.minus_zeros[v] >> 16 : splat_int(-offset);
-        weights[v] = to_floats(codes) * group.scales[v];
-    }
+// The tile has just been read, so its codes are in the cache.
+INLINE void dequantize_outlier(Floats weights[2], const QuantizedJob *job, const Tile *tile, const Outlier *outlier,
+                               Variant variant) {
+    dequantize_input(weights, &job->op.weight, tile, outlier->input, outlier->group, variant.coding, variant.origin,
+                     job->table);
 }
 
 INLINE void add_outlier(Floats total[2], const Floats weights[2], const Outlier *outlier) {
@@ -172,7 +145,7 @@ INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const
     const Outlier *outlier = outliers->list, *end = outlier + outliers->count;
     if (alone || outliers->count < KEPT_INPUTS) {
         for (Floats weights[2]; outlier < end; outlier++) {
-            dequantize_input(weights, job, tile, outlier, variant);
+            dequantize_outlier(weights, job, tile, outlier, variant);
             add_outlier(totals[alone ? 0 : outlier->row], weights, outlier);
         }
         return;
@@ -183,7 +156,7 @@ INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const
     memset(kept_inputs, 0xFF, sizeof kept_inputs);
     for (; outlier < end; outlier++) {
         const uint32_t place = outlier->input % KEPT_INPUTS;
-        if (kept_inputs[place] != outlier->input) dequantize_input(kept[place], job, tile, outlier, variant);
+        if (kept_inputs[place] != outlier->input) dequantize_outlier(kept[place], job, tile, outlier, variant);
         kept_inputs[place] = outlier->input;
         add_outlier(totals[outlier->row], kept[place], outlier);
     }
@@ -233,19 +206,25 @@ INLINE void tile_task(const QuantizedJob *job, int64_t index, Variant variant) {
     write_tile(job, totals, first_row, rows, tile);
 }
 
+// packing.py chooses among these.
 #define VARIANTS(X) \
-    X(NIBBLES, 0, 32) X(NIBBLES, 1, 32) X(SMALL_TABLE, 0, 32) X(WIDE_TABLE, 0, 32) X(BYTES, 0, 32) X(BYTES, 1, 32) \
-    X(NIBBLES, 0, 16) X(NIBBLES, 1, 16) X(SMALL_TABLE, 0, 16) X(WIDE_TABLE, 0, 16) X(BYTES, 0, 16) X(BYTES, 1, 16)
+    X(NIBBLES, SYMMETRIC, 32) X(NIBBLES, ZEROS, 32) X(NIBBLES, OFFSETS, 32) \
+    X(NIBBLES, SYMMETRIC, 16) X(NIBBLES, ZEROS, 16) X(NIBBLES, OFFSETS, 16) \
+    X(SMALL_TABLE, SYMMETRIC, 32) X(SMALL_TABLE, SYMMETRIC, 16) \
+    X(WIDE_TABLE, SYMMETRIC, 32) X(WIDE_TABLE, SYMMETRIC, 16) \
+    X(FIVE_BITS, SYMMETRIC, 32) X(FIVE_BITS, OFFSETS, 32) X(SIX_BITS, SYMMETRIC, 16) \
+    X(BYTES, SYMMETRIC, 32) X(BYTES, ZEROS, 32) \
+    X(BYTES, SYMMETRIC, 16) X(BYTES, ZEROS, 16) X(BYTES, OFFSETS, 16)
 
-#define DEFINE_TASK(CODING, ZEROS, BLOCK) \
-    static void tile_##CODING##_##ZEROS##_##BLOCK(const void *job, int64_t index, int thread) { \
-        tile_task(job, index, (Variant){CODING, ZEROS, BLOCK}); \
+#define DEFINE_TASK(CODING, ORIGIN, BLOCK) \
+    static void tile_##CODING##_##ORIGIN##_##BLOCK(const void *job, int64_t index, int thread) { \
+        tile_task(job, index, (Variant){CODING, ORIGIN, BLOCK}); \
     }
 VARIANTS(DEFINE_TASK)
 
 static Task *task_for(const QuantizedWeight *w) {
-#define RETURN_IF_CHOSEN(CODING, ZEROS, BLOCK) \
-    if (w->coding == CODING && w->has_zeros == ZEROS && w->block == BLOCK) return tile_##CODING##_##ZEROS##_##BLOCK;
+#define RETURN_IF_CHOSEN(CODING, ORIGIN, BLOCK) \
+    if (w->coding == CODING && w->origin == ORIGIN && w->block == BLOCK) return tile_##CODING##_##ORIGIN##_##BLOCK;
     VARIANTS(RETURN_IF_CHOSEN)
     return NULL;
 }
@@ -275,8 +254,7 @@ static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs) 
     job.chunk_bytes = chunk_bytes_for(w, job.chunk_rows);
     job.block_bytes = block_bytes_for(w, job.chunk_rows);
     for (int64_t chunk = 0; chunk * job.chunk_rows < op.rows; chunk++) outliers_of(&job, chunk)->count = 0;
-    for (int i = 0; w->table && i < 4 * LANES; i++)
-        ((uint8_t *)&job.table)[i] = (uint8_t)(w->table[i % 16] + offset_of(w));
+    job.table = table_of(w);
     return job;
 }
 

@@ -18,7 +18,8 @@ enum {
 // One row's inputs to one block. In memory it has only as many codes as the block is long.
 typedef struct {
     float scale;
-    int32_t start; // what undoes the weights' offset; with zero points, the two sums that `start_of` works from
+    float sum;     // of the rounded inputs, for a group's offset to multiply
+    int32_t start; // what undoes the codes' excess; with zero points, the two sums that `start_of` works from
     int8_t codes[];
 } InputBlock;
 
@@ -63,8 +64,9 @@ INLINE void round_block(InputBlock *to, const float *x, int block, const Quantiz
     Ints sums = round_to_bytes(to->codes, x, block, to->scale), second_pair = (lane_numbers() & 2) != 0;
     int32_t both = sum_of_lanes(choose_ints(second_pair, sums * 0x10000, sums)); // each sum fits 16 bits
     int32_t low = (int16_t)both, high = (both - low) >> 16;
-    int32_t factor = -offset_of(w);
-    if (w->has_zeros) to->start = pair_of(low, high);
+    int32_t factor = -excess_of(w);
+    to->sum = to->scale * (low + high);
+    if (w->origin == ZEROS) to->start = pair_of(low, high);
     else to->start = sums_pairs(w->coding) ? pair_of(factor * low, factor * high) : factor * (low + high);
 }
 

@@ -9,7 +9,7 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 from quantserve.errors import CheckpointError
-from quantserve.plan.vocabulary import tokenizer_folder
+from quantserve.plan.tokenizer_choice import choose_tokenizer
 from tests.support.checkpoints import editing_json
 from tests.support.fixtures import TINY
 from tests.support.threaded_ranks import plan_for, reference_logprobs
@@ -59,18 +59,18 @@ def test_auto_map_is_refused_if_it_replaces_the_model(folder, auto_map, is_refus
 def test_a_tokenizer_with_its_own_code_is_refused_unless_another_is_named(folder, tmp_path, auto_map):
     Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"auto_map": auto_map}))
-    assert tokenizer_folder(plan_for(folder)) == folder
+    assert choose_tokenizer(plan_for(folder)).folder == folder
     (folder / "own.py").touch()
     with pytest.raises(CheckpointError, match="auto_map"):
-        tokenizer_folder(plan_for(folder))
-    assert tokenizer_folder(plan_for(folder, tokenizer=str(tmp_path))) == tmp_path
+        choose_tokenizer(plan_for(folder))
+    assert choose_tokenizer(plan_for(folder, tokenizer=str(tmp_path))).folder == tmp_path
 
 
 def test_a_versioned_tokenizer_file_is_refused(folder):
     Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}))
     with pytest.raises(CheckpointError, match="fast_tokenizer_files"):
-        tokenizer_folder(plan_for(folder))
+        choose_tokenizer(plan_for(folder))
 
 
 @pytest.mark.parametrize(

@@ -13,17 +13,18 @@ from quantserve.errors import CheckpointError, InvalidRequest, OptionError, Prob
 from quantserve.options import Check, EngineOptions, TextOptions
 from quantserve.plan.make import make_plan
 from quantserve.plan.plan import Plan
-from quantserve.plan.vocabulary import tokenizer_folder
+from quantserve.plan.tokenizer_choice import choose_tokenizer, model_keys
 from quantserve.text.generation import GENERATION_KEYS, GenerationDefaults, load_generation_defaults
+from quantserve.text.gguf.keys import TextKeys
 from quantserve.text.template import ChatTemplate, load_chat_template
-from quantserve.text.tokenizer import Tokenizer, load_tokenizer
+from quantserve.text.tokenizer import Tokenizer
 
 _GREETING = ({"role": "user", "content": "Hi"},)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextFiles:
-    model_folder: Path
+    generation_source: Path | TextKeys  # the model's folder, or a GGUF's keys
     tokenizer_folder: Path
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
@@ -66,18 +67,20 @@ def _check_overrides(plan: Plan) -> None:
 
 
 def _load_text(plan: Plan, options: TextOptions) -> TextFiles:
-    folder = tokenizer_folder(plan)
-    tokenizer = load_tokenizer(folder)
+    choice = choose_tokenizer(plan)
+    tokenizer = choice.tokenizer
+    if choice.mismatch:
+        _fails_verification(plan, choice.mismatch)
     template = None
     with _noting(plan):
-        template = load_chat_template(folder, tokenizer, options.chat_template)
-    model_folder = side_files(plan.options.model, plan.checkpoint.commit)
+        template = load_chat_template(choice.template_folder, tokenizer, options.chat_template, choice.gguf_templates)
+    generation_source = model_keys(plan) or side_files(plan.options.model, plan.checkpoint.commit)
     return TextFiles(
-        model_folder=model_folder,
-        tokenizer_folder=folder,
+        generation_source=generation_source,
+        tokenizer_folder=choice.folder,
         tokenizer=tokenizer,
         template=template,
-        generation=load_generation_defaults(model_folder, tokenizer, options),
+        generation=load_generation_defaults(generation_source, tokenizer, options),
     )
 
 

@@ -1,53 +1,22 @@
-"""Whether token ids mean what they should: the tokenizer's to the model, and a draft's to the target."""
+"""Whether a draft's token ids mean what the target's do."""
 
 from __future__ import annotations
 
 import re
-from pathlib import Path
 
-from quantserve.checkpoint import open_side_files
-from quantserve.checkpoint.files import LocalFiles
-from quantserve.checkpoint.own_code import find_own_code
 from quantserve.errors import CheckpointError, Problem
 from quantserve.plan.plan import Plan
-from quantserve.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from quantserve.plan.tokenizer_choice import choose_tokenizer
+from quantserve.text.tokenizer import Tokenizer
 
 _MARKER = re.compile(rb"<\S+>|\[\S+\]")  # tokenizers disagree on which of these to call special
 _REMEDY = 'Choose a draft of the same family, or {"method": "ngram"}.'
 
 
-def tokenizer_folder(plan: Plan) -> Path:
-    """Raises if the tokenizer that is meant is not the one that we would read there."""
-    files = _tokenizer_files(plan)
-    if not has_tokenizer(files.folder):
-        return files.folder
-    settings = files.read_json("tokenizer_config.json") or {}
-    if reference := find_own_code(files, settings, ["AutoTokenizer"]):
-        raise CheckpointError.of(
-            "custom_code",
-            f"tokenizer_config.json: auto_map names {reference}, the tokenizer's own code, which is never run. "
-            "Name another with --tokenizer. If tokenizer.json gives the same ids, that may be a copy without auto_map."
-            f"{files.listing_note}",
-        )
-    if settings.get("fast_tokenizer_files"):
-        raise CheckpointError.of(
-            "unsupported_tokenizer",
-            "tokenizer_config.json: fast_tokenizer_files lets another file stand in for tokenizer.json. "
-            "Save the right one as tokenizer.json, and remove the key.",
-        )
-    return files.folder
-
-
-def _tokenizer_files(plan: Plan) -> LocalFiles:
-    if plan.options.tokenizer:
-        return open_side_files(plan.options.tokenizer, plan.options.tokenizer_revision)
-    return open_side_files(plan.options.model, plan.options.tokenizer_revision or plan.checkpoint.commit)
-
-
 def check_draft_vocabulary(target: Plan, draft: Plan) -> None:
     """Add to the target's problems any difference but padding and the names of special tokens."""
     try:
-        ours, theirs = (load_tokenizer(_tokenizer_files(plan).folder) for plan in (target, draft))
+        ours, theirs = (choose_tokenizer(plan, refuse_own_code=False).tokenizer for plan in (target, draft))
     except CheckpointError as error:
         target.problems += error.problems
         return

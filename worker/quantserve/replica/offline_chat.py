@@ -30,7 +30,7 @@ class OfflineChat:
     def __init__(self, replica: Replica, options: ChatOptions, limits: ServerOptions) -> None:
         generation = replica.generation
         if options.own_sampling:  # `Engine` starts without these, since `generate` has no use for them
-            generation = load_generation_defaults(replica.model_folder, replica.tokenizer, options)
+            generation = load_generation_defaults(replica.generation_source, replica.tokenizer, options)
         self._maker = CompletionMaker(replica, options, generation)
         self._engine = replica.engine
         self._tokenizer = replica.tokenizer

@@ -39,7 +39,7 @@ class Replica:
             log.warning("%s", warning.message)
         plan.raise_problems()  # from headers alone, before any weight is downloaded
         assert text is not None
-        self.model_folder = text.model_folder
+        self.generation_source = text.generation_source
         self.tokenizer = text.tokenizer
         self.template = text.template
         self.generation = text.generation

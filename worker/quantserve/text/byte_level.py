@@ -10,18 +10,22 @@ _TO_CHARACTER = {byte: 256 + index for index, byte in enumerate(_MOVED)}
 _TO_BYTE = {character: byte for byte, character in _TO_CHARACTER.items()}
 
 
-def split_words(digits: int) -> pre_tokenizers.PreTokenizer:
+def words_pattern(digits: int) -> str:
     """How Llama 3 and Qwen cut text before merging. They differ only in the most digits of a word."""
-    words = (
+    return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{{1,{digits}}}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    return split_by(words)
 
 
-def split_by(pattern: str) -> pre_tokenizers.PreTokenizer:
+def split_words(digits: int) -> pre_tokenizers.PreTokenizer:
+    return split_by(words_pattern(digits))
+
+
+def split_by(*patterns: str) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+    return pre_tokenizers.Sequence([*splits, to_bytes])
 
 
 def spell(raw: bytes) -> str:

@@ -12,6 +12,8 @@ from quantserve.options import TextOptions
 from quantserve.sampling import MAX_TOKENS, PARAMETERS
 from quantserve.text.files import read_settings
 from quantserve.text.generation_file import GenerationFile, read_generation_file
+from quantserve.text.gguf.generation import read_generation_keys
+from quantserve.text.gguf.keys import TextKeys
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
 from quantserve.text.tools import choose_format
@@ -58,12 +60,18 @@ class GenerationDefaults:
 
 
 def load_generation_defaults(
-    folder: Path, tokenizer: Tokenizer | None, options: TextOptions = _THE_MODELS
+    model: Path | TextKeys, tokenizer: Tokenizer | None, options: TextOptions = _THE_MODELS
 ) -> GenerationDefaults:
     """The model's end ids always count. Its other keys need be usable only if they are used."""
-    model_file = read_generation_file(folder)
+    if isinstance(model, TextKeys):
+        model_file = read_generation_keys(model)
+        stop_token_ids = model_file.token_ids("eos_token_id")
+        if tokenizer:
+            stop_token_ids |= tokenizer.end_ids
+    else:
+        model_file = read_generation_file(model)
+        stop_token_ids = _end_ids(model_file, model, tokenizer)
     problems = model_file.problems
-    stop_token_ids = _end_ids(model_file, folder, tokenizer)
     overrides = GenerationFile("--override-generation-config", options.override_generation_config or {}, problems)
     files = [overrides]
     if options.own_sampling:

@@ -32,6 +32,7 @@ _WORDS = (
     r"\s+(?!\S)",
     r"\s+",
 )
+PATTERN = "|".join(_WORDS)
 
 
 def is_kimi_tokenizer(folder: Path, settings: Mapping[str, Any]) -> bool:
@@ -53,7 +54,7 @@ def convert_kimi(folder: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeni
         )
         raise CheckpointError.of("invalid_tokenizer", message)
 
-    tokenizer = ranked_tokenizer(tokens, split_by("|".join(_WORDS)))
+    tokenizer = ranked_tokenizer(tokens, split_by(PATTERN))
     added = []
     for index in special_ids:  # the list has gaps, and ids are given out in turn
         entry = listed.get(index, {"content": f"<|reserved_token_{index}|>"})

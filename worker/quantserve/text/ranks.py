@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import tokenizers
@@ -31,16 +31,20 @@ def ranked_tokenizer(
 ) -> tokenizers.Tokenizer:
     """It encodes as tiktoken does. The ranks' ids follow those of `special_before`."""
     ids = {spell(token): index for index, token in enumerate(tokens, len(special_before))}
-    # tiktoken merges whichever neighbours make the token of lowest rank, so every way to halve a token is a merge.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in ids
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    merges = merges_by_rank(ids)
     ids |= {name: index for index, name in enumerate(special_before)}
     tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=True))
     tokenizer.pre_tokenizer = words
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special_before))
     return tokenizer
+
+
+def merges_by_rank(ranked: Collection[str]) -> list[tuple[str, str]]:
+    """tiktoken merges whichever neighbours make the token of lowest rank, so every way to halve a token is a merge."""
+    return [
+        (token[:cut], token[cut:])
+        for token in ranked
+        for cut in range(1, len(token))
+        if token[:cut] in ranked and token[cut:] in ranked
+    ]

@@ -11,8 +11,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from quantserve.errors import CheckpointError
 
+SPACE = "▁"
+
 _CLASSES = (None, "LlamaTokenizer", "LlamaTokenizerFast")
-_SPACE = "▁"
 
 
 def is_sentencepiece(path: Path) -> bool:
@@ -37,12 +38,12 @@ def convert_sentencepiece(path: Path, settings: Mapping[str, Any]) -> tuple[toke
     roles = {role: names[index] for role, index in ids.items() if index >= 0}
 
     vocabulary = {name: index for index, name in enumerate(names)}
-    bpe = models.BPE(vocabulary, _merges(model), unk_token=roles["unk_token"], fuse_unk=True, byte_fallback=True)
-    tokenizer = tokenizers.Tokenizer(bpe)
+    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
+    tokenizer = piece_tokenizer(vocabulary, merges_by_score(scores), roles["unk_token"])
     has_space = settings.get("add_prefix_space")
     if has_space is None:
         has_space = model.normalizer_spec.add_dummy_prefix
-    _set_spacing(tokenizer, has_space=has_space, after_marks=bool(settings.get("legacy")))
+    set_spacing(tokenizer, has_space=has_space, after_marks=bool(settings.get("legacy")))
     for piece in model.pieces:
         if piece.type in (piece.UNKNOWN, piece.CONTROL, piece.USER_DEFINED):
             is_special = piece.type != piece.USER_DEFINED
@@ -68,9 +69,14 @@ def _unsupported(model: Any, settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _merges(model: Any) -> list[tuple[str, str]]:
+def piece_tokenizer(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], unknown: str | None
+) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the piece of the best score, so every halving is a merge."""
-    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
     return [
         (name[:cut], name[cut:])
         for name in sorted(scores, key=lambda name: (-scores[name], -len(name)))
@@ -79,12 +85,12 @@ def _merges(model: Any) -> list[tuple[str, str]]:
     ]
 
 
-def _set_spacing(tokenizer: tokenizers.Tokenizer, *, has_space: bool, after_marks: bool) -> None:
+def set_spacing(tokenizer: tokenizers.Tokenizer, *, has_space: bool, after_marks: bool) -> None:
     scheme = "always" if after_marks else "first"
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if has_space:
         steps.append(decoders.Strip(" ", 1, 0))
     else:
         scheme = "never"
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
     tokenizer.decoder = decoders.Sequence(steps)

@@ -36,6 +36,7 @@ _WORDS = (
     r"\s+(?!\S)",
     r"\s+",
 )
+PATTERN = "|".join(_WORDS)
 
 
 def is_tekken_tokenizer(folder: Path) -> bool:
@@ -64,7 +65,7 @@ def mend_tekken_words(tokenizer: tokenizers.Tokenizer) -> None:
     """The tokenizer.json of Mistral Small 3 and its copies has Llama 3's pattern, which was the converter's default."""
     is_tekken = tokenizer.id_to_token(3) == "[INST]" and tokenizer.id_to_token(1000) == spell(b"\0")
     if is_tekken and _pattern(tokenizer.pre_tokenizer) == _pattern(split_words(digits=3)):
-        tokenizer.pre_tokenizer = split_by("|".join(_WORDS))
+        tokenizer.pre_tokenizer = split_by(PATTERN)
 
 
 def _pattern(words: pre_tokenizers.PreTokenizer | None) -> bytes | None:

@@ -129,10 +129,21 @@ def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None, param:
         raise InvalidRequest(message, param, "context_length_exceeded")
 
 
-def load_chat_template(folder: Path, tokenizer: Tokenizer | None, override: str | None = None) -> ChatTemplate | None:
+def load_chat_template(
+    folder: Path | None,
+    tokenizer: Tokenizer | None,
+    override: str | None = None,
+    fallback: Mapping[str, str] | None = None,  # templates by name, for when the folder has none
+) -> ChatTemplate | None:
     if tokenizer is None:
         return None
-    sources = {"default": _read_override(override)} if override else find_templates(folder)
+    sources: Mapping[str, str] = {}
+    if override:
+        sources = {"default": _read_override(override)}
+    elif folder:
+        sources = find_templates(folder)
+    if "default" not in sources:
+        sources = fallback or {}
     if "default" not in sources:
         return None
     try:

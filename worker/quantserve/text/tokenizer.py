@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,12 +40,14 @@ class Tokenizer:
         stops: Sequence[str] = (),
         *,
         needs_bos: bool = False,
+        unused: Set[int] = frozenset(),  # ids that have a name, but only pad the vocabulary
     ) -> None:
         # Quantizers save the truncation and padding of their calibration run.
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
         self._added = inner.get_added_tokens_decoder()
+        self._unused = frozenset(unused)
         self._bytes: dict[int, bytes] = {}
         self._is_byte_level = inner.decoder is not None and inner.decoder.decode(["aĠaĊ"]).endswith("a a\n")
         self.roles = dict(roles)  # such as {"bos_token": "<s>"}
@@ -63,7 +66,11 @@ class Tokenizer:
     def last_ordinary_id(self) -> int:
         """The highest id that is no added token's."""
         ids = reversed(range(self._inner.get_vocab_size(with_added_tokens=False)))
-        return next((index for index in ids if index not in self._added), 0)
+        return next((index for index in ids if index not in self._added and index not in self._unused), 0)
+
+    def token_name(self, token: int) -> str | None:
+        """As the vocabulary spells it."""
+        return None if token in self._unused else self._inner.id_to_token(token)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
@@ -132,7 +139,9 @@ class Tokenizer:
         return False
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        kept = [token for token in ids if token not in self.special_ids] if skip_special_tokens else list(ids)
+        kept = [token for token in ids if token not in self._unused]
+        if skip_special_tokens:
+            kept = [token for token in kept if token not in self.special_ids]
         return self._inner.decode(kept, skip_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
@@ -153,7 +162,7 @@ class Tokenizer:
         return [self._needed_bos, *ids]
 
     def _find_bytes(self, token: int) -> bytes:
-        name = self._inner.id_to_token(token)
+        name = self.token_name(token)
         if name is None:
             return b""
         if self._is_byte_level:
@@ -189,24 +198,32 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in TOKENIZER_FILES) or has_merges(folder)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Path, defaults: Mapping[str, str] | None = None) -> Tokenizer | None:
+    """`defaults` are for what its tokenizer_config.json does not say."""
     if not has_tokenizer(folder):
         return None
-    try:
+    with reading_tokenizer(str(folder)):
         if meta.is_meta_tokenizer(folder):
             roles = {"bos_token": meta.BOS, "eos_token": meta.EOS}
             return Tokenizer(meta.convert_ranks(folder / "tokenizer.model"), roles, meta.STOPS)
-        return _read_tokenizer(folder)
+        return _read_tokenizer(folder, defaults or {})
+
+
+@contextmanager
+def reading_tokenizer(place: str) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError:
         raise
     except Exception as error:  # the library raises nothing narrower
         remedy = "Download it again, or name another with --tokenizer."
-        message = f"The tokenizer in {folder} cannot be read ({error!r:.300}). {remedy}"
+        message = f"The tokenizer in {place} cannot be read ({error!r:.300}). {remedy}"
         raise CheckpointError.of("invalid_tokenizer", message) from None
 
 
-def _read_tokenizer(folder: Path) -> Tokenizer:
+def _read_tokenizer(folder: Path, defaults: Mapping[str, str]) -> Tokenizer:
     inner, settings = read_tokenizer_files(folder)
+    settings = {**defaults, **settings}
     roles = find_roles(settings)
     # Gemma writes nonsense without a BOS, which the tokenizer.json of Gemma 4's chat models leaves to the template.
     is_gemma = str(settings.get("tokenizer_class")).startswith("GemmaTokenizer")

@@ -7,6 +7,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# No test may find another's reference, or the user's. Those of the cache name a folder of their own.
+os.environ["QUANTSERVE_REFERENCE_CACHE"] = "off"
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -310,6 +310,14 @@ class Ops(ABC):
     def prepare(self, largest_step: int) -> None:  # noqa: B027
         """Called once, when every weight is packed and before the first step."""
 
+    def touch_cache(self) -> bool:
+        """Make a little more of the caches resident, on any thread. False when all is."""
+        return False
+
+    def promised_bytes(self) -> int:
+        """Of host memory that this process's caches hold but have not touched, so that the system counts it as free."""
+        return 0
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         """Record `step` and return a function that runs it again, or None if this backend cannot.
 

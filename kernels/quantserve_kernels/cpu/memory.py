@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20  # the end of each is wasted, by up to a huge page
 _LARGEST_IN_SLAB = 32 << 20
 _SMALLEST_RECYCLED = 128 << 10
@@ -23,12 +23,12 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def huge_pages(size: int) -> memoryview:
-    """Zeroed bytes, which take up no memory until they are touched."""
-    pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+def huge_pages(size: int, *, huge: bool = True) -> memoryview:
+    """Zeroed bytes, which take up no memory until they are touched. Without `huge` they only start on a huge page."""
+    pages = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    start = -as_tensor(memoryview(pages)).data_ptr() % _HUGE_PAGE
+        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    start = -as_tensor(memoryview(pages)).data_ptr() % HUGE_PAGE
     return memoryview(pages)[start : start + size]
 
 
@@ -67,7 +67,7 @@ class Recycler:
         size = rows * columns * dtype.itemsize
         if not _SMALLEST_RECYCLED <= size <= _MOST_IDLE // 2:
             return torch.empty(rows, columns, dtype=dtype)
-        block = self._block(max(_HUGE_PAGE, 1 << (size - 1).bit_length()))
+        block = self._block(max(HUGE_PAGE, 1 << (size - 1).bit_length()))
         lent = block[:size]  # the tensor and its views keep this object alive
         weakref.finalize(lent, self._returned.append, block).atexit = False
         return as_tensor(lent, dtype).view(rows, columns)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cpu import operands
+from quantserve_kernels.cpu.cache_memory import CacheMemory, promised_bytes
 from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
 from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedHeads, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
@@ -42,6 +43,7 @@ class NativeOps(Ops):
         self.processor = processor or Processor(threads)
         self._slabs = Slabs()
         self._packer = Packer(self.processor, self._slabs)
+        self._caches = CacheMemory()
         self._activations = Recycler()
         self._arena = Arena()
         self._thread = _PerThread()
@@ -234,8 +236,13 @@ class NativeOps(Ops):
         """So many bytes, and the slack that the kernels may read after them."""
         if block_size != PANEL:
             raise ValueError(f"The native kernels need cache blocks of {PANEL} tokens, not {block_size}.")
-        # Touching the pages now means that memory does not grow, or run out, while serving.
-        return self._slabs.take(size + CACHE_LINE).zero_()
+        return self._caches.take(size + CACHE_LINE)
+
+    def touch_cache(self) -> bool:
+        return self._caches.touch_next()
+
+    def promised_bytes(self) -> int:
+        return promised_bytes()
 
     def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
         tokens, heads, rotated = shape = x.shape

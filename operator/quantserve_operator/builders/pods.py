@@ -123,7 +123,8 @@ def _defaults(template: Template, settings: Settings) -> Object:
         volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": read_only}})
         mounts.append({"name": name, "mountPath": command.claim_path(claim), "readOnly": read_only})
     if cache:
-        env += _env(HF_HUB_CACHE=f"{command.claim_path(cache)}/hub")
+        folder = command.claim_path(cache)
+        env += _env(HF_HUB_CACHE=f"{folder}/hub", QUANTSERVE_REFERENCE_CACHE=f"{folder}/references")
     if template.token_secret_ref:
         env += _env(HF_TOKEN={"secretKeyRef": template.token_secret_ref.to_json()})
     return pod_template(

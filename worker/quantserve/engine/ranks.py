@@ -50,8 +50,11 @@ class RankCalls(Protocol):
     def join(self, store: StoreAddress) -> float:
         """Form the process groups. Returns an all-reduce's gigabytes a second."""
 
+    def stamp(self) -> str | None:
+        """It changes with this rank's weight files and code. None if that cannot be told."""
+
     def reference(self, stage: int, prompts: list[list[int]], hidden: np.ndarray | None) -> ReferencePart | None:
-        """Only that stage's first rank computes it, before its weights load and while its device has room."""
+        """Only that stage's first rank computes it, best before its weights load and while its device has room."""
 
     def load(self, most_rows: int) -> Loaded: ...
 

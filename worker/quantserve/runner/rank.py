@@ -14,6 +14,7 @@ from torch import Tensor
 from quantserve.collectives import Group, rendezvous
 from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
 from quantserve.engine.step import Step
+from quantserve.errors import OutOfMemory
 from quantserve.models.blocks.experts.counts import CountReader
 from quantserve.models.blocks.experts.faults import Reading
 from quantserve.models.blocks.experts.layer import experts_among
@@ -24,8 +25,10 @@ from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
 from quantserve.plan.memory import CUDA_CONTEXT_BYTES, set_aside_bytes
 from quantserve.runner import host
+from quantserve.runner.cache_toucher import CacheToucher
 from quantserve.runner.device import advising, claim_gpu, dtype_on
 from quantserve.runner.runner import Runner, Wait
+from quantserve.runner.stamp import stamp_of
 from quantserve.runner.trials import TRIAL_ID, heaviest_chunks, prefill, trial_capacity, trial_step
 from quantserve.sampling import Sampling
 from quantserve_kernels.backends import create_ops
@@ -54,6 +57,8 @@ class Rank:
             self._ops = create_ops(plan.options.kernels, self._device, dtype_on(self._device, plan), threads)
         self._group = Group()
         self._count_reader: CountReader | None = None
+        self._toucher = CacheToucher(self._ops)
+        self._is_allocated = False
 
     def open_store(self) -> StoreAddress | None:
         if self._index:
@@ -67,14 +72,26 @@ class Rank:
         self._group = rendezvous.join(store, self._address, self._index, plan.tensor, plan.pipeline, self._device)
         return rendezvous.time_all_reduce(self._device)
 
+    def stamp(self) -> str | None:
+        return stamp_of(self._plan.checkpoint)
+
     def reference(self, stage: int, prompts: list[list[int]], hidden: np.ndarray | None) -> ReferencePart | None:
         if self._share.stage != stage or self._share.tensor_index:
             return None
+        try:
+            return self._reference_on(self._device, prompts, hidden)
+        except OutOfMemory:
+            if self._device.type == "cpu" or not self._is_allocated:
+                raise
+        # A kept reference disagreed, and by now the weights and the cache fill the GPU.
+        return self._reference_on(torch.device("cpu"), prompts, hidden)
+
+    def _reference_on(self, device: torch.device, prompts: list[list[int]], hidden: np.ndarray | None) -> ReferencePart:
         spec = self._plan.model.stage(self._share.layers)
         before = None if hidden is None else torch.from_numpy(hidden)
         probe = ReferenceProbe()
         with advising("computing the reference output", "Free the device, or skip verification with --no-verify"):
-            found = run_reference(self._plan.checkpoint, spec, prompts, before, self._device, probe)
+            found = run_reference(self._plan.checkpoint, spec, prompts, before, device, probe)
         return ReferencePart(
             hidden=found.hidden.numpy(),
             logprobs=[rows.numpy() for rows in found.logprobs],
@@ -97,7 +114,7 @@ class Rank:
     def free_memory(self, wanted: Capacity) -> int:
         if self._device.type == "cuda":
             return max(0, self._profile(wanted) - set_aside_bytes(self._plan, self._share.spec, wanted))
-        return host.available_memory() // self._neighbours
+        return max(0, host.available_memory() - self._ops.promised_bytes()) // self._neighbours
 
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
         # A CPU recording holds native kernels only: neither Gloo's collectives nor the reference's ops.
@@ -107,11 +124,20 @@ class Rank:
         with advising("allocating the KV cache and graphs", remedy):
             self._runner = self._make_runner(capacity, graphs=graphs, runs_ahead=runs_ahead)
         self._capacity = capacity
+        self._is_allocated = True
+        if self._ops.promised_bytes():
+            self._toucher.start()
 
     def prepare(self, step: Step) -> Callable[[], Wait]:
         """As `Runner.prepare`."""
         with advising("in a step", _STEP_REMEDY):
-            return advising("in a step", _STEP_REMEDY)(self._runner.prepare(step))
+            launch = self._runner.prepare(step)
+
+        def advised_launch() -> Wait:
+            with advising("in a step", _STEP_REMEDY), self._toucher.stepping():
+                return launch()
+
+        return advised_launch
 
     def draft(self, step: Step, length: int) -> list[list[int]]:
         with advising("drafting", _STEP_REMEDY):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -12,12 +14,15 @@ from quantserve.engine.loop import EngineLoop
 from quantserve.engine.messages import Output, Request
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.errors import GenerationError
-from quantserve.models.blocks.experts.faults import TrueReading
 from quantserve.plan import Plan
 from quantserve.replica.offline import run_requests
 from quantserve.replica.verification.experts import check_experts
-from quantserve.replica.verification.report import Finding
+from quantserve.replica.verification.kept import KeptTruth
+from quantserve.replica.verification.report import Finding, Report
+from quantserve.replica.verification.truth import compute_truth, truth_key
 from quantserve.sampling import Sampling
+
+log = logging.getLogger(__name__)
 
 # Unequal, so that the batch is ragged and its requests cross a block's edge at different steps.
 _PROMPT_LENGTHS = (37, 13, 26)
@@ -43,8 +48,8 @@ def _rows(output: Output) -> np.ndarray:
 
 
 class Numerics:
-    def __init__(self, plan: Plan, ranks: Ranks, text: Sequence[int]) -> None:
-        """Computes the reference, on pieces of `text` or, where that runs out, on random tokens."""
+    def __init__(self, plan: Plan, ranks: Ranks, text: Sequence[int], cache: Path | None) -> None:
+        """Computes the reference, unless `cache` has it, on pieces of `text` and then on random tokens."""
         self._plan, self._ranks = plan, ranks
         noise = random.Random(0)
         source = iter([token for token in text if token < plan.vocab_size])
@@ -52,15 +57,11 @@ class Numerics:
             [next(source, noise.randrange(plan.vocab_size)) for _ in range(min(length + _DECODED, plan.max_model_len))]
             for length in _PROMPT_LENGTHS
         ]
-        self._residuals: dict[int, np.ndarray] = {}
-        self._experts: dict[int, TrueReading] = {}
-        hidden = None
-        for stage in range(plan.pipeline):
-            (part,) = filter(None, ranks.call(RankCalls.reference, stage, self._texts, hidden))
-            hidden = part.hidden
-            self._residuals |= part.residuals
-            self._experts |= part.experts
-            self._logprobs = part.logprobs
+        key = truth_key(plan, ranks, self._texts) if cache else None
+        self._kept = KeptTruth(cache, key) if cache and key else None
+        kept = self._kept.read() if self._kept else None
+        self._is_fresh = kept is None
+        self._truth = kept or compute_truth(plan, ranks, self._texts)
 
     def run(self, engine: EngineLoop) -> list[Finding]:
         requests = []
@@ -69,13 +70,30 @@ class Numerics:
             prompt = text[: max(1, len(text) - _DECODED)]
             sampling = Sampling(len(text) - len(prompt), temperature=0)
             requests.append(_scored(prompt, sampling, forced_answer=text[len(prompt) :]))
+        outputs: list[Output] = []
         try:
             outputs = run_requests(engine, requests)
             drift = self._drift(engine)
         except GenerationError:
             drift = math.nan
         engine.wait_until_idle()  # probing experts and locating a fault need the ranks to themselves
-        experts = [check_experts(self._ranks, self._experts)] if self._experts else []
+        findings = self._judge(requests, outputs, drift)
+        if self._kept and not self._is_fresh:
+            if not Report(findings).failures:
+                log.info("Verification used the reference that is kept in %s.", self._kept.folder)
+                return findings
+            # Only a fresh reference may fail a start. The outputs stay, so a rare fault gets no second chance.
+            log.warning("The output disagrees with the kept reference, which is now computed again.")
+            self._kept.discard()
+            self._truth = compute_truth(self._plan, self._ranks, self._texts)
+            self._is_fresh = True
+            findings = self._judge(requests, outputs, drift)
+        if self._kept and not Report(findings).failures:
+            self._kept.write(self._truth)
+        return findings
+
+    def _judge(self, requests: Sequence[Request], outputs: Sequence[Output], drift: float) -> list[Finding]:
+        experts = [check_experts(self._ranks, self._truth.experts)] if self._truth.experts else []
         if math.isnan(drift) or not all(np.isfinite(_rows(output)).all() for output in outputs):
             return [self._not_finite(), *experts]
         finite = Finding("finite logits", "passed", "No NaN or infinity.")
@@ -96,13 +114,13 @@ class Numerics:
     def _mean(self, divergences: list[float]) -> float:
         """With experts, it leaves out the worst positions, where a near tie may have flipped."""
         mean = float(np.mean(divergences))
-        if not self._experts or not math.isfinite(mean):
+        if not self._truth.experts or not math.isfinite(mean):
             return mean
         kept = len(divergences) - int(len(divergences) * _FLIPPED_SHARE)
         return float(np.mean(sorted(divergences)[:kept]))
 
     def _not_finite(self) -> Finding:
-        if all(np.isfinite(rows).all() for rows in self._logprobs):
+        if all(np.isfinite(rows).all() for rows in self._truth.logprobs):
             cause = (
                 "The float32 reference has none, so a value overflowed: try --dtype bfloat16 or, on a GPU without it "
                 "such as a T4, --kernels reference --dtype float32."
@@ -114,7 +132,7 @@ class Numerics:
     def _compare(self, requests: Sequence[Request], outputs: Sequence[Output], drift: float) -> Finding:
         prefill: list[float] = []
         decode: list[float] = []
-        for request, output, logprobs in zip(requests, outputs, self._logprobs, strict=True):
+        for request, output, logprobs in zip(requests, outputs, self._truth.logprobs, strict=True):
             divergence = _divergence(logprobs[: len(_rows(output))], _rows(output)).tolist()
             prefill += divergence[: len(request.prompt)]
             decode += divergence[len(request.prompt) :]
@@ -122,7 +140,7 @@ class Numerics:
         means = np.array([self._mean(prefill), max(self._mean(decode or [0]), drift)]).clip(min=0)
         kl, limit = float(means.max()), self._plan.options.max_kl
         detail = f"Mean KL from the reference is {means[0]:.2g} in prefill and {means[1]:.2g} in decode"
-        if self._experts:
+        if self._truth.experts:
             detail += f", without the worst {_FLIPPED_SHARE:.0%} of positions"
         if kl <= limit:
             return Finding("reference", "passed", f"{detail} (--max-kl {limit:g}).", kl)
@@ -132,7 +150,7 @@ class Numerics:
     def _locate(self) -> str:
         """Name the first layer whose output strays from the reference's on any rank."""
         traces = self._ranks.call(RankCalls.trace, self._texts[0])
-        for layer, truth in self._residuals.items():
+        for layer, truth in self._truth.residuals.items():
             for ours in (trace[layer] for trace in traces if layer in trace):
                 with np.errstate(all="ignore"):
                     error = np.mean(np.linalg.norm(ours - truth, axis=1) / np.linalg.norm(truth, axis=1))

@@ -11,6 +11,7 @@ from quantserve.engine.ranks import Ranks
 from quantserve.errors import GenerationError, InvalidRequest
 from quantserve.plan import Plan
 from quantserve.replica.verification import texts
+from quantserve.replica.verification.kept import cache_folder
 from quantserve.replica.verification.language import Language
 from quantserve.replica.verification.numerics import Numerics
 from quantserve.replica.verification.report import Finding, Report
@@ -31,7 +32,8 @@ class Verification:
     ) -> None:
         self._options = plan.options
         self._tokenizer, self._template, self._stop_token_ids = tokenizer, template, stop_token_ids
-        self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else ())
+        cache = cache_folder() if plan.options.verify else None  # `quantserve verify` always computes the reference
+        self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else (), cache)
 
     def run(self, engine: EngineLoop) -> Report:
         findings = self._numerics.run(engine)

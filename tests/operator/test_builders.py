@@ -40,6 +40,19 @@ def test_a_revision_keeps_its_image_and_commits():
     assert pins <= set(container(pod)["command"])
 
 
+@pytest.mark.parametrize(
+    ("source", "argument"),
+    [
+        ("hf://org/model:Q4_K_M", "org/model:Q4_K_M"),
+        ("pvc://store/llama:Q4_K_M", "/claims/store/llama:Q4_K_M"),
+        ("pvc://store/llama.gguf", "/claims/store/llama.gguf"),
+    ],
+)
+def test_a_gguf_is_named_as_on_the_command_line(source, argument):
+    (pod,) = pods(model(model=source))
+    assert container(pod)["command"][:3] == ["quantserve", "serve", argument]
+
+
 @pytest.mark.parametrize(("ranks", "per_node", "count"), [(1, 8, 1), (8, 8, 1), (16, 8, 2), (9, 8, 3), (6, 4, 2)])
 def test_the_fewest_equal_pods(ranks, per_node, count):
     group = pods(model(parallelism={"pipeline": ranks}, accelerator={"perNode": per_node}))

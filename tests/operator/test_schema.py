@@ -124,3 +124,22 @@ def test_no_spelling_gets_round_the_rules_on_extra_args():
         with pytest.raises(errors.OptionError):
             normalize(["serve", "model", word])
     assert not any(map(is_forbidden, ["--config-format=hf", "--tokenizer-mode=auto", "--hf-overrides.a=1"]))
+
+
+@pytest.mark.parametrize(
+    ("source", "is_valid"),
+    [
+        ("hf://org/model:UD-Q4_K_XL", True),
+        ("hf://org/model:Q8_0/model-00001-of-00002.gguf", True),
+        ("pvc://store/llama:Q4_K_M", True),
+        ("hf://org/model:", False),
+        ("hf://org/model:a://b", False),
+        ("pvc://store:Q4_K_M", False),
+    ],
+)
+def test_a_source_may_choose_a_gguf(source, is_valid):
+    declared = dict(fields(crd_schema("spec")))
+    (validation,) = declared[".model"]["x-kubernetes-validations"]
+    in_cel = validation["rule"].split("'")[1].replace("\\\\", "\\")
+    for pattern in (in_cel, declared[".engine.tokenizer"]["pattern"]):
+        assert bool(re.match(pattern, source)) == is_valid

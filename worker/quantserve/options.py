@@ -180,5 +180,5 @@ class TextOptions:
 
 def make_options(model: str | os.PathLike[str], **keywords: Any) -> EngineOptions:
     if not isinstance(model, str | os.PathLike):
-        raise OptionError(f"The model must be a folder or a hub id, not {model!r}.")
+        raise OptionError(f"The model must be a path or a hub id, not {model!r}.")
     return build(EngineOptions, {"model": os.fspath(model), **keywords}, spell=str)

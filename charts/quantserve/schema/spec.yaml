@@ -11,11 +11,13 @@ x-kubernetes-validations:
     message: a pod would need more GPUs than accelerator.perNode; raise parallelism.pods or leave it out
 properties:
   model:
-    description: "The checkpoint: hf://OWNER/NAME, pvc://CLAIM/PATH, or file:///PATH inside the container."
+    description: >-
+      The checkpoint: hf://OWNER/NAME, pvc://CLAIM/PATH, or file:///PATH inside the container. A path may be a GGUF
+      file. Where there are several GGUFs, add the quantization, as in hf://OWNER/NAME:Q4_K_M.
     type: string
     maxLength: 1024
     x-kubernetes-validations: &source
-      - rule: self.matches('^(hf://\\w[\\w.-]*(/[\\w.-]+)?|pvc://[a-z0-9][a-z0-9.-]*(/.*)?|file:///.+)$')
+      - rule: self.matches('^(hf://\\w[\\w.-]*(/[\\w.-]+)?(:[\\w.+-]+(/[\\w.+-]+)*)?|pvc://[a-z0-9][a-z0-9.-]*(/.*)?|file:///.+)$')
         message: must be hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH
   modelRevision:
     description: The hub's branch, tag or commit. Each revision of this QuantModel pins it to one commit.
@@ -105,7 +107,7 @@ properties:
         description: Where to take the tokenizer from, if not from the model; written like spec.model, or as a hub id.
         type: string
         maxLength: 1024
-        pattern: ^((hf://)?\w[\w.-]*(/[\w.-]+)?|pvc://[a-z0-9][a-z0-9.-]*(/.*)?|file:///.+)$
+        pattern: ^((hf://)?\w[\w.-]*(/[\w.-]+)?(:[\w.+-]+(/[\w.+-]+)*)?|pvc://[a-z0-9][a-z0-9.-]*(/.*)?|file:///.+)$
       chatTemplate:
         description: A Jinja chat template, or the path of one inside the container.
         type: string

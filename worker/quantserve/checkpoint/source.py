@@ -21,10 +21,11 @@ class Source:
     place: str  # a hub id or a path, as typed and without the tag
     folder: Path | None = None  # None on the hub
     tag: str | None = None  # chooses among GGUF files: a quantization, or a file's name
+    is_file: bool = False  # the user gave the path of the file that is the tag
 
     def gguf_parts(self, files: Files) -> list[str]:
         """The GGUF files that are meant, present or not. Empty for any other kind of checkpoint."""
-        if self.tag is not None and files.has(self.tag):
+        if self.tag and self.is_file:
             return parts_of(self.tag)
         if self.tag is None and not _holds_only_gguf(files):
             return []
@@ -62,7 +63,7 @@ def local_source(model: str) -> Source | None:
         if not _is_gguf_file(file):
             message = f"{model} is a file, and not a GGUF. Name the folder that holds config.json."
             raise CheckpointError.of("model_not_found", message)
-        return Source(place=str(file.parent), folder=file.parent, tag=file.name)
+        return Source(place=model, folder=file.parent, tag=file.name, is_file=True)
     place, _, tag = model.rpartition(":")
     folder = os.path.expanduser(place)
     if _is_tag(tag) and os.path.isdir(folder):

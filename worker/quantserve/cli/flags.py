@@ -29,7 +29,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**values: Any) -> None:
         if EngineOptions in groups.values() and not values["model"]:
-            raise OptionError("Name a model: a folder, or a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+            raise OptionError("Name a model: a path, or a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct.")
         instances = {
             name: build(group, {each.name: values.pop(each.name) for each in fields(group)})
             for name, group in groups.items()
@@ -45,7 +45,8 @@ def _parameters(group: type) -> Iterator[inspect.Parameter]:
     hints = get_type_hints(group)
     for each in fields(group):
         if "rules" not in each.metadata:
-            yield _parameter("model", str | None, typer.Argument(metavar="MODEL", help="A folder, or a hub id."), None)
+            argument = typer.Argument(metavar="MODEL", help="A folder, a GGUF file, or a hub id: OWNER/NAME[:Q4_K_M].")
+            yield _parameter("model", str | None, argument, None)
             continue
         yield _flag(each.name, hints[each.name], each.default, each.metadata["rules"])
 

@@ -11,6 +11,7 @@ import typer
 
 from quantserve.api.keys import configured_keys
 from quantserve.api.options import ChatOptions, ServerOptions
+from quantserve.checkpoint.source import local_source
 from quantserve.cli.flags import with_options
 from quantserve.cli.serve_options import InspectOptions, ServeOptions
 from quantserve.errors import CheckpointError, Problem
@@ -82,6 +83,6 @@ def _missing_text(plan: Plan, text: TextFiles) -> Iterator[Problem]:
 
 def _tokenizer_commit(plan: Plan, text: TextFiles | None) -> str | None:
     source = plan.options.tokenizer or plan.options.model
-    if text is None or os.path.isdir(os.path.expanduser(source)):
+    if text is None or local_source(source):
         return None
     return text.tokenizer_folder.name

@@ -38,7 +38,7 @@ def find_models(paths: Iterable[str]) -> list[str]:
 
 def choose_model(paths: list[str], tag: str | None, place: str) -> list[str]:
     """The files of the one model that a tag names. `place` is what the user typed before the tag."""
-    if tag in paths:
+    if tag in paths and is_gguf(tag):
         return parts_of(tag)
     models = find_models(paths)
     matches = models if tag is None else _matching(models, tag.lower())

@@ -74,14 +74,12 @@ class EngineCore:
         them while the kernels run, instead of taking the interpreter lock from the scheduler.
         """
         began = time.perf_counter()
-        if self._speculator is not None:  # drafting may take long
-            self.flush(publish)
         if self._slow_masks.pending:
             self._slow_masks.release_ready()
         while len(self._in_flight) < self._depth and (rows := self.scheduler.schedule()):
-            self._submit(rows)
+            self._submit(rows, publish)
         if not self._in_flight and self._writer.owes_step:
-            self._submit({})
+            self._submit({}, publish)
         self._count()
         self.flush(publish)
         if not self._in_flight:
@@ -103,10 +101,10 @@ class EngineCore:
             self._outputs = []
             publish(outputs)
 
-    def _submit(self, rows: dict[Sequence, int]) -> None:
+    def _submit(self, rows: dict[Sequence, int], publish: Outbox) -> None:
         drafts = {}
         if self._speculator is not None:
-            drafts = self._speculator.propose(rows, self._writer)
+            drafts = self._speculator.propose(rows, self._writer, before_waiting=lambda: self.flush(publish))
         masks, errors = self._follow_constraints(rows, drafts)
         step = self._writer.write(rows, drafts, masks)
         self.ranks.submit(step)
@@ -157,16 +155,16 @@ class EngineCore:
             if output is None:
                 continue
             if samples > 1:
-                self._judge_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
+                self._accept_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
             if output.finish_reason:
                 self.cancel(output.request_id)
             elif sequence.constraint is not None and sequence.constraint.is_slow:
                 self._slow_masks.start(sequence)
             self._outputs.append(output)
 
-    def _judge_drafts(self, sequence: Sequence, *, drafted: int, accepted: int) -> None:
+    def _accept_drafts(self, sequence: Sequence, *, drafted: int, accepted: int) -> None:
         assert self._speculator is not None
-        self._speculator.judge(drafted, accepted)
+        self._speculator.count(drafted, accepted)
         self._cache.accept_drafts(sequence, accepted)
 
     def _fail(self, sequence: Sequence, error: QuantServeError) -> None:

@@ -12,19 +12,26 @@ class NgramLookup:
         self._tokens = tokens  # the sequence's own list, which grows
         self._text = bytearray()  # the same as bytes, which can be searched at C's speed
 
-    def drafts(self, *, shortest: int, longest: int, count: int) -> list[int]:
-        """What followed the latest earlier occurrence of the longest ending that has one."""
+    def find(self, *, shortest: int, longest: int) -> int | None:
+        """The position after the latest earlier occurrence of the longest ending that has one."""
         self._text += array("i", self._tokens[len(self._text) // _WIDTH :])
         end = self._find_ending(shortest, len(self._tokens) - 1)
         if end is None:
-            return []
+            return None
         # A longer ending can end only where a shorter one does, so no search goes over the same text again.
         for size in range(shortest + 1, longest + 1):
             longer = self._find_ending(size, end)
             if longer is None:
                 break
             end = longer
-        return self._tokens[end : end + count]
+        return end
+
+    def matched(self, end: int, *, most: int) -> int:
+        """How many of the last tokens are also those before `end`."""
+        length = 0
+        while length < min(most, end) and self._tokens[end - 1 - length] == self._tokens[-1 - length]:
+            length += 1
+        return length
 
     def _find_ending(self, size: int, latest_end: int) -> int | None:
         """The position after the last occurrence, up to `latest_end`, of the last `size` tokens."""

@@ -47,6 +47,7 @@ class Scheduler:
         """With `runs_ahead`, a sequence's next step may be scheduled while its last token is still being sampled."""
         self.capacity = capacity
         self.cache = cache
+        self.work = work
         self.waiting: list[Sequence] = []  # both in order
         self.running: list[Sequence] = []
         self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart

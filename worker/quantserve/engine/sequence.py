@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from quantserve.engine.acceptance import Guess
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
 from quantserve.engine.messages import Image, Output, Request
@@ -58,6 +59,8 @@ class Sequence:
 
     # The speculator's.
     ngrams: NgramLookup
+    guess: Guess | None = None
+    drafter_length: int = 0  # the tokens that a draft model has read since its admission
 
     @classmethod
     def of(cls, request: Request, capacity: Capacity, constraint: Constraint | None) -> Sequence:

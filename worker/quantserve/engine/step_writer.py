@@ -87,6 +87,7 @@ class StepWriter:
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if not sequence.is_announced:
                 sequence.is_announced = True
+                sequence.drafter_length = 0
                 admitted[sequence.index] = sequence.id
                 if len(sequence.tokens) > sequence.given_length:
                     lengths[sequence.index] = len(sequence.tokens)

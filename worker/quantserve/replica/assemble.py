@@ -81,10 +81,11 @@ def _make_core(plan: Plan, ranks: Ranks, capacity: Capacity, stats: EngineStats)
 
 
 def _time_steps(ranks: Ranks, sizes: list[int]) -> StepCosts:
+    """The sizes take turns, so that a slow moment of the machine does not make one of them look dear."""
+    rounds = [[ranks.call(RankCalls.time_step, rows)[-1] for rows in sizes] for _ in range(_TIMINGS)]
     target = []
     draft = []
-    for rows in sizes:
-        timings = [ranks.call(RankCalls.time_step, rows)[-1] for _ in range(_TIMINGS)]
+    for timings in zip(*rounds, strict=True):
         target.append(min(seconds.target for seconds in timings))
         draft.append(min(seconds.draft for seconds in timings))
     return StepCosts(sizes, target, draft)

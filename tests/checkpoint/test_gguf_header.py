@@ -107,7 +107,7 @@ def assert_refused(model, code, *words):
     assert problem.code == code and all(word in problem.message for word in words), problem
 
 
-@pytest.mark.parametrize("path", sorted(GGUF.glob("*/*.gguf"))[:5], ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", sorted(GGUF.glob("*/*.gguf")), ids=lambda path: path.parent.name)
 def test_llama_cpps_files_read_as_in_the_gguf_package(path):
     assert_as_the_package_reads(path)
 
@@ -226,8 +226,8 @@ def test_a_big_endian_file_an_unserved_type_and_a_bare_vocabulary(tmp_path):
     path = tmp_path / "model.gguf"
     assert_refused(write(path, add_everything, endianess=gguf.GGUFEndian.BIG), "unsupported_format", "big-endian")
     assert_refused(write(path, lambda writer: None), "missing_tensor", "no tensors")
-    path.write_bytes(raw(tensors=[entry("output.weight", (128, 2), kind=41)]))
-    assert_refused(path, "unsupported_format", "output.weight as Q1_0", "Q4_K_M")
+    path.write_bytes(raw(tensors=[entry("output.weight", (8, 2), kind=24)]))
+    assert_refused(path, "unsupported_format", "output.weight as I8", "Q4_K_M")
 
 
 def replace_in(path, old, new):

@@ -40,6 +40,8 @@ LISTING = [
     "mmproj-F16.gguf",
     "mtp-Qwen3-4B-Q8_0.gguf",
     "qwen3_4b_q8_0.gguf",
+    "._qwen3_4b_q8_0.gguf",
+    "../outside-Q8_0.gguf",
 ]
 
 

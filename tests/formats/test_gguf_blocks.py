@@ -10,7 +10,16 @@ from quantserve.formats.gguf import blocks
 from quantserve.formats.gguf.blocks import decode_blocks
 from tests.support.fixtures import TINY
 
-QUANTIZED = [name for name, block_type in BLOCK_TYPES.items() if block_type.bits]
+# The package lacks these two. This is what ggml's dequantize_row_* give for one block, in halves, with "-" for -1.
+ONE_BLOCK = "00385f82c2d9cfeb0fa321d7d982f8bd1045"
+FROM_GGML = {
+    "Q1_0": (
+        "11111-1--1-----1-1----111--11-111111--1111-1-1111111----11---1-1"
+        "1----1--111-1-111--11-11-1-----1---111111-1111-1----1---1-1---1-"
+    ),
+    "Q2_0": "22001--11--2010222-2211222--2-110-1-200201021--1-1220221--0-00-0",
+}
+QUANTIZED = [name for name, block_type in BLOCK_TYPES.items() if block_type.bits and name not in FROM_GGML]
 CENTERED = ["Q4_1", "Q5_1", "Q4_K", "Q5_K"]
 
 
@@ -48,6 +57,12 @@ def test_random_blocks_decode_bit_for_bit(name, monkeypatch):
     assert torch.equal(weight.dequantize(), dequantized(name, before))
     assert np.array_equal(raw, before)
     assert int(weight.codes.max()) < len(weight.table) == 2**weight.bits
+
+
+@pytest.mark.parametrize("name", FROM_GGML)
+def test_one_and_two_bits_decode_as_in_ggml(name):
+    weight = decode_blocks(BLOCK_TYPES[name], torch.tensor([list(bytes.fromhex(ONE_BLOCK))], dtype=torch.uint8))
+    assert (2 * weight.dequantize()[0]).tolist() == [-1 if each == "-" else int(each) for each in FROM_GGML[name]]
 
 
 @pytest.mark.parametrize("name", CENTERED)

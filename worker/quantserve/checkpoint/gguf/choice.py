@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePosixPath
 
 from quantserve.errors import CheckpointError
 
@@ -59,8 +59,11 @@ def choose_model(paths: list[str], tag: str | None, place: str) -> list[str]:
 
 
 def _is_model(path: str) -> bool:
-    name = PurePosixPath(path).name.lower()
-    if name.startswith(".") or _COMPANION.match(name):
+    steps = path.lower().split("/")
+    if any(not step or step.startswith(".") for step in steps):  # hidden, or outside the folder
+        return False
+    name = steps[-1]
+    if _COMPANION.match(name):
         return False
     return "imatrix" not in name or bool(_quantization(path))  # a model's name may say that one was used
 
@@ -94,7 +97,8 @@ def _quantization(path: str) -> str:
 def _tags(models: list[str]) -> dict[str, str]:
     """For each model, a tag that names no other."""
     quantizations = [_quantization(model) for model in models]
+    counts = Counter(quantizations)
     return {
-        model: quantization.upper() if quantization and quantizations.count(quantization) == 1 else model
+        model: quantization.upper() if quantization and counts[quantization] == 1 else model
         for model, quantization in zip(models, quantizations, strict=True)
     }

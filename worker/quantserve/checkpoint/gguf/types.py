@@ -72,8 +72,8 @@ _TYPES = (
     BlockType("IQ2_S", 22, 256, 82, bits=4, group_size=16),
     BlockType("IQ3_XXS", 18, 256, 98, bits=4, group_size=32),
     BlockType("IQ3_S", 21, 256, 110, bits=4, group_size=32),
-    BlockType("Q1_0", 41, 128, 18),
-    BlockType("Q2_0", 42, 64, 18),
+    BlockType("Q1_0", 41, 128, 18, bits=4, group_size=128),
+    BlockType("Q2_0", 42, 64, 18, bits=4, group_size=64),
     # llama.cpp keeps activations in these two, and no weights.
     BlockType("Q8_1", 9, 32, 36),
     BlockType("Q8_K", 15, 256, 292),

@@ -25,6 +25,8 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
+    "Q1_0": _Layout(layouts.q1_0, Codes.INTEGER, torch.float16),
+    "Q2_0": _Layout(layouts.q2_0, Codes.INTEGER, torch.float16),
     "Q4_0": _Layout(layouts.q4_0, Codes.INTEGER, torch.float16),
     "Q4_1": _Layout(layouts.q4_1, Codes.INTEGER, torch.float16),
     "Q5_0": _Layout(layouts.q5_0, Codes.INTEGER, torch.float16),

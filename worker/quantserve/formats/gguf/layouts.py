@@ -9,6 +9,14 @@ from quantserve.formats.gguf.bits import Array, Decoded, cut, fields, half, join
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
+def q1_0(blocks: Array) -> Decoded:
+    return Decoded(fields(cut(blocks, 2, 16), bits=1, run=1) * 2 + 7, half(blocks, 0))
+
+
+def q2_0(blocks: Array) -> Decoded:
+    return Decoded(fields(cut(blocks, 2, 16), bits=2, run=1) + 7, half(blocks, 0))
+
+
 def q4_0(blocks: Array) -> Decoded:
     """IQ4_NL's too."""
     return Decoded(_nibbles(blocks, 2), half(blocks, 0))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from quantserve.checkpoint import Checkpoint, TensorInfo
+from quantserve.checkpoint.gguf.stored_model import CONVERT_AGAIN
 from quantserve.errors import CheckpointError
 
 USE_ANOTHER = "Use another checkpoint of the model, or its unquantized one with --quantization."
@@ -63,10 +64,11 @@ class Module:
         return self.claim(suffix, dtypes, *shapes) if suffix in self else None
 
     def mismatch(self, suffix: str, expected: str) -> CheckpointError:
+        remedy = CONVERT_AGAIN if self.checkpoint.gguf_keys else "Check that config.json belongs to these weights."
         return CheckpointError.of(
             "shape_mismatch",
             f"{self.name}.{suffix} is {self.tensors[suffix]}, but a {self.shape[0]} x {self.shape[1]} matrix needs "
-            f"{expected}. Check that config.json belongs to these weights.",
+            f"{expected}. {remedy}",
         )
 
     def unsupported(self, what: str) -> CheckpointError:

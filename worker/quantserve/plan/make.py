@@ -47,7 +47,8 @@ def _describe(plan: Plan) -> None:
     plan.problems += [*checkpoint.problems, *problems]
     plan.warnings += [*checkpoint.warnings, *warnings]
 
-    config = Config(checkpoint.config, "config.json with --hf-overrides" if options.hf_overrides else "config.json")
+    source = "The config made of the GGUF's keys" if checkpoint.gguf_keys else "config.json"
+    config = Config(checkpoint.config, f"{source} with --hf-overrides" if options.hf_overrides else source)
     architecture = find_architecture(config, checkpoint.tensors)
     plan.architecture = architecture.NAMES[0]
     check_shared_keys(config, reads_per_layer_config=getattr(architecture, "READS_PER_LAYER_CONFIG", False))

@@ -67,7 +67,7 @@ class StoredModel:
     def by_layer(self, key: str) -> list[int]:
         """A whole number or a flag for each layer, from a list of them or from one for all."""
         self._unread.discard(key)
-        values = self._keys[key] if self.is_list(key) else [self._keys.get(key)] * self.blocks
+        values: list[Any] = self._keys[key] if self.is_list(key) else [self._keys.get(key)] * self.blocks
         if len(values) != self.blocks or not all(isinstance(value, int) and value >= 0 for value in values):
             raise self.invalid(key, f"a whole number or a flag for each of the {self.blocks} layers")
         return values[: self.depth]

@@ -12,12 +12,21 @@ Json = dict[str, Any]
 SOFTMAX, SIGMOID = 1, 2  # of expert_gating_func
 YARN_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 
+# The tensors show the first two. The others change nothing in these architectures, but for one in Granite.
+_IDLE_KEYS = (
+    "vocab_size",
+    "expert_shared_feed_forward_length",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "use_parallel_residual",
+)
+
 
 def read_model(stored: StoredModel, model_type: str, eps_key: str = "attention.layer_norm_rms_epsilon") -> Json:
     """What every decoder has."""
     stored.expect("attention.causal", True)
     stored.expect("pooling_type", 0)  # any other is an embedding model's or a reranker's
-    stored.ignore("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
+    stored.ignore(*_IDLE_KEYS)
     if not any(name.startswith("blk.0.") for name in stored.tensors):
         message = f"The GGUF file has no first layer: it may hold only an MTP head or a vocabulary. {USE_SAFETENSORS}"
         raise CheckpointError.of("missing_tensor", message)
@@ -70,6 +79,7 @@ def _read_scaling(stored: StoredModel) -> Json:
     kind = stored.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     factor = stored.number("rope.scaling.factor", stored.number("rope.scale_linear", 0))  # its older name
     if kind == "yarn":
+        stored.expect("rope.scaling.yarn_ext_factor", 1)
         return {
             "rope_type": "yarn",
             "factor": factor or 1.0,

@@ -50,7 +50,9 @@ def _with_mistrals_scale(config: Config, inventory: Inventory) -> Config:
     sharpening = read_score_sharpening(config)
     if sharpening == 1:
         return config
-    params = Config(inventory.checkpoint.files.read_json("params.json") or {}, "params.json", problems=config.problems)
+    checkpoint = inventory.checkpoint
+    values = None if checkpoint.gguf_keys else checkpoint.files.read_json("params.json")  # it may be another model's
+    params = Config(values or {}, "params.json", problems=config.problems)
     if not params.has("yarn"):
         overrides = json.dumps({"rope_parameters": _UNSCALED})
         message = (

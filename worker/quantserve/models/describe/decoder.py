@@ -9,7 +9,7 @@ from quantserve.models.describe.activation import read_activation
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.layer import BlockSpec, LayerSpec, SublayerSpec
-from quantserve.models.describe.model import ModelSpec
+from quantserve.models.describe.model import MMPROJ, ModelSpec
 from quantserve.models.describe.rope import read_max_positions
 from quantserve.models.describe.tensors import Matrix, Norm
 from quantserve_kernels.activations import Activation
@@ -91,6 +91,7 @@ class Decoder:
             layers=tuple(layers),
             norm=self.norm(f"{self.prefix}.{self.norm_name}"),
             head=head,
+            unserved_tower=MMPROJ if self.inventory.checkpoint.gguf_keys else None,
         )
 
     def _embedding_and_head(self, vocab_size: int) -> tuple[Matrix, Matrix]:

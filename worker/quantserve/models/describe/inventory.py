@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NoReturn
 
 from quantserve.checkpoint import Checkpoint
+from quantserve.checkpoint.gguf.stored_model import CONVERT_AGAIN
 from quantserve.checkpoint.tensors import FLOATS
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import describe_weight, kv_scale_tensors
@@ -47,6 +48,7 @@ class Inventory:
         self.weights: dict[str, StoredWeight] = {}
         self._quantize = quantize
         self.float_bits = float_bits
+        self._config_name = "the GGUF's header" if checkpoint.gguf_keys else "config.json"
         self._used: set[str] = set()
         self._lost = {
             name for tensor in checkpoint.unreadable for name in accumulate(tensor.split("."), "{}.{}".format)
@@ -121,8 +123,8 @@ class Inventory:
         elif tuple(found.shape) != shape:
             self._report(
                 "shape_mismatch",
-                f"{name} has shape {list(found.shape)}, but config.json implies {list(shape)}. "
-                "Use the config that was saved with these weights.",
+                f"{name} has shape {list(found.shape)}, but {self._config_name} implies {list(shape)}. "
+                + self._remedy("Use the config that was saved with these weights."),
             )
         elif found.dtype not in FLOATS:
             self._report("shape_mismatch", f"{name} is stored as {found.dtype}. Export the model with it unquantized.")
@@ -147,8 +149,9 @@ class Inventory:
             if name not in self._used and not name.endswith(_RECOMPUTED):
                 self._report(
                     "unexpected_tensor",
-                    f"The model that config.json describes has no place for the tensor {name}, and ignoring it could "
-                    "change the output. Use the config that was saved with these weights, or remove the tensor.",
+                    f"The model that {self._config_name} describes has no place for the tensor {name}, and ignoring "
+                    "it could change the output. "
+                    + self._remedy("Use the config that was saved with these weights, or remove the tensor."),
                 )
 
     def _fused_biases(self, name: str, count: int, rows: int, order: Arrangement) -> Sequence[Vector | None]:
@@ -182,8 +185,8 @@ class Inventory:
         if any(values):
             self._report(
                 "unexpected_tensor",
-                f"{name} is not zero, but the model that config.json describes has no such bias. "
-                "Correct attention_bias, mlp_bias or model_type there, or remove the tensor.",
+                f"{name} is not zero, but the model that {self._config_name} describes has no such bias. "
+                + self._remedy("Correct attention_bias, mlp_bias or model_type there, or remove the tensor."),
             )
 
     def _is_lost(self, name: str) -> bool:
@@ -192,6 +195,9 @@ class Inventory:
         if not checkpoint.unreadable:  # without an index, nothing says what a bad file held
             return bool(checkpoint.problems)
         return name in self._lost
+
+    def _remedy(self, beside_a_config: str) -> str:
+        return CONVERT_AGAIN if self.checkpoint.gguf_keys else beside_a_config
 
     def _report(self, code: str, message: str) -> None:
         self.problems.append(Problem(code, message))

@@ -16,6 +16,8 @@ from quantserve.models.describe.split import split_width
 from quantserve.models.describe.tensors import Matrix, Norm, bytes_of, is_dequantized, table_bytes
 from quantserve.models.vision.spec import VisionSpec
 
+MMPROJ = "mmproj"  # the `unserved_tower` of every GGUF model: if it has a tower, that is a file of this name
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:

@@ -19,6 +19,7 @@ from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
+from quantserve.models.describe.model import MMPROJ
 from quantserve.models.vision.images import ImageSpec
 from quantserve.models.vision.spec import VisionSpec
 from quantserve.replica.backend import pixels
@@ -124,6 +125,11 @@ class ImageReader:
         return self._vision.images
 
     def _text_only(self) -> InvalidRequest:
+        if self._unserved_tower == MMPROJ:
+            return image_refusal(
+                "A GGUF file holds no vision tower, and quantserve does not read mmproj files. "
+                "Send text only, or serve the model's safetensors checkpoint."
+            )
         if tower := self._unserved_tower:
             return image_refusal(f"quantserve does not run this model's {tower} vision tower. Send text only.")
         return image_refusal("This model takes no images, or was started with --language-model-only.")

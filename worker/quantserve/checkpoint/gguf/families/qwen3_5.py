@@ -25,7 +25,7 @@ from quantserve.checkpoint.gguf.usual_keys import (
 )
 from quantserve.checkpoint.rearranged import Order, Values
 
-_MODEL_TYPES = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_5_moe_text"}
+_MODEL_TYPES = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "qwen3next": "qwen3_next"}
 ARCHITECTURES = tuple(_MODEL_TYPES)
 
 _MTP: Table = {

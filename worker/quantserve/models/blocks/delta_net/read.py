@@ -24,6 +24,8 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
     value_dim = config.size("linear_value_head_dim", 128)
     kernel_width = config.size("linear_conv_kernel_dim", 4, least=2)
     keys, values = key_heads * key_dim, heads * value_dim
+    has_b_a = inventory.holds(f"{module}.in_proj_b_a")  # Qwen3-Next from GGUF, where nothing is interleaved
+    interleaved = interleaved and not has_b_a
 
     def projections(name: str, *widths: int, quantize: bool = True) -> list[Runs]:
         matrix = inventory.matrix(f"{module}.{name}", sum(widths), hidden, quantize=quantize)
@@ -37,7 +39,7 @@ def read_delta_net(decoder: Decoder, module: str, *, interleaved: bool = False) 
     else:
         q, k, v = projections("in_proj_qkv", keys, keys, values)
         [z] = projections("in_proj_z", values)
-        if inventory.holds(f"{module}.in_proj_b_a"):  # Qwen3-Next in GGUF
+        if has_b_a:
             b, a = projections("in_proj_b_a", heads, heads, quantize=False)
         else:
             [a] = projections("in_proj_a", heads, quantize=False)

@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 
 TINY = Path(__file__).parents[1] / "fixtures" / "tiny"
 EXPERTS = TINY.with_name("experts")
+GGUF = TINY.with_name("gguf")
+GGUF_FAMILIES = TINY.with_name("gguf_families")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = {"kernels": "reference", "dtype": "float32", "device": "cpu"}
 QUICK = {"verify": False, "distributed_executor_backend": "mp"}

@@ -70,13 +70,22 @@ class QuantWeight:
 
     def dequantize(self) -> Tensor:
         """The float32 matrix."""
-        groups = self.column_groups()
-        weight = self.table.index_select(0, self.codes.flatten().int()).view(self.shape)
+        if self.kind is Codes.INTEGER:
+            weight = self.codes.to(torch.float32, memory_format=torch.contiguous_format).sub_(2 ** (self.bits - 1))
+        else:
+            weight = self.table.index_select(0, self.codes.flatten().int()).view(self.shape)
+        # Whole, consecutive groups take their values by broadcasting, which is several times faster than a gather.
+        is_regular = self.group_index is None and self.shape[1] == self.scales.shape[1] * self.group_size
+        grouped = weight.unflatten(1, (-1, self.group_size)) if is_regular else weight
+
+        def spread(values: Tensor) -> Tensor:
+            return values.float()[:, :, None] if is_regular else values.float().index_select(1, self.column_groups())
+
         if self.zeros is not None:
-            weight -= self.zeros.index_select(1, groups)
-        weight *= self.scales.float().index_select(1, groups)
+            grouped -= spread(self.zeros)
+        grouped *= spread(self.scales)
         if self.offsets is not None:
-            weight += self.offsets.float().index_select(1, groups)
+            grouped += spread(self.offsets)
         return weight if self.row_scale is None else weight.mul_(self.row_scale[:, None])
 
     def to(self, device: torch.device) -> QuantWeight:

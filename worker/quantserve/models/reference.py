@@ -29,6 +29,7 @@ from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Norm, Vector
 from quantserve.models.reference_weights import Weights
+from quantserve.models.run.read_ahead import Readers
 from quantserve_kernels.activations import ClampedSwiglu
 from quantserve_kernels.reference.ops import ACTIVATIONS
 from quantserve_kernels.routing import Scoring
@@ -64,11 +65,12 @@ def run_reference(
     hidden: Tensor | None = None,
     device: torch.device | str = "cpu",
     probe: Probe | None = None,
+    readers: Readers | None = None,
 ) -> ReferenceOutput:
     """`stage` is a whole model or one of its pipeline stages, unsharded. A later stage takes the `hidden` before it."""
     if len(stage.vocab_widths) > 1:
         raise ValueError("The reference computes whole layers, not one rank's shard.")
-    weights = Weights(checkpoint=checkpoint, device=torch.device(device))
+    weights = Weights(checkpoint=checkpoint, device=torch.device(device), readers=readers)
     lengths = [len(prompt) for prompt in prompts]
 
     if hidden is not None:

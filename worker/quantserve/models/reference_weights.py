@@ -11,9 +11,12 @@ from torch import Tensor
 from quantserve.checkpoint import Checkpoint
 from quantserve.models.describe.tensors import Matrix, Vector
 from quantserve.models.run.loader import read_vector, row_chunks, to_dense
+from quantserve.models.run.read_ahead import Readers
 from quantserve_kernels.reference.ops import ReferenceOps
 
 _CHUNK_ELEMENTS = 1 << 22
+_LARGE_ELEMENTS = 1 << 18  # oneDNN compiles a kernel for each shape, which a smaller matrix does not repay
+_HAS_FAST_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class Weights:
 
     checkpoint: Checkpoint
     device: torch.device
+    readers: Readers | None = None  # each reads and multiplies some of a matrix's rows
 
     def vector(self, vector: Vector) -> Tensor:
         return read_vector(self.checkpoint, vector, self.device)
@@ -42,9 +46,13 @@ class Weights:
         if stored.hadamard_size:
             rotated = ReferenceOps(self.device, torch.float32).hadamard(x, stored.hadamard_size)
         out = x.new_empty(len(x), len(matrix.rows))
-        chunks = row_chunks(matrix, _CHUNK_ELEMENTS)
-        for rows, outputs in zip(chunks, out.split([len(rows) for rows in chunks], 1), strict=True):
-            outputs.copy_(rotated @ self._rows(matrix, rows).T)
+        elements = len(matrix.rows) * len(matrix.columns)
+        readers = self.readers if elements >= 2 * _LARGE_ELEMENTS else None
+        chunks = row_chunks(matrix, min(elements // readers.count, _CHUNK_ELEMENTS) if readers else _CHUNK_ELEMENTS)
+        apply = readers.executor.map if readers else map
+        products = apply(lambda rows: _matmul(rotated, self._rows(matrix, rows)), chunks)
+        for product, outputs in zip(products, out.split([len(rows) for rows in chunks], 1), strict=True):
+            outputs.copy_(product)
         if stored.has_low_rank:
             down, up = stored.load_low_rank(matrix.rows, matrix.columns)
             out += x @ down.to(x).T @ up.to(x).T
@@ -58,3 +66,11 @@ class Weights:
 
     def _rows(self, matrix: Matrix, rows: range) -> Tensor:
         return to_dense(matrix.stored.load(rows, matrix.columns), self.device).float()
+
+
+def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """In float32. Torch's usual library leaves AVX-512 unused on AMD's processors, and takes twice as long."""
+    is_large = len(x) > 0 and weight.numel() >= _LARGE_ELEMENTS
+    if is_large and x.is_cpu and _HAS_FAST_ONEDNN:
+        return torch.nn.functional.linear(x.contiguous().to_mkldnn(), weight.contiguous()).to_dense()
+    return x @ weight.T

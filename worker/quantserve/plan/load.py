@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from quantserve.collectives import Group
-from quantserve.models.describe.tensors import matrices_of
+from quantserve.models.describe.tensors import Matrix, matrices_of, views
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.model import LanguageModel
+from quantserve.models.run.read_ahead import reading_threads
 from quantserve.plan.plan import Plan
 from quantserve_kernels.ops import Ops
 
@@ -22,4 +23,7 @@ def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
         fp8_cache=plan.options.kv_cache_dtype == "fp8",
     )
     quantized = any(matrix.stored.resident_bits < 16 for matrix in matrices_of(plan.model.layers))
-    return LanguageModel(plan.ranks[rank].spec, loader, may_round_head=quantized, vision=plan.vision)
+    spec = plan.ranks[rank].spec
+    with reading_threads() as readers:
+        loader.expect((view for view in views(spec) if isinstance(view, Matrix)), readers)  # experts come by groups
+        return LanguageModel(spec, loader, may_round_head=quantized, vision=plan.vision)

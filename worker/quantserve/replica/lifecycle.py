@@ -74,6 +74,17 @@ def _watching_members(group: PodGroup | None) -> Iterator[Members | None]:
     members.close(clean=True)
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make many objects and free few, so collections would walk them again and again for nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LeaderPod:
     def __init__(
         self, options: EngineOptions, server: ServerOptions, chat: ChatOptions, names: Sequence[str], drain: float
@@ -81,7 +92,8 @@ class _LeaderPod:
         self._began = time.monotonic()
         self._signals = _Signals(abandons=True)
         # Imported late: a member pod needs none of it, and a signal meanwhile must end us quietly.
-        from quantserve.api.server import Server
+        with _importing():
+            from quantserve.api.server import Server
 
         self._options, self._server_options, self._chat, self._names = options, server, chat, names
         self._drain_seconds = drain
@@ -90,11 +102,13 @@ class _LeaderPod:
         self._replica: Any = None
 
     def run(self, members: Members | None) -> None:
-        from quantserve.api.thread import ServerThread
-        from quantserve.replica.backend.expert_metrics import ExpertMetrics
-        from quantserve.replica.backend.local import LocalBackend
-        from quantserve.replica.replica import Replica
+        with _importing():
+            from quantserve.api.thread import ServerThread
+            from quantserve.replica.backend.expert_metrics import ExpertMetrics
+            from quantserve.replica.backend.local import LocalBackend
+            from quantserve.replica.replica import Replica
 
+        gc.set_threshold(_YOUNG_OBJECTS)  # from here on, since torch is still to be imported
         with (
             ServerThread(self._server) as front,
             Replica(self._options, self._chat, members=members, on_verifying=self._verifying) as replica,
@@ -105,7 +119,6 @@ class _LeaderPod:
             # What is alive now stays alive; without this, full collections would pause every stream to walk it.
             gc.collect()
             gc.freeze()
-            gc.set_threshold(_YOUNG_OBJECTS)
             self._signals.abandons = False
             self._phase = "Serving"
             front.serve(backend)

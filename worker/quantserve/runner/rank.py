@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from quantserve.models.blocks.experts.faults import Reading
 from quantserve.models.blocks.experts.layer import experts_among
 from quantserve.models.blocks.experts.probe import ReferenceProbe, probe_experts
 from quantserve.models.reference import run_reference
+from quantserve.models.run.read_ahead import reading_threads
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
@@ -90,8 +92,11 @@ class Rank:
         spec = self._plan.model.stage(self._share.layers)
         before = None if hidden is None else torch.from_numpy(hidden)
         probe = ReferenceProbe()
-        with advising("computing the reference output", "Free the device, or skip verification with --no-verify"):
-            found = run_reference(self._plan.checkpoint, spec, prompts, before, device, probe)
+        with (
+            advising("computing the reference output", "Free the device, or skip verification with --no-verify"),
+            reading_threads() if device.type == "cpu" else nullcontext() as readers,
+        ):
+            found = run_reference(self._plan.checkpoint, spec, prompts, before, device, probe, readers)
         return ReferencePart(
             hidden=found.hidden.numpy(),
             logprobs=[rows.numpy() for rows in found.logprobs],

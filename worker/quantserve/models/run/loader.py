@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from quantserve.heap import trim_heap
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector, is_dequantized
 from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, PackedEmbedding, Part
+from quantserve.models.run.read_ahead import ReadAhead, Readers
 from quantserve.models.run.rope import Rope
 from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Declined, Ops, Packed
@@ -62,6 +63,13 @@ class Loader:
         self._positions = positions
         self._fp8_cache = fp8_cache
         self._ropes: dict[RopeSpec, Rope] = {}
+        self._readers: Readers | None = None
+        self._ahead = ReadAhead(None, ())
+
+    def expect(self, matrices: Iterable[Matrix], readers: Readers | None) -> None:
+        """Have these read before they are asked for, which should be in about this order."""
+        self._readers = readers
+        self._ahead = ReadAhead(readers, _pieces(matrices))
 
     def vector(self, vector: Vector) -> Tensor:
         return read_vector(self._checkpoint, vector, self.ops.device)
@@ -98,12 +106,16 @@ class Loader:
     def grouped_linear(self, *parts: Matrices) -> GroupedLinear:
         """As `linear`, for each index that the views hold."""
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        members = {index: [part[index] for part in parts] for index in parts[0].held}
+        outside = self._ahead
+        self.expect(chain.from_iterable(members.values()), self._readers)
         ops = self.ops
         try:
-            group = ops.pack_group(self._members(parts), shape)
+            group = ops.pack_group(self._members(members), shape)
         except Declined as reason:
             ops = self._fall_back(parts[0].whole[0].stored.module, str(reason))
-            group = ops.pack_group(self._members(parts), shape)
+            group = ops.pack_group(self._members(members), shape)
+        self._ahead = outside
         trim_heap()  # each member's small objects lie between the large ones that were freed, and keep them resident
         return GroupedLinear(ops, group)
 
@@ -178,9 +190,8 @@ class Loader:
             done += rows
         return parts
 
-    def _members(self, parts: Sequence[Matrices]) -> Iterator[Member[Weight]]:
-        for index in parts[0].held:
-            matrices = [part[index] for part in parts]
+    def _members(self, members: dict[int, list[Matrix]]) -> Iterator[Member[Weight]]:
+        for index, matrices in members.items():
             bias, done = self._bias(matrices), 0
             for weight in _stacked(weight for matrix in matrices for weight in self._read(matrix)):
                 outputs = slice(done, done + weight.shape[0])
@@ -207,8 +218,14 @@ class Loader:
         if self.ops.device.type == "meta":
             yield torch.empty(len(matrix.rows), len(matrix.columns), device="meta")
             return
+        for piece in _pieces([matrix]):
+            yield self._ahead.read(piece)
+
+
+def _pieces(matrices: Iterable[Matrix]) -> Iterator[Matrix]:
+    for matrix in matrices:
         for rows in row_chunks(matrix, READ_ELEMENTS):
-            yield matrix.stored.load(rows, matrix.columns)
+            yield Matrix(stored=matrix.stored, rows=rows, columns=matrix.columns)
 
 
 def _is_int8_by_row(weight: QuantWeight) -> bool:

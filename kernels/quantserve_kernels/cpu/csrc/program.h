@@ -12,6 +12,7 @@
     X(pack_quantized, PackQuantized) \
     X(pack_rounded, PackRounded) \
     X(pack_dense, PackDense) \
+    X(quantize_int4, QuantizeInt4) \
     X(quantized_linear, QuantizedLinear) \
     X(dense_linear, DenseLinear) \
     X(head_linear, HeadLinear) \

@@ -9,11 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.formats.decoding import Groups, block_weight, covering, finite, standard_weight
+from quantserve.formats.decoding import Groups, block_weight, covering, finite, standard_weight, trim
 from quantserve.formats.dense import DenseWeight
 from quantserve.formats.module import ceil_div
 from quantserve.formats.on_load import INT4_GROUP, LOOKUP_BLOCK, QuantizedOnLoad
 from quantserve_kernels.weight import Codes, QuantWeight
+
+try:
+    from quantserve_kernels.cpu import quantize as native
+except ImportError:  # a GPU's kernels need no C extension
+    native = None  # type: ignore[assignment]
 
 _CHUNK_ELEMENTS = 1 << 18
 _CHUNKS_A_READ = 16  # a transposed matrix is read whole for any of its rows
@@ -41,7 +46,10 @@ def decode(weight: QuantizedOnLoad, rows: range, columns: range) -> QuantWeight:
     if weight.format in _TABLES:
         return _to_lookup(source, rows, columns, torch.tensor(_TABLES[weight.format]))
     if weight.format == "int4":
-        codes, scales = _quantize_groups(source, rows, columns, INT4_GROUP, _quantize_int4)
+        if native is not None and source.weight.dtype == "BF16":
+            codes, scales = _to_int4_natively(source, rows, columns)
+        else:
+            codes, scales = _quantize_groups(source, rows, columns, INT4_GROUP, _quantize_int4)
         return standard_weight(Codes.INTEGER, 4, codes, scales, Groups.consecutive(columns, INT4_GROUP))
     width = source.shape[1]  # the 8-bit types have one scale a row
     if weight.format == "int8":
@@ -61,13 +69,21 @@ def _to_lookup(source: DenseWeight, rows: range, columns: range, table: Tensor) 
     codes = torch.empty(len(wide), len(columns), dtype=torch.uint8)
     scales = []
     for start, values in _read_chunks(source, wide, range(width), step):
-        part_codes, part_scales = _quantize_lookup(_grouped(values.view(-1), LOOKUP_BLOCK), table)
+        part_codes, part_scales = _quantize_lookup(_grouped(values.view(-1), LOOKUP_BLOCK).float(), table)
         whole_rows = part_codes.view(-1)[: values.numel()].view(-1, width)
         codes[start : start + step] = whole_rows[:, columns.start : columns.stop]
         scales.append(part_scales.view(-1))
     skipped = rows.start - wide.start
     kept = finite(torch.cat(scales)[skipped * width // LOOKUP_BLOCK :], source.module)
     return block_weight(codes[skipped : skipped + len(rows)], table, kept, LOOKUP_BLOCK, rows, columns, width)
+
+
+def _to_int4_natively(source: DenseWeight, rows: range, columns: range) -> tuple[Tensor, Tensor]:
+    """The same bits as `_quantize_int4` gives, in one pass and with no float32 copy."""
+    groups = covering(columns, INT4_GROUP)
+    values = source.load(rows, range(groups.start * INT4_GROUP, min(groups.stop * INT4_GROUP, source.shape[1])))
+    codes, scales = native.quantize_int4(_grouped(values, INT4_GROUP))
+    return trim(codes.view(len(rows), -1), columns, INT4_GROUP), finite(scales.view(len(rows), -1), source.module)
 
 
 def _quantize_groups(
@@ -80,7 +96,7 @@ def _quantize_groups(
     codes = torch.empty(len(rows), len(columns), dtype=torch.uint8)
     scales = []
     for start, part in _read_chunks(source, rows, wide, step):
-        part_codes, part_scales = quantize(_grouped(part, size))
+        part_codes, part_scales = quantize(_grouped(part, size).float())
         codes[start : start + step] = part_codes.view(len(part), -1).narrow(1, columns.start % size, len(columns))
         scales.append(part_scales.view(len(part), -1))
     return codes, finite(torch.cat(scales), source.module)
@@ -97,7 +113,7 @@ def _read_chunks(source: DenseWeight, rows: range, columns: range, step: int) ->
 def _grouped(values: Tensor, size: int) -> Tensor:
     if short := -values.shape[-1] % size:
         values = torch.nn.functional.pad(values, (0, short))
-    return values.float().view(-1, size)
+    return values.reshape(-1, size)
 
 
 def _quantize_int4(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@
 #include "pack.h"
 #include "packed_embedding.h"
 #include "penalize.h"
+#include "quantize_int4.h"
 #include "quantized.h"
 #include "recurrent.h"
 #include "rotary.h"

@@ -74,6 +74,9 @@ def run_products(ops):
         vendor.dequantized(ops.gpu, x, weight, bias, out)
         if vendor.takes_8_bit_activations(ops.gpu, weight):
             vendor.eight_bit(ops.gpu, x, weight, bias, ops.empty(40, 2048)[:, :1024])
+    if ops.gpu.capability == 100:  # see the note on 5-bit codes in decode.weight_tile
+        five_bits = ops.pack(random_weight(BLOCK_SCHEMES["q5_0"], 1024, 1024))
+        ops.methods.fused(matmul.tiles(ops.gpu, five_bits.form)[0], 2).run(x, five_bits, bias, out)
     kernel_input(ops.gpu, ops.empty(40, 1001), weight)
     kernel_input(ops.gpu, x, replace(weight, source=ops.gpu.empty(1024, dtype=torch.int32)))
 
@@ -105,8 +108,10 @@ def run_blocks(ops, every_tile=False):
         packed = ops.pack(weight)
         for tile in matmul.tiles(ops.gpu, packed.form)[first_tile:]:
             ops.methods.fused(tile, 2).run(x, packed, bias, out)
-        if every_tile or name in ("q4_k", "q6_k"):
+        if every_tile or name == "q6_k":
             vendor.dequantized(ops.gpu, x, packed, bias, out)
+            ops.embed_packed(grouping.pairs, packed, 0)
+        if every_tile or name in ("q4_k", "q6_k"):
             (bank,) = ops.pack_group(chain(whole_members([weight]), whole_members([weight], 511)), weight.shape).banks
             for tile in grouped.tiles(ops.gpu, bank.form)[first_tile:]:
                 grouped.multiply(ops.gpu, x, bank, grouping, out, tile, 2, ops.methods.arrivals)

@@ -136,6 +136,16 @@ def test_act_order_whole_and_sharded(ops, columns):
     assert_near(ops.linear(x, ops.pack(weight)), product(x, weight))
 
 
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "nf4", "act-order"])
+def test_rows_are_looked_up_in_a_packed_weight(each_ops, name):
+    ops, weight = each_ops, random_weight(EVERY_SCHEME.get(name, SCHEMES["int4"]), 23, 288)
+    weight = act_order(weight, 200) if name == "act-order" else weight
+    ids = torch.arange(27, dtype=torch.int32, device=ops.device).flip(0)
+    found = ops.embed_packed(ids, ops.pack(weight), 2).flip(0).cpu()
+    assert_near(found[2:25], weight.dequantize())
+    assert not found[:2].any() and not found[25:].any()
+
+
 def test_scales_beyond_float16(each_ops):
     ops, weight = each_ops, random_weight(SCHEMES["nvfp4"], 16, 128)
     sizes = torch.tensor([1e-12, 1e12, 0, 1] * 4)

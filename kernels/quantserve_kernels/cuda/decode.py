@@ -63,8 +63,13 @@ def weight_tile(
     pairs = pairs.reshape(ROWS, 4, STEP // (8 * ADJACENT), ADJACENT).permute(0, 2, 1, 3)
     pairs = pairs.reshape(ROWS, STEP // SPAN, SPAN // 2)
 
-    low, high = halves(_scaled(pairs, factors[:, :, None], KIND, BITS, DECODED), DECODED)
-    weights = tl.join(low, high).reshape(ROWS, STEP)
+    pairs = _scaled(pairs, factors[:, :, None], KIND, BITS, DECODED)
+    if BITS == 5:  # for sm_100 Triton folds a final reshape into shared memory, and fails on this layout
+        low, high = halves(pairs, tl.int16)
+        weights = tl.join(low, high).reshape(ROWS, STEP).to(DECODED, bitcast=True)
+    else:
+        low, high = halves(pairs, DECODED)
+        weights = tl.join(low, high).reshape(ROWS, STEP)
     if dtype != DECODED:
         weights = narrow(widen(weights), dtype)
     return weights

@@ -51,8 +51,9 @@ def multiply(
         splits = 1
     partials = gpu.empty(splits, pairs, padded_rows, dtype=bank.row_scale.dtype) if splits > 1 else bank.row_scale
     band = min(_BAND, down)
-    # Here ptxas would spill to fit two programs on a processor, although shared memory holds only one.
-    registers = 255 if gpu.capability == 120 and tile.warps == 8 else None
+    # Here ptxas would spill to fit more programs on a processor than shared memory holds.
+    would_spill = (gpu.capability == 120 and tile.warps == 8) or (form.has_offsets and form.bits == 8)
+    registers = 255 if would_spill else None
     gpu.launch(
         _multiply_grouped, (band * across, ceil_div(down, band), splits),
         x, out, bank.row_scale if bank.bias is None else bank.bias, partials, arrivals,

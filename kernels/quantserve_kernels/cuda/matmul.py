@@ -54,7 +54,7 @@ def multiply(
         _multiply, grid,
         x, out, weight.row_scale if bias is None else bias, partials, arrivals,
         rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
-        *_weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
+        *weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
         STAGES=stages(gpu, tile, weight.form), num_warps=tile.warps,
     )  # fmt: skip
 
@@ -65,7 +65,7 @@ def dequantize(gpu: Gpu, weight: PackedWeight, first: int, count: int) -> Tensor
     dense = gpu.empty(count, steps * STEP.value, dtype=weight.dtype)
     gpu.launch(
         _dequantize, (steps, ceil_div(count, _DEQUANTIZED_ROWS)),
-        dense, first, count, dense.stride(0), *_weight_arguments(gpu, weight), ROWS=_DEQUANTIZED_ROWS,
+        dense, first, count, dense.stride(0), *weight_arguments(gpu, weight), ROWS=_DEQUANTIZED_ROWS,
     )  # fmt: skip
     return dense
 
@@ -77,7 +77,7 @@ def stages(gpu: Gpu, tile: Tile, form: Form) -> int:
     return min(4, buffers if gpu.capability in (90, 100) else buffers + 1) if gpu.has_tensor_cores else 1
 
 
-def _weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
+def weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
     words, form = weight.words, weight.form
     return (
         words, weight.scales, weight.row_scale, words.shape[1], words.stride(0), words.stride(1),

@@ -14,6 +14,7 @@ from quantserve_kernels.cuda import attention, grouped, mamba, noise, recurrent,
 from quantserve_kernels.cuda.bank_selection import BankSelector
 from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
+from quantserve_kernels.cuda.embedding import embed_packed
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
 from quantserve_kernels.cuda.graphs import Graphs
 from quantserve_kernels.cuda.methods import Methods
@@ -32,6 +33,7 @@ class TritonOps(Ops):
     """Tensor cores take 16-bit floats: with float32 activations, weights and the cache still have 16 bits."""
 
     name = "triton"
+    embeds_packed = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
         self.gpu = gpu or find_gpu(device)
@@ -116,6 +118,11 @@ class TritonOps(Ops):
     def embed(self, ids: Tensor, table: Tensor, first_id: int, row_scale: Tensor | None = None) -> Tensor:
         out = self.empty(ids.shape[0], table.shape[1])
         rowwise.embed(self.gpu, ids, table, first_id, row_scale, out)
+        return out
+
+    def embed_packed(self, ids: Tensor, weight: PackedWeight, first_id: int) -> Tensor:
+        out = self.empty(ids.shape[0], weight.shape[1])
+        embed_packed(self.gpu, ids, weight, first_id, out)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -28,12 +28,15 @@ class Build:
     emulator: tuple[str, ...] = ()
     needs: str | None = None  # a file
 
+    def skip_if_missing(self) -> None:
+        missing = [tool for tool in (self.compiler, *self.emulator[:1]) if not shutil.which(tool)]
+        missing += [self.needs] if self.needs and not Path(self.needs).exists() else []
+        if missing or (self.isa.startswith("avx") and platform.machine() != "x86_64"):
+            pytest.skip(f"needs {', '.join(missing) or 'an x86 machine'}")
+
     def command(self, cache: Path) -> list[str]:
         """Compile, unless these very sources have been before."""
-        missing = [tool for tool in (self.compiler, *self.emulator) if not shutil.which(tool)]
-        missing += [self.needs] if self.needs and not Path(self.needs).exists() else []
-        if missing or (self.isa != "portable" and platform.machine() != "x86_64"):
-            pytest.skip(f"needs {', '.join(missing) or 'an x86 machine'}")
+        self.skip_if_missing()
         texts = [path.read_bytes() for folder in (SOURCES, HARNESS) for path in sorted(folder.rglob("*.[ch]"))]
         binary = cache / hashlib.sha256(repr((self, texts)).encode()).hexdigest()[:16]
         if not binary.exists():
@@ -48,7 +51,8 @@ class Build:
 
 
 BUILDS = {
-    "arm": Build("portable", ("-O1", "-static"), "aarch64-linux-gnu-gcc", ("qemu-aarch64",)),
+    # Graviton 2's and Ampere Altra's core, so that any later instruction is a crash.
+    "arm": Build("neon", ("-O1", "-static"), "aarch64-linux-gnu-gcc", ("qemu-aarch64", "-cpu", "neoverse-n1")),
     "sanitized-avx2": Build("avx2", SANITIZE),
     "sanitized-portable": Build("portable", SANITIZE),
     "sanitized-emulated-vnni": Build(

@@ -1,6 +1,10 @@
 #include "program.h"
 
-extern const Isa avx512_vnni_isa, avx512_isa, avx2_isa, portable_isa;
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+extern const Isa avx512_vnni_isa, avx512_isa, avx2_isa, neon_isa, portable_isa;
 
 const Isa *supported_isa(int index) {
 #if defined(__x86_64__)
@@ -9,6 +13,10 @@ const Isa *supported_isa(int index) {
     if (avx512 && __builtin_cpu_supports("avx512vnni") && index-- == 0) return &avx512_vnni_isa;
     if (avx512 && index-- == 0) return &avx512_isa;
     if (avx2 && index-- == 0) return &avx2_isa;
+#elif defined(__aarch64__) && defined(__linux__)
+    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) && index-- == 0) return &neon_isa;
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+    if (index-- == 0) return &neon_isa;
 #endif
     return index == 0 ? &portable_isa : NULL;
 }

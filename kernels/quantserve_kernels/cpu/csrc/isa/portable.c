@@ -1,4 +1,5 @@
-// Any little-endian processor. The compiler maps these 128-bit vectors to NEON or SSE2.
+// Any little-endian processor, such as an Arm without dot products.
+// The compiler maps these 128-bit vectors to NEON or SSE2.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 #endif

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 _PRIOR_WEIGHT = 3.0  # in drafts
+_LONG_PRIOR_WEIGHT = 20.0  # so that a bad first request is not taken for the usual
 _MEMORY = 0.98  # for each draft that is judged, and for each step that a drafter rests
 _LONG_MEMORY = 0.995
 _LONG_MATCH = 8  # tokens; longer ones are as good as each other
@@ -17,7 +18,7 @@ class Acceptance:
         self.rate = prior
         self._weight = _PRIOR_WEIGHT
         self._usual = prior  # the same mean, over much longer
-        self._usual_weight = _PRIOR_WEIGHT
+        self._usual_weight = _LONG_PRIOR_WEIGHT
 
     def record(self, is_right: bool) -> None:
         self._weight = _MEMORY * self._weight + 1

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -162,6 +163,15 @@ def stack(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return first
     if isinstance(first, Tensor):
-        return torch.cat([part for part in parts if isinstance(part, Tensor)])
-    joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in _per_row_fields(first)}
+        return _joined([part for part in parts if isinstance(part, Tensor)])
+    joined = {name: _joined([getattr(part, name) for part in parts]) for name in _per_row_fields(first)}
     return replace(first, **joined)  # type: ignore[arg-type]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """numpy asks for huge pages. In torch's small ones, faults would take a large copy several times as long."""
+    first = parts[0]
+    if not first.is_cpu:
+        return torch.cat(parts)
+    memory = torch.from_numpy(np.empty(sum(part.nbytes for part in parts), np.uint8))
+    return torch.cat(parts, out=memory.view(first.dtype).view(-1, *first.shape[1:]))

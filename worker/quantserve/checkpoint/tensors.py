@@ -119,6 +119,7 @@ class TensorInfo:
 
 def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: range | None) -> Tensor:
     """Slices of the first two dimensions. Files are read, not mapped, so that only the result stays in memory."""
+    import numpy as np
     import torch
 
     rows = _range_of(info, 0, rows)
@@ -133,10 +134,11 @@ def read_tensor(files: Files, info: TensorInfo, rows: range | None, columns: ran
     start = columns.start * cell
     stop = columns.stop * cell
     shape = (len(rows), len(columns), *info.shape[2:])[: len(info.shape)]
-    result = torch.empty(shape, dtype=getattr(torch, DTYPES[info.dtype][1]), device="cpu")
-    if result.numel() == 0:
-        return result
-    out = result.view(-1).view(torch.uint8).view(len(rows), stop - start).numpy()
+    dtype = getattr(torch, DTYPES[info.dtype][1])
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    out = np.empty((len(rows), stop - start), np.uint8)  # unlike torch, numpy asks for huge pages, which fault less
+    result = torch.from_numpy(out).view(dtype).view(shape)
     first = info.offset + rows.start * stride
     with files.open(info.file) as read_into:
         if len(columns) == width:

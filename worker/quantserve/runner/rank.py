@@ -16,6 +16,7 @@ from quantserve.collectives import Group, rendezvous
 from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
 from quantserve.engine.step import Step
 from quantserve.errors import OutOfMemory
+from quantserve.heap import trim_heap
 from quantserve.models.blocks.experts.counts import CountReader
 from quantserve.models.blocks.experts.faults import Reading
 from quantserve.models.blocks.experts.layer import experts_among
@@ -114,6 +115,7 @@ class Rank:
                 self._draft_model = load_model(plan.draft, 0, self._ops, Group())
                 self._fallbacks += self._draft_model.fallbacks
             self._ops.prepare(most_rows)
+        trim_heap()  # what reading freed would otherwise count as used
         return Loaded(kernels=self._ops.name, fallbacks=self._fallbacks)
 
     def free_memory(self, wanted: Capacity) -> int:

@@ -221,3 +221,10 @@ def test_init_containers_are_restricted_too():
 def test_a_misshapen_template_is_refused(template):
     with pytest.raises(SpecError, match="not shaped like a pod template"):
         pods(model(podTemplate=template))
+
+
+def test_the_caches_claim_keeps_verifications_reference_beside_the_hubs_files():
+    (pod,) = pods(model(cache={"claimName": "store"}))
+    variables = {each["name"]: each.get("value") for each in container(pod)["env"]}
+    assert variables["HF_HUB_CACHE"] == "/claims/store/hub"
+    assert variables["QUANTSERVE_REFERENCE_CACHE"] == "/claims/store/references"

@@ -63,6 +63,14 @@ def test_a_second_start_runs_every_check_against_the_kept_reference(computes, so
         assert after.value == pytest.approx(before.value, abs=1e-5)
 
 
+def test_a_pipelines_stages_share_one_entry(folder, caplog):
+    options = make_options(TINY / "base", **SMALL, pipeline_parallel_size=2, distributed_executor_backend="mp")
+    for is_second in (False, True):
+        with caplog.at_level("INFO"), Replica(options):
+            assert ("used the reference that is kept" in caplog.text) == is_second
+    assert only_entry(folder).read()
+
+
 def test_the_verify_command_and_a_cache_that_is_off_compute_it(computes, model, monkeypatch):
     assert computes(model)
     assert computes(model, wants_report=True, verify=False)

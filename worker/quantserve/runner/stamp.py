@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import quantserve
 import quantserve_kernels
 from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.files import LocalFiles
@@ -37,11 +36,10 @@ def stamp_of(checkpoint: Checkpoint) -> str | None:
 def _code_digest() -> bytes:
     """Of the source itself, since a version's number stays the same while a checkout changes."""
     digest = hashlib.sha256(f"{torch.__version__} {np.__version__}".encode())
-    for package in (quantserve, quantserve_kernels):
-        root = Path(package.__path__[0])
+    for root in (Path(__file__).parents[1], Path(quantserve_kernels.__path__[0])):
         sources = sorted(root.rglob("*.py"))
         if not sources:
-            raise FileNotFoundError(f"{package.__name__} is installed without its source")
+            raise FileNotFoundError(f"{root.name} is installed without its source")
         for source in sources:
             digest.update(repr(str(source.relative_to(root))).encode())
             digest.update(hashlib.sha256(source.read_bytes()).digest())

@@ -123,6 +123,12 @@ class Ops(ABC):
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x [T, K] @ weight.T + bias`. `out` may be a column slice, and may be float32."""
 
+    def gated_linear(
+        self, x: Tensor, weight: Any, bias: Tensor | None, activation: Activation | ClampedSwiglu
+    ) -> Tensor:
+        """`linear`, and then `activate` with the first half of its outputs as the gate of the second."""
+        return self.activate(activation, *self.linear(x, weight, bias).chunk(2, 1))
+
     @abstractmethod
     def head_linear(self, x: Tensor, weight: Any, out: Tensor) -> None:
         """Each head of x [T, heads, K] times its own matrix, into `out` [T, heads, N]."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.weight import Codes, QuantWeight, standard_table
 from tests.support.native import strided
@@ -134,6 +135,28 @@ def test_outliers_do_not_coarsen_the_other_inputs(ops, name):
     outliers[:4, 5], outliers[1:3, 261], outliers[2:5, 6], outliers[5, 383] = 300, -1000, 100, 500
     found = ops.linear(x + outliers, ops.pack(weight)) - outliers @ weight.dequantize().T
     assert_product(found, x, weight.dequantize(), INT8_ROUNDING)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation", "rows", "outputs"),
+    [
+        ("int4", Activation.SILU, 1, 128),
+        ("nvfp4", Activation.GELU_TANH, 134, 192),
+        ("int4", Activation.SILU, 3, 2 * 37),
+        ("int4", ClampedSwiglu(alpha=1.702, limit=7), 3, 64),
+    ],
+)
+def test_a_gate_gives_the_same_fused_as_apart(ops, name, activation, rows, outputs):
+    weight, x, bias = ops.pack(random_weight(outputs, 96, **FORMATS[name])), strided(rows, 96), torch.randn(outputs)
+    gate, up = ops.linear(x, weight, bias).chunk(2, 1)
+    assert torch.equal(ops.gated_linear(x, weight, bias, activation), ops.activate(activation, gate, up))
+
+
+def test_long_rows_give_the_same_in_smaller_chunks_as_alone(ops):
+    weight, x = ops.pack(random_weight(8, 8192)), torch.randn(70, 8192)
+    together = ops.linear(x, weight)
+    for row in (0, 24, 69):
+        assert torch.equal(ops.linear(x[row, None], weight)[0], together[row])
 
 
 def test_outliers_that_most_rows_share_give_the_same_as_alone(ops):

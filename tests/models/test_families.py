@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from quantserve import Engine
 from quantserve.engine.scheduler import Scheduler
-from quantserve.models.describe.tensors import table_bytes
 from quantserve_kernels.cpu import NativeOps
+from quantserve_kernels.cpu.memory import round_up
 from tests.support.checkpoints import encode, save
 from tests.support.encoders import ct_packed
 from tests.support.fixtures import EXACT, mean_kl, median_kl
@@ -163,6 +163,8 @@ def test_the_plan_counts_the_tables_that_are_held(tmp_path):
     save(tmp_path, config | {"quantization_config": settings}, stored)
     plan = plan_for(tmp_path)
     [model] = ThreadedRanks(plan, NativeOps(torch.float16, 1)).models
-    assert model.layer_embeddings.table.table.nbytes == table_bytes(plan.model.layer_embeddings.table)
+    held = sum(part.weight.nbytes for part in model.layer_embeddings.table.parts)
+    planned = plan.model.layer_embeddings.table
+    assert held == planned.nbytes / len(planned.rows) * round_up(len(planned.rows), model.ops.processor.tile_width)
     ropes = {block.rope.table for _, block in model.stack.blocks if hasattr(block, "rope")}
     assert sum(table.nbytes for table in ropes) == plan.model.rope_bytes(positions=max(map(len, ropes)))

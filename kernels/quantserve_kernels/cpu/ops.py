@@ -81,6 +81,19 @@ class NativeOps(Ops):
         self._call(weight.kernel, *weight.fields, *matrices, bias, tokens)
         return out
 
+    def gated_linear(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation | ClampedSwiglu
+    ) -> Tensor:
+        tokens, (outputs, inputs) = x.shape[0], weight.shape
+        has_whole_tiles = weight.kernel == "quantized_linear" and outputs % (2 * self.processor.tile_width) == 0
+        if not has_whole_tiles or isinstance(activation, ClampedSwiglu):
+            return super().gated_linear(x, weight, bias, activation)
+        out = self.empty(tokens, outputs // 2)
+        matrices = (*operands.rows(x, (tokens, inputs)), out, outputs // 2)
+        bias = None if bias is None else operands.checked(bias, (outputs,))
+        self._call("gated_linear", *weight.fields, *matrices, bias, tokens, int(activation))
+        return out
+
     def head_linear(self, x: Tensor, weight: PackedHeads, out: Tensor) -> None:
         tokens, (heads, outputs, inputs) = x.shape[0], weight.shape
         matrices = (*operands.heads(x, (tokens, heads, inputs)), *operands.heads(out, (tokens, heads, outputs)))

@@ -14,6 +14,7 @@
     X(pack_dense, PackDense) \
     X(quantize_int4, QuantizeInt4) \
     X(quantized_linear, QuantizedLinear) \
+    X(gated_linear, GatedLinear) \
     X(dense_linear, DenseLinear) \
     X(head_linear, HeadLinear) \
     X(route, Route) \

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from quantserve.models.describe.split import split_width
-from quantserve.models.describe.tensors import Matrix, Norm, table_bytes
+from quantserve.models.describe.tensors import Matrix, Norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class LayerEmbeddingsSpec:
 
     @property
     def weight_bytes(self) -> int:
-        return table_bytes(self.table) + self.projection.nbytes
+        return self.table.nbytes + self.projection.nbytes
 
     def shard(self, rank: int, ranks: int) -> LayerEmbeddingsSpec:
         return replace(self, table=self.table.take(split_width(len(self.table.rows), ranks)[rank]))

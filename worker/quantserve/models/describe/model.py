@@ -13,7 +13,7 @@ from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
 from quantserve.models.describe.mtp import MtpSpec
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.split import split_width
-from quantserve.models.describe.tensors import Matrix, Norm, bytes_of, is_dequantized, table_bytes
+from quantserve.models.describe.tensors import Matrix, Norm, bytes_of
 from quantserve.models.vision.spec import VisionSpec
 
 MMPROJ = "mmproj"  # the `unserved_tower` of every GGUF model: if it has a tower, that is a file of this name
@@ -131,11 +131,9 @@ class ModelSpec:
 
     @property
     def _embedding_bytes(self) -> int:
-        if self.embedding is None:
+        if self.embedding is None or self.tied:  # a tied one is counted as the head
             return 0
-        if self.tied and not is_dequantized(self.embedding):  # counted as the head
-            return 0
-        return table_bytes(self.embedding)
+        return self.embedding.nbytes
 
     def stage(self, layers: range) -> ModelSpec:
         """A pipeline stage: these layers, and what comes before the first layer or after the last."""

@@ -168,14 +168,5 @@ def matrices_of(spec: object) -> Iterator[Matrix]:
             yield view
 
 
-def is_dequantized(table: Matrix) -> bool:
-    """A lookup table is held in 16 bits if its codes are narrower than 8, or are scaled in groups."""
-    return table.stored.resident_bits < 8 or table.stored.group_size > 1
-
-
-def table_bytes(table: Matrix) -> int:
-    return 2 * len(table.rows) * len(table.columns) if is_dequantized(table) else table.nbytes
-
-
 def bytes_of(spec: object) -> int:
     return sum(view.nbytes for view in views(spec))

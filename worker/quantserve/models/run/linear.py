@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantserve.collectives import Group
+from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Grouping
 from quantserve_kernels.ops import Ops, Packed
 
@@ -63,6 +64,13 @@ class Linear:
         for down, up in self.low_rank:
             self.ops.add(out[:, up.outputs], up(down(x)))
         return out
+
+    def gated(self, x: Tensor, activation: Activation | ClampedSwiglu) -> Tensor:
+        """The first half of the outputs, activated, times the second."""
+        match self.branches:
+            case [(None, [part])] if part.ops is self.ops and not self.low_rank:
+                return self.ops.gated_linear(x, part.weight, part.bias, activation)
+        return self.ops.activate(activation, *self(x).chunk(2, 1))
 
 
 @dataclass(frozen=True)

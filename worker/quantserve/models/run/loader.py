@@ -16,7 +16,7 @@ from quantserve.collectives import Group
 from quantserve.formats import kv_scales
 from quantserve.heap import trim_heap
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector, is_dequantized
+from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector
 from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, PackedEmbedding, Part
 from quantserve.models.run.read_ahead import ReadAhead, Readers
 from quantserve.models.run.rope import Rope
@@ -133,7 +133,9 @@ class Loader:
         return Linear(self.ops, len(matrix.rows), [(None, parts)])
 
     def embedding(self, matrix: Matrix) -> Embedding | PackedEmbedding:
-        if self.ops.embeds_packed and is_dequantized(matrix):
+        # `Ops.embed` reads floats, and int8 with a scale for each row.
+        needs_packing = matrix.stored.resident_bits < 8 or matrix.stored.group_size > 1
+        if needs_packing and self.ops.embeds_packed:
             parts = self._parts(matrix, _stacked(self._read(matrix)), None, 0, self.ops.pack)
             if all(part.ops is self.ops for part in parts):
                 return PackedEmbedding(self.ops, self.group, parts, matrix.rows.start)

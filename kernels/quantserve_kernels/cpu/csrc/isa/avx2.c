@@ -12,6 +12,7 @@ enum { LANES = 8, WIDE_OFFSET = 0, SMALL_SUMS_ARE_PAIRS = 1 };
 #include "types.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Ints widen_halves(Halves x) { return (Ints)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Halves load_signed_bytes(const void *from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }

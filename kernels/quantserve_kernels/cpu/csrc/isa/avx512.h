@@ -4,6 +4,7 @@
 #include "types.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Ints widen_halves(Halves x) { return (Ints)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE Ints load_to_all_lanes(const void *from) { return *(const LooseInt *)from + (Ints){0}; }

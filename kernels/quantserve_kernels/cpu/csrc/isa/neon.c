@@ -15,6 +15,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
     return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 
+// vmaxq_f32 would also return a NaN in `a`.
+INLINE Floats larger(Floats a, Floats b) {
+    return (Floats)vbslq_f32((uint32x4_t)(a > b), (float32x4_t)a, (float32x4_t)b);
+}
+
 INLINE Floats from_float16(Halves x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
 INLINE Ints widen_halves(Halves x) { return (Ints)vmovl_u16((uint16x4_t)x); }
 INLINE Ints load_to_all_lanes(const void *from) { return (Ints)vdupq_n_s32(*(const LooseInt *)from); }

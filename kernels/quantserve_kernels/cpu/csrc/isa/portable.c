@@ -14,6 +14,7 @@ typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats larger(Floats a, Floats b) { return (Floats)(((a > b) & (Ints)a) | (~(a > b) & (Ints)b)); }
 INLINE Ints widen_halves(Halves x) { return __builtin_convertvector(x, Ints); }
 INLINE Ints load_to_all_lanes(const void *from) { return *(const LooseInt *)from + (Ints){0}; }
 INLINE int32_t sum_of_lanes(Ints x) { return x[0] + x[1] + x[2] + x[3]; }

@@ -25,6 +25,7 @@ typedef Halves LooseHalves __attribute__((aligned(1), may_alias));
 typedef int32_t LooseInt __attribute__((aligned(1), may_alias));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+INLINE Floats larger(Floats a, Floats b); // b, if either is NaN
 INLINE Floats from_float16(Halves x);
 INLINE Ints widen_halves(Halves x);
 INLINE Ints load_to_all_lanes(const void *from);

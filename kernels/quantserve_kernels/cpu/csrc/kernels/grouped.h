@@ -54,7 +54,7 @@ static Part part_of(const GroupedLinear *op, const Member *member, void *inputs)
     const Rows out = {op->out.data + member->first_output, op->out.stride};
     if (member->quantized.tiles) {
         QuantizedJob job = quantized_job((QuantizedLinear){member->quantized, op->x, out, member->bias, rows}, map, inputs);
-        return (Part){{.quantized = job}, {round_row, task_for(&member->quantized)}, {rows, quantized_tasks(&job)}};
+        return (Part){{.quantized = job}, {round_row, job.sum_tile ? tile_task : NULL}, {rows, quantized_tasks(&job)}};
     }
     DenseJob job = {{member->dense, op->x, out, member->bias, rows}, map, {inputs, member->dense.inputs}};
     return (Part){{.dense = job}, {gather_row, dense_task}, {rows, dense_tasks(&job)}};

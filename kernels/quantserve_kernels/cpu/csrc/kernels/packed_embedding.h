@@ -24,7 +24,7 @@ static void embed_packed_row(const void *job, int64_t row, int thread) {
     const Ints table = table_of(w);
     const float scale = w->scale * (w->row_scale ? w->row_scale[id] : 1);
     for (int64_t k = 0; k < w->inputs; k += w->block) {
-        float block[LARGEST_BLOCK];
+        float block[LARGEST_BLOCK] = {0};
         for (int64_t i = 0, group = k / w->group_size; i < w->block; i++) {
             Floats weights[2];
             dequantize_input(weights, w, &tile, k + i, group, w->coding, w->origin, table);

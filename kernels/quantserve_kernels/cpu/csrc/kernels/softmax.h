@@ -66,6 +66,16 @@ static void sum_values(Rows sums, Rows weights, int64_t rows, int64_t size, Cont
     }
 }
 
+// exp(x) for x up to zero, in fewer instructions than `exponential`. Its error grows only where the result is tiny.
+INLINE Floats softmax_weight(Floats x) {
+    x = larger(splat(-127), x * 1.44269504f); // the exponent of -127 makes a zero, and NaN stays NaN
+    const Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
+    const float coefficients[] = {9.67151266e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1};
+    Floats series = splat(1.32647269e-3f);
+    UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, rest, splat(coefficients[i]));
+    return series * (Floats)((Bits)shifted << 23);
+}
+
 // Replace scores[first..last] by exp(score - largest) and the others of `count` by zero.
 static void soften(Partial *partial, float *scores, int64_t count, int64_t first, int64_t last) {
     for (int64_t i = 0; i < first; i++) scores[i] = -INFINITY;
@@ -75,7 +85,7 @@ static void soften(Partial *partial, float *scores, int64_t count, int64_t first
         UNROLLED for (int v = 0; v < PAGE / LANES; v++) tops[v % 2] = larger(load(scores + i + v * LANES), tops[v % 2]);
     float largest = largest_of(larger(tops[0], tops[1]));
     for (int64_t i = 0; i < count; i += LANES) {
-        Floats weights = exponential(load(scores + i) - largest);
+        Floats weights = softmax_weight(load(scores + i) - largest);
         store(scores + i, weights);
         sum += weights;
     }
@@ -85,8 +95,14 @@ static void soften(Partial *partial, float *scores, int64_t count, int64_t first
 
 // If `into` has no weight yet, it becomes `more`.
 static void merge(Partial *into, const Partial *more, int64_t size) {
-    float largest = into->total == 0 || more->largest > into->largest ? more->largest : into->largest;
-    float kept = into->total == 0 ? 0 : expf(into->largest - largest), added = expf(more->largest - largest);
+    if (into->total == 0) {
+        into->largest = more->largest;
+        into->total = more->total;
+        for (int64_t i = 0; i < size; i += LANES) store(into->sums + i, load(more->sums + i));
+        return;
+    }
+    float largest = more->largest > into->largest ? more->largest : into->largest;
+    float kept = expf(into->largest - largest), added = expf(more->largest - largest);
     for (int64_t i = 0; i < size; i += LANES)
         store(into->sums + i, load(into->sums + i) * kept + load(more->sums + i) * added);
     into->total = into->total * kept + more->total * added;

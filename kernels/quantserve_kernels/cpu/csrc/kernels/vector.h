@@ -35,7 +35,6 @@ INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints choose_ints(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)choose_ints(mask, (Ints)yes, (Ints)no); }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Ints magnitude_bits(Floats x) { return (Ints)x & INT32_MAX; }
 
 INLINE Ints lane_numbers(void) {
@@ -44,16 +43,23 @@ INLINE Ints lane_numbers(void) {
     return numbers;
 }
 
+// Each lane trades places with the one whose number differs by `bit`.
+INLINE Floats swap_lanes(Floats x, int bit) {
+    Floats swapped = x;
+    UNROLLED for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ bit];
+    return swapped;
+}
+
 INLINE float total_of(Floats x) {
-    float total = 0;
-    for (int i = 0; i < LANES; i++) total += x[i];
-    return total;
+    UNROLLED for (int bit = 8; bit > 0; bit /= 2)
+        if (bit < LANES) x += swap_lanes(x, bit);
+    return x[0];
 }
 
 INLINE float largest_of(Floats x) {
-    float largest = x[0];
-    for (int i = 1; i < LANES; i++) largest = x[i] > largest ? x[i] : largest;
-    return largest;
+    UNROLLED for (int bit = 8; bit > 0; bit /= 2)
+        if (bit < LANES) x = larger(swap_lanes(x, bit), x);
+    return x[0];
 }
 
 INLINE Ints load_ints(const void *from) { return *(const LooseInts *)from; }

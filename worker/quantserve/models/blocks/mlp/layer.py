@@ -19,5 +19,4 @@ class Mlp(Block):
     def __call__(self, x: Tensor, cache: None, step: StepContext) -> Tensor:
         if self.spec.gate is None:
             return self.down(self.ops.activate(self.spec.activation, self.project(x)))
-        gate, up = self.project(x).chunk(2, 1)
-        return self.down(self.ops.activate(self.spec.activation, gate, up))
+        return self.down(self.project.gated(x, self.spec.activation))

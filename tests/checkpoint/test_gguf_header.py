@@ -126,6 +126,15 @@ def test_a_long_header_takes_few_reads_and_leaves_the_weights():
     assert len(files.reads) <= 5 and sum(files.reads) < 2 * len(files.data)
 
 
+@pytest.mark.parametrize("name", ["quantize.imatrix.file", "quantize.imatrix.dataset", "general.name"])
+@pytest.mark.parametrize("path", ["C:/Users/José".encode("cp1252"), ("C:/" + "語" * 50).encode()[:127]])
+def test_only_a_note_may_be_in_another_encoding_or_cut_within_a_character(name, path):
+    header = read(raw([key(name, STRING, string(path)), key("next", U32, 7)]))
+    assert header.keys[name].startswith("C:/") and header.keys["next"] == 7
+    with pytest.raises(CheckpointError, match="not UTF-8"):
+        read(raw([key("tokenizer.chat_template", STRING, string(path))]))
+
+
 LIES = {
     "tensors": (raw(counts=(1 << 40, 0)), "1,099,511,627,776 tensors"),
     "keys": (raw(counts=(0, 1 << 63)), "keys"),
@@ -204,8 +213,10 @@ def test_a_mutated_header_is_refused_or_read_as_the_gguf_package_reads_it(tmp_pa
             patch = rng.choice([rng.randbytes(1), rng.choice(extremes), rng.choice(extremes)[:4]])
             data[at : at + rng.choice([len(patch), len(patch), 0, 9])] = patch
         try:
-            read(data)
+            header = read(data)
         except CheckpointError:
+            continue
+        if "\N{REPLACEMENT CHARACTER}" in repr(header.keys):  # a note that the package cannot decode
             continue
         accepted += 1
         path.write_bytes(data)

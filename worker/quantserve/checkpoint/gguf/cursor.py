@@ -44,16 +44,18 @@ class Cursor:
     def uint64(self) -> int:
         return self.numbers("Q", 1)[0]
 
-    def string(self, longest: int = MAX_HEADER_BYTES) -> str:
+    def string(self, longest: int = MAX_HEADER_BYTES, errors: str = "strict") -> str:
         length = self.uint64()
         if length > longest:
             raise ValueError(f"it claims a string of {length:,} bytes at byte {self.position:,}")
         start = self._advance(length)
-        return self._held[start : self.position].decode()
+        return self._held[start : self.position].decode(errors=errors)
 
-    def value(self) -> Any:
-        """A type, and then a number, a string or a list of either."""
+    def value(self, *, is_note: bool) -> Any:
+        """A type, and then a number, a string or a list of either. A note's string need not be UTF-8."""
         kind = self.uint32()
+        if kind == _STRING and is_note:
+            return self.string(errors="replace")
         if kind != _ARRAY:
             return self._elements(kind, 1)[0]
         kind = self.uint32()

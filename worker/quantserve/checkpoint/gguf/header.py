@@ -20,6 +20,8 @@ _DEFAULT_ALIGNMENT = 32
 _MAX_ENTRIES = 65_536  # keys, and tensors
 _MAX_NAME_BYTES = 1024
 _MAX_DIMENSIONS = 4
+# llama-quantize copies paths and names into these keys in the system's encoding, and cuts them at 127 bytes.
+_NOTES = ("general.", "quantize.")
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def _read_keys(cursor: Cursor, count: int) -> dict[str, Any]:
         name = _read_name(cursor)
         if name in keys:
             raise ValueError(f"it has the key {name} twice")
-        keys[name] = cursor.value()
+        keys[name] = cursor.value(is_note=name.startswith(_NOTES))
     return keys
 
 

@@ -1,6 +1,7 @@
 """A second start uses the first's reference, and no kept reference changes a verdict."""
 
 import os
+import pwd
 import shutil
 from dataclasses import replace
 
@@ -132,6 +133,17 @@ def test_a_faulty_kernel_fails_a_second_start_too(computes, model, monkeypatch):
 def test_a_folder_that_cannot_be_written_is_done_without(computes, folder, model):
     folder.write_text("a file")
     assert computes(model)
+
+
+@pytest.mark.parametrize("named", ["", "~/references"])
+def test_a_user_without_a_home_keeps_nothing(named, tmp_path, monkeypatch):
+    monkeypatch.setenv(kept.FOLDER_VARIABLE, named)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert kept.cache_folder().is_relative_to(tmp_path)
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)  # as under an id that the image does not list
+    assert kept.cache_folder() is None
 
 
 TRUTH = Truth(logprobs=[np.zeros((2, 500), np.float32), np.ones((3, 500), np.float32)], experts={})

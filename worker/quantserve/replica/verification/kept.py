@@ -31,9 +31,12 @@ def cache_folder() -> Path | None:
     named = os.environ.get(FOLDER_VARIABLE)
     if named == "off":
         return None
-    if named:
-        return Path(os.path.expanduser(named))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "quantserve", "references")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "quantserve", "references")
+    try:
+        return Path(named or default).expanduser()
+    except RuntimeError:
+        log.info("No reference is kept, since this user has no home folder. Set %s.", FOLDER_VARIABLE)
+        return None
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,13 @@ def test_a_tag_is_not_taken_for_one_like_it(tag):
         choose_model(LISTING, tag, REPO)
 
 
+def test_a_model_that_is_published_both_whole_and_split_is_one_model():
+    parts = [f"coder-q4_k_m-0000{number}-of-00002.gguf" for number in (1, 2)]
+    listing = [*parts, "coder-q4_k_m.gguf"]
+    assert choose_model(listing, "Q4_K_M", REPO) == choose_model(listing, None, REPO) == ["coder-q4_k_m.gguf"]
+    assert choose_model(listing, parts[0], REPO) == parts
+
+
 def test_a_refusal_lists_tags_that_each_name_one_model():
     with pytest.raises(CheckpointError, match="2 GGUF models for Q6_K"):
         choose_model(LISTING, "Q6_K", REPO)

@@ -162,6 +162,30 @@ def test_an_mtp_layer_that_the_family_does_not_run_is_skipped(tmp_path):
     assert problem.code == "no_mtp_head"
 
 
+def test_deepseek_with_kv_b_whole_as_older_converters_wrote_it(tmp_path):
+    reader = gguf.GGUFReader(GGUF_FAMILIES / "deepseek-v3" / "model.gguf")
+    stored = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    tensors = {}
+    for layer in range(reader.fields["deepseek2.block_count"].contents()):
+        keys, values, whole = (f"blk.{layer}.attn_{part}_b.weight" for part in ("k", "v", "kv"))
+        heads = np.concatenate([stored[keys].swapaxes(1, 2), stored[values]], 1)
+        tensors |= {keys: None, values: None, whole: np.concatenate(heads)}
+    sizes = {"attention.head_count_kv": len(heads)}
+    for key in ("attention.key_length", "attention.value_length"):
+        sizes |= {key: reader.fields[f"deepseek2.{key}_mla"].contents(), f"{key}_mla": None}
+    plan = plan_for(rewritten(tmp_path, "deepseek-v3", sizes, tensors))
+    ids, truth = expected("deepseek-v3", GGUF_FAMILIES)
+    assert (reference_logprobs(plan, ids) - truth).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize(("experts", "stated", "groups"), [(256, None, (8, 4)), (256, 1, (1, 1)), (384, None, (1, 1))])
+def test_deepseek_v3_has_its_groups_where_the_file_states_none(tmp_path, experts, stated, groups):
+    keys = {"block_count": 61, "embedding_length": 7168, "expert_count": experts}
+    keys |= {"expert_group_count": stated, "expert_group_used_count": stated}
+    config = open_checkpoint(str(rewritten(tmp_path, "deepseek-v3", keys))).config
+    assert (config["n_group"], config["topk_group"]) == groups
+
+
 def test_gemma_3_27b_scales_its_scores_by_its_width(tmp_path):
     keys = {"block_count": 62, "embedding_length": 5376, "attention.head_count": 32}
     assert open_checkpoint(str(rewritten(tmp_path, "gemma3", keys))).config["query_pre_attn_scalar"] == 168

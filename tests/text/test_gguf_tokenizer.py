@@ -169,6 +169,20 @@ def test_gemma_4(tmp_path):
     assert load_generation_defaults(keys, ours).stop_token_ids == set()
 
 
+def test_gemma_3s_turns_are_marks_though_the_file_types_them_as_words(tmp_path):
+    pieces = {"<eos>": CONTROL, "<bos>": CONTROL, "<start_of_turn>": NORMAL, "<end_of_turn>": NORMAL}
+    pieces |= dict.fromkeys("a<>_stroufned", NORMAL)
+    scores = [-float(index) for index in range(len(pieces))]
+    vocabulary = {"tokens": list(pieces), "token_type": list(pieces.values()), "scores": scores}
+    settings = {"model": "llama", "add_space_prefix": False, "eos_token_id": 0, "bos_token_id": 1}
+    keys = write(tmp_path / "a.gguf", "gemma3", **settings, **vocabulary)
+    ours = load_gguf_tokenizer(keys)
+    source = "{{ bos_token }}<start_of_turn>{{ messages[0].content }}<end_of_turn>"
+    template = load_chat_template(None, ours, fallback={"default": source})
+    assert template.encode([{"role": "user", "content": "a"}]) == [1, 2, 4, 3]
+    assert load_generation_defaults(keys, ours).stop_token_ids == {0, 3}
+
+
 def test_marks_are_the_templates_alone(tmp_path):
     added = {"<|im_start|>": CONTROL, "[PAD258]": UNUSED, "<|im_end|>": CONTROL, "<tool_call>": USER_DEFINED}
     templates = {"tokenizer.chat_template": TEMPLATES["plain"], "tokenizer.chat_template.tool_use": TEMPLATES["hermes"]}

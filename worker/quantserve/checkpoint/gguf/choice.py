@@ -32,8 +32,9 @@ def parts_of(path: str) -> list[str]:
 
 
 def find_models(paths: Iterable[str]) -> list[str]:
-    """The first file of each model."""
-    return sorted({parts_of(path)[0] for path in paths if is_gguf(path) and _is_model(path)})
+    """The first file of each model. A split set beside a whole file of its name is that model again."""
+    firsts = {parts_of(path)[0] for path in paths if is_gguf(path) and _is_model(path)}
+    return sorted(path for path in firsts if _merged_name(path) not in firsts)
 
 
 def choose_model(paths: list[str], tag: str | None, place: str) -> list[str]:
@@ -56,6 +57,12 @@ def choose_model(paths: list[str], tag: str | None, place: str) -> list[str]:
         raise CheckpointError.of("model_not_found", f"{place} has no GGUF file for {tag!r:.200}. {remedy}")
     which = "" if tag is None else f" for {tag}"
     raise CheckpointError.of("ambiguous_files", f"{place} holds {len(matches)} GGUF models{which}. {remedy}")
+
+
+def _merged_name(path: str) -> str | None:
+    """None unless the path is a part's."""
+    part = _PART.fullmatch(path)
+    return part[1] + part[4] if part else None
 
 
 def _is_model(path: str) -> bool:

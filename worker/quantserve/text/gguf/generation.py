@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from quantserve.text.generation_file import GenerationFile
-from quantserve.text.gguf.keys import TextKeys, TokenType
+from quantserve.text.gguf.keys import END_NAMES, TextKeys, TokenType
 
 _SAMPLING = {  # under general.sampling
     "temp": "temperature",
@@ -13,17 +13,6 @@ _SAMPLING = {  # under general.sampling
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
-}
-# The converter keeps one of a model's end tokens, so the others are known by their names.
-_ENDS = {
-    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3, Granite
-    *("<|endoftext|>", "<|im_end|>"),  # Qwen and other ChatML models
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
-    *("<|return|>", "<|call|>"),  # gpt-oss
-    *("[EOS]", "[EOT]"),  # Kimi
-    "<|end|>",  # Phi
-    "<｜end▁of▁sentence｜>",  # noqa: RUF001  (DeepSeek)
-    "[e~[",  # MiniMax
 }
 
 
@@ -42,7 +31,7 @@ def end_ids(keys: TextKeys) -> list[int]:
     marks = {name: index for index, name in enumerate(keys.tokens) if keys.types[index] not in ordinary}
     if "<|return|>" in marks:  # in gpt-oss, <|end|> also ends a thought
         marks.pop("<|end|>", None)
-    ids.update(marks[name] for name in _ENDS & marks.keys())
+    ids.update(marks[name] for name in END_NAMES & marks.keys())
     if "</s>" in marks and keys.types[marks["</s>"]] == TokenType.CONTROL:  # to Gemma it is a tag of HTML
         ids.add(marks["</s>"])
     return sorted(ids)

@@ -11,12 +11,25 @@ from typing import Any
 from quantserve.errors import CheckpointError
 
 NAME_ANOTHER = "Name the original model's repository or folder with --tokenizer."
+# The converter keeps one of a model's end tokens, so the others are known by their names.
+END_NAMES = {
+    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3, Granite
+    *("<|endoftext|>", "<|im_end|>"),  # Qwen and other ChatML models
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+    *("<|return|>", "<|call|>"),  # gpt-oss
+    *("[EOS]", "[EOT]"),  # Kimi
+    "<|end|>",  # Phi
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001  (DeepSeek)
+    "[e~[",  # MiniMax
+}
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _NO_TOKENIZER = (None, "none", "no_vocab")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _MARK = re.compile(r"<.+>|\[.+\]")
+# The converter types these as words if tokenizer_config.json does not list them, as in many files of Gemma 3.
+_NEVER_WORDS = {*END_NAMES, "<start_of_turn>"}
 
 
 class TokenType(IntEnum):
@@ -54,6 +67,8 @@ class TextKeys:
         for index, name in enumerate(self.tokens):
             if name.startswith("[PAD") and name == _padding(index):
                 types[index] = TokenType.UNUSED
+            elif name in _NEVER_WORDS and types[index] == TokenType.NORMAL:
+                types[index] = TokenType.CONTROL
         return types
 
     @cached_property

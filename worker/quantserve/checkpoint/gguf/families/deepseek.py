@@ -1,4 +1,4 @@
-"""DeepSeek-V3, Kimi K2 and Mistral 4: `kv_b_proj` is cut in two, and its keys' half is transposed."""
+"""DeepSeek-V3, Kimi K2 and Mistral 4: newer files cut `kv_b_proj` in two, and transpose its keys' half."""
 
 from quantserve.checkpoint.gguf.names import FFN_NORM, Names, Table, experts, mlp
 from quantserve.checkpoint.gguf.stored_model import StoredModel
@@ -29,6 +29,7 @@ _LAYER: Table = {
     "attn_q_b": "self_attn.q_b_proj",
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
     "attn_k_b.weight": "self_attn.kv_b_proj.transposed_keys",
     "attn_v_b.weight": "self_attn.kv_b_proj.values",
     "attn_output": "self_attn.o_proj",
@@ -36,6 +37,8 @@ _LAYER: Table = {
     **FEED_FORWARD,
 }
 _MISTRAL_QUERY_SCALE = 0.1  # transformers' default for Mistral 4, since the converter leaves it out
+_V3_SIZES = {"num_hidden_layers": 61, "hidden_size": 7168, "num_local_experts": 256}
+_V3_GROUPS = {"n_group": 8, "topk_group": 4}
 
 
 def read(stored: StoredModel) -> tuple[Json, Names]:
@@ -50,6 +53,8 @@ def read(stored: StoredModel) -> tuple[Json, Names]:
     if not stored.has("expert_gating_func"):
         raise stored.unsupported("expert_gating_func", "of this architecture only DeepSeek-V3's sigmoid router is run")
     config = read_model(stored, "deepseek_v3") | _read_attention(stored) | read_feed_forward(stored)
+    if not stored.has("expert_group_count") and _V3_SIZES.items() <= config.items():
+        config |= _V3_GROUPS  # older converters leave out the groups that V3 and R1 were trained with
     return config, Names(layer=_LAYER)
 
 
@@ -62,12 +67,8 @@ def read_feed_forward(stored: StoredModel, gating: int = SIGMOID) -> Json:
 
 
 def _read_attention(stored: StoredModel) -> Json:
-    """The keys for heads describe the cache, as one head that holds the latent. Those with `_mla` are the model's."""
     latent, rope_dim = stored.size("attention.kv_lora_rank"), stored.size("rope.dimension_count")
-    plain_dim = stored.size("attention.key_length_mla", least=rope_dim + 1) - rope_dim
-    stored.expect("attention.head_count_kv", 1)
-    stored.expect("attention.key_length", latent + rope_dim)
-    stored.expect("attention.value_length", latent)
+    key_dim, value_dim = _read_head_sizes(stored, latent, rope_dim)
     rope = read_rope(stored, rope_dim)
     del rope["partial_rotary_factor"]
     # The key holds a tenth of mscale_all_dim. mscale has none, and DeepSeek and Kimi set the two alike.
@@ -76,7 +77,19 @@ def _read_attention(stored: StoredModel) -> Json:
         "q_lora_rank": stored.size("attention.q_lora_rank", 0, least=0) or None,
         "kv_lora_rank": latent,
         "qk_rope_head_dim": rope_dim,
-        "qk_nope_head_dim": plain_dim,
-        "v_head_dim": stored.size("attention.value_length_mla"),
+        "qk_nope_head_dim": key_dim - rope_dim,
+        "v_head_dim": value_dim,
         "rope_parameters": rope,
     }
+
+
+def _read_head_sizes(stored: StoredModel, latent: int, rope_dim: int) -> tuple[int, int]:
+    """Of a head's keys and values."""
+    if stored.in_any_layer("attn_kv_b.weight") and not stored.has("attention.key_length_mla"):
+        stored.expect("attention.head_count_kv", stored.size("attention.head_count"))
+        return stored.size("attention.key_length", least=rope_dim + 1), stored.size("attention.value_length")
+    # Here the usual keys describe the cache, as one head that holds the latent. Those with `_mla` are the model's.
+    stored.expect("attention.head_count_kv", 1)
+    stored.expect("attention.key_length", latent + rope_dim)
+    stored.expect("attention.value_length", latent)
+    return stored.size("attention.key_length_mla", least=rope_dim + 1), stored.size("attention.value_length_mla")

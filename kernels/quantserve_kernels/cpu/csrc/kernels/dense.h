@@ -37,7 +37,7 @@ INLINE void multiply_some_panels(const Product *p, Type type, int rows, int firs
         for (const int64_t end = min(depth, k + run_length); k < end; k++, offset += stride)
             UNROLLED for (int i = 0; i < panels; i++) {
                 Floats values[PANEL_VECTORS];
-                __builtin_prefetch(p->next[first + i] + ahead + offset);
+                prefetch_to_l2(p->next[first + i] + ahead + offset);
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
                     values[v] = load_as(type, p->panels[first + i] + offset + v * LANES * size_of(type));
                 UNROLLED for (int r = 0; r < rows; r++)
@@ -101,7 +101,7 @@ static void dense_task(const void *job_, int64_t index, int thread) {
     product.count = divide_up(columns, PANEL);
     for (int i = 0; i < PANELS; i++) {
         product.panels[i] = w->panels + (first + min(i, product.count - 1) * PANEL) * w->inputs * size_of(w->type);
-        product.next[i] = product.panels[i] + (op->rows == 1 ? 1 : PANELS) * PREFETCH_BYTES;
+        product.next[i] = product.panels[i] + L2_AHEAD;
     }
     for (int64_t row = first_row; row < end; row += PANEL_ROWS) {
         int64_t rows = min(PANEL_ROWS, end - row);

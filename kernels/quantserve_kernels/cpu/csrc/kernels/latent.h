@@ -40,7 +40,7 @@ INLINE void widen_latent_as(Type type, float *to, Context context, int64_t token
     const char *from = context.cache->values + offset_in(context, token / PAGE) + within_page;
     const char *next = context.cache->values + offset_in(context, token / PAGE + 1) + within_page;
     for (int64_t i = 0; i < width; i += LANES) {
-        __builtin_prefetch(next + i * size_of(type), 0, 2);
+        prefetch_to_l2(next + i * size_of(type));
         store_some(to + i, load_some_as(type, from + i * size_of(type), width - i), width - i);
     }
 }
@@ -70,7 +70,7 @@ static void score_latents(Rows scores, Rows queries, int64_t rows, Context conte
     };
     for (int i = 0; i < PANELS; i++) {
         product.panels[i] = (const char *)(scratch + min(i, product.count - 1) * PANEL * width);
-        product.next[i] = product.panels[i] + PREFETCH_BYTES;
+        product.next[i] = product.panels[i] + L2_AHEAD;
     }
     for (int64_t r = 0; r < product.count * PANEL; r++) {
         const float *query = row_of(queries, min(r, rows - 1));

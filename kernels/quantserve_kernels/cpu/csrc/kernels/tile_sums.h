@@ -16,11 +16,19 @@ typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t
 typedef struct { Coding coding; Origin origin; int block; } Variant;
 
 // Zen reads the streams about a tenth faster when fewer lines are on their way.
-INLINE int64_t stream_prefetch_bytes(void) {
+INLINE int64_t stream_l1_ahead(void) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_is("amd")) return PREFETCH_BYTES / 2;
+    if (__builtin_cpu_is("amd")) return L1_AHEAD / 2;
 #endif
-    return PREFETCH_BYTES;
+    return L1_AHEAD;
+}
+
+// For a stream that is about to move on by `step` bytes.
+INLINE void prefetch_stream(const uint8_t *stream, int64_t step, int64_t l1_ahead) {
+    UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
+        prefetch_to_l1(stream + l1_ahead + line);
+        prefetch_to_l2(stream + L2_AHEAD + line);
+    }
 }
 
 typedef struct QuantizedJob QuantizedJob;
@@ -99,20 +107,17 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
     const int64_t high_step = high_bytes(variant.coding, variant.block);
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
-    const int64_t ahead = stream_prefetch_bytes();
+    const int64_t l1_ahead = stream_l1_ahead();
     const Ints table = job->table;
     Group group = {0};
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
-            __builtin_prefetch(tile.groups + PREFETCH_BYTES);
-            if (variant.origin == OFFSETS) __builtin_prefetch(tile.groups + PREFETCH_BYTES + 64);
+            prefetch_stream(tile.groups, group_bytes(variant.origin, FLOAT16), l1_ahead);
             tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
             group_end += w.group_size;
         }
-        UNROLLED for (int s = 0; s < STREAMS; s++)
-            UNROLLED for (int line = 0; line < stream_step; line += 64)
-                __builtin_prefetch(tile.streams[s] + ahead + line);
-        UNROLLED for (int line = 0; line < high_step; line += 64) __builtin_prefetch(tile.high + ahead + line);
+        UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_stream(tile.streams[s], stream_step, l1_ahead);
+        prefetch_stream(tile.high, high_step, l1_ahead);
         if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;

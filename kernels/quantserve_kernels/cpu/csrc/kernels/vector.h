@@ -7,7 +7,11 @@
 
 #define OUT_OF_MEMORY "out of memory"
 
-enum { PREFETCH_BYTES = 512 }; // how far ahead to ask for weights
+// How far ahead to ask for weights. L1 can wait for too few lines at once to cover the memory's latency, so L2 asks first.
+enum { L1_AHEAD = 512, L2_AHEAD = 2048, LINE_BYTES = 64 };
+
+INLINE void prefetch_to_l1(const void *address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8 } Type;
 

@@ -14,22 +14,22 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from timing import start
 
 from quantserve import Engine
-from quantserve.checkpoint import side_files
-from quantserve.text.tokenizer import load_tokenizer
 
 PASSAGES, LENGTH = 8, 512
 
 
 def passages_by_text(model: str) -> dict[str, list[list[int]]]:
-    tokenizer = load_tokenizer(side_files(model, None))
+    with start(model, kv_cache_memory_bytes="256Mi") as replica:
+        tokenizer = replica.tokenizer
     manual = (tokenizer.encode(" ".join(text.split())) for text in topics.values())
     files = (Path(__file__).parents[1] / "LICENSE", Path(heapq.__file__))
     memorized = tokenizer.encode("".join(file.read_text() for file in files))
     return {
         "manual": [tokens[:LENGTH] for tokens in manual if len(tokens) >= LENGTH][:PASSAGES],
-        "memorized": [memorized[start : start + LENGTH] for start in range(0, PASSAGES * LENGTH, LENGTH)],
+        "memorized": [memorized[first : first + LENGTH] for first in range(0, PASSAGES * LENGTH, LENGTH)],
     }
 
 

@@ -17,6 +17,7 @@ from tests.support import encoders
 from tests.support.checkpoints import encode, random_llama, save
 
 LAYERS = 24
+TURNS = 16
 SHAPES = {"vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192, "tie_word_embeddings": True}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 32}
 BASELINE = "w4a16"
@@ -52,7 +53,7 @@ def compare(root: Path) -> None:
     with start(str(root / BASELINE), kv_cache_memory_bytes="128Mi") as baseline:
         for name in FORMATS:
             with start(str(root / name), kv_cache_memory_bytes="128Mi") as replica:
-                turns = [[Stream(each.engine, prompt, 8).wait() for each in (replica, baseline)] for _ in range(4)]
+                turns = [[Stream(each.engine, prompt, 8).wait() for each in (replica, baseline)] for _ in range(TURNS)]
             figures = {
                 "weight_mb": round(replica.plan.ranks[0].weight_bytes / 1e6),
                 "prefill": round(len(prompt) / turns[0][0].first_token_seconds, 1),

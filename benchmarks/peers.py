@@ -13,6 +13,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,11 +43,12 @@ class BatchedBench:
     """ik_llama.cpp's own benchmark, with its weights repacked. It pays for no server and no sampling."""
 
     def __init__(self, program: str, gguf: str) -> None:
-        self._command = [program, "-m", gguf, "-t", THREADS, "-rtr", "-c", "4096"]
+        self._command = [os.path.abspath(program), "-m", os.path.abspath(gguf), "-t", THREADS, "-rtr", "-c", "4096"]
 
     def _run(self, prompt_tokens: int, output_tokens: int, streams: int) -> dict[str, str]:
         lengths = ["-npp", str(prompt_tokens), "-ntg", str(output_tokens), "-npl", str(streams)]
-        printed = subprocess.check_output([*self._command, *lengths], stderr=subprocess.STDOUT, text=True)
+        with tempfile.TemporaryDirectory() as logs:  # it leaves llama.log where it runs
+            printed = subprocess.check_output([*self._command, *lengths], cwd=logs, stderr=subprocess.STDOUT, text=True)
         table = [line.split("|") for line in printed.splitlines() if line.startswith("|")]
         return {name.strip(): value for name, value in zip(table[0], table[-1], strict=True)}
 

@@ -1,17 +1,17 @@
 #!/usr/bin/env python3
-"""Draw docs/performance.svg from the first table of docs/performance.md."""
+"""Draw docs/performance.svg from the table of peers in docs/performance.md."""
 
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-LEFT, UNIT, ROW, TOP = 190, 170, 30, 34
+LEFT, UNIT, ROW, TOP = 240, 170, 30, 34
 
 
 def ratios() -> list[tuple[str, float]]:
-    """Rows are: model, workload, our tokens/s, llama.cpp's, ..."""
-    table = next(block for block in (DOCS / "performance.md").read_text().split("\n\n") if block.startswith("|"))
+    blocks = (DOCS / "performance.md").read_text().split("\n\n")
+    table = next(block for block in blocks if block.startswith("| Processor | Model | Workload |"))
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
-    return [(f"{model}, {workload}", float(ours) / float(theirs)) for model, workload, ours, theirs, *_ in rows]
+    return [(", ".join(row[:3]), float(row[-1].split()[0])) for row in rows]
 
 
 def draw(bars: list[tuple[str, float]]) -> str:
@@ -26,7 +26,7 @@ def draw(bars: list[tuple[str, float]]) -> str:
         ]
     shapes += [
         f'<path d="M{LEFT + UNIT} {TOP - 8}V{height - 8}" stroke="black" stroke-dasharray="4 3"/>',
-        f'<text x="{LEFT + UNIT}" y="{TOP - 14}" text-anchor="middle">llama.cpp</text>',
+        f'<text x="{LEFT + UNIT}" y="{TOP - 14}" text-anchor="middle">the best peer</text>',
     ]
     attributes = f'width="{width}" height="{height}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {attributes}>', *shapes, "</svg>\n"])

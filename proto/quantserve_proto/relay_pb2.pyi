@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RelayRequest(_message.Message):
-    __slots__ = ("request", "resume_state", "progress", "cache_salt")
+    __slots__ = ("request", "resume_state", "progress", "cache_salt", "key_priority")
     class ProgressEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -20,11 +20,13 @@ class RelayRequest(_message.Message):
     RESUME_STATE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    KEY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     resume_state: bytes
     progress: _containers.MessageMap[int, Progress]
     cache_salt: bytes
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., resume_state: _Optional[bytes] = ..., progress: _Optional[_Mapping[int, Progress]] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    key_priority: int
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., resume_state: _Optional[bytes] = ..., progress: _Optional[_Mapping[int, Progress]] = ..., cache_salt: _Optional[bytes] = ..., key_priority: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("token_ids", "finished")

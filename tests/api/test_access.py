@@ -6,11 +6,12 @@ import io
 import pytest
 from PIL import Image
 
-from quantserve.api.options import ServerOptions
+from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.api.server import Server
 from quantserve.errors import OptionError
 from quantserve.settings import build
 from quantserve_proto import inference_pb2 as pb
+from quantserve_proto.inference_pb2_grpc import InferenceStub
 from quantserve_proto.relay_pb2 import RelayRequest
 from quantserve_proto.relay_pb2_grpc import RelayStub
 from tests.support.scripted import VISION, scripted_server
@@ -157,3 +158,30 @@ def test_origins_are_taken_as_people_and_vllm_spell_them(flags):
 def test_what_is_no_origin_is_refused(flag):
     with pytest.raises(OptionError, match="--allowed-origins must be"):
         build(ServerOptions, {"allowed_origins": [flag]})
+
+
+@pytest.mark.parametrize("keys", [("gateway",), ("gateway", "another")])
+def test_only_a_servers_one_key_may_speak_for_tenants(text_folder, keys):
+    with scripted_server(text_folder, api_key=keys) as running:
+        running.engine.say("ok")
+        for client, own_salt in ((b"a", "x"), (b"a", "y"), (b"b", "x")):
+            asked = pb.GenerateRequest(prompt="a", cache_salt=own_salt)
+            request = RelayRequest(request=asked, cache_salt=client, key_priority=-1)
+            list(RelayStub(running.channel).Generate(request, metadata=bearer("gateway").items()))
+        first, again, second = ((each.tenant, each.tenant_priority) for each in running.engine.requests)
+    assert first == again
+    assert (first != second, first[1]) == ((True, -1) if len(keys) == 1 else (False, 0))
+
+
+def test_a_key_that_fills_the_queue_keeps_only_itself_out(text_folder):
+    with scripted_server(text_folder, ChatOptions(max_queued_requests=4), api_key=("busy", "other")) as running:
+        stub = InferenceStub(running.channel)
+        calls = [stub.Generate(pb.GenerateRequest(prompt="a", n=4), metadata=bearer("busy").items())]
+        next(calls[0])
+        for _ in range(2):
+            calls.append(stub.Generate(pb.GenerateRequest(prompt="a"), metadata=bearer("other").items()))
+            assert next(calls[-1]).HasField("start")
+        for key in ("busy", "other"):
+            assert running.http.post("/v1/completions", json={"prompt": "a"}, headers=bearer(key)).status_code == 429
+        for call in calls:
+            call.cancel()

@@ -1,5 +1,6 @@
 """The scheduler and the cache manager, over simulated ranks whose answers are right only if every cache entry is."""
 
+import contextlib
 import random
 from unittest.mock import patch
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantserve.engine import scheduler
+from quantserve.engine import fair_share, scheduler
 from quantserve.engine.cache import recurrent
 from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
@@ -57,9 +58,11 @@ def setups(draw):
     }
 
 
+@contextlib.contextmanager
 def impatient():
     """Constants so small that short runs meet them."""
-    return patch.multiple(scheduler, GRACE_STEPS=2, MOST_TIMES_OUTRANKED=2)
+    with patch.object(scheduler, "GRACE_STEPS", 2), patch.object(fair_share, "MOST_TIMES_OUTRANKED", 2):
+        yield
 
 
 ARRIVALS = st.tuples(
@@ -68,6 +71,7 @@ ARRIVALS = st.tuples(
     st.integers(0, 70),
     st.booleans(),
     st.sampled_from([0, 0, 0, -1, 1]),
+    st.sampled_from([(b"", 0), (b"", 0), (b"other", 0), (b"urgent", -1)]),
     st.integers(0, 6),  # turns until the next arrival
     st.none() | st.integers(0, 20),  # which earlier request then leaves
 )
@@ -78,9 +82,10 @@ ARRIVALS = st.tuples(
 def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arrivals):
     simulation, clients, left = Simulation(**setup), [], set()
     with impatient(), patch.object(recurrent, "CHECKPOINT_TOKENS", 32):
-        for family, length, max_tokens, stops, priority, turns, leaver in arrivals:
+        for family, length, max_tokens, stops, priority, tenant, turns, leaver in arrivals:
             fields = {"priority": priority, "images": pictures(length, family, setup["image_tokens"])}
             fields["group"] = family or None
+            fields["tenant"], fields["tenant_priority"] = tenant
             clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, **fields))
             simulation.turn(turns)
             if leaver is not None and leaver < len(clients):
@@ -102,14 +107,17 @@ def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arri
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
-@given(setups(), st.integers(1, 120), st.sampled_from([0, -1]), st.integers(0, 1000))
-def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, their_priority, seed):
+@given(setups(), st.integers(1, 120), st.sampled_from([0, -1]), st.booleans(), st.integers(0, 1000))
+def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, their_priority, has_tenants, seed):
     simulation, luck = Simulation(**setup), random.Random(seed)
 
     def crowd():
         while len(simulation.scheduler.waiting) < 4:
             prompt = noise(luck.randint(1, 12), luck.random())
-            simulation.send(prompt, luck.randint(1, 20), priority=their_priority, group=luck.choice([None, 1]))
+            fields = {"priority": their_priority, "group": luck.choice([None, 1])}
+            if has_tenants and luck.random() < 0.7:
+                fields |= {"tenant": luck.choice([b"a", b"b"]), "tenant_priority": their_priority}
+            simulation.send(prompt, luck.randint(1, 20), **fields)
 
     with impatient():
         for _ in range(5):
@@ -265,7 +273,7 @@ def test_a_backlog_of_low_priority_gets_a_small_share():
     simulation = Simulation(requests=1)
     for _ in range(50):
         simulation.send([1], 1, priority=1)
-    for _ in range(3 * scheduler.MOST_TIMES_OUTRANKED + 10):
+    for _ in range(3 * fair_share.MOST_TIMES_OUTRANKED + 10):
         simulation.send([2], 1)
         simulation.turn()
     assert sum(request.priority for request in simulation.finished) == 3

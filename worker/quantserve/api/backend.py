@@ -18,7 +18,10 @@ Events = AsyncGenerator[pb.GenerateEvent, None]
 class Caller:
     namespaces: frozenset[str] | None = None  # whose models the caller's key may use; None means everyone's
     request_id: str = ""
+    key_name: str = ""  # the gateway's keys have names
     cache_salt: bytes = field(default=b"", repr=False)  # callers share cached prefixes only if these are equal
+    tenant: bytes = field(default=b"", repr=False)  # who gets a fair share. Empty where there is only one key
+    priority: int = 0  # the tenant's; lower goes first
 
 
 class Backend(Protocol):

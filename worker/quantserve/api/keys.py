@@ -19,10 +19,17 @@ _VARIABLES = ("QUANTSERVE_API_KEY", "VLLM_API_KEY")
 
 
 class Keys:
-    """A KeyCheck over fixed keys, whose running time tells nothing about them. Each key gets its own cache salt."""
+    """A KeyCheck over fixed keys, whose running time tells nothing about them.
+
+    Each key gets its own cache salt and, if there are several, is a tenant of its own.
+    """
 
     def __init__(self, callers: Mapping[str, Caller]) -> None:
-        self._callers = [dataclasses.replace(caller, cache_salt=_digest(key)) for key, caller in callers.items()]
+        self._callers = []
+        for key, caller in callers.items():
+            digest = _digest(key)
+            tenant = digest if len(callers) > 1 else b""
+            self._callers.append(dataclasses.replace(caller, cache_salt=digest, tenant=tenant))
 
     def __call__(self, key: str) -> Caller | None:
         offered = _digest(key)

@@ -35,7 +35,9 @@ class Request:
     sampling: Sampling
     id: int = field(default_factory=_request_ids.__next__)
     group: int | None = None  # the same for all that belong to one client's request
-    priority: int = 0  # lower goes first
+    priority: int = 0  # lower goes first, among one tenant's requests
+    tenant: bytes = b""  # stands for the client's key. Tenants share the engine fairly
+    tenant_priority: int = 0  # a tenant with a lower one goes before the others
     resumed: Sequence[int] = ()  # the answer so far, from another replica
     grammar: Grammar | None = None
     rules: TokenRules | None = None

@@ -1,7 +1,7 @@
 """Continuous batching with chunked prefill: which rows each step computes, and who is admitted or preempted.
 
-Requests are in order of priority, and then of arrival. That order decides who has a right to the cache and to a
-place in the batch. A later request may pass an earlier one, but only with what that one cannot use yet.
+`FairShare` keeps the requests in order. That order decides who has a right to the cache and to a place in the
+batch. A later request may pass an earlier one, but only with what that one cannot use yet.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ import math
 import time
 from bisect import insort
 from collections import Counter
-from operator import attrgetter
 
 from quantserve.engine.allowances import Allowances
 from quantserve.engine.cache.manager import CacheManager
+from quantserve.engine.fair_share import FairShare, goes_before, has_passed, own_order, shortest_first
 from quantserve.engine.messages import EngineStats
 from quantserve.engine.prefill_budget import PrefillBudget
 from quantserve.engine.sequence import Sequence
@@ -22,14 +22,11 @@ from quantserve.engine.work import Work
 from quantserve.plan.capacity import Capacity
 
 GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
-MOST_TIMES_OUTRANKED = 64  # by later arrivals of a higher priority; then the oldest such request goes first
 
 _GROWTH_TOKENS = 64
 # These two bound the work of a step when the queue is long.
 _MOST_CANDIDATES = 256
 _MOST_REFUSALS = 8
-
-_order = attrgetter("priority", "arrival")
 
 
 class Scheduler:
@@ -48,13 +45,14 @@ class Scheduler:
         self.capacity = capacity
         self.cache = cache
         self.work = work
-        self.waiting: list[Sequence] = []  # both in order
-        self.running: list[Sequence] = []
+        self._clock = itertools.count()
+        self._share = FairShare(self._clock)
+        self.waiting = self._share.waiting
+        self.running = self._share.running
         self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart
         self._free_indexes = list(reversed(range(capacity.max_requests)))
         self._group_sizes: Counter[int | None] = Counter()  # of those that run
         self._allowances = Allowances(work, capacity, self.running)
-        self._clock = itertools.count()
         self._stats = stats
         self._uses_priority = uses_priority
         self._micro_batches = micro_batches
@@ -62,13 +60,14 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._clock)
+        sequence.tenant_priority = sequence.request.tenant_priority
         if self._uses_priority:
             sequence.priority = sequence.request.priority
         self._queue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.index < 0:
-            self.waiting.remove(sequence)
+            self._share.remove_waiting(sequence)
         else:
             self._vacate(sequence)
 
@@ -83,7 +82,7 @@ class Scheduler:
             else:
                 sequence.scheduled = len(sequence.tokens)  # so that it has no row to compute
                 sequence.expected_hit = 0
-                insort(self._outgrown, sequence, key=_order)
+                insort(self._outgrown, sequence, key=own_order)
 
     def schedule(self) -> dict[Sequence, int]:
         """The next step, as how many rows each sequence has in it. Decoding comes first, and prompts get the rest."""
@@ -98,15 +97,15 @@ class Scheduler:
         may_admit = self._make_way_for_first()
         rows, prefills = self._schedule_running(width)
         candidates = []
-        if may_admit and self._free_indexes and self._stats.preemptions == preemptions:
-            candidates = self.waiting[:_MOST_CANDIDATES]
+        if may_admit and self.waiting and self._free_indexes and self._stats.preemptions == preemptions:
+            candidates = self._share.next_waiting(_MOST_CANDIDATES)
         if prefills or candidates:
             self._schedule_prefills(rows, prefills, candidates, width)
         return rows
 
     def _restart_outgrown(self) -> None:
         """One whose prefix another is computing waits for it, so that a request's choices read their prompt once."""
-        prefills = [each for each in self.running if _tokens_left(each) > 1]
+        prefills = [each for each in self.running if each.tokens_left > 1]
         for sequence in self._outgrown.copy():
             if sequence.index < 0:  # an earlier one has preempted it
                 continue
@@ -117,9 +116,10 @@ class Scheduler:
 
     def _restart(self, sequence: Sequence) -> None:
         """It keeps its place. It may need more blocks than it frees, if it shared some, and gets them as any other."""
+        self._share.sort_running()
         self._vacate(sequence)
         while not self.cache.has_room(sequence):
-            if not self.running or _order(self.running[-1]) < _order(sequence):
+            if not self.running or goes_before(self.running[-1], sequence):
                 self._queue(sequence)
                 self._stats.preemptions += 1
                 return
@@ -130,6 +130,7 @@ class Scheduler:
         """A row for each sequence that is decoding. Also returns those in prefill, which have room to go on too."""
         rows: dict[Sequence, int] = {}
         prefills = []
+        self._share.sort_running()
         for sequence in self.running:  # preemption shortens it from the end
             if not sequence.samples_in_flight:
                 ready = len(sequence.tokens) - sequence.scheduled
@@ -164,7 +165,7 @@ class Scheduler:
     def _schedule_prefills(
         self, rows: dict[Sequence, int], prefills: list[Sequence], candidates: list[Sequence], width: int
     ) -> None:
-        """Shortest first, within a priority.
+        """Shortest first, within a tenant and a priority.
 
         A waiting candidate is admitted only when it gets rows, so that it hits all that was scheduled before it.
         """
@@ -173,7 +174,7 @@ class Scheduler:
         candidates = [each for each in candidates if not self._allowances.is_spent(each)]
         for sequence in candidates:
             self.cache.update_expected_hit(sequence)
-        contenders = sorted([*prefills, *candidates], key=lambda each: (each.priority, _tokens_left(each)))
+        contenders = shortest_first([*prefills, *candidates])
         budget = PrefillBudget(
             rows,
             self.cache,
@@ -183,6 +184,9 @@ class Scheduler:
             overdraft=self.capacity.most_rows - self.capacity.step_tokens,
             places=max(width - len(rows), 2),  # the first, and one that passes it
         )
+        # A short prompt may take the place of one of its own tenant's, but not of another's.
+        entitled = [each for each in candidates if each.index < 0][: len(self._free_indexes)]
+        places = Counter(each.request.tenant for each in entitled)
         refusals = 0
         for sequence in contenders:
             if sequence.index >= 0:
@@ -192,10 +196,11 @@ class Scheduler:
                 continue
             if self._waits_for_prefix(sequence, prefills, budget):
                 continue
-            if not budget.has_spare or not self._free_indexes or refusals == _MOST_REFUSALS:
+            if not budget.has_spare or not places[sequence.request.tenant] or refusals == _MOST_REFUSALS:
                 continue
             if self._has_room(sequence):
                 self._admit(sequence)
+                places[sequence.request.tenant] -= 1
                 prefills.append(sequence)
                 budget.offer(sequence)
             else:
@@ -211,8 +216,8 @@ class Scheduler:
 
     def _first_prefill(self, prefills: list[Sequence], candidates: list[Sequence]) -> Sequence | None:
         """The one that is sure of its share of the step. If it was waiting, it is admitted."""
-        first = min(prefills, key=_order, default=None)
-        if not candidates or (first and _order(first) < _order(candidates[0])) or not self._has_room(candidates[0]):
+        first = prefills[0] if prefills else None
+        if not candidates or (first and goes_before(first, candidates[0])) or not self._has_room(candidates[0]):
             return first
         first = candidates[0]
         if source := self._prefill_ahead_of(first, prefills, rows={}):
@@ -239,16 +244,17 @@ class Scheduler:
         """
         if not self.waiting or not self._free_indexes:
             return True
-        first = self.waiting[0]
+        self._share.sort_running()
+        first = self._share.first_waiting()
         if not self._has_room(first):
-            passers = [each for each in self.running if _has_passed(each, first)]
-            others = (each for each in self.running if not _has_passed(each, first))
+            passers = [each for each in self.running if has_passed(each, first)]
+            others = (each for each in self.running if not has_passed(each, first))
             if not passers or first.steps_in_flight or not self.cache.has_room_beside(first, others):
                 return True
             first.steps_holding_queue += 1
             if first.steps_holding_queue <= GRACE_STEPS:
                 return False
-            while not self._has_room(first):
+            while not self.cache.has_room(first):
                 self._preempt(passers.pop())
         if first.steps_holding_queue:
             self._admit(first)  # at once, or a shorter prompt would take its room again
@@ -258,17 +264,17 @@ class Scheduler:
         if sequence.steps_in_flight:  # it was preempted, and does not know all of its tokens yet
             return False
         # One that passes others leaves the running ones room to grow, or it would soon be preempted.
-        spare_tokens = 0 if sequence is self.waiting[0] else _GROWTH_TOKENS * len(self.running)
+        spare_tokens = 0 if sequence is self._share.first_waiting() else _GROWTH_TOKENS * len(self.running)
         return self.cache.has_room(sequence, spare_tokens=spare_tokens)
 
     def _admit(self, sequence: Sequence) -> None:
-        self.waiting.remove(sequence)
+        self._share.remove_waiting(sequence)
         self._occupy(sequence)
         sequence.admitted_at = next(self._clock)
         sequence.steps_holding_queue = 0
         if not sequence.scheduled_at:
             self._count_first_admission(sequence)
-        self._age_outranked(sequence)
+        self._share.age_outranked(sequence)
 
     def _count_first_admission(self, sequence: Sequence) -> None:
         sequence.scheduled_at = time.monotonic()
@@ -276,25 +282,6 @@ class Scheduler:
         if self.cache.prefix_caching and not sequence.must_read_prompt:
             self._stats.prefix_queries += len(sequence.tokens)
             self._stats.prefix_hits += sequence.scheduled
-
-    def _age_outranked(self, admitted: Sequence) -> None:
-        """Keep low priorities from starving. Only the oldest ages, so a backlog never turns urgent all at once."""
-        outranked = []
-        for queue in (self.waiting, self.running):
-            for sequence in reversed(queue):
-                if sequence.priority <= admitted.priority:
-                    break
-                is_decoding = sequence.index >= 0 and _tokens_left(sequence) <= 1
-                if sequence.arrival < admitted.arrival and not is_decoding:
-                    outranked.append(sequence)
-        if not outranked:
-            return
-        oldest = min(outranked, key=attrgetter("arrival"))
-        oldest.times_outranked += 1
-        if oldest.times_outranked == MOST_TIMES_OUTRANKED:
-            oldest.priority = -math.inf
-            self.waiting.sort(key=_order)
-            self.running.sort(key=_order)
 
     def _preempt(self, sequence: Sequence) -> None:
         """It is recomputed later. A step in flight still gives it its token."""
@@ -305,17 +292,17 @@ class Scheduler:
     def _queue(self, sequence: Sequence) -> None:
         sequence.queued_at = next(self._clock)
         sequence.expected_hit = self.cache.cached_tokens(sequence)
-        insort(self.waiting, sequence, key=_order)
+        self._share.add_waiting(sequence)
 
     def _occupy(self, sequence: Sequence) -> None:
-        insort(self.running, sequence, key=_order)
+        self._share.add_running(sequence)
         self._group_sizes[sequence.group] += 1
         sequence.index = self._free_indexes.pop()
         sequence.is_announced = False
         self.cache.admit(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        self._share.remove_running(sequence)
         self._group_sizes[sequence.group] -= 1
         if not self._group_sizes[sequence.group]:
             del self._group_sizes[sequence.group]
@@ -324,13 +311,3 @@ class Scheduler:
         self.cache.release(sequence)
         self._free_indexes.append(sequence.index)
         sequence.index = -1
-
-
-def _tokens_left(sequence: Sequence) -> int:
-    if sequence.index < 0:
-        return len(sequence.tokens) - sequence.expected_hit
-    return len(sequence.tokens) - sequence.scheduled
-
-
-def _has_passed(running: Sequence, waiting: Sequence) -> bool:
-    return running.admitted_at > waiting.queued_at and _order(running) > _order(waiting)

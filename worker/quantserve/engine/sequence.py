@@ -51,6 +51,8 @@ class Sequence:
     cached_tokens: int = 0
     scheduled_at: float = 0.0
     priority: float = 0
+    tenant_priority: float = 0
+    order: tuple[float, ...] = ()  # among all tenants' sequences; lower goes first
     arrival: int = 0  # these three are ticks of the scheduler's clock
     queued_at: int = 0
     admitted_at: int = 0
@@ -91,6 +93,13 @@ class Sequence:
     def settled(self) -> int:
         """The scheduled positions whose tokens are certain: no drafts, and none that is still being sampled."""
         return min(self.scheduled, len(self.tokens))
+
+    @property
+    def tokens_left(self) -> int:
+        """To compute before its next token. While it waits, that is an estimate."""
+        if self.index < 0:
+            return len(self.tokens) - self.expected_hit
+        return len(self.tokens) - self.scheduled
 
     @property
     def must_read_prompt(self) -> bool:

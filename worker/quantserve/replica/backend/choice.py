@@ -70,6 +70,8 @@ class Choice:
             sampling=sampling,
             group=completion.group,
             priority=completion.priority,
+            tenant=completion.tenant,
+            tenant_priority=completion.tenant_priority,
             resumed=self._resumed,
             grammar=completion.grammar,
             rules=completion.rules,

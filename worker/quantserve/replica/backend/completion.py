@@ -23,6 +23,8 @@ class Completion:
     n: int = 1
     group: int = field(default_factory=_groups.__next__, compare=False)  # its choices share this allowance
     priority: int = 0
+    tenant: bytes = b""
+    tenant_priority: int = 0
     cache_salt: bytes = b""
     resume_state: bytes = b""  # with it, another replica decides everything the same way
 

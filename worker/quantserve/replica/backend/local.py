@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -54,7 +55,8 @@ class LocalBackend:
         self._maker.index_vocabulary()
         self._image_memory = ImageMemory(options)
         self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
-        self._feeds: set[EventFeed] = set()
+        self._feeds: dict[EventFeed, bytes] = {}  # with their tenants
+        self._preparing: Counter[bytes] = Counter()  # choices, by tenant
         if replica.tokenizer is None:
             log.warning("The model has no tokenizer, so it takes only token ids. --tokenizer names one.")
         elif replica.template is None:
@@ -71,12 +73,14 @@ class LocalBackend:
         state = self._read_state(request.resume_state) if request.resume_state else None
         # The caller's own salt goes first, so that no key can name its way into another's cache.
         caller = replace(caller, cache_salt=caller.cache_salt + request.cache_salt)
+        if not caller.tenant:  # one key of several must not pose as many tenants
+            caller = replace(caller, tenant=request.cache_salt, priority=request.key_priority)
         return self._stream(request.request, state, request.progress if state else {}, caller, resumable=True)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         self._check_name(request.model)
         images = self._maker.images
-        with self._place_in_queue(1), ImageLease(self._image_memory) as lease:
+        with self._place_in_queue(1, caller.tenant), ImageLease(self._image_memory) as lease:
             files = await images.load(request.messages, lease.count_file_bytes)
             await in_thread(check_characters, request, self._engine.max_model_len)
             template_ids = await in_thread(self._maker.prompts.encode, request, self._tokenize_limit)
@@ -116,7 +120,7 @@ class LocalBackend:
         self._check_name(request.model)
         stopwatch = Stopwatch(self._metrics)
         with ImageLease(self._image_memory) as lease:
-            with self._place_in_queue(request.n or 1):
+            with self._place_in_queue(request.n or 1, caller.tenant):
                 files = await self._maker.images.load(request.messages, lease.count_file_bytes)
                 completion, choices = await in_thread(self._prepare, request, files, state, progress, caller)
                 if files:
@@ -134,7 +138,7 @@ class LocalBackend:
                 stopwatch=stopwatch,
                 on_engine_done=lease.release_pixels,  # a client that stops reading must not keep others waiting
             )
-            self._feeds.add(feed)
+            self._feeds[feed] = caller.tenant
             try:
                 await feed.submit(images)
                 del files, images  # now only the engine holds the pixels, and they go when it is done
@@ -148,7 +152,7 @@ class LocalBackend:
                         yield event
             finally:
                 feed.cancel()
-                self._feeds.discard(feed)
+                del self._feeds[feed]
 
     def _prepare(
         self,
@@ -159,6 +163,7 @@ class LocalBackend:
         caller: Caller,
     ) -> tuple[Completion, list[Choice]]:
         completion = self._maker.make(request, files, resumed=state, cache_salt=caller.cache_salt)
+        completion = replace(completion, tenant=caller.tenant, tenant_priority=caller.priority)
         if caller.request_id:  # the prompts of a list arrive one by one, under one id
             completion = replace(completion, group=hash((caller.cache_salt, caller.request_id)))
         choices = []
@@ -178,16 +183,25 @@ class LocalBackend:
         ]
 
     @contextmanager
-    def _place_in_queue(self, choices: int) -> Iterator[None]:
+    def _place_in_queue(self, choices: int, tenant: bytes) -> Iterator[None]:
         admitted = self._metrics.preparing + sum(feed.unfinished for feed in self._feeds)
-        if admitted - self._engine.stats.running >= self._max_queued:
+        if admitted - self._engine.stats.running >= self._max_queued and self._has_its_share(tenant):
             message = f"{self._max_queued} requests are already waiting (--max-queued-requests). Try again shortly."
             raise ApiError(429, message, code="queue_full", retry_after=1)
         self._metrics.preparing += choices
+        self._preparing[tenant] += choices
         try:
             yield
         finally:
             self._metrics.preparing -= choices
+            self._preparing -= Counter({tenant: choices})  # which drops a count of 0
+
+    def _has_its_share(self, tenant: bytes) -> bool:
+        """Of a full queue. One that has less is let in, so that no tenant can keep the others out."""
+        choices = self._preparing.copy()
+        for feed, owner in self._feeds.items():
+            choices[owner] += feed.unfinished
+        return choices[tenant] >= self._max_queued / len({tenant, *choices})
 
     def _check_name(self, name: str) -> None:
         if name and name not in self._names:

@@ -14,10 +14,15 @@ image:
 # Serve QuantModels in these namespaces only, with Roles in place of ClusterRoles. Empty: everywhere.
 watchNamespaces: []
 
+# Leave the pods' user and group to OpenShift, which assigns them.
+openshift: false
+
 networkPolicy:
   enabled: true
 
 operator:
+  # With 2, one leads and the other stands by.
+  replicas: 1
   # Inspect Jobs that may run at once.
   maxInspections: 4
   # Of each inspect Job, which requests 100m and 512Mi by default. Set limits where a ResourceQuota demands them.
@@ -27,8 +32,15 @@ operator:
     limits: {memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
 
 workers:
+  # How long a rollout waits for a node that an autoscaler has announced, before it takes an old replica down for room.
+  nodeWaitSeconds: 600
   # Merged into every worker, below the model's own podTemplate: the place for a hub mirror, a proxy or a private CA.
   # Inspect pods get it too, without labels and resources. It is trusted, and changing it restarts nothing.
   podTemplate: {}
@@ -89,9 +101,13 @@ gateway:
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 1Gi}
-  podAnnotations: {}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
 
 monitoring:
   # A ConfigMap, labelled for Grafana's sidecar.

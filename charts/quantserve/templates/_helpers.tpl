@@ -40,8 +40,10 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
+  {{- if not (first .).Values.openshift }}
   runAsUser: 65532
   runAsGroup: 65532
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- with (first .).Values.image.pullSecrets }}
 imagePullSecrets:
@@ -54,6 +56,12 @@ nodeSelector: {{ toJson . }}
 {{- end }}
 {{- with (last .).tolerations }}
 tolerations: {{ toJson . }}
+{{- end }}
+{{- with (last .).affinity }}
+affinity: {{ toJson . }}
+{{- end }}
+{{- with (last .).priorityClassName }}
+priorityClassName: {{ quote . }}
 {{- end }}
 {{- end -}}
 

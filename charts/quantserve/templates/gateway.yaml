@@ -16,7 +16,7 @@ spec:
     matchLabels: {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- $labels | nindent 8 }}
+      labels: {{ merge (fromYaml $labels) ($gateway.podLabels | default dict) | toJson }}
       {{- with $gateway.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
@@ -37,7 +37,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [quantserve, gateway]
           args:
-            - --host=0.0.0.0
+            - "--host=::"
             - --hold-seconds={{ int $gateway.holdSeconds }}
             - --max-held-requests={{ int $gateway.maxHeldRequests }}
             - --drain-delay-seconds={{ int $gateway.drainDelaySeconds }}
@@ -59,6 +59,9 @@ spec:
             - name: QUANTSERVE_WORKER_KEY
               valueFrom:
                 secretKeyRef: {name: {{ include "quantserve.workerKeySecret" . }}, key: key}
+            {{- range $gateway.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}

@@ -58,6 +58,8 @@ class Server:
         """`internal` is served as /internal/NAME. `internal_port` takes that and /metrics off the public port."""
         prometheus_client.disable_created_metrics()
         self.options = options
+        # "::" means every address, also on a machine without IPv6.
+        self._host = "0.0.0.0" if options.host == "::" and not socket.has_dualstack_ipv6() else options.host
         self.registry = registry or prometheus_client.CollectorRegistry()
         self.http_port, self.grpc_port, self.internal_port = options.port, options.grpc_port, internal_port
         self._front = Front(options, keys or _keys_of(options), self.registry)
@@ -139,7 +141,7 @@ class Server:
             await self._health.set(service, statuses.SERVING if self._front.healthy else statuses.NOT_SERVING)
 
     def _start_http(self, cleanup: AsyncExitStack, app: Any, port: int, flag: str, **tls: Any) -> tuple[_Uvicorn, int]:
-        listener = cleanup.enter_context(_listen(self.options.host, port, flag))
+        listener = cleanup.enter_context(_listen(self._host, port, flag))
         self._front.on_loopback = is_loopback(listener.getsockname()[0])
         config = uvicorn.Config(
             app,
@@ -166,7 +168,7 @@ class Server:
         return server, listener.getsockname()[1]
 
     async def _start_grpc(self, cleanup: AsyncExitStack, certificate: tuple[bytes, bytes] | None) -> grpc.aio.Server:
-        host = self.options.host
+        host = self._host
         with _listen(host, self.grpc_port, "--grpc-port"):
             pass  # gRPC's own error does not say why it cannot bind
         largest_message = min(self.options.max_body_bytes + _RESUME_BYTES, 2**31 - 1)

@@ -5,6 +5,7 @@ import yaml
 
 from e2e.support.cluster import ROOT, kubectl
 from e2e.support.models import manifest
+from tests.support.operator import stored_models
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("release")]
 
@@ -18,7 +19,9 @@ INVALID = [
     ({"servedNames": ["a@b"]}, "a served name holds letters"),
     ({"parallelism": {"tensor": 3, "pods": 2}}, "pods must divide tensor x pipeline"),
     ({"parallelism": {"tensor": 16, "pods": 1}, "accelerator": {}}, "more GPUs than accelerator.perNode"),
-    ({"engine": {"gpuMemoryUtilization": "1.5"}}, "must be above 0 and at most 1"),
+    ({"engine": {"gpuMemoryUtilization": 1.5}}, "gpuMemoryUtilization in body should be less than or equal to 1"),
+    ({"engine": {"gpuMemoryUtilization": "90%"}}, "gpuMemoryUtilization in body should match"),
+    ({"accelerator": {"memory": "80"}}, "must be a size with a unit"),
     ({"engine": {"extraArgs": ["--port=1"]}}, "the operator sets this flag itself"),
     ({"engine": {"extraArgs": ["--tensor_parallel_size", "2"]}}, "use spec.parallelism"),
     ({"speculative": {"method": "Draft"}}, "method Draft needs a model"),
@@ -40,6 +43,12 @@ def test_every_example_is_valid():
     documents = [document for path in examples for document in yaml.safe_load_all(path.read_text())]
     result = kubectl("create", "--dry-run=server", "-f", "-", input=yaml.safe_dump_all(documents))
     assert result.stdout.count("created") == len(documents) > 0
+
+
+def test_what_people_type_and_what_release_f998260_stored_is_valid():
+    typed = manifest("typed", engine={"gpuMemoryUtilization": 0.9}, accelerator={"memory": "80GB"})
+    stored = [manifest(body["metadata"]["name"]) | {"spec": body["spec"]} for body in stored_models()]
+    kubectl("create", "--dry-run=server", "-f", "-", input=yaml.safe_dump_all([typed, *stored]))
 
 
 def test_kubectl_explains_the_fields():

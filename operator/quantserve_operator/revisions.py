@@ -19,8 +19,8 @@ VERIFICATION_FAILED = "VerificationFailed"
 _NO_ROOM = "NoRoom"
 
 # A revision on trial is given up at once for these reasons, and for others after a few attempts.
-_HOPELESS = {"OutOfMemory", "InvalidOptions", DEADLINE_EXCEEDED, _NO_ROOM}
-_BLAMELESS = {*UNPLACED, "HubUnreachable"}  # never given up for these
+_HOPELESS = {"OutOfMemory", "InvalidOptions", "StoreChanged", DEADLINE_EXCEEDED, _NO_ROOM}
+_BLAMELESS = {*UNPLACED, "HubUnreachable", "StoreUnreachable"}  # never given up for these
 _ATTEMPTS = 3
 _HISTORY = 3
 _STUCK = timedelta(seconds=120)

@@ -45,6 +45,7 @@ def test_a_revision_keeps_its_image_and_commits():
     [
         ("hf://org/model:Q4_K_M", "org/model:Q4_K_M"),
         ("pvc://store/llama:Q4_K_M", "/claims/store/llama:Q4_K_M"),
+        ("s3://bucket/llama:Q4_K_M", "s3://bucket/llama:Q4_K_M"),
         ("pvc://store/llama.gguf", "/claims/store/llama.gguf"),
     ],
 )

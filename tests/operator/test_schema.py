@@ -1,8 +1,10 @@
 """The CRD, the operator's types, the command line and the docs must agree."""
 
+import json
 import re
 from pathlib import Path
 
+import jsonschema
 import pytest
 import typer
 import yaml
@@ -16,40 +18,67 @@ from quantserve.cli.serve_options import ServeOptions
 from quantserve.options import EngineOptions
 from quantserve.settings import flag_name
 from quantserve.vllm_flags.table import SPELLINGS
+from quantserve_operator import crd
 from quantserve_operator.builders.command import inspect_command, serve_command
+from quantserve_operator.builders.pods import group_pods
+from quantserve_operator.model import Model
+from quantserve_operator.record import ANYTHING
 from quantserve_operator.revisions import UNPLACED
-from quantserve_operator.spec import Spec
-from quantserve_operator.status import Status
-from tests.support.operator import model, revision
+from tests.support.operator import model, revision, settings, stored_models
 
 ROOT = Path(__file__).parents[2]
-OPAQUE = ("podTemplate", "checks")  # passed on as they are
 
 
 def crd_schema(name):
     return yaml.safe_load((ROOT / f"charts/quantserve/schema/{name}.yaml").read_text())
 
 
-def fields(schema, definitions=None, path=""):
-    """Yields each field's path and schema."""
-    for option in [schema, *schema.get("anyOf", [])]:
-        option = option.get("items", option)
-        option = definitions[option["$ref"].rpartition("/")[2]] if "$ref" in option else option
-        for name, field in option.get("properties", {}).items():
-            yield f"{path}.{name}", field
-            if name not in OPAQUE:
-                yield from fields(field, definitions, f"{path}.{name}")
+@pytest.mark.parametrize(("path", "text"), crd.generated_files().items(), ids=crd.generated_files())
+def test_the_generated_files_are_current(path, text):
+    assert (ROOT / path).read_text() == text, "run `python -m quantserve_operator.crd`"
 
 
-@pytest.mark.parametrize(("name", "record"), [("spec", Spec), ("status", Status)])
-def test_the_crd_describes_exactly_the_operators_fields(name, record):
-    schema = record.model_json_schema()
-    typed, declared = dict(fields(schema, schema["$defs"])), dict(fields(crd_schema(name)))
-    assert typed.keys() == declared.keys()
-    for path, field in declared.items():
-        assert field["description"]
-        if field.get("default"):
-            assert field["default"] == typed[path]["default"], path
+def validate(name, body):
+    """All but the CEL rules, which e2e/test_manifests.py leaves to a real API server."""
+    schema = crd_schema(name)
+    jsonschema.Draft4Validator(schema).validate(body)
+    assert list(pruned(schema, body)) == []
+
+
+def pruned(schema, value):
+    """The fields that the API server would drop."""
+    if isinstance(value, list):
+        yield from (name for item in value for name in pruned(schema["items"], item))
+    elif isinstance(value, dict) and "properties" in schema and ANYTHING not in schema:
+        for name, field in value.items():
+            yield from pruned(schema["properties"][name], field) if name in schema["properties"] else [name]
+
+
+@pytest.mark.parametrize("body", stored_models(), ids=lambda body: body["metadata"]["name"])
+def test_what_release_f998260_stored_opens_whole_and_keeps_its_hash_and_command(body):
+    validate("spec", body["spec"])
+    validate("status", body["status"])
+    stored = Model.parse(body)
+    assert stored.revision_name == body["status"]["currentRevision"]
+    assert stored.status.model_dump(mode="json", by_alias=True, exclude_unset=True) == body["status"]
+    (pod, *_) = group_pods(stored, stored.status.current, "g", settings())
+    assert pod["spec"]["containers"][0]["command"] == json.loads(body["metadata"]["annotations"]["command"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_valid"),
+    [(0.9, True), ("0.9", True), (1, True), (0, False), (90, False), ("90%", False), (True, False)],
+)
+def test_a_share_is_a_number_or_a_string(typed, is_valid):
+    spec = {"model": "hf://org/model", "engine": {"gpuMemoryUtilization": typed}}
+    assert jsonschema.Draft4Validator(crd_schema("spec")).is_valid(spec) == is_valid
+
+
+def test_quoting_a_number_makes_no_revision():
+    def name(kind):
+        return model(engine={"gpuMemoryUtilization": kind(0.9)}, verification={"maxKL": kind(0.1)}).revision_name
+
+    assert name(float) == name(str)
 
 
 def example_specs():
@@ -60,7 +89,8 @@ def example_specs():
 
 
 EVERYTHING = {
-    "engine": {"chatTemplate": "{{ messages }}"},
+    "accelerator": {"memory": "80GB"},
+    "engine": {"chatTemplate": "{{ messages }}", "gpuMemoryUtilization": 0.9},
     "speculative": {"method": "NGram"},
     "verification": {
         "mode": "Warn",
@@ -132,14 +162,16 @@ def test_no_spelling_gets_round_the_rules_on_extra_args():
         ("hf://org/model:UD-Q4_K_XL", True),
         ("hf://org/model:Q8_0/model-00001-of-00002.gguf", True),
         ("pvc://store/llama:Q4_K_M", True),
+        ("s3://bucket/llama:Q4_K_M", True),
+        ("s3://key:secret@bucket/llama", False),
         ("hf://org/model:", False),
         ("hf://org/model:a://b", False),
         ("pvc://store:Q4_K_M", False),
     ],
 )
 def test_a_source_may_choose_a_gguf(source, is_valid):
-    declared = dict(fields(crd_schema("spec")))
-    (validation,) = declared[".model"]["x-kubernetes-validations"]
+    declared = {path: field for path, field, _ in crd.fields(crd_schema("spec"))}
+    (validation,) = declared["model"]["x-kubernetes-validations"]
     in_cel = validation["rule"].split("'")[1].replace("\\\\", "\\")
-    for pattern in (in_cel, declared[".engine.tokenizer"]["pattern"]):
+    for pattern in (in_cel, declared["engine.tokenizer"]["pattern"]):
         assert bool(re.match(pattern, source)) == is_valid

@@ -1,6 +1,8 @@
 """Models, revisions and pods for the operator's tests."""
 
+import json
 from datetime import UTC, datetime
+from pathlib import Path
 
 from quantserve_operator.builders.pods import group_pods
 from quantserve_operator.inspection import pin
@@ -37,3 +39,8 @@ def revision(model, **found):
 
 def pods(model, group="g1", **changed_settings):
     return group_pods(model, revision(model), group, settings(**changed_settings))
+
+
+def stored_models():
+    """Written by the operator of release f998260. The annotation `command` has what it gave their pods."""
+    return json.loads((Path(__file__).parents[1] / "operator/stored_by_f998260.json").read_text())

@@ -56,8 +56,10 @@ def check_extra_args(template: Template) -> None:
 
 
 def _locate(source: str) -> str:
-    scheme, _, rest = source.rpartition("://")
-    return posixpath.normpath(claim_path(rest)) if scheme == "pvc" else rest
+    scheme, _, rest = source.partition("://")
+    if scheme == "pvc":
+        return posixpath.normpath(claim_path(rest))
+    return rest if scheme in ("hf", "file") else source
 
 
 def _engine_flags(template: Template, tensor: int, pipeline: int, commits: Mapping[str, str]) -> Flags:
@@ -109,10 +111,11 @@ def _serving_flags(template: Template) -> Flags:
 def _verdict_flags(template: Template) -> Flags:
     """Those of verification that bear on what `inspect` refuses."""
     verification = template.verification
+    checks = [check.to_json() for check in verification.checks]
     return {
         "no-verify": verification.mode == "Skip",
         "verify-warn-only": verification.mode == "Warn",
-        "verify-checks": json.dumps(verification.checks) if verification.checks else None,
+        "verify-checks": json.dumps(checks, sort_keys=True) if checks else None,
     }
 
 

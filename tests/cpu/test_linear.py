@@ -140,16 +140,28 @@ def test_outliers_do_not_coarsen_the_other_inputs(ops, name):
 @pytest.mark.parametrize(
     ("name", "activation", "rows", "outputs"),
     [
-        ("int4", Activation.SILU, 1, 128),
+        ("int4", Activation.SILU, 8, 128),
         ("nvfp4", Activation.GELU_TANH, 134, 192),
-        ("int4", Activation.SILU, 3, 2 * 37),
-        ("int4", ClampedSwiglu(alpha=1.702, limit=7), 3, 64),
+        ("int4", Activation.SILU, 9, 2 * 37),
+        ("int4", ClampedSwiglu(alpha=1.702, limit=7), 9, 64),
     ],
 )
 def test_a_gate_gives_the_same_fused_as_apart(ops, name, activation, rows, outputs):
     weight, x, bias = ops.pack(random_weight(outputs, 96, **FORMATS[name])), strided(rows, 96), torch.randn(outputs)
     gate, up = ops.linear(x, weight, bias).chunk(2, 1)
     assert torch.equal(ops.gated_linear(x, weight, bias, activation), ops.activate(activation, gate, up))
+
+
+@pytest.mark.parametrize("name", ["int4-zeros", "int8-channel", "nvfp4"])
+def test_codes_in_one_run_give_the_same_as_in_streams(ops, name, monkeypatch):
+    weight, x = random_weight(37, 384, **FORMATS[name]), torch.randn(6, 384)
+    x[:, [5, 261]] = 100
+    found = []
+    for one_run in (False, True):
+        monkeypatch.setattr(ops.processor, "prefers_one_run", one_run)
+        packed = ops.pack(weight)
+        found.append(torch.cat([ops.linear(x, packed), ops.linear(x[:1], packed)]))
+    assert torch.equal(*found)
 
 
 def test_long_rows_give_the_same_in_smaller_chunks_as_alone(ops):

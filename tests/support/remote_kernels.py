@@ -68,6 +68,7 @@ class RemoteProcessor:
 
     def __init__(self, command: list[str]):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.prefers_one_run = False
         (self.tile_width,) = struct.unpack("i", self._receive())
 
     def structs(self, fields):

@@ -24,6 +24,8 @@ from quantserve_kernels.sampling import SamplingRows
 from quantserve_kernels.weight import Codes, QuantWeight, Weight
 
 _ABSENT: operands.Fields = (None, 0)  # in place of a matrix and its stride
+# A fused gate reads its two halves in turn, which costs more than it saves while the memory sets the pace.
+_FEWEST_FUSED_ROWS = 8
 
 
 class _PerThread(threading.local):
@@ -86,7 +88,7 @@ class NativeOps(Ops):
     ) -> Tensor:
         tokens, (outputs, inputs) = x.shape[0], weight.shape
         has_whole_tiles = weight.kernel == "quantized_linear" and outputs % (2 * self.processor.tile_width) == 0
-        if not has_whole_tiles or isinstance(activation, ClampedSwiglu):
+        if tokens < _FEWEST_FUSED_ROWS or not has_whole_tiles or isinstance(activation, ClampedSwiglu):
             return super().gated_linear(x, weight, bias, activation)
         out = self.empty(tokens, outputs // 2)
         matrices = (*operands.rows(x, (tokens, inputs)), out, outputs // 2)

@@ -20,7 +20,7 @@ from quantserve_kernels.weight import Codes, QuantWeight
 PANEL = 16  # columns of a dense matrix that the kernels take at once
 BLOCK = 32  # inputs that share an int8 scale; half as many where a weight's groups demand it
 
-_NO_QUANTIZED_WEIGHT = (0,) * 14
+_NO_QUANTIZED_WEIGHT = (0,) * 15
 _NO_DENSE_WEIGHT = (0,) * 4
 
 
@@ -156,7 +156,7 @@ class Packer:
         row_bytes += inputs // group_size * (scale_dtype.itemsize + origin_bytes)
         tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
         layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(origin), excess)
-        return (tiles, *layout, int(is_mixed), table, columns, row_scale, factor)
+        return (tiles, *layout, int(self._processor.prefers_one_run), int(is_mixed), table, columns, row_scale, factor)
 
 
 def _member_fields(member: Member[PackedWeight], shape: tuple[int, int]) -> tuple[Argument, ...]:

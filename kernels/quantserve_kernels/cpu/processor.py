@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantserve_kernels.cpu._native import instruction_sets, kernel_names, new_pool, run
+from quantserve_kernels.cpu._native import instruction_sets, kernel_names, new_pool, prefers_one_run, run
 
 ISA_VARIABLE = "QUANTSERVE_INTERNAL_ISA"
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.int8: 4}
@@ -59,6 +59,7 @@ class Processor:
         if self.isa not in tile_widths:
             raise ValueError(f"This processor cannot run {self.isa} kernels. It can run: {', '.join(tile_widths)}.")
         self.tile_width = tile_widths[self.isa]
+        self.prefers_one_run = prefers_one_run()
         self._isa_number = list(tile_widths).index(self.isa)
         self._pool = new_pool(threads)
 

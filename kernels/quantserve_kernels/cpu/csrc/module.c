@@ -2,6 +2,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "program.h"
 
 static const char POOL[] = "quantserve pool";
@@ -25,6 +29,17 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
         Py_XDECREF(entry);
     }
     return found;
+}
+
+// AMD's family 26 is Zen 5.
+static PyObject *prefers_one_run(PyObject *module, PyObject *unused) {
+#if defined(__x86_64__)
+    unsigned signature, other;
+    __cpuid(1, signature, other, other, other);
+    const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+    if (__builtin_cpu_is("amd") && family >= 26) Py_RETURN_TRUE;
+#endif
+    Py_RETURN_FALSE;
 }
 
 static PyObject *kernel_names(PyObject *module, PyObject *unused) {
@@ -53,6 +68,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"new_pool", new_pool, METH_VARARGS, "Start a pool of this many threads, the caller's included."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Each usable one's name and tile width, fastest first."},
+    {"prefers_one_run", prefers_one_run, METH_NOARGS, "Whether a core reads one run of memory faster than several."},
     {"kernel_names", kernel_names, METH_NOARGS, "The kernels in the order of their numbers, between spaces."},
     {"run", run, METH_VARARGS, "Run a program on a pool with an instruction set, without the GIL."},
     {NULL},

@@ -18,7 +18,7 @@ INLINE uint8_t *gather_group(uint8_t *restrict to, const uint8_t *from, const in
 }
 
 INLINE void pack_quad(const Tile *tile, int64_t quad, Bits codes[2], Coding coding) {
-    LooseInts *to = (LooseInts *)quad_of(tile, quad, coding);
+    LooseInts *to = (LooseInts *)quad_of(tile, quad);
     if (coding == BYTES) {
         const uint32_t rebias = WIDE_OFFSET ? 0 : 0x80808080; // 8-bit codes arrive as the weight plus 128
         for (int v = 0; v < 2; v++) to[v] = (Ints)(codes[v] ^ rebias);

@@ -8,6 +8,7 @@ enum {
     ROWS_IN_REGISTERS = 4,
     ROWS_IN_CACHE = 128, // their totals stay in L1 while a tile streams past
     KEPT_INPUTS = 256,   // of a tile, dequantized for outliers
+    ONE_RUN_AHEAD = 4096, // bytes: as many lines on their way as the memory's latency needs
 };
 
 typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t rows; } QuantizedLinear;
@@ -15,20 +16,32 @@ typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t
 // What the inner loops are specialized for.
 typedef struct { Coding coding; Origin origin; int block; } Variant;
 
-// Zen reads the streams about a tenth faster when fewer lines are on their way.
-INLINE int64_t stream_l1_ahead(void) {
+// How many bytes ahead a stream is prefetched into each cache. With an `l2` of 0, only L1 asks.
+typedef struct { int64_t l1, l2; } Lookahead;
+
+INLINE Lookahead lookahead_of(const QuantizedWeight *w) {
+    if (w->is_one_run) return (Lookahead){L1_AHEAD, 0};
 #if defined(__x86_64__)
-    if (__builtin_cpu_is("amd")) return L1_AHEAD / 2;
+    // Zen reads the streams about a tenth faster when fewer lines are on their way.
+    if (__builtin_cpu_is("amd")) return (Lookahead){L1_AHEAD / 2, L2_AHEAD};
 #endif
-    return L1_AHEAD;
+    return (Lookahead){L1_AHEAD, L2_AHEAD};
 }
 
 // For a stream that is about to move on by `step` bytes.
-INLINE void prefetch_stream(const uint8_t *stream, int64_t step, int64_t l1_ahead) {
+INLINE void prefetch_stream(const uint8_t *stream, int64_t step, Lookahead ahead) {
     UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
-        prefetch_to_l1(stream + l1_ahead + line);
-        prefetch_to_l2(stream + L2_AHEAD + line);
+        prefetch_to_l1(stream + ahead.l1 + line);
+        if (ahead.l2) prefetch_to_l2(stream + ahead.l2 + line);
     }
+}
+
+// For a tile that is about to move on by a block.
+INLINE void prefetch_codes(const Tile *tile, Variant variant, bool is_one_run, Lookahead ahead) {
+    const int64_t block_bytes = variant.block / 4 * quad_bytes(variant.coding);
+    if (is_one_run) prefetch_stream(tile->streams[0], block_bytes, (Lookahead){ONE_RUN_AHEAD, 0});
+    else UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_stream(tile->streams[s], block_bytes / STREAMS, ahead);
+    prefetch_stream(tile->high, high_bytes(variant.coding, variant.block), ahead);
 }
 
 typedef struct QuantizedJob QuantizedJob;
@@ -104,20 +117,19 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
                           Variant variant, bool alone) {
     const QuantizedWeight w = job->op.weight;
-    const int64_t stream_step = variant.block / 4 * quad_bytes(variant.coding) / STREAMS;
+    const int64_t stream_step = variant.block / 4 / STREAMS * tile.quad_step;
     const int64_t high_step = high_bytes(variant.coding, variant.block);
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
-    const int64_t l1_ahead = stream_l1_ahead();
+    const Lookahead ahead = lookahead_of(&w);
     const Ints table = job->table;
     Group group = {0};
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
-            prefetch_stream(tile.groups, group_bytes(variant.origin, FLOAT16), l1_ahead);
+            prefetch_stream(tile.groups, group_bytes(variant.origin, FLOAT16), ahead);
             tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
             group_end += w.group_size;
         }
-        UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_stream(tile.streams[s], stream_step, l1_ahead);
-        prefetch_stream(tile.high, high_step, l1_ahead);
+        prefetch_codes(&tile, variant, w.is_one_run, ahead);
         if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;
@@ -140,7 +152,11 @@ INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const
                               Variant variant, bool alone) {
     const Outlier *outlier = outliers->list, *end = outlier + outliers->count;
     if (alone || outliers->count < KEPT_INPUTS) {
-        for (Floats weights[2]; outlier < end; outlier++) {
+        const QuantizedWeight *w = &job->op.weight;
+        const uint8_t *next_tile = quad_of(tile, w->inputs / 4);
+        for (Floats weights[2]; outlier < end; outlier++, next_tile += 2 * LINE_BYTES) {
+            // Or the memory would idle meanwhile.
+            if (alone && w->is_one_run) prefetch_stream(next_tile, 2 * LINE_BYTES, (Lookahead){ONE_RUN_AHEAD, 0});
             dequantize_outlier(weights, job, tile, outlier, variant);
             add_outlier(totals[alone ? 0 : outlier->row], weights, outlier);
         }

@@ -2,9 +2,10 @@
 //
 // W is cut into tiles of TILE outputs, one to a lane of two vectors. A quad is 4 inputs' codes for each lane; at
 // 4 bits it is one vector, with the second vector's outputs in its high nibbles. The quads are dealt out in turn to
-// STREAMS arrays, because a core reads several runs of memory faster than it reads one. Codes of 5 or 6 bits keep
-// their low nibbles so, and their high bits in another array, where a vector serves four quads or two. A last array
-// has each group's TILE scales, and then its TILE zero points or offsets if it has any. Every array goes tile by tile.
+// STREAMS arrays, because most cores read several runs of memory faster than one. For the others they stay in order.
+// Codes of 5 or 6 bits keep their low nibbles so, and their high bits in another array, where a vector serves four
+// quads or two. A last array has each group's TILE scales, and then its TILE zero points or offsets if it has any.
+// Every array goes tile by tile.
 #pragma once
 
 #include "vector.h"
@@ -30,6 +31,7 @@ typedef enum {
 typedef struct {
     uint8_t *tiles;
     int64_t outputs, inputs, group_size, block, coding, scale_type, origin, excess;
+    int64_t is_one_run; // the quads stay in order, so the streams interleave
     int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
     const int8_t *table;
     const int32_t *columns; // the column of x that each input reads, -1 for a zero; NULL if they are in order
@@ -49,8 +51,8 @@ INLINE int64_t group_bytes(Origin origin, Type scale_type) {
     return TILE * (origin == OFFSETS ? 2 * size_of(scale_type) : size_of(scale_type) + (origin == ZEROS));
 }
 
-// Where a tile begins in each array.
-typedef struct { uint8_t *streams[STREAMS], *high, *groups; } Tile;
+// Where a tile begins in each array, and how far apart a stream's quads are.
+typedef struct { uint8_t *streams[STREAMS], *high, *groups; int64_t quad_step; } Tile;
 
 INLINE Tile tile_of(const QuantizedWeight *w, int64_t index) {
     int64_t tiles = divide_up(w->outputs, TILE), stream_bytes = w->inputs / 4 * quad_bytes(w->coding) / STREAMS;
@@ -58,13 +60,17 @@ INLINE Tile tile_of(const QuantizedWeight *w, int64_t index) {
     Tile tile = {
         .high = high + index * high_bytes(w->coding, w->inputs),
         .groups = groups + index * (w->inputs / w->group_size) * group_bytes(w->origin, w->scale_type),
+        .quad_step = quad_bytes(w->coding) * (w->is_one_run ? STREAMS : 1),
     };
-    for (int s = 0; s < STREAMS; s++) tile.streams[s] = w->tiles + (s * tiles + index) * stream_bytes;
+    for (int s = 0; s < STREAMS; s++) {
+        if (w->is_one_run) tile.streams[s] = w->tiles + index * STREAMS * stream_bytes + s * quad_bytes(w->coding);
+        else tile.streams[s] = w->tiles + (s * tiles + index) * stream_bytes;
+    }
     return tile;
 }
 
-INLINE uint8_t *quad_of(const Tile *tile, int64_t quad, Coding coding) {
-    return tile->streams[quad % STREAMS] + quad / STREAMS * quad_bytes(coding);
+INLINE uint8_t *quad_of(const Tile *tile, int64_t quad) {
+    return tile->streams[quad % STREAMS] + quad / STREAMS * tile->quad_step;
 }
 
 // The vector that holds a quad's high bits, and where in each of its bytes those of the quad's vector `v` begin.
@@ -76,7 +82,7 @@ INLINE int high_shift(int64_t quad, int v, Coding coding) { return (2 * quad + v
 
 // A quad's weights, a byte each, as the dot products take them.
 INLINE void unpack_quad(Ints weights[2], const Tile *tile, int64_t quad, Coding coding, Ints table) {
-    const uint8_t *from = quad_of(tile, quad, coding);
+    const uint8_t *from = quad_of(tile, quad);
     const Ints packed = load_ints(from);
     weights[0] = coding == BYTES ? packed : packed & 0x0F0F0F0F;
     weights[1] = coding == BYTES ? load_ints(from + sizeof packed) : (packed >> 4) & 0x0F0F0F0F;

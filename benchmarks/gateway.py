@@ -76,7 +76,7 @@ async def run_replica(port: int, grpc_port: int) -> None:
 
 async def run_gateway(port: int, internal_port: int, replica_port: int, grpc_port: int = 0) -> None:
     options = ServerOptions(port=port, grpc_port=grpc_port), GatewayOptions(internal_port=internal_port)
-    await Gateway(OneReplica(replica_port), *options, "worker key").run(asyncio.Event())
+    await Gateway(OneReplica(replica_port), *options).run(asyncio.Event())
 
 
 def start(cores: Sequence[int], program: Callable[..., Coroutine[Any, Any, None]], port: int, *more: int) -> None:

@@ -39,8 +39,9 @@ operator:
   env: []
 
 workers:
-  # How long a rollout waits for a node that an autoscaler has announced, before it takes an old replica down for room.
-  nodeWaitSeconds: 600
+  # How long a new replica waits for room before an old one is taken down for it. If Karpenter or Cluster Autoscaler
+  # announces a node, it waits up to 15 minutes.
+  roomWaitSeconds: 120
   # Merged into every worker, below the model's own podTemplate: the place for a hub mirror, a proxy or a private CA.
   # Inspect pods get it too, without labels and resources. It is trusted, and changing it restarts nothing.
   podTemplate: {}
@@ -52,18 +53,22 @@ workers:
     serviceAccounts: []
     # Anything at all. Whoever may write a QuantModel is then root on the nodes.
     privileged: false
-  # A Secret whose entry `key` replaces the generated one from which workers' keys derive. Set it when the chart is
-  # rendered away from the cluster (`helm template`, Argo CD), which would generate a new key each time.
+  # A Secret of your own, whose entry `key` replaces the generated one from which workers' keys derive.
   existingKeySecret: ""
 
 gateway:
   replicas: 2
   auth:
     enabled: true
-    # A key is generated for each. One with `namespaces: [a, b]` can use only the models there.
+    # A key is made in the cluster for each. Beside its name, each may have:
+    #   namespaces: [a, b]        it can use only the models there
+    #   maxConcurrent: 8          requests in flight, over all gateway pods and models
+    #   tokensPerMinute: 60000    of prompts and answers together
+    #   priority: 1               under load, keys with a lower one go first. Default: 0
     keys:
       - name: default
     # A Secret of your own in place of those, with entries named NAME or NAME.NAMESPACE[.NAMESPACE].
+    # `keys` then gives only limits and priorities, by name.
     existingSecret: ""
   # How long a request may wait for a sleeping or restarting model, and how many may wait for each.
   holdSeconds: 300
@@ -71,7 +76,7 @@ gateway:
   # A stopping pod takes connections for drainDelaySeconds more, then has drainSeconds to finish.
   drainDelaySeconds: 10
   drainSeconds: 300
-  # A kubernetes.io/tls Secret, to serve TLS without an Ingress.
+  # A kubernetes.io/tls Secret, to serve TLS without an Ingress. A renewed certificate needs no restart.
   tlsSecret: ""
   # Any other flag of `quantserve gateway`.
   extraArgs: []
@@ -96,6 +101,10 @@ gateway:
         nginx.ingress.kubernetes.io/backend-protocol: GRPC
         nginx.ingress.kubernetes.io/proxy-body-size: 32m
         nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
+  # Gateway API: an HTTPRoute for HTTP and gRPC, made when it has a parent, such as {name: public, namespace: gateways}.
+  httpRoute:
+    parentRefs: []
+    hostnames: []
   # NetworkPolicy peers that may call the gateway. Empty: anyone.
   allowFrom: []
   resources:

@@ -4,6 +4,17 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
+      - {series: 'quantserve_gateway_worker_key_refusals_total{model="locked@a"}', values: 0+240x10}
+      - {series: 'quantserve_gateway_worker_key_refusals_total{model="reused-address@a"}', values: 0 0 0 0 0 3x5}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: QuantModelRefusesGateway
+        exp_alerts:
+          - exp_labels: {model: locked@a, severity: critical}
+            exp_annotations: {summary: "Replicas of locked@a refuse the gateway's worker key."}
+
+  - interval: 1m
+    input_series:
       # The reason changes on the way, which must not reset the clock.
       - {series: 'quantserve_model_condition{model="down@a", condition="Ready", reason="Loading"}', values: 0x15 stale}
       - {series: 'quantserve_model_condition{model="down@a", condition="Ready", reason="OutOfMemory"}', values: _x16 0x30}

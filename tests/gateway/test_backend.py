@@ -38,19 +38,21 @@ class Counting:
     open: int = 0
     salts: list[bytes] = field(default_factory=list)
     priorities: list[int] = field(default_factory=list)
+    key_priorities: list[int] = field(default_factory=list)
 
     async def relay(self, relayed, caller):
         self.requests += 1
         self.salts.append(relayed.cache_salt)
         self.priorities.append(relayed.request.priority)
+        self.key_priorities.append(relayed.key_priority)
         if self.refusal:
             raise self.refusal
         assert relayed.resume_state in (b"", self.fingerprint.encode())
         self.open += 1
         try:
-            yield pb.GenerateEvent(
-                start=pb.Start(id="id", fingerprint=self.fingerprint, resume_state=self.fingerprint.encode())
-            )
+            start = pb.Start(id="id", fingerprint=self.fingerprint, resume_state=self.fingerprint.encode())
+            start.prompt_tokens = 1
+            yield pb.GenerateEvent(start=start)
             request = relayed.request
             todo = [
                 (token, choice)
@@ -285,6 +287,18 @@ async def test_a_pod_that_is_not_the_models_replica_gets_no_request():
 
 
 @in_loop
+async def test_replicas_that_refuse_the_worker_key_fail_requests_at_once_and_are_counted():
+    async with replicas(Counting()) as [one], gateway_for(chat_model()) as front:
+        front.publish([chat_model(replace(one, key="from another render"))])
+        with pytest.raises(openai.InternalServerError) as raised:
+            await count(front)
+        assert (raised.value.status_code, raised.value.code) == (503, "worker_key_refused")
+        assert front.metric("worker_key_refusals_total") > 0
+        await front.list(one)
+        assert await count(front) == [WHOLE]
+
+
+@in_loop
 async def test_a_bad_request_keeps_its_error_and_is_tried_once():
     backends = [Counting(refusal=InvalidRequest("Too long.", "prompt", "context_length_exceeded")) for _ in range(2)]
     async with replicas(*backends) as endpoints, gateway_for(chat_model(*endpoints)) as front:
@@ -359,9 +373,11 @@ async def test_names_and_scoped_keys(tmp_path):
             assert [model.id async for model in front.openai.models.list()] == ["chat", "copy@other"]
 
             front.openai = front.openai.with_options(api_key="scoped")
-            assert [model.id async for model in front.openai.models.list()] == ["copy@other"]
-            assert await count(front, model="copy@other") == [WHOLE]
-            for name in ("chat", "chat@team", "absent"):
+            assert [model.id async for model in front.openai.models.list()] == ["chat"]
+            for name in ("chat", "copy@other"):
+                await count(front, model=name)
+            assert (ours.requests, theirs.requests) == (2, 3)
+            for name in ("chat@team", "absent"):
                 with pytest.raises(openai.NotFoundError):
                     await count(front, model=name)
 
@@ -378,7 +394,7 @@ async def test_grpc_clients_see_neither_resume_state_nor_resuming():
         start, *deltas, usage = [
             event async for event in front.grpc.Generate(pb.GenerateRequest(model="chat", prompt="x", max_tokens=6))
         ]
-        assert start.start == pb.Start(id="id", model="chat", fingerprint="same")
+        assert start.start == pb.Start(id="id", model="chat", fingerprint="same", prompt_tokens=1)
         assert ("".join(event.delta.text for event in deltas), usage.usage.completion_tokens) == (WHOLE, 6)
 
 

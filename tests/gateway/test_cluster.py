@@ -1,6 +1,8 @@
 """Discovery against an API server that misbehaves on demand. The e2e tests use a real one."""
 
 import asyncio
+import base64
+import hashlib
 import hmac
 import json
 from contextlib import asynccontextmanager
@@ -28,9 +30,14 @@ def pod(uid, ip="127.0.0.1", ready="True", **metadata):
     }
 
 
+def secret(**entries):
+    data = {entry: base64.b64encode(key.encode()).decode() for entry, key in entries.items()}
+    return {"metadata": {"uid": "secret", "resourceVersion": "2"}, "data": data}
+
+
 class Api:
     def __init__(self, models, pods):
-        self.items = {"quantmodels": models, "pods": pods}
+        self.items = {"quantmodels": models, "pods": pods, "secrets": [secret(key="master")]}
         self.events = {kind: asyncio.Queue() for kind in self.items}
         self.status = 200
         self.published = []
@@ -69,7 +76,7 @@ def discovering(tmp_path, monkeypatch):
             }
             (tmp_path / "config").write_text(json.dumps(config))
             kube = Kube()
-            discovery = ClusterDiscovery(kube, ["a"], "master", watch_seconds)
+            discovery = ClusterDiscovery(kube, ["a"], "system/worker-key", watch_seconds)
             task = asyncio.create_task(discovery.run(api.published.append))
             await until(lambda: api.published)
             yield
@@ -95,6 +102,28 @@ async def test_only_ready_leaders_that_the_model_owns_get_requests(discovering):
     assert (listing.names, listing.local_names) == (("won",), ("won", "lost"))
     assert [endpoint.address for endpoint in listing.endpoints] == ["127.0.0.1:8001", "[::1]:8001"]
     assert listing.endpoints[0].key == hmac.new(b"master", b"a/chat", "sha256").hexdigest()
+
+
+@in_loop
+async def test_each_pod_gets_the_key_that_it_was_made_with(discovering):
+    def made_with(worker_key):
+        """As every release's operator names a pod's Secret."""
+        key_id = hashlib.sha256(hmac.new(worker_key, b"name", "sha256").hexdigest().encode()).hexdigest()[:5]
+        source = {"secretKeyRef": {"name": f"chat-keys-{key_id}", "key": "api-key"}}
+        made = pod(worker_key.decode())
+        made["spec"]["containers"][1]["env"] = [{"name": "QUANTSERVE_API_KEY", "valueFrom": source}]
+        return made
+
+    def keys_fit():
+        [listing] = api.published[-1]
+        return [each.key == hmac.new(each.id.encode(), b"a/chat", "sha256").hexdigest() for each in listing.endpoints]
+
+    api = Api([model("chat")], [made_with(key) for key in (b"1st\n", b"2nd", b"3rd")])
+    api.items["secrets"] = [secret(key="2nd", previous="1st\n")]
+    async with discovering(api):
+        assert keys_fit() == [True, True, False]
+        api.events["secrets"].put_nowait({"type": "MODIFIED", "object": secret(key="3rd")})
+        await until(lambda: all(keys_fit()))
 
 
 @in_loop

@@ -1,6 +1,7 @@
 import pytest
 
 from quantserve.errors import OptionError
+from quantserve.gateway.key_secrets import client_entries
 from quantserve.gateway.keys import KeyFolder
 from quantserve.gateway.options import GatewayOptions
 
@@ -39,6 +40,33 @@ def test_removing_the_last_key_admits_nobody(tmp_path):
     (tmp_path / "only").unlink()
     keys.reload()
     assert (keys("old"), keys("")) == (None, None)
+
+
+@pytest.mark.parametrize("text", ["{", '{"team": {"maxConcurent": 1}}', '{"team": {"tokensPerMinute": 0}}'])
+def test_bad_limits_stop_the_start_and_later_change_nothing_and_delay_no_revocation(tmp_path, caplog, text):
+    folder, limits = tmp_path / "keys", tmp_path / "limits.json"
+    folder.mkdir()
+    for name in ("team.a", "leaked"):
+        (folder / name).write_text(name)
+    limits.write_bytes(b'\xef\xbb\xbf{"team": {"priority": 2}, "taem": {"priority": 1}}\r\n')
+    keys = KeyFolder(folder, limits_file=limits)
+    assert "'taem', but no key has that name" in caplog.text
+
+    limits.write_text(text)
+    (folder / "leaked").unlink()
+    keys.reload()
+    assert (keys("team.a").priority, keys("leaked")) == (2, None)
+    with pytest.raises(OptionError, match="--key-limits-file"):
+        KeyFolder(folder, limits_file=limits)
+
+
+def test_made_keys_are_kept_until_they_leave_the_list():
+    first = client_entries({"by-hand": "x"}, ["default", "team.a", "gone"], listed_before=[])
+    assert len(set(first.values())) == 4
+    second = client_entries(first, ["default", "team.a.b", "new"], listed_before=["default", "team.a", "gone"])
+    assert second.pop("new") not in first.values()
+    assert second == {"by-hand": "x", "default": first["default"], "team.a.b": first["team.a"]}
+    assert client_entries(second, ["default"], listed_before=[]) == second
 
 
 def test_a_missing_folder_is_named(tmp_path):

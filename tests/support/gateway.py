@@ -32,7 +32,7 @@ async def until(condition, seconds=30):
 
 
 def chat_model(*endpoints, **more):
-    return Listing("chat", "team", names=("chat",), endpoints=endpoints, **more)
+    return Listing("chat", "team", names=("chat",), local_names=("chat",), endpoints=endpoints, **more)
 
 
 class ListedGateway:
@@ -42,7 +42,7 @@ class ListedGateway:
         self.publish = None
         self.stop = asyncio.Event()
         self._listings = listings
-        self.gateway = Gateway(self, ServerOptions(port=0, grpc_port=0), options, "worker key")
+        self.gateway = Gateway(self, ServerOptions(port=0, grpc_port=0), options)
 
     async def run(self, publish):
         self.publish = publish

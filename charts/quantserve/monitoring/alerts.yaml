@@ -46,6 +46,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} computed NaN or infinite logits."
+      - alert: QuantModelRefusesGateway
+        expr: sum by (model) (rate(quantserve_gateway_worker_key_refusals_total[3m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Replicas of {{ $labels.model }} refuse the gateway's worker key."
       - alert: QuantServeGatewayBlind
         expr: max(quantserve_gateway_discovery_age_seconds) > 120 or absent(quantserve_gateway_discovery_age_seconds)
         for: 5m

@@ -35,6 +35,10 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- .Values.workers.existingKeySecret | default (printf "%s-worker-key" (include "quantserve.fullname" .)) -}}
 {{- end -}}
 
+{{- define "quantserve.gatewayKeysSecret" -}}
+{{- .Values.gateway.auth.existingSecret | default (printf "%s-gateway-keys" (include "quantserve.fullname" .)) -}}
+{{- end -}}
+
 {{/* (list ROOT COMPONENT_VALUES): what the operator's and the gateway's pod specs share. */}}
 {{- define "quantserve.podSettings" -}}
 enableServiceLinks: false

@@ -58,15 +58,23 @@ spec:
   podSelector:
     matchLabels: {{- $selector | nindent 6 }}
   policyTypes: [Ingress]
+  # In Istio's ambient mode all traffic arrives on 15008, and from there reaches any port.
   ingress:
-    - ports: [{port: 8000}, {port: 8001}]
+    - ports: [{port: 8000}, {port: 8001}, {port: 15008}]
       {{- with $gateway.allowFrom }}
       from: {{ toJson . }}
       {{- end }}
+    - ports: [{port: 9090}, {port: 15008}]
+      from:
+        {{- range list "operator" "gateway" }}
+        - podSelector:
+            matchLabels: {{- include "quantserve.selectorLabels" (list $ .) | nindent 14 }}
+        {{- end }}
     - ports: [{port: 9090}]
       from:
-        - podSelector:
-            matchLabels: {{- include "quantserve.selectorLabels" (list . "operator") | nindent 14 }}
+        # In that mode the kubelet's probes come from these addresses.
+        - ipBlock: {cidr: 169.254.7.127/32}
+        - ipBlock: {cidr: "fd16:9254:7127:1337:ffff:ffff:ffff:ffff/128"}
         {{- range .Values.monitoring.allowFrom }}
         - {{ toJson . }}
         {{- end }}

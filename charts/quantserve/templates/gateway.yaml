@@ -38,6 +38,7 @@ spec:
           command: [quantserve, gateway]
           args:
             - "--host=::"
+            - --worker-key-secret={{ .Release.Namespace }}/{{ include "quantserve.workerKeySecret" . }}
             - --hold-seconds={{ int $gateway.holdSeconds }}
             - --max-held-requests={{ int $gateway.maxHeldRequests }}
             - --drain-delay-seconds={{ int $gateway.drainDelaySeconds }}
@@ -47,6 +48,8 @@ spec:
             {{- end }}
             {{- if $gateway.auth.enabled }}
             - --api-keys-dir=/etc/quantserve/keys
+            - --key-limits-file=/etc/quantserve/limits/limits.json
+            - --peer={{ include "quantserve.fullname" . }}-demand.{{ .Release.Namespace }}.svc:9090
             {{- end }}
             {{- if $gateway.tlsSecret }}
             - --ssl-certfile=/etc/quantserve/tls/tls.crt
@@ -55,13 +58,9 @@ spec:
             {{- range $gateway.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env:
-            - name: QUANTSERVE_WORKER_KEY
-              valueFrom:
-                secretKeyRef: {name: {{ include "quantserve.workerKeySecret" . }}, key: key}
-            {{- range $gateway.env }}
-            - {{ toJson . }}
-            {{- end }}
+          {{- with $gateway.env }}
+          env: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -85,6 +84,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
             {{- if $gateway.auth.enabled }}
             - {name: keys, mountPath: /etc/quantserve/keys, readOnly: true}
+            - {name: limits, mountPath: /etc/quantserve/limits, readOnly: true}
             {{- end }}
             {{- if $gateway.tlsSecret }}
             - {name: tls, mountPath: /etc/quantserve/tls, readOnly: true}
@@ -94,6 +94,8 @@ spec:
         {{- if $gateway.auth.enabled }}
         - name: keys
           secret: {secretName: {{ include "quantserve.gatewayKeysSecret" . | quote }}}
+        - name: limits
+          configMap: {name: {{ $name }}-limits}
         {{- end }}
         {{- with $gateway.tlsSecret }}
         - name: tls

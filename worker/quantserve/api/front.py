@@ -10,6 +10,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -43,7 +44,11 @@ async def upload_deadline() -> AsyncIterator[None]:
 class CallContext:
     """What the front keeps for one admitted HTTP or gRPC call, to any route."""
 
-    def __init__(self, backend: Backend, caller: Caller, reader: RequestReader) -> None:
+    def __init__(
+        self, backend: Backend, caller: Caller, reader: RequestReader, route: str, reply_headers: dict[str, str]
+    ) -> None:
+        self.route = route
+        self.reply_headers = reply_headers  # sent with an error too; in gRPC, as trailers
         self.backend = backend
         self.reader = reader
         self.caller = caller
@@ -63,8 +68,20 @@ class CallContext:
             self.timeout.reschedule(0)
 
 
+class Gate(Protocol):
+    """Sees each call that has a valid key."""
+
+    async def admit(self, call: CallContext) -> None:
+        """Raise an ApiError to refuse it."""
+
+    def count(self, call: CallContext, status: int, code: str | None) -> None:
+        """It has ended, or was refused. `code` is its error's."""
+
+
 class Front:
-    def __init__(self, options: ServerOptions, keys: KeyCheck | None, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, options: ServerOptions, keys: KeyCheck | None, registry: CollectorRegistry, gate: Gate | None = None
+    ) -> None:
         """Without `keys`, anyone may call."""
         self.options = options
         self.backend: Backend | None = None
@@ -73,6 +90,7 @@ class Front:
         self.on_loopback = True  # until the ports are bound
         self.calls: set[CallContext] = set()
         self.keys = keys
+        self._gate = gate
         self.reader = RequestReader(options)
         labels = ("protocol", "route")
         self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
@@ -86,24 +104,29 @@ class Front:
 
     @asynccontextmanager
     async def call(
-        self, protocol: str, route: str, headers: Mapping[str, str], request_id: str
+        self, protocol: str, route: str, headers: Mapping[str, str], request_id: str, reply_headers: dict[str, str]
     ) -> AsyncIterator[CallContext]:
         """Admit a request. Whatever goes wrong inside comes out as an ApiError."""
         started, status, call = time.monotonic(), CLIENT_LEFT, None
+        code = None
         try:
-            call = self._admit(headers, request_id)
+            call = self._admit(route, headers, request_id, reply_headers)
             async with call.cleanup, call.timeout:
                 self.calls.add(call)
                 try:
+                    if self._gate:
+                        await self._gate.admit(call)
                     yield call
                 finally:
                     self.calls.discard(call)
             status = call.status
         except Exception as cause:
             error = (call and call.interruption) or ApiError.of(cause)
-            status = error.status
+            status, code = error.status, error.code
             raise error from None
         finally:
+            if self._gate and call:
+                self._gate.count(call, status, code)
             self.record(protocol, route, status, time.monotonic() - started, request_id)
 
     def _identify(self, headers: Mapping[str, str]) -> Caller | None:
@@ -114,7 +137,9 @@ class Front:
         bearer = key.strip() if scheme.lower() == "bearer" else ""
         return self.keys(bearer) or self.keys(headers.get("x-api-key", "").strip())
 
-    def _admit(self, headers: Mapping[str, str], request_id: str) -> CallContext:
+    def _admit(
+        self, route: str, headers: Mapping[str, str], request_id: str, reply_headers: dict[str, str]
+    ) -> CallContext:
         caller = self._identify(headers)
         if caller is None:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
@@ -123,7 +148,8 @@ class Front:
             raise ApiError(503, "This server is shutting down. Try again.", code="shutting_down", retry_after=1)
         if self.backend is None:
             raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
-        return CallContext(self.backend, dataclasses.replace(caller, request_id=request_id), self.reader)
+        caller = dataclasses.replace(caller, request_id=request_id)
+        return CallContext(self.backend, caller, self.reader, route, reply_headers)
 
     def record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
         self._count.labels(protocol, route, status).inc()

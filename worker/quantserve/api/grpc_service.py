@@ -49,15 +49,15 @@ class GrpcService:
         async def handle(messages: object, context: ServicerContext) -> Any:
             metadata = dict(context.invocation_metadata() or ())
             request_id = choose_request_id(metadata.get("x-request-id", ""))
-            identity = (("x-request-id", request_id),)
-            context.set_trailing_metadata(identity)
+            headers = {"x-request-id": request_id}
             try:
-                async with self._front.call("grpc", route, metadata, request_id) as call:
+                async with self._front.call("grpc", route, metadata, request_id, headers) as call:
+                    context.set_trailing_metadata(tuple(headers.items()))
                     return await method(call, context)
             except ApiError as error:
                 error.drop_tracebacks()
                 code, message, trailers = error.grpc_status()
-                await context.abort(code, message, trailers + identity)
+                await context.abort(code, message, (*trailers, *headers.items()))
 
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
 

@@ -84,12 +84,23 @@ class ServerOptions:
             return None
         if not chain or not key:
             raise OptionError("TLS needs both --ssl-certfile and --ssl-keyfile.")
+        self.tls_context()
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+            return Path(key).read_bytes(), Path(chain).read_bytes()
         except OSError as error:
-            remedy = "They must be a PEM certificate and its unencrypted key."
-            raise OptionError(f"Cannot use {chain} and {key} for TLS: {error}. {remedy}") from None
-        return Path(key).read_bytes(), Path(chain).read_bytes()
+            raise self._bad_certificate(error) from None
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.ssl_certfile or "", self.ssl_keyfile, password="")
+        except OSError as error:
+            raise self._bad_certificate(error) from None
+        return context
+
+    def _bad_certificate(self, error: OSError) -> OptionError:
+        remedy = "They must be a PEM certificate and its unencrypted key."
+        return OptionError(f"Cannot use {self.ssl_certfile} and {self.ssl_keyfile} for TLS: {error}. {remedy}")
 
 
 @dataclass(frozen=True)

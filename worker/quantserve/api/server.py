@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import resource
 import socket
+import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,10 +17,11 @@ import prometheus_client
 import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from starlette.routing import Route
 
 from quantserve.api.backend import Backend, Caller
 from quantserve.api.errors import ApiError
-from quantserve.api.front import Front
+from quantserve.api.front import Front, Gate
 from quantserve.api.grpc_service import INFERENCE, GrpcService, UnknownMethods
 from quantserve.api.http.app import internal_app, public_app
 from quantserve.api.http.connection import IDLE_SECONDS, Connection
@@ -27,6 +29,7 @@ from quantserve.api.http.operations import Report, operation_routes
 from quantserve.api.http.origins import is_loopback
 from quantserve.api.keys import KeyCheck, Keys, configured_keys
 from quantserve.api.options import ServerOptions
+from quantserve.api.tls import Certificate
 from quantserve.errors import OptionError
 
 _BACKLOG = 4096
@@ -51,9 +54,11 @@ class Server:
         options: ServerOptions,
         *,
         keys: KeyCheck | None = None,
+        gate: Gate | None = None,
         registry: prometheus_client.CollectorRegistry | None = None,
         internal_port: int | None = None,
         internal: Mapping[str, Report] | None = None,
+        internal_routes: Sequence[Route] = (),
     ) -> None:
         """`internal` is served as /internal/NAME. `internal_port` takes that and /metrics off the public port."""
         prometheus_client.disable_created_metrics()
@@ -62,8 +67,8 @@ class Server:
         self._host = "0.0.0.0" if options.host == "::" and not socket.has_dualstack_ipv6() else options.host
         self.registry = registry or prometheus_client.CollectorRegistry()
         self.http_port, self.grpc_port, self.internal_port = options.port, options.grpc_port, internal_port
-        self._front = Front(options, keys or _keys_of(options), self.registry)
-        self._operations = operation_routes(self.registry, internal or {})
+        self._front = Front(options, keys or _keys_of(options), self.registry, gate)
+        self._operations = [*operation_routes(self.registry, internal or {}), *internal_routes]
         self._cleanup = AsyncExitStack()
         self._health = health.aio.HealthServicer()
         self._health_updates: set[asyncio.Task[None]] = set()
@@ -74,12 +79,16 @@ class Server:
 
     async def __aenter__(self) -> Server:
         _allow_many_connections()
-        certificate = self.options.read_certificate()
+        pair = self.options.read_certificate()
+        certificate = Certificate(self.options, pair) if pair else None
         async with AsyncExitStack() as cleanup:
             cleanup.callback(self._front.reader.close)
-            tls = {"ssl_certfile": self.options.ssl_certfile, "ssl_keyfile": self.options.ssl_keyfile}
+            tls = None
+            if certificate:
+                tls = certificate.http_context()
+                cleanup.callback(asyncio.create_task(certificate.follow()).cancel)
             app = public_app(self._front, self._operations if self.internal_port is None else None)
-            self._http, self.http_port = self._start_http(cleanup, app, self.http_port, "--port", **tls)
+            self._http, self.http_port = self._start_http(cleanup, app, self.http_port, "--port", tls)
             if self.internal_port is not None:
                 internal = internal_app(self._front, self._operations)
                 _, self.internal_port = self._start_http(cleanup, internal, self.internal_port, "--internal-port")
@@ -140,7 +149,9 @@ class Server:
         for service in ("", INFERENCE):
             await self._health.set(service, statuses.SERVING if self._front.healthy else statuses.NOT_SERVING)
 
-    def _start_http(self, cleanup: AsyncExitStack, app: Any, port: int, flag: str, **tls: Any) -> tuple[_Uvicorn, int]:
+    def _start_http(
+        self, cleanup: AsyncExitStack, app: Any, port: int, flag: str, tls: ssl.SSLContext | None = None
+    ) -> tuple[_Uvicorn, int]:
         listener = cleanup.enter_context(_listen(self._host, port, flag))
         self._front.on_loopback = is_loopback(listener.getsockname()[0])
         config = uvicorn.Config(
@@ -155,7 +166,7 @@ class Server:
             backlog=_BACKLOG,
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=1,
-            **tls,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
         )
         server = _Uvicorn(config)
         running = asyncio.create_task(server.serve([listener]))
@@ -167,7 +178,7 @@ class Server:
         cleanup.push_async_callback(stop)
         return server, listener.getsockname()[1]
 
-    async def _start_grpc(self, cleanup: AsyncExitStack, certificate: tuple[bytes, bytes] | None) -> grpc.aio.Server:
+    async def _start_grpc(self, cleanup: AsyncExitStack, certificate: Certificate | None) -> grpc.aio.Server:
         host = self._host
         with _listen(host, self.grpc_port, "--grpc-port"):
             pass  # gRPC's own error does not say why it cannot bind
@@ -180,7 +191,7 @@ class Server:
         await self._publish_health()
         address = f"[{host}]:{self.grpc_port}" if ":" in host else f"{host}:{self.grpc_port}"
         if certificate:
-            self.grpc_port = server.add_secure_port(address, grpc.ssl_server_credentials([certificate]))
+            self.grpc_port = server.add_secure_port(address, certificate.grpc_credentials())
         else:
             self.grpc_port = server.add_insecure_port(address)
         await server.start()

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import signal
 
 import uvloop
@@ -10,7 +9,6 @@ import uvloop
 from quantserve.api.logs import configure_logging
 from quantserve.api.options import ServerOptions
 from quantserve.cli.flags import with_options
-from quantserve.errors import OptionError
 from quantserve.gateway.cluster import ClusterDiscovery
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.service import Gateway
@@ -30,10 +28,7 @@ async def _run(server_options: ServerOptions, options: GatewayOptions) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     api = Kube()
     try:
-        worker_key = os.environ.get("QUANTSERVE_WORKER_KEY")
-        if not worker_key:
-            raise OptionError("Set QUANTSERVE_WORKER_KEY to the entry `key` of the chart's worker-key Secret.")
-        discovery = ClusterDiscovery(api, options.namespace, worker_key)
-        await Gateway(discovery, server_options, options, worker_key).run(stop)
+        discovery = ClusterDiscovery(api, options.namespace, options.worker_key_secret)
+        await Gateway(discovery, server_options, options).run(stop)
     finally:
         await api.close()

@@ -23,6 +23,7 @@ _COMMANDS = {
     "chat": "Talk to a running server.",
     "bench": "Measure throughput and latency.",
     "gateway": "Route requests to a cluster's models.",
+    "keys": "Make a release's keys in the cluster.",
     "operator": "Run the Kubernetes operator.",
 }
 

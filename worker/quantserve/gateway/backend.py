@@ -15,9 +15,9 @@ from quantserve.api.offload import in_turn
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.placement import Placement
-from quantserve.gateway.pool import Pool
 from quantserve.gateway.replica import Attempt
 from quantserve.gateway.routing import Affinity
+from quantserve.gateway.usage import Meter, Usage
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
 
@@ -25,19 +25,18 @@ log = logging.getLogger(__name__)
 
 
 class GatewayBackend:
-    def __init__(self, directory: Directory, options: GatewayOptions, worker_key: str) -> None:
+    def __init__(self, directory: Directory, options: GatewayOptions, usage: Usage) -> None:
         self._directory = directory
         self._options = options
-        self._worker_key = worker_key.encode()
+        self._usage = usage
 
     async def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
-        pool = self._directory.find(request.model, caller)
+        placement = Placement(self._directory, self._options, request.model, caller, needed_features(request))
         # Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt.
-        salt = hmac.digest(self._worker_key, b"cache salt:" + caller.cache_salt, "sha256")
-        affinity = await in_turn(Affinity.of, request, salt)
-        transcript = await in_turn(_Transcript, request, pool, salt)
-        placement = Placement(pool, self._options, affinity, needed_features(request))
-        with pool.request():
+        salt = hmac.digest(placement.pool.listing.salt_key, caller.cache_salt, "sha256")
+        placement.affinity = await in_turn(Affinity.of, request, salt)
+        transcript = await in_turn(_Transcript, request, placement, salt, caller.priority)
+        with placement:
             while transcript.usage is None:
                 replica = await placement.next()
                 if replica is None:
@@ -69,11 +68,12 @@ class GatewayBackend:
                             elif kind == "start":
                                 accepted = True
                                 if transcript.begun:
-                                    pool.resumes.inc()
+                                    placement.pool.resumes.inc()
                                     log.info("Request %s goes on at %s", caller.request_id, replica.endpoint.address)
                                     continue
                                 placement.begin_answer(replica, event.start.fingerprint)
-                                transcript.begin(event.start)
+                                meter = self._usage.meter(caller.key_name, placement.pool.listing.id)
+                                transcript.begin(event.start, meter)
                             yield event
                     if transcript.usage is None:
                         raise ApiError(503, "The replica's answer broke off.")
@@ -92,10 +92,8 @@ class GatewayBackend:
         return self._directory.models(caller)
 
     async def _ask(self, method: str, request: pb.TokenizeRequest | pb.DetokenizeRequest, caller: Caller) -> Any:
-        pool = self._directory.find(request.model, caller)
-        placement = Placement(pool, self._options, Affinity(), needed_features(request))
-        request.model = ""
-        with pool.request():
+        with Placement(self._directory, self._options, request.model, caller, needed_features(request)) as placement:
+            request.model = ""
             while True:
                 if replica := await placement.next():
                     call = getattr(replica.inference, method)(request, metadata=replica.metadata(caller))
@@ -109,27 +107,30 @@ class GatewayBackend:
 class _Transcript:
     """What the client has been given, kept as the request that would continue from there."""
 
-    def __init__(self, request: pb.GenerateRequest, pool: Pool, cache_salt: bytes) -> None:
-        self.relay = RelayRequest(cache_salt=cache_salt)
+    def __init__(self, request: pb.GenerateRequest, placement: Placement, cache_salt: bytes, key_priority: int) -> None:
+        self.relay = RelayRequest(cache_salt=cache_salt, key_priority=key_priority)
         self.relay.request.CopyFrom(request)  # the constructor takes four times as long
         self.relay.request.model = ""  # the replica's own, whatever the client calls it
         self.begun = False
         self.usage: pb.GenerateEvent | None = None
         self._name = request.model
-        self._pool = pool
+        self._placement = placement
         self._progress = self.relay.progress
         self._arrived = time.monotonic()
 
-    def begin(self, start: pb.Start) -> None:
+    def begin(self, start: pb.Start, meter: Meter) -> None:
         """Keep the resume state, and make the event fit for the client."""
         self.begun = True
+        self._meter = meter
+        meter.add_prompt(start.prompt_tokens)
         self.relay.resume_state, start.resume_state = start.resume_state, b""
         start.model = self._name
 
     def add(self, delta: pb.Delta) -> None:
         if not self._progress:
-            self._pool.first_token.observe(time.monotonic() - self._arrived)
+            self._placement.pool.first_token.observe(time.monotonic() - self._arrived)
         progress = self._progress[delta.choice]
         progress.token_ids.extend(delta.token_ids)
+        self._meter.add_completion(len(delta.token_ids))
         if delta.finish_reason:
             progress.finished = True

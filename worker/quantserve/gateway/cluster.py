@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
+import base64
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,8 +12,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from quantserve.gateway.discovery import Endpoint, Listing
+from quantserve.gateway.key_secrets import SECRETS
 from quantserve.gateway.watch import Mirror
+from quantserve.gateway.worker_keys import CURRENT, WorkerKeys, key_id_of
 from quantserve.kube import MODELS, PODS, Kube, Object
+
+log = logging.getLogger(__name__)
 
 LEADERS = {"labelSelector": "quantserve.dev/role=leader"}
 
@@ -22,20 +27,32 @@ class _Leader:
     owner: str  # its model's uid
     namespace: str
     address: str
+    key_id: str
 
 
 class ClusterDiscovery:
-    def __init__(self, api: Kube, namespaces: Sequence[str], worker_key: str, watch_seconds: int = 30) -> None:
+    def __init__(self, api: Kube, namespaces: Sequence[str], key_secret: str, watch_seconds: int = 30) -> None:
+        """`key_secret` is NAMESPACE/NAME. It is watched, not mounted, so a new key is known before any pod has it."""
+        secret_namespace, _, name = key_secret.partition("/")
+        only = {"fieldSelector": f"metadata.name={name}"}
+        self._secret = Mirror(api, SECRETS.path(secret_namespace), only, _entries, watch_seconds)
+        self._secret_name = key_secret
+        self._keys = WorkerKeys()
         scopes = namespaces or [""]
         self._models = [Mirror(api, MODELS.path(scope), {}, _listing, watch_seconds) for scope in scopes]
         self._leaders = [Mirror(api, PODS.path(scope), LEADERS, _leader, watch_seconds) for scope in scopes]
-        self._mirrors: list[Mirror] = [*self._models, *self._leaders]
-        self._worker_key = worker_key.encode()
+        self._mirrors: list[Mirror] = [*self._models, *self._leaders, self._secret]
 
     async def run(self, publish: Callable[[Sequence[Listing]], None]) -> None:
         def on_change() -> None:
-            if all(mirror.synced for mirror in self._mirrors):
+            for entries in self._secret.items.values():
+                self._keys.update(entries)
+            if not all(mirror.synced for mirror in self._mirrors):
+                return
+            if self._keys.current:
                 publish(self._listings())
+            else:
+                log.error("Waiting for a worker key in the entry `%s` of the Secret %s.", CURRENT, self._secret_name)
 
         async with asyncio.TaskGroup() as tasks:
             for mirror in self._mirrors:
@@ -50,17 +67,23 @@ class ClusterDiscovery:
         for mirror in self._leaders:
             for uid, leader in mirror.items.items():
                 if leader:
-                    owned[leader.namespace, leader.owner].append((uid, leader.address))
+                    owned[leader.namespace, leader.owner].append((uid, leader.address, leader.key_id))
+        salt_key = self._keys.salt_key
         return [
-            replace(listing, endpoints=self._endpoints(listing, owned[listing.namespace, uid]))
+            replace(listing, endpoints=self._endpoints(listing, owned[listing.namespace, uid]), salt_key=salt_key)
             for mirror in self._models
             for uid, listing in mirror.items.items()
         ]
 
-    def _endpoints(self, listing: Listing, leaders: list[tuple[str, str]]) -> tuple[Endpoint, ...]:
-        # Each model has its own key, so the author of one cannot call another's pods.
-        key = hmac.new(self._worker_key, f"{listing.namespace}/{listing.name}".encode(), "sha256").hexdigest()
-        return tuple(Endpoint(uid, address, key) for uid, address in sorted(leaders))
+    def _endpoints(self, listing: Listing, leaders: list[tuple[str, str, str]]) -> tuple[Endpoint, ...]:
+        return tuple(
+            Endpoint(uid, address, self._keys.api_key(key_id, listing.namespace, listing.name))
+            for uid, address, key_id in sorted(leaders)
+        )
+
+
+def _entries(secret: Object) -> dict[str, bytes]:
+    return {entry: base64.b64decode(value or "") for entry, value in secret.get("data", {}).items()}
 
 
 def _listing(model: Object) -> Listing:
@@ -84,7 +107,7 @@ def _listing(model: Object) -> Listing:
         metadata["namespace"],
         created=int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()),
         names=tuple(status.get("servedNames") or ()),
-        local_names=tuple(spec.get("servedNames") or ()),
+        local_names=tuple(spec.get("servedNames") or [metadata["name"]]),
         state=state,
         hopeless=stopped or unusable,
     )
@@ -98,7 +121,7 @@ def _leader(pod: Object) -> _Leader | None:
     if not (ready and ip and port and metadata.get("ownerReferences")) or metadata.get("deletionTimestamp"):
         return None
     host = f"[{ip}]" if ":" in ip else ip
-    return _Leader(metadata["ownerReferences"][0]["uid"], metadata["namespace"], f"{host}:{port}")
+    return _Leader(metadata["ownerReferences"][0]["uid"], metadata["namespace"], f"{host}:{port}", key_id_of(pod))
 
 
 def _conditions(item: Object) -> dict[str, Object]:

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from quantserve.api.backend import Caller
 from quantserve.api.errors import ApiError, model_not_found
@@ -24,7 +25,8 @@ class Directory:
         self._heartbeat_timeout = heartbeat_timeout
         self._spawn = spawn
         self._pools: dict[str, Pool] = {}
-        self._names: dict[str, Pool] = {}
+        self._claims: dict[str, list[Pool]] = {}
+        self._holders: dict[str, Pool] = {}
 
     def update(self, listings: Sequence[Listing]) -> None:
         gone, self._pools = self._pools, {}
@@ -37,31 +39,41 @@ class Directory:
             pool.update(replace(pool.listing, endpoints=(), state="it was deleted", hopeless=True))
             self._metrics.forget(pool.listing.id)
 
-        self._names = dict(self._pools)
-        for pool in self._pools.values():  # oldest first, so the oldest claimant wins
-            listing = pool.listing
-            for name in listing.local_names:
-                self._names.setdefault(f"{name}@{listing.namespace}", pool)
-            for name in listing.names:
-                if "@" not in name:  # or it could pose as another namespace's model
-                    self._names.setdefault(name, pool)
+        claims = self._claims
+        self._claims = _claims_of(list(self._pools.values()))
+        self._holders = self._holders_of(self._claims)
+        for name, pools in claims.items():
+            if pools != self._claims.get(name):
+                for pool in pools:
+                    pool.wake()  # so that its held requests follow the name
         self.synced.set()
 
     def find(self, name: str, caller: Caller) -> Pool:
         if not name:
             raise ApiError(400, "Name a model. /v1/models lists them.", param="model")
-        pool = self._names.get(name)
-        if pool is None or not _may_use(caller, pool):  # a key learns nothing of other namespaces
+        pool = self.look_up(name, caller)
+        if pool is None:  # a key learns nothing of other namespaces
             raise model_not_found(name)
         return pool
 
+    def look_up(self, name: str, caller: Caller) -> Pool | None:
+        bare, at, namespace = name.rpartition("@")
+        if at:
+            found = [self._pools[name]] if name in self._pools else self._claims.get(bare, [])
+            found = [pool for pool in found if pool.listing.namespace == namespace]
+        elif caller.namespaces is None:
+            return self._holders.get(name)
+        else:
+            found = self._claims.get(name, [])
+        return next((pool for pool in found if _may_use(caller, pool)), None)
+
     def models(self, caller: Caller) -> list[pb.Model]:
-        """Every model that the caller may use, asleep or not: by the names it holds, or else by its id."""
+        """Every model that the caller may use, asleep or not: by the bare names that lead to it, or else by its id."""
         models = []
         for pool in self._pools.values():
             if not _may_use(caller, pool):
                 continue
-            held = [name for name in pool.listing.names if self._names.get(name) is pool]
+            held = [name for name in _bare_names(pool.listing) if self.look_up(name, caller) is pool]
             for name in held or [pool.listing.id]:
                 model = pb.Model()
                 for replica in pool.answering()[:1]:
@@ -83,11 +95,50 @@ class Directory:
             if pool.active or pool.last_used
         }
 
-    def _connect(self, endpoint: Endpoint, on_answering: Callable[[], None]) -> Replica:
-        replica = Replica(endpoint, self._heartbeat_timeout, on_answering)
+    def _holders_of(self, claims: dict[str, list[Pool]]) -> dict[str, Pool]:
+        """Between a holder's end and the operator's choice of an heir, a name stays within the holder's namespace."""
+        holders = {}
+        for name, claimants in claims.items():
+            holding = [pool for pool in claimants if name in pool.listing.names]
+            if not holding and name in self._holders:
+                holding = [
+                    pool for pool in claimants if pool.listing.namespace == self._holders[name].listing.namespace
+                ]
+            if holding:
+                holders[name] = holding[0]
+        return holders
+
+    def _connect(
+        self, endpoint: Endpoint, on_answering: Callable[[], None], on_refused_key: Callable[[], None]
+    ) -> Replica:
+        replica = Replica(endpoint, self._heartbeat_timeout, on_answering, on_refused_key)
         self._spawn(replica.watch())
         return replica
 
 
 def _may_use(caller: Caller, pool: Pool) -> bool:
     return caller.namespaces is None or pool.listing.namespace in caller.namespaces
+
+
+def _bare_names(listing: Listing) -> list[str]:
+    """A name with an @ could pose as another namespace's model."""
+    return [name for name in dict.fromkeys((*listing.names, *listing.local_names)) if "@" not in name]
+
+
+def _claims_of(pools: Sequence[Pool]) -> dict[str, list[Pool]]:
+    """The models that hold or ask for each name, the best claim first. `pools` has the oldest first."""
+    claims: dict[str, list[Pool]] = {}
+    for pool in pools:
+        for name in _bare_names(pool.listing):
+            claims.setdefault(name, []).append(pool)
+    for name, claimants in claims.items():
+        claimants.sort(key=partial(_weakness, name))
+    return claims
+
+
+def _weakness(name: str, pool: Pool) -> tuple[bool, bool]:
+    """A holder comes before a model that only asks. Of two holders, one is handing the name over to the other."""
+    listing = pool.listing
+    if name in listing.names:
+        return False, name not in listing.local_names
+    return True, not listing.endpoints

@@ -22,10 +22,11 @@ class Listing:
     namespace: str
     created: int = 0  # Unix seconds
     names: tuple[str, ...] = ()  # those that it holds across namespaces
-    local_names: tuple[str, ...] = ()  # further ones that work as NAME@NAMESPACE
+    local_names: tuple[str, ...] = ()  # those that it asks for, which work within its namespace
     endpoints: tuple[Endpoint, ...] = ()
     state: str = ""  # why it has no replica, for a client that waited in vain
     hopeless: bool = False  # no replica will come until somebody edits the model
+    salt_key: bytes = field(default=b"", repr=False)  # a secret that every gateway has, and no worker
 
     @property
     def id(self) -> str:

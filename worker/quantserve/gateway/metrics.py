@@ -1,4 +1,4 @@
-"""The gateway's metrics. Their only label from outside is the id of a model that exists."""
+"""The gateway's metrics. Their only labels from outside are the names of models and keys that exist."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from quantserve.api.front import CLIENT_LEFT
+
 RESULTS = ("ok", "cancelled", "invalid", "overloaded", "unavailable", "failed")
+KEY_RESULTS = (*RESULTS, "limited")
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
@@ -17,6 +20,7 @@ class Metrics:
 
         self.requests = make(Counter, "requests", "Requests that ended.", ("model", "result"))
         self.resumes = make(Counter, "resumes", "Answers that another replica took up.")
+        self.key_refusals = make(Counter, "worker_key_refusals", "Heartbeats whose key a replica refused.")
         self.active = make(Gauge, "requests_active", "Requests in flight, the held ones included.")
         self.held = make(Gauge, "requests_held", "Requests that wait for a replica.")
         self.replicas = make(Gauge, "replicas", "Replicas that take requests.")
@@ -27,13 +31,24 @@ class Metrics:
             buckets=_SECONDS,
         )
         self.discovery_age = make(Gauge, "discovery_age_seconds", "Time since Kubernetes was last heard from.", ())
+        self.key_requests = make(Counter, "key_requests", "A key's requests that ended.", ("key", "result"))
+        self.key_active = make(Gauge, "key_requests_active", "A key's requests in flight.", ("key",))
+        self.key_tokens = make(Counter, "key_tokens", "A key's prompt and completion tokens.", ("key", "model", "type"))
 
     def forget(self, model: str) -> None:
-        for metric in (self.resumes, self.active, self.held, self.replicas, self.first_token):
+        for metric in (self.resumes, self.key_refusals, self.active, self.held, self.replicas, self.first_token):
             metric.remove(model)
-        for result in RESULTS:
-            self.requests.remove(model, result)
+        for metric in (self.requests, self.key_tokens):
+            metric.remove_by_labels({"model": model})
+
+    def forget_key(self, name: str) -> None:
+        for metric in (self.key_requests, self.key_active, self.key_tokens):
+            metric.remove_by_labels({"key": name})
 
 
 def result_of(status: int) -> str:
-    return {429: "overloaded", 503: "unavailable"}.get(status, "invalid" if status < 500 else "failed")
+    if status < 400:
+        return "ok"
+    return {429: "overloaded", CLIENT_LEFT: "cancelled", 503: "unavailable"}.get(
+        status, "invalid" if status < 500 else "failed"
+    )

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 
-from quantserve.api.errors import ApiError
 from quantserve.gateway.discovery import Endpoint, Listing
-from quantserve.gateway.metrics import RESULTS, Metrics, result_of
+from quantserve.gateway.metrics import RESULTS, Metrics
 from quantserve.gateway.replica import Replica
 
-Connect = Callable[[Endpoint, Callable[[], None]], Replica]
+Connect = Callable[[Endpoint, Callable[[], None], Callable[[], None]], Replica]
 
 
 class Pool:
@@ -20,15 +20,16 @@ class Pool:
         self.listing = listing
         self.replicas: dict[Endpoint, Replica] = {}
         self.active = 0
-        self.held = 0
+        self.held: Counter[bytes] = Counter()  # by tenant
         self.last_used: float | None = None  # time.monotonic()
         self._connect = connect
         self._changed = asyncio.Event()
         self._results = {result: metrics.requests.labels(listing.id, result) for result in RESULTS}
+        self._key_refusals = metrics.key_refusals.labels(listing.id)
         self.resumes = metrics.resumes.labels(listing.id)
         self.first_token = metrics.first_token.labels(listing.id)
         metrics.active.labels(listing.id).set_function(lambda: self.active)
-        metrics.held.labels(listing.id).set_function(lambda: self.held)
+        metrics.held.labels(listing.id).set_function(self.held.total)
         metrics.replicas.labels(listing.id).set_function(lambda: len(self.answering()))
         self.update(listing)
 
@@ -36,41 +37,37 @@ class Pool:
         self.listing = listing
         before = self.replicas
         self.replicas = {
-            endpoint: before.get(endpoint) or self._connect(endpoint, self._wake) for endpoint in listing.endpoints
+            endpoint: before.get(endpoint) or self._connect(endpoint, self.wake, self._key_refusals.inc)
+            for endpoint in listing.endpoints
         }
         for endpoint in before.keys() - self.replicas.keys():
             before[endpoint].listed = False
-        self._wake()
+        self.wake()
 
     def answering(self) -> list[Replica]:
         return [replica for replica in self.replicas.values() if replica.answering]
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float, tenant: bytes) -> None:
         """Return when the replicas have changed, or after `seconds`."""
-        self.held += 1
+        self.held[tenant] += 1
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._changed.wait()
         finally:
-            self.held -= 1
+            self.held -= Counter([tenant])  # which drops a count of 0
 
-    @contextmanager
-    def request(self) -> Iterator[None]:
-        """Count a request as demand while it lasts, and by its result when it ends."""
+    def enter(self) -> None:
+        """A request is demand until it leaves."""
         self.active += 1
-        result = "cancelled"
-        try:
-            yield
-            result = "ok"
-        except Exception as error:
-            result = result_of(error.status if isinstance(error, ApiError) else 500)
-            raise
-        finally:
-            self.active -= 1
-            self.last_used = time.monotonic()
+
+    def leave(self, result: str | None) -> None:
+        """Without a result, the request goes on at another model."""
+        self.active -= 1
+        self.last_used = time.monotonic()
+        if result is not None:
             self._results[result].inc()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

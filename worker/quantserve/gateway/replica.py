@@ -31,15 +31,19 @@ _CHANNEL_OPTIONS = (
 
 
 class Replica:
-    def __init__(self, endpoint: Endpoint, timeout: float, on_answering: Callable[[], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, timeout: float, on_answering: Callable[[], None], on_refused_key: Callable[[], None]
+    ) -> None:
         self.endpoint = endpoint
         self.info = pb.Model()  # from its latest heartbeat
         self.listed = True
         self.answering = False
+        self.refuses_key = False
         self.heard = False  # set by whoever reads an event from it
         self.calls: set[aio.Call] = set()
         self._timeout = timeout
         self._on_answering = on_answering
+        self._on_refused_key = on_refused_key
         self._doubted = asyncio.Event()
         self._connect()
 
@@ -79,9 +83,14 @@ class Replica:
             )
         except aio.AioRpcError as error:
             if self.listed and (self.answering or not self._doubted.is_set()):
-                log.warning("Replica %s takes no requests: %s", self.endpoint.address, error.details())
+                why = "it refuses the worker key" if error.code() == StatusCode.UNAUTHENTICATED else error.details()
+                log.warning("Replica %s takes no requests: %s", self.endpoint.address, why)
             self.doubt()
+            self.refuses_key = error.code() == StatusCode.UNAUTHENTICATED
+            if self.refuses_key:
+                self._on_refused_key()
             return error.code() != StatusCode.DEADLINE_EXCEEDED
+        self.refuses_key = False
         if not (reply and reply.models):  # a model's author may run any image
             self.doubt()
             return True

@@ -28,7 +28,10 @@ _CORS: dict[str, Any] = {
     "allow_methods": ["*"],
     "allow_headers": ["*"],
     "allow_private_network": True,
-    "expose_headers": ["retry-after", "request-id", "x-request-id", "x-should-retry"],
+    "expose_headers": [
+        *("retry-after", "request-id", "x-request-id", "x-should-retry", "x-ratelimit-reset-tokens"),
+        *(f"x-ratelimit-{figure}-{unit}" for figure in ("limit", "remaining") for unit in ("requests", "tokens")),
+    ],
 }
 
 

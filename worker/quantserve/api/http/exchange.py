@@ -24,7 +24,15 @@ T = TypeVar("T")
 
 # The only routes that need no key. None may show a prompt, an answer or a verification text.
 OPEN_PATHS = frozenset(
-    {"/health", "/metrics", "/openapi.json", "/internal/live", "/internal/status", "/internal/demand"}
+    {
+        "/health",
+        "/metrics",
+        "/openapi.json",
+        "/internal/live",
+        "/internal/status",
+        "/internal/demand",
+        "/internal/usage",
+    }
 )
 
 
@@ -56,7 +64,7 @@ class Admission:
                 self._front.record("http", route, reply.status, 0, request_id)
             return
         try:
-            async with self._front.call("http", route, headers, request_id) as call:
+            async with self._front.call("http", route, headers, request_id, reply.headers) as call:
                 limit = self._front.options.max_body_bytes
                 scope["state"] = {"call": call, "body": await _read_body(headers, receive, limit)}
                 watcher = asyncio.create_task(_notice_leaving(receive, call))
@@ -87,16 +95,16 @@ async def parse_body(request: Request, parse: Callable[[bytes, ServerOptions], T
 class _Reply:
     def __init__(self, send: Send, request_id: str, front: Front) -> None:
         self._send = send
-        self._request_id = request_id.encode()
+        self.headers = {"x-request-id": request_id, "request-id": request_id}
         self._front = front
         self.status = 0  # until the reply has begun
 
     async def send(self, message: Message) -> None:
         if not self.status:
             self.status = message["status"]
-            identity = [(b"x-request-id", self._request_id), (b"request-id", self._request_id)]
+            ours = [(name.encode(), value.encode()) for name, value in self.headers.items()]
             closing = [(b"connection", b"close")] if self._front.leaving else []
-            message["headers"] = [*message["headers"], *identity, *closing]
+            message["headers"] = [*message["headers"], *ours, *closing]
         await self._send(message)
 
 

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 from openai import OpenAI
 
-from e2e.support.cluster import DISPOSABLE, NAMESPACE, SYSTEM, Api, Release, kubectl, run, wait_for
+from e2e.support.cluster import DISPOSABLE, NAMESPACE, SYSTEM, Api, Release, create_namespace, kubectl, run, wait_for
 from e2e.support.models import Model
+from e2e.support.policies import Traffic
 
 
 def pytest_configure(config):
@@ -29,13 +30,19 @@ def api():
     api.close()
 
 
+@pytest.fixture(scope="session", autouse=DISPOSABLE)
+def traffic():
+    """No test may need a connection that the NetworkPolicies forbid."""
+    with Traffic() as traffic:
+        yield traffic
+    assert not traffic.denied
+
+
 @pytest.fixture(scope="session")
 def release(api):
-    """The chart, installed. Every pod of the tests must pass `restricted` to exist at all."""
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    """The chart, installed."""
     for name in (SYSTEM, NAMESPACE):
-        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
-        kubectl("apply", "-f", "-", input=namespace)
+        create_namespace(name)
     release = Release(api)
     release.upgrade()
     yield release

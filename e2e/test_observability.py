@@ -1,48 +1,18 @@
 """A real Prometheus scrapes what the chart's PodMonitors select, and answers the dashboard's queries."""
 
-import json
 import math
 import re
 import subprocess
 
 import httpx
 import pytest
-import yaml
 
 from e2e.support.checkpoints import TINY_EXPERTS
-from e2e.support.cluster import NAMESPACE, ROOT, SYSTEM, run, wait_for
+from e2e.support.cluster import NAMESPACE, wait_for
+from e2e.support.prometheus import ALERTS, dashboard_queries, write_config
 from quantserve.bench.serving import free_ports
-from quantserve.kube import PODS
 
-CHART = ROOT / "charts/quantserve"
-ALERTS = CHART / "monitoring/alerts.yaml"
 MODEL = f"watched@{NAMESPACE}"
-
-
-def scrape_config(api, monitor):
-    """What the Prometheus operator would make of a PodMonitor. Debian's Prometheus cannot find pods by itself."""
-    spec = monitor["spec"]
-    [endpoint] = spec["podMetricsEndpoints"]
-    namespace = None if spec.get("namespaceSelector", {}).get("any") else monitor["metadata"]["namespace"]
-    pods = api.select(PODS, ",".join(map("=".join, spec["selector"]["matchLabels"].items())), namespace)
-    return {
-        "job_name": monitor["metadata"]["name"],
-        "static_configs": [target(pod, endpoint["port"]) for pod in pods if pod["status"].get("podIP")],
-        "relabel_configs": [
-            {re.sub("[A-Z]", r"_\g<0>", key).lower(): value for key, value in rule.items()}
-            for rule in endpoint.get("relabelings", ())
-        ],
-    }
-
-
-def target(pod, port_name):
-    [port] = [port for port in pod["spec"]["containers"][0]["ports"] if port["name"] == port_name]
-    found = {f"pod_label_{key}": value for key, value in pod["metadata"]["labels"].items()}
-    found["namespace"] = pod["metadata"]["namespace"]
-    return {
-        "targets": [f"{pod['status']['podIP']}:{port['containerPort']}"],
-        "labels": {"__meta_kubernetes_" + re.sub(r"\W", "_", key): value for key, value in found.items()},
-    }
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +24,8 @@ def model(deploy_for_module):
 @pytest.fixture(scope="module")
 def query(tmp_path_factory, api, model):
     """`query(promql)` gives the values that are numbers."""
-    values = "--set=image.registry=example.com,monitoring.podMonitors.enabled=true"
-    objects = yaml.safe_load_all(run("helm", "template", "quantserve", CHART, "-n", SYSTEM, values).stdout)
-    config = {
-        "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [scrape_config(api, item) for item in objects if item and item["kind"] == "PodMonitor"],
-    }
     folder, [port] = tmp_path_factory.mktemp("prometheus"), free_ports(1)
-    (folder / "prometheus.yml").write_text(json.dumps(config))
+    write_config(api, folder / "prometheus.yml")
 
     def query(expression):
         try:
@@ -87,6 +50,8 @@ def load(query, client):
     for _ in range(4):  # one token over and over, which n-grams predict
         client.completions.create(model="watched", prompt=[40] * 64, max_tokens=32, logit_bias={"40": 100})
     wait_for("a scrape after the load", lambda: query(tokens) == [4 * 32] and sum(query(finished)) == 4, 60)
+    by_key = f'quantserve_gateway_key_tokens_total{{model="{MODEL}", key="default", type="completion"}}'
+    wait_for("the key's usage", lambda: sum(query(by_key)) == 4 * 32 and query(f"rate({by_key}[5m])"), 60)
     wait_for("the experts' counts", lambda: query(f'quantserve_expert_imbalance{{model="{MODEL}"}}'), 60)
 
 
@@ -97,11 +62,9 @@ def test_every_component_is_scraped(query):
 
 
 def test_every_dashboard_query_returns_data(query):
-    dashboard = json.loads((CHART / "monitoring/dashboard.json").read_text())
-    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    expressions = [expression for _, expression in dashboard_queries(MODEL)]
     assert len(expressions) > 20
-    filled = [each.replace("$model", MODEL).replace("$__rate_interval", "5m") for each in expressions]
-    assert [expression for expression in filled if not query(expression)] == []
+    assert [expression for expression in expressions if not query(expression)] == []
 
 
 def test_alerts_read_metrics_that_exist_and_notice_the_random_weights(query):

@@ -19,12 +19,16 @@ def health(pods):
 
 def test_models_survive_an_uninstall_and_a_reinstall_for_one_namespace(release, deploy):
     model = deploy("survivor").await_settled()
-    before, key = model.pods(), release.api_key
+    before, key = model.pods(), release.key("second")
     run("helm", "uninstall", "quantserve", "--namespace", SYSTEM)
     wait_for("the release to go", lambda: not release.pods("operator") + release.pods("gateway"))
     assert health(model.pods()) == health(before)
 
-    release.upgrade(f"watchNamespaces={{{NAMESPACE}}}")
+    # As the docs' install command, it has lost the list of keys. That revokes none, now or at the next upgrade.
+    secrets = [release.secret(name) for name in ("worker-key", "gateway-keys")]
+    for _ in range(2):
+        release.upgrade(f"watchNamespaces={{{NAMESPACE}}}", keys=[{"name": "default"}])
+        assert [release.secret(name) for name in ("worker-key", "gateway-keys")] == secrets
     for component in ("operator", "gateway"):
         account = f"--as=system:serviceaccount:{SYSTEM}:quantserve-{component}"
         for request, answer in [(("list", "pods"), "yes"), (("list", "pods", "-A"), "no"), (("get", "secrets"), "no")]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from quantserve.kube import PODS, Kind, Kube
 
 ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/quantserve"
 DISPOSABLE = not os.environ.get("E2E_KUBECONFIG")
 SYSTEM = "quantserve-e2e"  # the release's namespace
 NAMESPACE = "quantserve-e2e-models"
@@ -38,8 +39,14 @@ def kubectl(*arguments, namespace=NAMESPACE, **options):
     return run("kubectl", "--namespace", namespace, *arguments, **options)
 
 
+def create_namespace(name):
+    """Every pod of the tests must pass `restricted` to exist at all."""
+    metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    kubectl("apply", "-f", "-", input={"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+
+
 class Api:
-    """Reads for polling, which would cost too much with a kubectl process each time. For the main thread only."""
+    """Reads for polling, which would cost too much with a kubectl process each time. Each thread needs its own."""
 
     def __init__(self):
         async def connect():
@@ -63,11 +70,12 @@ class Release:
     def __init__(self, api):
         self._api = api
 
-    def upgrade(self, *settings):
+    def upgrade(self, *settings, keys=None):
         """Installs the chart, or upgrades it, with the tests' values and each `key=value` of `settings`."""
         flags = [f"--set={setting}" for setting in settings]
-        chart = ROOT / "charts/quantserve"
-        run("helm", "upgrade", "--install", "quantserve", chart, "-n", SYSTEM, "-f", "-", *flags, input=_values())
+        if keys:
+            flags.append(f"--set-json=gateway.auth.keys={json.dumps(keys)}")
+        run("helm", "upgrade", "--install", "quantserve", CHART, "-n", SYSTEM, "-f", "-", *flags, input=values())
         for component in ("operator", "gateway"):
             self.await_rollout(component)
 
@@ -81,6 +89,11 @@ class Release:
         self.await_rollout(component)
         wait_for("the old pods to go", lambda: old.isdisjoint(pod["metadata"]["uid"] for pod in self.pods(component)))
 
+    def refresh_volumes(self, component):
+        """The kubelet updates a pod's volumes at any change to the pod, and otherwise about once a minute."""
+        selector, stamp = f"app.kubernetes.io/component={component}", f"refreshed={time.time()}"
+        kubectl("annotate", "pods", "-l", selector, stamp, "--overwrite", namespace=SYSTEM)
+
     def pods(self, component):
         return self._api.select(PODS, f"app.kubernetes.io/component={component}", SYSTEM)
 
@@ -89,21 +102,23 @@ class Release:
         return self.key("default")
 
     def key(self, name):
-        secret = self._api.get(Kind("v1", "secrets"), "quantserve-gateway-keys", SYSTEM)
-        return base64.b64decode(secret["data"][name]).decode()
+        return base64.b64decode(self.secret("gateway-keys")[name]).decode()
+
+    def secret(self, name):
+        return self._api.get(Kind("v1", "secrets"), f"quantserve-{name}", SYSTEM)["data"]
 
     @property
     def cluster_ip(self):
         return self._api.get(Kind("v1", "services"), "quantserve-gateway", SYSTEM)["spec"]["clusterIP"]
 
 
-def _values():
+def values():
     if not DISPOSABLE:
         return {"image": {"registry": os.environ["E2E_REGISTRY"], "tag": os.environ.get("E2E_TAG", "")}}
     # Both nodes share this machine's few cores, and each believes that it has them all.
     worker = {"env": [{"name": "OMP_NUM_THREADS", "value": "1"}], "resources": {"requests": {"cpu": "200m"}}}
     return {
         "image": dict.fromkeys(("control", "cpu", "cuda"), LOCAL_IMAGE),
-        "workers": {"podTemplate": {"spec": {"containers": [worker]}}},
+        "workers": {"podTemplate": {"spec": {"containers": [worker]}}, "roomWaitSeconds": 10},
         "gateway": {"drainDelaySeconds": 3, "auth": {"keys": [{"name": "default"}, {"name": "second"}]}},
     }

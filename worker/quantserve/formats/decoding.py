@@ -101,7 +101,7 @@ def integer_weight(
 ) -> QuantWeight:
     """From unsigned codes and zero points of any width. No zero points means the middle of the range."""
     middle = 2 ** (bits - 1)
-    wide = widened(bits)
+    wide = widened(bits, symmetric=zeros is None)
     if wide != bits:
         codes += 2 ** (wide - 1) - middle
     if zeros is not None:

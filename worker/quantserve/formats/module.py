@@ -107,8 +107,10 @@ def matrix_shape(info: TensorInfo) -> tuple[int, int]:
     return info.shape[0], info.shape[1]
 
 
-def widened(bits: int) -> int:
-    """The width of QuantWeight's codes for integers of this many bits."""
+def widened(bits: int, *, symmetric: bool = False) -> int:
+    """The width of QuantWeight's codes for integers of this many bits. Kernels for 5 and 6 take no zero points."""
+    if symmetric and bits in (5, 6):
+        return bits
     return 4 if bits <= 4 else 8
 
 

@@ -77,9 +77,7 @@ def run_reference(
         hidden = hidden.to(device, torch.float32)
     elif stage.embedding and stage.layers[0].index == 0:
         input_ids = torch.tensor([token for prompt in prompts for token in prompt])
-        hidden = weights.embed(stage.embedding, input_ids) * stage.embedding_scale
-        if stage.layer_embeddings:
-            hidden = torch.cat([hidden, per_layer_embeddings(weights, stage.layer_embeddings, input_ids, hidden)], 1)
+        hidden = embed_tokens(weights, stage, input_ids)
     else:
         raise ValueError("A later stage needs the hidden states of the stage before.")
     hidden_states, per_layer_inputs = hidden.split([stage.hidden_size, stage.carried_width], 1)
@@ -95,12 +93,27 @@ def run_reference(
     if stage.head is None:
         hidden = torch.cat([hidden_states, per_layer_inputs], 1)
         return ReferenceOutput(hidden=hidden.cpu(), logprobs=[], residuals=residuals)
-    # In place, since the logits are by far the largest tensor.
-    logits = weights.linear(stage.head, hidden_states).mul_(stage.logit_scale)
-    if stage.logit_soft_cap:
-        logits.div_(stage.logit_soft_cap).tanh_().mul_(stage.logit_soft_cap)
+    logits = lm_head(weights, stage, hidden_states)
     logits -= logits.logsumexp(-1, keepdim=True)
     return ReferenceOutput(hidden=hidden_states.cpu(), logprobs=list(logits.cpu().split(lengths)), residuals=residuals)
+
+
+def embed_tokens(weights: Weights, model: ModelSpec, input_ids: Tensor) -> Tensor:
+    """Any per-layer embeddings follow in the same rows."""
+    assert model.embedding is not None
+    embeds = weights.embed(model.embedding, input_ids) * model.embedding_scale
+    if model.layer_embeddings:
+        return torch.cat([embeds, per_layer_embeddings(weights, model.layer_embeddings, input_ids, embeds)], 1)
+    return embeds
+
+
+def lm_head(weights: Weights, model: ModelSpec, hidden_states: Tensor) -> Tensor:
+    assert model.head is not None
+    # In place where a backward pass allows, since the logits are by far the largest tensor.
+    logits = weights.linear(model.head, hidden_states).mul_(model.logit_scale)
+    if model.logit_soft_cap:
+        logits = logits.div_(model.logit_soft_cap).tanh_() * model.logit_soft_cap
+    return logits
 
 
 def per_layer_embeddings(weights: Weights, spec: LayerEmbeddingsSpec, input_ids: Tensor, embeds: Tensor) -> Tensor:
@@ -301,8 +314,9 @@ def attend(
     """All are [T, heads, D]. It takes a head at a time, since the scores of a long text are large."""
     heads = query_states.shape[1]
     readers = heads // key_states.shape[1]
-    attn_output = query_states.new_empty(len(query_states), heads, value_states.shape[2])
-    for query, key, value, output in _by_prompt(lengths, query_states, key_states, value_states, attn_output):
+    outputs = []
+    for query, key, value in _by_prompt(lengths, query_states, key_states, value_states):
+        output = query.new_empty(len(query), heads, value.shape[2])
         position_ids = torch.arange(len(query), device=query.device)
         hidden = position_ids > position_ids[:, None]
         if window:
@@ -312,7 +326,8 @@ def attend(
             output[:, head] = scores.softmax(-1) @ value[:, head // readers]
             if sinks is not None:  # the share of the softmax that the sink leaves
                 output[:, head] *= torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks[head])
-    return attn_output
+        outputs.append(output)
+    return torch.cat(outputs)
 
 
 def apply_rotary_pos_emb(rope: RopeSpec, states: Tensor, lengths: list[int]) -> Tensor:
@@ -377,10 +392,10 @@ def gated_delta_net(weights: Weights, spec: DeltaNetSpec, hidden_states: Tensor,
     for prompt in _by_prompt(lengths, query_states, key_states, value_states, betas, decays):
         state = hidden_states.new_zeros(spec.state_shape)
         for query, key, value, beta, decay in zip(*prompt, strict=True):
-            state *= decay[:, None, None]
+            state = state * decay[:, None, None]
             remembered = (key[:, None, :] @ state)[:, 0]
             delta = (value - remembered) * beta[:, None]
-            state += key[:, :, None] * delta[:, None, :]
+            state = state.addcmul(key[:, :, None], delta[:, None, :])
             outputs.append((query[:, None, :] @ state)[:, 0] * spec.key_dim**-0.5)
 
     core_attn_out = rms_norm(weights, spec.norm, torch.stack(outputs)).flatten(1)

@@ -50,7 +50,7 @@ class Weights:
         readers = self.readers if elements >= 2 * _LARGE_ELEMENTS else None
         chunks = row_chunks(matrix, min(elements // readers.count, _CHUNK_ELEMENTS) if readers else _CHUNK_ELEMENTS)
         apply = readers.executor.map if readers else map
-        products = apply(lambda rows: _matmul(rotated, self._rows(matrix, rows)), chunks)
+        products = apply(lambda rows: matmul(rotated, self._rows(matrix, rows)), chunks)
         for product, outputs in zip(products, out.split([len(rows) for rows in chunks], 1), strict=True):
             outputs.copy_(product)
         if stored.has_low_rank:
@@ -68,7 +68,7 @@ class Weights:
         return to_dense(matrix.stored.load(rows, matrix.columns), self.device).float()
 
 
-def _matmul(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """In float32. Torch's usual library leaves AVX-512 unused on AMD's processors, and takes twice as long."""
     is_large = len(x) > 0 and weight.numel() >= _LARGE_ELEMENTS
     if is_large and x.is_cpu and _HAS_FAST_ONEDNN:

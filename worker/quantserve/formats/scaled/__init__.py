@@ -68,7 +68,8 @@ def summary(module: Module, format: str, bits: int, scales: Scales, zeros: Tenso
     group_bits = max(8 * scales.tensor.itemsize, 16)  # kernels widen 8-bit scales
     if zeros:
         group_bits += 8
-    common = module.summary(format, bits=widened(bits), group_size=scales.columns, group_bits=group_bits)
+    width = widened(bits, symmetric=zeros is None)
+    common = module.summary(format, bits=width, group_size=scales.columns, group_bits=group_bits)
     return common | {"bits": bits, "scales": scales, "zeros": zeros}
 
 

@@ -99,7 +99,7 @@ class Decoder:
         inventory, module = self.inventory, f"{self.prefix}.{self.embedding_name}"
         shape = vocab_size, self.hidden_size
         tied = self.config.flag("tie_word_embeddings")
-        if tied and not inventory.holds(self.head_module):
+        if tied and (not inventory.holds(self.head_module) or inventory.skip_copied_scales(self.head_module, module)):
             embedding = inventory.table(module, *shape)
             return embedding, embedding
         if tied and not inventory.holds(module):

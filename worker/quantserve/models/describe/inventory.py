@@ -18,6 +18,7 @@ from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.tensors import Matrix, Vector
 
 _RECOMPUTED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +144,16 @@ class Inventory:
 
     def skip(self, module: str) -> None:
         self._used.update(f"{module}.{suffix}" for suffix in self.checkpoint.under(module))
+
+    def skip_copied_scales(self, head: str, embedding: str) -> bool:
+        """Whether a tied head holds only a copy of its embedding's scales: transformers ties the codes alone."""
+        copy, original = f"{head}.weight_scale", f"{embedding}.weight_scale"
+        if self.checkpoint.under(head).keys() != {"weight_scale"} or original not in self.checkpoint.tensors:
+            return False
+        if self.checkpoint.read_bytes(copy, _SAMPLE_BYTES) != self.checkpoint.read_bytes(original, _SAMPLE_BYTES):
+            return False
+        self.skip(head)
+        return True
 
     def report_unused(self) -> None:
         for name in self.checkpoint.tensors:

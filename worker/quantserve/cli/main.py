@@ -20,6 +20,7 @@ _COMMANDS = {
     "serve": "Serve a model over the OpenAI API and gRPC.",
     "inspect": "Check a checkpoint and plan its layout, without loading it.",
     "verify": "Load a model and prove its output.",
+    "compare": "Measure what a quantization costs.",
     "chat": "Talk to a running server.",
     "bench": "Measure throughput and latency.",
     "gateway": "Route requests to a cluster's models.",

@@ -91,12 +91,13 @@ def test_the_operator_recovers_from_losing_its_rights(release, steady, load):
         return kubectl("logs", "deployment/quantserve-operator", namespace=SYSTEM).stdout
 
     binding = json.loads(kubectl("get", "clusterrolebinding", "quantserve-operator", "-o", "json").stdout)
-    refusals = log().count("cannot watch")
+    refusal = "quantmodels.quantserve.dev is forbidden"
+    refusals = log().count(refusal)
     kubectl("patch", "clusterrolebinding", "quantserve-operator", "--type=merge", "-p", '{"subjects": []}')
     try:
         run(ROOT / "e2e/cluster.sh", "restart-api")  # rights are checked only when a watch begins
         steady.patch(servedNames=["steady", "forbidden"])
-        wait_for("each of four watches to be refused four times", lambda: log().count("cannot watch") >= refusals + 16)
+        wait_for("the models' watch to be refused four times", lambda: log().count(refusal) >= refusals + 4)
         assert not steady.status
     finally:
         restored = json.dumps({"subjects": binding["subjects"]})

@@ -19,6 +19,8 @@ def test_troubles_are_told_apart(deploy):
     troubles = [
         ("ClaimNotFound", {"model": "pvc://absent/model"}, "no PersistentVolumeClaim absent"),
         ("ClaimNotShared", {"model": "pvc://one-node/model", "replicas": 2}, "Use a ReadWriteMany claim"),
+        ("InvalidSpec", {"podTemplate": {"spec": {"nodeSelecter": {}}}}, "Did you mean nodeSelector?"),
+        ("ModelNotFound", {"model": "file:///absent"}, "hf://ORG/NAME"),
         ("PodTemplateForbidden", {"podTemplate": host_mount}, "workers.allow.hostPath"),
         (
             "ImagePullFailed",
@@ -38,6 +40,16 @@ def test_troubles_are_told_apart(deploy):
         assert message in ready["message"]
         assert message in model.describe()
         model.delete()
+
+
+def test_a_node_that_an_autoscaler_announces_is_waited_for(deploy):
+    model = deploy("large", **worker(resources={"requests": {"cpu": "1000"}}))
+    model.await_reason("Scheduled", "Unschedulable")
+    (pod,) = model.pods()
+    subject = {"kind": "Pod"} | {name: pod["metadata"][name] for name in ("name", "namespace", "uid")}
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"generateName": "scale-up."}}
+    kubectl("create", "-f", "-", input=event | {"involvedObject": subject, "reason": "TriggeredScaleUp"})
+    model.await_reason("Scheduled", "WaitingForNode")
 
 
 @pytest.fixture

@@ -38,16 +38,22 @@ def create(kind, name, **fields):
 
 
 def make_claim(mode):
+    """One for a single node waits for its first consumer, as a cloud's disks do."""
     name = mode.lower()
     folder = Path(os.environ["E2E_WORK"]) / "cluster/data" / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     folder.chmod(0o777)
-    modes, size = {"accessModes": [mode]}, {"storage": "1Gi"}
-    create("PersistentVolume", name, spec=modes | {"capacity": size, "hostPath": {"path": str(folder)}})
-    create("PersistentVolumeClaim", name, spec=modes | {"resources": {"requests": size}, "volumeName": name})
-    # The scheduler may miss a binding that happens while it tries a pod, and then looks again only after 5 minutes.
-    kubectl("wait", f"pvc/{name}", "--for=jsonpath={.status.phase}=Bound", "--timeout=120s")
+    waits = mode == "ReadWriteOnce"
+    binding = {"volumeBindingMode": "WaitForFirstConsumer" if waits else "Immediate"}
+    create("StorageClass", name, apiVersion="storage.k8s.io/v1", provisioner="kubernetes.io/no-provisioner", **binding)
+    shared, size = {"accessModes": [mode], "storageClassName": name}, {"storage": "1Gi"}
+    create("PersistentVolume", name, spec=shared | {"capacity": size, "hostPath": {"path": str(folder)}})
+    create("PersistentVolumeClaim", name, spec=shared | {"resources": {"requests": size}})
+    # The scheduler may miss a change that happens while it tries a pod, and then looks again only after 5 minutes.
+    kubectl("wait", f"pv/{name}", f"--for=jsonpath={{.status.phase}}={'Available' if waits else 'Bound'}")
+    if not waits:
+        kubectl("wait", f"pvc/{name}", "--for=jsonpath={.status.phase}=Bound", "--timeout=120s")
     return name
 
 
@@ -78,12 +84,19 @@ def test_a_cached_model_is_pinned_and_restarts_without_the_hub(deploy, mirror):
     assert model.condition("Ready")["reason"] == "Serving"
 
 
-def test_a_claim_for_one_node_keeps_the_next_revision_and_its_inspection_there(api, deploy, mirror):
+def test_a_worker_binds_a_claim_for_one_node_and_the_next_revision_and_its_inspection_follow(api, deploy, mirror):
     model = deploy("tied", **mirror.spec, cache={"claimName": make_claim("ReadWriteOnce")}).await_settled()
     old = model.pods()
-    first_inspection = set(map(name_of, api.select(PODS, "quantserve.dev/role=inspect")))
+    assert api.select(PODS, "quantserve.dev/claims,quantserve.dev/role=inspect") == []
+    assert model.status["revisions"][0]["downloadBytes"] > 0
+
+    mirror.outage = "hang up"  # the worker has filled the cache
+    kubectl("delete", "pod", name_of(old[0]), "--wait=false")
+    model.await_replaced(old)
+    mirror.outage = None
+
+    old = model.pods()
     model.patch(engine={"maxNumSeqs": 8})
     model.await_replaced(old)
-    pods = [*old, *api.select(PODS, "quantserve.dev/claims")]
-    nodes = [pod["spec"]["nodeName"] for pod in pods if name_of(pod) not in first_inspection]
+    nodes = [pod["spec"]["nodeName"] for pod in [*old, *api.select(PODS, "quantserve.dev/claims")]]
     assert nodes == [nodes[0]] * 3  # the old worker, the Job and the new worker

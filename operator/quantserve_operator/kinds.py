@@ -7,7 +7,10 @@ CLAIMS = Kind("v1", "persistentvolumeclaims")
 CONFIG_MAPS = Kind("v1", "configmaps")
 EVENTS = Kind("v1", "events")
 JOBS = Kind("batch/v1", "jobs")
+LEASES = Kind("coordination.k8s.io/v1", "leases")
 NETWORK_POLICIES = Kind("networking.k8s.io/v1", "networkpolicies")
 NODES = Kind("v1", "nodes")
 SECRETS = Kind("v1", "secrets")
 SERVICES = Kind("v1", "services")
+
+SUPPORT = {"PodDisruptionBudget": BUDGETS, "Service": SERVICES, "NetworkPolicy": NETWORK_POLICIES}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -16,13 +15,19 @@ from quantserve_operator.status import Status
 class Metrics(Collector):
     def __init__(self) -> None:
         self.statuses: dict[Key, Status] = {}
-        self.watch_confirmed = time.monotonic()
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
         self.reconciles = Counter("quantserve_operator_reconciles", "Reconciles.", ["result"], registry=registry)
         self.reconciles.labels("error")  # increase() misses a series that is born at 1
         self.writes = Counter("quantserve_operator_writes", "Writes of a status.", registry=registry)
+        self.watch_age = Gauge(
+            "quantserve_operator_watch_age_seconds", "Since Kubernetes was last heard from.", registry=registry
+        )
+        self.leading = Gauge("quantserve_operator_leading", "1 if this operator holds the Lease.", registry=registry)
+        self.silent_gateways = Gauge(
+            "quantserve_operator_silent_gateways", "Gateways that do not tell their demand.", registry=registry
+        )
         self.restarts = Counter("quantserve_group_restarts", "Replicas that failed.", ["model"], registry=registry)
         self.start_seconds = Histogram(
             "quantserve_group_start_seconds",
@@ -32,9 +37,9 @@ class Metrics(Collector):
             registry=registry,
         )
 
-    @property
-    def watch_age(self) -> float:
-        return time.monotonic() - self.watch_confirmed
+    def show(self, key: Key, status: Status) -> None:
+        self.statuses[key] = status
+        self.restarts.labels(str(key))
 
     def forget(self, key: Key) -> None:
         self.statuses.pop(key, None)
@@ -55,6 +60,3 @@ class Metrics(Collector):
             if status.last_good and status.last_good.bits_per_byte:
                 bits.add_metric([str(key)], float(status.last_good.bits_per_byte))
         yield from (conditions, replicas, bits)
-        yield GaugeMetricFamily(
-            "quantserve_operator_watch_age_seconds", "Since the watch last agreed with a listing.", self.watch_age
-        )

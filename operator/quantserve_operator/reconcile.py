@@ -1,176 +1,169 @@
-"""One pass over one model: read, decide, record, act.
+"""One pass over one model: observe, decide, write the status, act.
 
-Everything is read afresh from the API server, so a late or lost event delays a pass but never misleads one.
+A pass first decides from the watches' copies, and ends there if the model is settled. Otherwise it reads the model
+and its pods afresh and decides again, so a late or lost event can delay a pod's start or end but never cause it.
 """
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import logging
 import random
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 import aiohttp
 
 from quantserve.kube import MODELS, PODS, Kube, Object
-from quantserve_operator import revisions, rollout
-from quantserve_operator.children import Children
-from quantserve_operator.conditions import Finding, Situation
-from quantserve_operator.groups import Group, observe
-from quantserve_operator.inspection import Inspections
+from quantserve_operator.builders import command
+from quantserve_operator.cluster import Cluster
+from quantserve_operator.decision import inspection
+from quantserve_operator.decision.actions import Recheck
+from quantserve_operator.decision.decide import decide
+from quantserve_operator.decision.groups import find_groups
+from quantserve_operator.decision.observed import Inspection, Observed, Refusal, Report
+from quantserve_operator.executor import Executor
+from quantserve_operator.kinds import CLAIMS, JOBS
 from quantserve_operator.metrics import Metrics
-from quantserve_operator.model import GROUP, HTTP_PORT, MODEL, ROLE, Key, Model
+from quantserve_operator.model import GROUP, HTTP_PORT, MODEL, Key, Model
 from quantserve_operator.scaling import Autoscaler, pod_url
-from quantserve_operator.served_names import ServedNames
 from quantserve_operator.settings import Settings
 from quantserve_operator.spec import SpecError
-from quantserve_operator.status import Cause, Condition, Failure, Revision, Status
 
 log = logging.getLogger(__name__)
 
-_UNSETTLED_SECONDS = 5
-_WAITING_SECONDS = 15
 _RESYNC_SECONDS = 120
-_CALM_REASONS = {"Complete", "Stopped", "Starting", "Inspecting"}  # False, and no cause for alarm
+_REPORT_BYTES = 1 << 16
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Reconciler:
     kube: Kube
     http: aiohttp.ClientSession
     settings: Settings
-    inspections: Inspections
-    names: ServedNames
+    cluster: Cluster
+    executor: Executor
     autoscaler: Autoscaler
     metrics: Metrics
-    cordoned_nodes: set[str]
+    _refusals: dict[Key, Refusal] = field(default_factory=dict)
 
     async def __call__(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, should no event come sooner."""
         result = "error"
         try:
-            body = await self.kube.get(MODELS, *key)
-            delay = None
-            if body is None or "deletionTimestamp" in body["metadata"]:
-                self._forget(key)  # owner references do the rest
-            else:
-                delay = await self._reconcile(body)
+            delay = _resync() if self._is_settled(key) else await self.pass_afresh(key)
             result = "ok"
             return delay
         finally:
             self.metrics.reconciles.labels(result).inc()
 
-    def _forget(self, key: Key) -> None:
-        self.autoscaler.forget(key)
-        self.names.claimants.pop(key, None)
-        self.metrics.forget(key)
+    async def pass_afresh(self, key: Key) -> float | None:
+        refusal = self._refusals.pop(key, None)
+        body = await self.kube.get(MODELS, *key)
+        if body is None or "deletionTimestamp" in body["metadata"]:  # owner references do the rest
+            self.autoscaler.forget(key)
+            self.metrics.forget(key)
+            return None
 
-    async def _reconcile(self, body: Object) -> float:
-        model, now = Model.parse(body), datetime.now(UTC).replace(microsecond=0)
-        status = model.status.model_copy(deep=True)
-        status.served_names, refused_names = await self.names.settle(body)
-        pods = await self.kube.select(PODS, model.key.namespace, f"{MODEL}={model.key.name},{GROUP}")
-        groups = observe(filter(model.owns, pods), self.cordoned_nodes, now)
-        revisions.select(status, model.revision_name, groups)
-        inspection = await self._inspect(model, status, now)
-        groups = revisions.time_out(groups, status, model.spec.rollout, now)
-        status.desired_replicas = self.autoscaler.replicas(model, proven=status.last_good is not None)
-        failures = revisions.learn(status, groups, now)
-        await self._collect_reports(status, groups)
-
-        step = rollout.next_step(
-            groups,
-            status.wanted,
-            status.last_good,
-            status.desired_replicas,
-            stopped=model.spec.stopped,
-            allow_downtime=model.spec.rollout.allow_downtime,
-            now=now,
+        model = Model.parse(body)
+        pods = await self.kube.select(PODS, key.namespace, f"{MODEL}={key.name},{GROUP}")
+        observed = self._observe(body, model, [pod for pod in pods if model.owns(pod)])
+        observed = replace(
+            observed,
+            inspection=await self._inspection(model, observed.now),
+            reports=await self._reports(observed),
+            refusal=refusal,
         )
-        if step.displaces and status.wanted:
-            status.wanted.displaced_at = now
-        staying = [group for group in groups if group.live and group not in step.retire]
-        _summarize(status, model, staying)
-        status.conditions = Situation(model, status, staying, inspection, step.blocked, refused_names, now).conditions()
+        status, actions = decide(observed)
 
         # The status goes first: no pod may exist whose revision is unrecorded, and no failed one go unexplained.
-        children = Children(self.kube, self.settings, model, now)
+        # The write fails if the model has changed since it was read. The next pass then starts from the new one.
         if status != model.status:
-            body = await self._write(body, status)
-            for cause, warning in _news(model.status, status, failures):
-                await children.announce(cause, warning)
-        self.metrics.statuses[model.key] = status
-        self.metrics.restarts.labels(str(model.key)).inc(len(failures))
+            self.metrics.writes.inc()
+            await self.kube.call("PUT", MODELS.path(*key) + "/status", body | {"status": status.to_json()})
+        self.metrics.show(key, status)
+        if refusal := await self.executor.run(model, actions, observed.now):
+            self._refusals[key] = refusal
+            return 0
+        return next((action.seconds for action in actions if isinstance(action, Recheck)), _resync())
 
-        for group in groups:
-            if group not in staying:
-                await children.retire(group)
-        if groups or step.start:
-            spare = model.spec.rollout.allow_downtime
-            await children.ensure_support(rollout.min_available(staying, status.desired_replicas, spare))
-        for group in staying:
-            if group.ready:
-                await children.mark_serving(group)
-                if not group.served:
-                    self.metrics.start_seconds.labels(str(model.key)).observe((now - group.since).total_seconds())
-        for revision in step.start:
+    def _is_settled(self, key: Key) -> bool:
+        body = self.cluster.model(key)
+        if body is None or "deletionTimestamp" in body["metadata"] or key in self._refusals:
+            return False
+        model = Model.parse(body)
+        if self.metrics.statuses.get(key, model.status) != model.status:  # the watch has yet to show our last write
+            return False
+        status, actions = decide(self._observe(body, model, self.cluster.pods(model)))
+        if actions or status != model.status:
+            return False
+        self.metrics.show(key, status)
+        return True
+
+    def _observe(self, body: Object, model: Model, pods: list[Object]) -> Observed:
+        return Observed(
+            now=datetime.now(UTC).replace(microsecond=0),
+            nonce=secrets.token_hex(8),
+            settings=self.settings,
+            model=model,
+            needed_replicas=self.autoscaler.replicas(model, proven=model.status.last_good is not None),
+            pods=pods,
+            support=self.cluster.support(model),
+            removal_taints=self.cluster.removal_taints(pods),
+            pods_awaiting_nodes=self.cluster.pods_awaiting_nodes(pods),
+            names=self.cluster.names(body),
+        )
+
+    async def _inspection(self, model: Model, now: datetime) -> Inspection | None:
+        if model.status.current and model.status.current_revision == model.revision_name:
+            return None
+        namespace, claims = model.key.namespace, {}
+        for name in command.claims(model.template):
+            if claim := await self.kube.get(CLAIMS, namespace, name):
+                claims[name] = claim
+
+        job = pod = None
+        with contextlib.suppress(SpecError):  # the decision comes to the same, and reports it
+            job_key = Key.of(inspection.job_for(model, self.settings, claims))
+            self.cluster.slots.await_verdict(job_key, model.key)
+            job = await self.kube.get(JOBS, *job_key)
+        if job is not None:
+            selector = f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}"
+            pod = next(iter(await self.kube.select(PODS, namespace, selector)), None)
+        return Inspection(
+            claims=claims,
+            several_nodes=self.cluster.has_several_nodes,
+            job=job,
+            pod=pod,
+            slot_is_free=job is not None or self.cluster.slots.is_free(now),
+        )
+
+    async def _reports(self, observed: Observed) -> dict[str, Report]:
+        """Asks one ready leader of each revision that has not reported."""
+        unreported = {revision.name for revision in observed.model.status.revisions if revision.verification is None}
+        leaders = {group.revision: group.pods[0] for group in find_groups(observed) if group.ready}
+        reports = {}
+        for revision in unreported & leaders.keys():
+            if report := await fetch_report(self.http, leaders[revision]["status"]["podIP"], HTTP_PORT):
+                reports[revision] = report
+        return reports
+
+
+async def fetch_report(http: aiohttp.ClientSession, host: str, port: int) -> Report | None:
+    """A model's author chooses its image, which must not be able to send the operator elsewhere or fill its memory."""
+    try:
+        async with http.get(pod_url(host, port, "/internal/status"), allow_redirects=False) as response:
             try:
-                await children.start(revision)
-            except SpecError as error:
-                revisions.record_failure(status, revision, Cause(reason=error.reason, message=str(error)), "", now)
-                await self._write(body, status)
-                return 0
-
-        if inspection or refused_names:
-            return _UNSETTLED_SECONDS if groups else _WAITING_SECONDS
-        settled = all(group.ready for group in groups) and not (status.wanted and status.wanted.last_failure)
-        return _RESYNC_SECONDS * random.uniform(0.8, 1.2) if settled else _UNSETTLED_SECONDS
-
-    async def _inspect(self, model: Model, status: Status, now: datetime) -> Finding | None:
-        """Adds the spec's revision to `status`, or says why it cannot yet."""
-        if status.current is None:
-            outcome = await self.inspections.inspect(model, now)
-            if not isinstance(outcome, Revision):
-                return outcome
-            status.revisions.append(outcome)
+                text = await response.content.readexactly(_REPORT_BYTES)
+            except asyncio.IncompleteReadError as whole:
+                text = whole.partial
+        return Report.model_validate_json(text)
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        log.warning("The leader at %s gave no report: %r", host, error)
         return None
 
-    async def _collect_reports(self, status: Status, groups: list[Group]) -> None:
-        for group in groups:
-            revision = status.revision(group.revision)
-            if group.ready and revision and revision.verification is None:
-                try:
-                    url = pod_url(group.pods[0]["status"]["podIP"], HTTP_PORT, "/internal/status")
-                    # A model's author chooses its image, and must not be able to send the operator elsewhere.
-                    async with self.http.get(url, allow_redirects=False) as response:
-                        revisions.record_report(revision, await response.json())
-                except (aiohttp.ClientError, TimeoutError) as error:
-                    log.warning("The leader of group %s gave no report: %r", group.name, error)
 
-    async def _write(self, body: Object, status: Status) -> Object:
-        """Fails if the model has changed since it was read; the next pass then starts from the new one."""
-        self.metrics.writes.inc()
-        return await self.kube.call("PUT", MODELS.path(*Key.of(body)) + "/status", body | {"status": status.to_json()})
-
-
-def _summarize(status: Status, model: Model, groups: list[Group]) -> None:
-    status.observed_generation = model.generation
-    status.selector = f"{MODEL}={model.key.name},{ROLE}=leader"
-    status.replicas = len(groups)
-    status.ready_replicas = sum(group.ready for group in groups)
-    shown = status.last_good or status.current
-    status.format, status.layout = (shown.format, shown.layout) if shown else (None, None)
-
-
-def _news(before: Status, after: Status, failures: list[Failure]) -> list[tuple[Cause, bool]]:
-    """What is worth an Event, and whether it is a warning. A reason that several conditions share is told once."""
-
-    def is_new(condition: Condition) -> bool:
-        old = before.condition(condition.type)
-        return condition.status != "Unknown" and (old is None or old.reason != condition.reason)
-
-    news: dict[str, tuple[Cause, bool]] = {}
-    for condition in filter(is_new, after.conditions):
-        alarming = condition.status == "False" and condition.reason not in _CALM_REASONS
-        news[condition.reason] = condition, alarming or condition.reason in ("NameTaken", "Degraded")
-    return list((news | {failure.reason: (failure, True) for failure in failures}).values())
+def _resync() -> float:
+    return _RESYNC_SECONDS * random.uniform(0.8, 1.2)

@@ -7,11 +7,14 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import aiohttp
+from pydantic import Field, TypeAdapter
 
+from quantserve_operator.metrics import Metrics
 from quantserve_operator.model import Key, Model
 from quantserve_operator.spec import Autoscaling
 
@@ -22,11 +25,17 @@ _DEMAND_PORT = 9090
 
 @dataclass(frozen=True)
 class Demand:
-    active: int = 0  # in flight, or held at the gateway
-    idle_seconds: float = math.inf
+    active: Annotated[int, Field(ge=0, lt=2**31)]  # in flight, or held at the gateway
+    idle_seconds: Annotated[float, Field(ge=0)]
 
     def __add__(self, other: Demand) -> Demand:
         return Demand(self.active + other.active, min(self.idle_seconds, other.idle_seconds))
+
+
+NO_DEMAND = Demand(0, math.inf)
+_DEMANDS = TypeAdapter(dict[str, Demand])
+
+Answer = dict[str, Demand] | None  # of one gateway, by NAMESPACE/NAME; None if it gave none
 
 
 class Scaler:
@@ -51,7 +60,10 @@ class Scaler:
 class Autoscaler:
     """Asks every gateway for its demand each second, and wakes the models whose size should change."""
 
-    def __init__(self, http: aiohttp.ClientSession, demand_host: str, wake: Callable[[Key], None]) -> None:
+    def __init__(
+        self, http: aiohttp.ClientSession, demand_host: str, wake: Callable[[Key], None], metrics: Metrics
+    ) -> None:
+        self._metrics = metrics
         self._http = http
         self._demand_host = demand_host
         self._wake = wake
@@ -79,35 +91,35 @@ class Autoscaler:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(1)
-            if not self._scalers:
-                continue
-            answers = await self._ask_gateways()
-            now = time.monotonic()
-            for key, scaler in self._scalers.items():
-                name = f"{key.namespace}/{key.name}"
-                scaler.observe(sum((answer[name] for answer in answers if name in answer), Demand()), now)
-                if not answers:  # silence is no proof of idleness
-                    scaler.need(self._granted[key], now)
-                if scaler.replicas(now) != self._granted[key]:
-                    self._wake(key)
+            if self._scalers:
+                self.observe(await self._ask_gateways(), time.monotonic())
 
-    async def _ask_gateways(self) -> list[dict[str, Demand]]:
+    def observe(self, answers: Sequence[Answer], now: float) -> None:
+        self._metrics.silent_gateways.set(answers.count(None))
+        for key, scaler in self._scalers.items():
+            name = f"{key.namespace}/{key.name}"
+            scaler.observe(sum((answer[name] for answer in answers if answer and name in answer), NO_DEMAND), now)
+            if None in answers:  # silence is no proof of idleness: that gateway may have all of the load
+                scaler.need(self._granted[key], now)
+            if scaler.replicas(now) != self._granted[key]:
+                self._wake(key)
+
+    async def _ask_gateways(self) -> list[Answer]:
         try:
             found = await asyncio.get_running_loop().getaddrinfo(self._demand_host, None, type=socket.SOCK_STREAM)
         except OSError as error:
             log.warning("Found no gateway at %s: %s", self._demand_host, error)
-            return []
-        answers = await asyncio.gather(*(self._ask(str(address[0])) for *_, address in found))
-        return [answer for answer in answers if answer is not None]
+            return [None]
+        return await asyncio.gather(*(ask_demand(self._http, str(address[0]), _DEMAND_PORT) for *_, address in found))
 
-    async def _ask(self, host: str) -> dict[str, Demand] | None:
-        try:
-            async with self._http.get(pod_url(host, _DEMAND_PORT, "/internal/demand")) as response:
-                models = await response.json()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            log.debug("The gateway at %s did not answer: %r", host, error)
-            return None
-        return {name: Demand(demand["active"], demand["idle_seconds"]) for name, demand in models.items()}
+
+async def ask_demand(http: aiohttp.ClientSession, host: str, port: int) -> Answer:
+    try:
+        async with http.get(pod_url(host, port, "/internal/demand")) as response:
+            return _DEMANDS.validate_json(await response.read())
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        log.debug("The gateway at %s did not answer: %r", host, error)
+        return None
 
 
 def pod_url(host: str, port: int, path: str) -> str:

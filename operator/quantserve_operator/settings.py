@@ -30,9 +30,18 @@ class Settings(Record):
     network_policies: bool = True
     max_inspections: int = 4
     inspect_resources: Object = Field(default_factory=dict)
+    room_wait_seconds: int = 120
+    openshift: bool = False
     names_config_map: str
+    lease: str
     demand_host: str
     worker_key: SecretStr
+    pod_ip: str = ""  # the operator's own
+
+    @property
+    def ipv6(self) -> bool:
+        """Whether a pod's first address, by which the gateway calls it, is an IPv6 one."""
+        return ":" in self.pod_ip
 
     @property
     def scopes(self) -> list[str | None]:

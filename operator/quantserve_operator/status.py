@@ -59,6 +59,7 @@ class Revision(Record):
     displaced_at: datetime | None = about(
         "When an older replica was taken down to make room for one of this revision.", None
     )
+    displaced_group: str | None = about("That older replica.", None)
     one_node: bool = about("Its pods share a node, because one of their claims is ReadWriteOnce.", False)
     template: str = about("Internal: the part of the spec that shapes its pods.")
 

@@ -32,6 +32,12 @@ def test_only_what_alters_the_pods_makes_a_revision():
     assert len({plain, *(model(**spec).revision_name for spec in other)}) == 4
 
 
+def test_a_revision_keeps_the_command_that_it_was_made_with():
+    made = revision(model()).model_copy(update={"command": ["quantserve", "serve", "--of-its-day"]})
+    (pod,) = group_pods(model(), made, "g", settings())
+    assert container(pod)["command"] == made.command
+
+
 def test_a_revision_keeps_its_image_and_commits():
     chat = model(modelRevision="main", engine={"tokenizer": "hf://org/words"})
     (pod,) = group_pods(chat, revision(chat), "g", settings(cuda_image="cuda:2"))
@@ -127,7 +133,6 @@ def test_equal_inspections_are_one_job_that_claims_no_gpu():
         return inspect_job(model(*name, **spec), settings())
 
     heavy = worker(resources={"limits": {"nvidia.com/gpu": 1}})
-    heavy["spec"]["nodeSelector"] = {"gpu": "h100"}
     assert job("a")["spec"] == job("b", replicas=2, podTemplate=heavy, verification={"maxKL": "0.2"})["spec"]
     assert job("a")["metadata"]["name"] == job("b")["metadata"]["name"]
     assert job()["metadata"]["name"] != job(annotations={RESTARTED_AT: "now"})["metadata"]["name"]
@@ -150,7 +155,7 @@ def test_the_inspection_gets_the_charts_limits_the_nodes_size_and_annotations_bu
     annotations = {"gke-gcsfuse/volumes": "true", "k8s.v1.cni.cncf.io/networks": "rdma"}
     chosen = model(accelerator={"memory": "24Gi", "perNode": 2}, podTemplate={"metadata": {"annotations": annotations}})
     job = inspect_job(chosen, settings(inspect_resources={"limits": {"memory": "2Gi"}}))["spec"]["template"]
-    assert list(job["metadata"]["annotations"]) == ["gke-gcsfuse/volumes"]
+    assert job["metadata"]["annotations"].keys() & annotations.keys() == {"gke-gcsfuse/volumes"}
     assert container(job)["resources"] == {"limits": {"memory": "2Gi"}, "requests": {"cpu": "100m"}}
     assert "--devices-per-node=2" in container(job)["command"]
 

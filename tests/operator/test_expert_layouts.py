@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from quantserve.cli.inspect import inspect
 from quantserve_operator.builders.command import inspect_command, serve_command
-from quantserve_operator.inspection import pin
+from quantserve_operator.decision.inspection import pin
 from quantserve_operator.spec import SpecError
 from tests.support.fixtures import TINY
 from tests.support.operator import model, settings

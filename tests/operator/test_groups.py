@@ -3,19 +3,26 @@ from datetime import timedelta
 
 import pytest
 
-from quantserve_operator.groups import Phase, observe
+from quantserve_operator.builders.support import keys_secret
+from quantserve_operator.decision.actions import CreateKeys
+from quantserve_operator.decision.decide import decide
+from quantserve_operator.decision.groups import Phase, find_groups
+from quantserve_operator.decision.nodes import removal_taints
+from quantserve_operator.decision.revisions import lacks_room
 from quantserve_operator.model import SERVING
-from quantserve_operator.revisions import lacks_room
-from tests.support.operator import NOW, model, pods
+from quantserve_operator.status import Status
+from tests.support.operator import NOW, model, observed, pods, revision, settings
 
 
 @pytest.fixture
 def pair():
-    """A leader and a member, both ready on node1."""
+    """A leader and a member, both ready on node1, with a mesh's proxy first."""
     pair = pods(model(parallelism={"tensor": 2, "pods": 2}))
     for pod in pair:
         pod["metadata"]["creationTimestamp"] = NOW.isoformat()
+        pod["metadata"]["uid"] = pod["metadata"]["name"]
         pod["spec"]["nodeName"] = "node1"
+        pod["spec"]["containers"].insert(0, {"name": "proxy"})
         set_ready(pod, True)
     return pair
 
@@ -30,8 +37,13 @@ def end(pod, **terminated):
     pod["status"]["containerStatuses"] = [{"name": "worker", "state": state}]
 
 
-def group(pods, seconds=0, cordoned=()):
-    (only,) = observe(reversed(pods), cordoned, NOW + timedelta(seconds=seconds))
+def groups(pods, seconds=0, node=None):
+    taints = {"node1": removal_taints({"spec": node or {}})}
+    return find_groups(observed(model(), pods=pods[::-1], removal_taints=taints, now=NOW + timedelta(seconds=seconds)))
+
+
+def group(pods, **circumstances):
+    (only,) = groups(pods, **circumstances)
     return only
 
 
@@ -77,7 +89,7 @@ def test_a_lost_pod_fails_its_group_and_a_deleted_one_drains_it(pair):
     assert group(pair[:1]).trouble.reason == "PodLost"
     pair[1]["metadata"]["deletionTimestamp"] = NOW.isoformat()
     assert group(pair).phase == Phase.DRAINING
-    assert observe(pair[1:], (), NOW + timedelta(minutes=5)) == []  # its node is gone
+    assert groups(pair[1:], seconds=300) == []  # its node is gone
 
 
 def test_half_placed(pair):
@@ -86,11 +98,49 @@ def test_half_placed(pair):
     pair[1]["status"] = {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": why}]}
     assert group(pair).half_placed
     assert lacks_room(group(pair).trouble)
-    assert group(pair).trouble.message.endswith("nvidia.com/gpu.")
+    assert group(pair).trouble.message.endswith("gpu. On a cluster without GPUs, set accelerator.type: CPU.")
 
 
-def test_a_cordon_counts_unless_the_pods_tolerate_it(pair):
-    assert group(pair, cordoned={"node1"}).cordoned
+def tainted(key, **more):
+    return {"taints": [{"key": key, "effect": "NoSchedule", **more}]}
+
+
+@pytest.mark.parametrize(
+    ("node", "tolerations", "leaves"),
+    [
+        ({"unschedulable": True}, [], True),
+        ({"unschedulable": True}, [{"operator": "Exists"}], False),
+        (tainted("karpenter.sh/disrupted"), [{"key": "node.kubernetes.io/unschedulable", "operator": "Exists"}], True),
+        (tainted("karpenter.sh/disrupted"), [{"key": "karpenter.sh/disrupted"}], False),
+        (tainted("ToBeDeletedByClusterAutoscaler", value="17"), [{"operator": "Exists", "effect": "NoExecute"}], True),
+        (tainted("DeletionCandidateOfClusterAutoscaler"), [], False),
+    ],
+)
+def test_a_cordon_or_a_taint_for_removal_counts_unless_the_pods_tolerate_it(pair, node, tolerations, leaves):
     for pod in pair:
-        pod["spec"]["tolerations"] = [{"operator": "Exists"}]
-    assert not group(pair, cordoned={"node1"}).cordoned
+        pod["spec"]["tolerations"] = tolerations
+    assert group(pair, node=node).cordoned == leaves
+
+
+def test_a_sidecar_that_crashes_fails_its_group(pair):
+    end(pair[0])
+    pair[0]["status"]["containerStatuses"][0]["name"] = "proxy"
+    assert "container proxy exited with code 1" in group(pair).trouble.message
+
+
+def test_a_members_outage_outranks_the_leaders_loss_of_it(pair):
+    end(pair[0], message=json.dumps({"reason": "RankFailed", "message": "A pod went away."}))
+    end(pair[1], message=json.dumps({"reason": "HubUnreachable", "message": "No answer."}))
+    assert group(pair).trouble.reason == "HubUnreachable"
+
+
+def test_keys_that_could_not_be_made_are_explained_and_tried_again(pair):
+    secret = keys_secret(model(), settings())
+    waiting = {"reason": "CreateContainerConfigError", "message": f'secret "{secret["metadata"]["name"]}" not found'}
+    set_ready(pair[0], False)
+    pair[0]["status"]["containerStatuses"] = [{"name": "worker", "state": {"waiting": waiting}}]
+    pinned = revision(model(parallelism={"tensor": 2, "pods": 2}))
+    known = Status(current_revision=pinned.name, revisions=[pinned])
+    status, actions = decide(observed(model(parallelism={"tensor": 2, "pods": 2}, status=known), pods=pair))
+    assert "ResourceQuota" in status.condition("Ready").message
+    assert CreateKeys(secret=secret) in actions

@@ -1,102 +1,19 @@
-"""The rollout arithmetic, driven through a simulated cluster with room for only so many groups."""
-
-import itertools
-from dataclasses import replace
-from datetime import timedelta
+"""Rollouts, one situation at a time, through the real `decide`."""
 
 import pytest
 
-from quantserve.errors import CheckpointError
-from quantserve_operator import revisions, rollout
-from quantserve_operator.conditions import Situation
-from quantserve_operator.groups import Group, Phase
-from quantserve_operator.status import Cause, Status
-from tests.support.operator import NOW, model, revision
+from quantserve_operator.decision import revisions, rollout
+from quantserve_operator.decision.groups import Group, Phase
+from quantserve_operator.decision.observed import Report
+from tests.support.operator import NOW, settings
+from tests.support.simulated_cluster import CRASH, FULL, GARBAGE, SimulatedCluster
 
-FULL = Cause(reason="Unschedulable", message="0/2 nodes are available: 2 Insufficient nvidia.com/gpu.")
-GARBAGE = Cause(reason="VerificationFailed", message="It costs 4 bits per byte.")
-TICK = timedelta(seconds=10)
-
-
-class Simulation:
-    def __init__(self, room, replicas, **spec):
-        self.room, self.replicas, self.spec = room, replicas, spec
-        self.status, self.groups, self.now = Status(), [], NOW
-        self.fates = {}  # revision -> the Cause that its groups die of
-        self.unplaceable = {}  # revision -> why no node takes it
-        self._names = map(str, itertools.count())
-        self.first = self.apply()
-        self.run()
-
-    def apply(self, **changes):
-        self.model = model(**self.spec | changes)
-        revisions.select(self.status, self.model.revision_name, self.groups)
-        if self.status.current is None:
-            self.status.revisions.append(revision(self.model))
-        return self.model.revision_name
-
-    def run(self, ticks=120):
-        self.ready_counts, self.live_counts, self.started = [], [], []
-        for _ in range(ticks):
-            self._reconcile()
-            self.ready_counts.append(sum(group.ready for group in self.groups))
-            self.live_counts.append(sum(group.live for group in self.groups))
-            self._advance()
-
-    @property
-    def serving(self):
-        return [group.revision for group in self.groups if group.ready]
-
-    def reason(self, kind):
-        return self.status.condition(kind).reason
-
-    def _reconcile(self):
-        status, policy = self.status, self.model.spec.rollout
-        self.model = replace(self.model, status=status.model_copy(deep=True))
-        groups = revisions.time_out(self.groups, status, policy, self.now)
-        status.desired_replicas = self.replicas
-        revisions.learn(status, groups, self.now)
-        step = rollout.next_step(
-            groups,
-            status.wanted,
-            status.last_good,
-            self.replicas,
-            stopped=self.model.spec.stopped,
-            allow_downtime=policy.allow_downtime,
-            now=self.now,
-        )
-        if step.displaces:
-            status.wanted.displaced_at = self.now
-        staying = [group for group in groups if group.live and group not in step.retire]
-        status.ready_replicas = sum(group.ready for group in staying)
-        status.conditions = Situation(self.model, status, staying, None, step.blocked, [], self.now).conditions()
-        leaving = [group for group in groups if group not in staying and (group.phase != Phase.PENDING)]
-        self.groups = [replace(group, served=group.served or group.ready) for group in staying]
-        self.groups += [replace(group, phase=Phase.DRAINING) for group in leaving if group.trouble is None]
-        self.groups += [Group(next(self._names), each.name, Phase.PENDING, self.now, pods=[{}]) for each in step.start]
-        self.started += [each.name for each in step.start]
-
-    def _advance(self):
-        self.now += TICK
-        room = self.room - sum(group.phase != Phase.PENDING for group in self.groups)
-        advanced = []
-        for group in self.groups:
-            if group.phase == Phase.PENDING:
-                trouble = self.unplaceable.get(group.revision, None if room > 0 else FULL)
-                room -= trouble is None
-                group = replace(group, trouble=trouble)
-                group = group if trouble else replace(group, phase=Phase.STARTING, since=self.now)
-            elif group.phase == Phase.STARTING:
-                fate = self.fates.get(group.revision)
-                group = replace(group, phase=Phase.FAILED if fate else Phase.READY, trouble=fate)
-            if group.phase != Phase.DRAINING:
-                advanced.append(group)
-        self.groups = advanced
+TWO_PODS = {"tensor": 2, "pods": 2}
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 5])
 def test_with_room_a_rollout_keeps_full_strength_and_adds_one_group_at_most(replicas):
-    cluster = Simulation(room=99, replicas=replicas)
+    cluster = SimulatedCluster(room=99, replicas=replicas)
     new = cluster.apply(quantization="int4")
     cluster.run()
     assert cluster.serving == cluster.started == [new] * replicas
@@ -106,17 +23,25 @@ def test_with_room_a_rollout_keeps_full_strength_and_adds_one_group_at_most(repl
 
 @pytest.mark.parametrize(("room", "replicas"), [(2, 2), (5, 5), (3, 4), (2, 6)])
 def test_on_a_full_cluster_one_replica_is_down_at_a_time(room, replicas):
-    cluster = Simulation(room, replicas)
+    cluster = SimulatedCluster(room, replicas=replicas)
     new = cluster.apply(quantization="int4")
     cluster.run()
     assert cluster.serving == [new] * room
     assert min(cluster.ready_counts) == room - 1
 
 
+def test_a_full_quota_is_not_waited_out():
+    cluster = SimulatedCluster(room=9, replicas=2)
+    cluster.quota = 2
+    new = cluster.apply(quantization="int4")
+    cluster.run(ticks=20)
+    assert (cluster.serving, min(cluster.ready_counts)) == ([new] * 2, 1)
+
+
 @pytest.mark.parametrize(("room", "fewest"), [(9, 3), (3, 2)])
-@pytest.mark.parametrize(("fate", "tries"), [(GARBAGE, 1), (Cause(reason="PodFailed", message="Crashed."), 3)])
+@pytest.mark.parametrize(("fate", "tries"), [(GARBAGE, 1), (CRASH, 3)])
 def test_a_bad_revision_is_given_up_and_the_last_good_one_restored(room, fewest, fate, tries):
-    cluster = Simulation(room, replicas=3)
+    cluster = SimulatedCluster(room, replicas=3)
     bad = cluster.apply(quantization="int4")
     cluster.fates[bad] = fate
     cluster.run()
@@ -129,39 +54,41 @@ def test_a_bad_revision_is_given_up_and_the_last_good_one_restored(room, fewest,
     assert (cluster.started, cluster.reason("Ready")) == ([], "Serving")
 
 
-def test_a_hub_outage_does_not_use_up_a_revisions_tries():
-    cluster = Simulation(9, replicas=1)
+def test_hub_outages_do_not_use_up_a_revisions_tries():
+    cluster = SimulatedCluster(9)
     new = cluster.apply(quantization="int4")
-    cluster.fates[new] = Cause(**CheckpointError.of("hub_unreachable", "No answer.").report())
-    cluster.run()
+    cluster.hub_is_down = True
+    cluster.run(ticks=30)
     assert cluster.started.count(new) > 3 and cluster.reason("Progressing") == "RollingOut"
-    del cluster.fates[new]
+    cluster.hub_is_down = False
+    while len(cluster.groups) < 2:
+        cluster.run(ticks=1)
+    cluster.pods[-1]["status"] |= {"phase": "Failed", "reason": "Evicted"}
     cluster.run()
     assert cluster.serving == [new]
 
 
 def test_a_few_old_revisions_are_shown_but_one_applied_again_is_tried_anew():
-    cluster = Simulation(room=9, replicas=1)
+    cluster = SimulatedCluster(room=9)
     for length in range(2, 9):
         cluster.apply(engine={"maxModelLen": length})
         cluster.run(ticks=9)
-    assert len(cluster.status.revisions) == 4
+    assert len(cluster.status.revisions) == 3
     cluster.apply(engine={"maxModelLen": 7})
+    cluster.run(ticks=1)
     assert cluster.status.current.state == "Unproven"
 
 
 def test_a_lost_status_takes_no_replica_down():
-    cluster = Simulation(room=9, replicas=2)
-    step = rollout.next_step(cluster.groups, None, None, 2, stopped=False, allow_downtime=False, now=cluster.now)
-    assert step == rollout.Step()
-    cluster.status = Status()
-    cluster.apply()
+    cluster = SimulatedCluster(room=9, replicas=2)
+    cluster.body["status"] = {}
+    cluster.jobs.clear()
     cluster.run()
-    assert (cluster.started, cluster.reason("Progressing")) == ([], "Complete")
+    assert (cluster.started, min(cluster.ready_counts), cluster.reason("Progressing")) == ([], 2, "Complete")
 
 
 def test_a_sole_replica_goes_only_with_allow_downtime():
-    cluster = Simulation(room=1, replicas=1)
+    cluster = SimulatedCluster(room=1)
     cluster.apply(quantization="int4")
     cluster.run()
     assert (cluster.serving, cluster.reason("Progressing")) == ([cluster.first], "RolloutBlocked")
@@ -171,26 +98,57 @@ def test_a_sole_replica_goes_only_with_allow_downtime():
 
 
 def test_a_blocked_rollout_waits_past_its_deadline():
-    cluster = Simulation(room=1, replicas=1, rollout={"progressDeadlineSeconds": 60})
+    cluster = SimulatedCluster(room=1, rollout={"progressDeadlineSeconds": 60})
     new = cluster.apply(quantization="int4")
     cluster.run()
     assert cluster.reason("Progressing") == "RolloutBlocked"
-    cluster.room = 2
+    cluster.nodes["new"] = []
     cluster.run()
     assert cluster.serving == [new]
 
 
-def test_nothing_is_displaced_for_a_revision_that_no_node_suits():
-    cluster = Simulation(room=9, replicas=2, rollout={"progressDeadlineSeconds": 600})
+@pytest.mark.parametrize(("is_announced", "minutes"), [(False, 1), (True, 12)])
+@pytest.mark.parametrize("layout", [{}, TWO_PODS])
+def test_a_node_that_takes_minutes_to_arrive_costs_no_replica(is_announced, minutes, layout):
+    cluster = SimulatedCluster(room=5 if layout else 2, replicas=2, parallelism=layout)
+    cluster.autoscaler_is_adding = is_announced
     new = cluster.apply(quantization="int4")
-    cluster.unplaceable[new] = Cause(reason="Unschedulable", message="2 node(s) didn't match Pod's node selector.")
+    cluster.run(ticks=6 * minutes)
+    assert min(cluster.ready_counts) == 2
+    if is_announced:  # and a half-placed group keeps the node that it has
+        assert (cluster.started, cluster.reason("Scheduled")) == ([new], "WaitingForNode")
+    cluster.nodes["new"] = []
+    cluster.run()
+    assert (cluster.serving, min(cluster.ready_counts)) == ([new] * 2, 2)
+
+
+def test_an_announced_node_that_never_comes_is_given_up():
+    cluster = SimulatedCluster(room=2, replicas=2)
+    cluster.autoscaler_is_adding = True
+    new = cluster.apply(quantization="int4")
+    cluster.run(ticks=240)
+    assert cluster.serving == [new] * 2
+
+
+def test_a_wait_in_a_queue_costs_no_replica_and_has_no_deadline():
+    cluster = SimulatedCluster(room=9, replicas=2, rollout={"progressDeadlineSeconds": 60})
+    cluster.is_queued = True
+    cluster.apply(quantization="int4")
+    cluster.run(ticks=30)
+    assert min(cluster.ready_counts) == 2
+    assert (cluster.reason("Scheduled"), cluster.reason("Progressing")) == ("Queued", "RollingOut")
+
+
+def test_nothing_is_displaced_for_a_revision_that_no_node_suits():
+    cluster = SimulatedCluster(room=9, replicas=2, rollout={"progressDeadlineSeconds": 600})
+    cluster.unplaceable[cluster.apply(quantization="int4")] = "2 node(s) didn't match Pod's node selector."
     cluster.run()
     assert min(cluster.ready_counts) == 2
     assert cluster.status.current.last_failure.reason == "ProgressDeadlineExceeded"
 
 
 def test_a_replica_displaced_in_vain_is_brought_back():
-    cluster = Simulation(room=3, replicas=3)
+    cluster = SimulatedCluster(room=3, replicas=3)
     cluster.unplaceable[cluster.apply(quantization="int4")] = FULL
     cluster.run()
     assert (min(cluster.ready_counts), cluster.serving) == (2, [cluster.first] * 3)
@@ -198,52 +156,73 @@ def test_a_replica_displaced_in_vain_is_brought_back():
 
 
 def test_a_sleeping_models_new_revision_starts_once():
-    cluster = Simulation(room=9, replicas=1, autoscaling={"minReplicas": 0, "maxReplicas": 1})
-    cluster.replicas = 0
+    cluster = SimulatedCluster(room=9, autoscaling={"minReplicas": 0, "maxReplicas": 1})
+    cluster.demand = 0
     cluster.run()
     new = cluster.apply(quantization="int4")
     cluster.run()
-    assert (cluster.started, cluster.groups, cluster.status.last_good_revision) == ([new], [], new)
+    assert (cluster.started, cluster.pods, cluster.status.last_good_revision) == ([new], [], new)
     assert cluster.reason("Ready") == "ScaledToZero"
-    cluster.replicas = 1
+    cluster.demand = 1
     cluster.run(ticks=2)
     assert cluster.reason("Ready") == "Waking"
 
 
 def test_a_stopped_model_starts_nothing():
-    cluster = Simulation(room=9, replicas=2)
+    cluster = SimulatedCluster(room=9, replicas=2)
     cluster.apply(quantization="int4", replicas=0)
-    cluster.replicas = 0
     cluster.run()
-    assert (cluster.started, cluster.groups, cluster.reason("Ready")) == ([], [], "Stopped")
+    assert (cluster.started, cluster.pods, cluster.reason("Ready")) == ([], [], "Stopped")
 
 
-def test_a_group_on_a_cordoned_node_is_replaced_before_it_goes():
-    cluster = Simulation(room=9, replicas=1)
-    cluster.groups = [replace(cluster.groups[0], cordoned=True)]
+def test_a_group_on_a_node_tainted_for_removal_is_replaced_before_it_goes():
+    cluster = SimulatedCluster(room=9)
+    cluster.nodes["node0"].append({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"})
     cluster.run()
-    assert (min(cluster.ready_counts), [group.cordoned for group in cluster.groups]) == (1, [False])
+    assert (min(cluster.ready_counts), [pod["spec"]["nodeName"] for pod in cluster.pods]) == (1, ["node1"])
+
+
+@pytest.mark.parametrize(("room", "fewest"), [(9, 2), (2, 1)])
+def test_a_new_worker_key_replaces_each_replica_as_a_rollout_would(room, fewest):
+    cluster = SimulatedCluster(room, replicas=2)
+    cluster.settings = settings(worker_key="new")
+    cluster.run(ticks=1)
+    assert cluster.reason("Progressing") == "RollingOut"
+    cluster.run()
+    assert (min(cluster.ready_counts), cluster.reason("Progressing")) == (fewest, "Complete")
+    assert len(cluster.started) == 1  # and one in the first tick
 
 
 def test_a_crashing_model_is_retried_ever_more_slowly():
-    cluster = Simulation(room=9, replicas=1)
-    cluster.fates[cluster.first] = Cause(reason="RankFailed", message="Rank 1 died.")
-    cluster.groups = []
+    cluster = SimulatedCluster(room=9)
+    cluster.fates[cluster.first] = CRASH
+    cluster.pods.clear()
     cluster.run(ticks=360)
     assert 10 < len(cluster.started) < 20
     assert cluster.reason("Ready") == "RankFailed"
 
 
-def test_groups_of_several_pods_are_placed_one_at_a_time_and_let_go_when_half_placed():
-    cluster = Simulation(room=0, replicas=3, parallelism={"tensor": 2, "pods": 2})
-    (waiting,) = cluster.groups
-    half = replace(waiting, half_placed=True, since=cluster.now)
+def test_groups_of_several_pods_are_placed_one_at_a_time_and_let_go_by_the_time_since_the_last_placement():
+    cluster = SimulatedCluster(room=0, replicas=3, parallelism=TWO_PODS)
+    assert len(cluster.pods) == 2
+    cluster.nodes["late"] = []
+    cluster.run(ticks=5)
+    assert cluster.started == []
+    cluster.run(ticks=7)
+    assert cluster.started == [cluster.first]
 
-    def after(seconds):
-        later = cluster.now + timedelta(seconds=seconds)
-        return revisions.time_out([half], cluster.status, cluster.model.spec.rollout, later)[0].phase
 
-    assert (after(30), after(100)) == (Phase.PENDING, Phase.FAILED)
+def test_half_a_group_that_a_dying_operator_left_is_replaced_and_not_held_against_the_revision():
+    cluster = SimulatedCluster(room=9, parallelism=TWO_PODS)
+    new = cluster.apply(quantization="int4")
+    for _ in range(60):
+        cluster.reconcile(stop_after=None if len(cluster.pods) > 2 else 1)
+        cluster.restart_operator()
+        del cluster.pods[3:]
+        cluster.advance()
+    assert cluster.status.current.last_failure.count > 3
+    cluster.run()
+    assert (cluster.serving, len(cluster.pods)) == ([new], 2)
 
 
 @pytest.mark.parametrize(
@@ -257,7 +236,9 @@ def test_the_budget_spares_one_pod_at_most(ready, replicas, downtime, evictable)
 
 
 def test_a_replica_that_skipped_verification_is_not_called_verified():
-    cluster = Simulation(room=1, replicas=1, engine={"extraArgs": ["--no-verify"]})
-    revisions.record_report(cluster.status.current, {"verification": None})
+    cluster = SimulatedCluster(room=1, engine={"extraArgs": ["--no-verify"]})
+    status = cluster.status
+    revisions.record_report(status.current, Report())
+    cluster.body["status"] = status.to_json()
     cluster.run(ticks=1)
     assert cluster.reason("Verified") == "Skipped"

@@ -21,10 +21,10 @@ from quantserve.vllm_flags.table import SPELLINGS
 from quantserve_operator import crd
 from quantserve_operator.builders.command import inspect_command, serve_command
 from quantserve_operator.builders.pods import group_pods
+from quantserve_operator.decision.revisions import UNPLACED
 from quantserve_operator.model import Model
 from quantserve_operator.record import ANYTHING
-from quantserve_operator.revisions import UNPLACED
-from tests.support.operator import model, revision, settings, stored_models
+from tests.support.operator import EVERYTHING, model, revision, settings, stored_models
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,19 +88,6 @@ def example_specs():
                 yield pytest.param(document["spec"], id=document["metadata"]["name"])
 
 
-EVERYTHING = {
-    "accelerator": {"memory": "80GB"},
-    "engine": {"chatTemplate": "{{ messages }}", "gpuMemoryUtilization": 0.9},
-    "speculative": {"method": "NGram"},
-    "verification": {
-        "mode": "Warn",
-        "maxKL": "0.2",
-        "maxBitsPerByte": "3",
-        "checks": [{"prompt": "a", "contains": "b"}],
-    },
-}
-
-
 @pytest.mark.parametrize(
     "spec", [*example_specs(), EVERYTHING, {"verification": {"mode": "Skip"}}, {"parallelism": {"experts": False}}]
 )
@@ -128,6 +115,7 @@ def test_the_docs_explain_every_reason():
     source = "".join(path.read_text() for path in (ROOT / "operator").rglob("*.py"))
     reasons = set(re.findall(r'(?:reason=|SpecError\(\s*|Finding\(\s*"\w+", )"(\w+)"', source))
     reasons |= {*errors.PROBLEM_REASONS.values(), *UNPLACED, errors.OptionError.reason, errors.RankFailure.reason}
+    reasons |= set(re.findall(r'^[A-Z_]+ = "([A-Z][a-z]+[A-Za-z]*)"$', source, re.MULTILINE))
     docs = (ROOT / "docs/operations.md").read_text()
     assert len(reasons) > 30
     assert [reason for reason in reasons if f"`{reason}`" not in docs] == []

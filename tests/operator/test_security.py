@@ -6,7 +6,6 @@ import logging
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import aiohttp
 import pydantic
@@ -16,26 +15,27 @@ from aiohttp.test_utils import TestServer
 
 from quantserve.cli.operator import operator
 from quantserve.errors import OptionError
-from quantserve_operator import pod_state, reconcile
-from quantserve_operator.status import Status
-from tests.support.operator import model, revision, settings
+from quantserve_operator.decision import pod_state
+from quantserve_operator.reconcile import fetch_report
+from tests.support.operator import settings
 
 CHART = Path(__file__).parents[2] / "charts/quantserve"
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start(monkeypatch, tmp_path):
     """Runs `quantserve operator` with a key, up to where it would call Kubernetes. It logs `says` there."""
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setattr(logging.root, "level", logging.root.level)
 
     def start(key, chart_settings=None, says=""):
-        async def run(_):
+        async def run(*_):
             logging.getLogger("quantserve_operator").info(says)
 
         monkeypatch.setattr("quantserve_operator.main.run", run)
         monkeypatch.setenv("QUANTSERVE_OPERATOR_SETTINGS", json.dumps(chart_settings or settings().to_json()))
-        monkeypatch.setenv("QUANTSERVE_WORKER_KEY", key)
+        (tmp_path / "key").write_text(key)
+        monkeypatch.setenv("QUANTSERVE_WORKER_KEY_FILE", str(tmp_path / "key"))
         operator()
 
     return start
@@ -43,7 +43,7 @@ def start(monkeypatch):
 
 @pytest.mark.parametrize("key", ["", "\n"])
 def test_an_empty_worker_key_stops_the_start(start, key):
-    with pytest.raises(OptionError, match="QUANTSERVE_WORKER_KEY is empty"):
+    with pytest.raises(OptionError, match="worker key is empty"):
         start(key)
 
 
@@ -65,7 +65,7 @@ def test_a_pods_termination_message_reaches_the_status_escaped():
     assert cause.message.endswith(r"one\x1b[2J\x9b")
 
 
-def test_a_leader_cannot_redirect_the_operator(monkeypatch):
+def test_a_leader_cannot_redirect_the_operator():
     visited = []
 
     async def redirect(request):
@@ -75,12 +75,8 @@ def test_a_leader_cannot_redirect_the_operator(monkeypatch):
     async def main():
         app = web.Application()
         app.router.add_get("/{path:.*}", redirect)
-        status = Status(revisions=[revision(model())])
-        pods = [{"status": {"podIP": "127.0.0.1"}}]
-        group = SimpleNamespace(name="g", ready=True, revision=status.revisions[0].name, pods=pods)
         async with TestServer(app) as leader, aiohttp.ClientSession() as http:
-            monkeypatch.setattr(reconcile, "HTTP_PORT", leader.port)
-            await reconcile.Reconciler._collect_reports(SimpleNamespace(http=http), status, [group])
+            assert await fetch_report(http, "127.0.0.1", leader.port) is None
 
     asyncio.run(main())
     assert visited == ["/internal/status"]

@@ -5,16 +5,29 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from quantserve_operator.builders.pods import group_pods
-from quantserve_operator.inspection import pin
+from quantserve_operator.decision.inspection import pin
+from quantserve_operator.decision.observed import Observed
 from quantserve_operator.model import Model
 from quantserve_operator.settings import Settings
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
+EVERYTHING = {
+    "accelerator": {"memory": "80GB"},
+    "engine": {"chatTemplate": "{{ messages }}", "gpuMemoryUtilization": 0.9},
+    "speculative": {"method": "NGram"},
+    "verification": {
+        "mode": "Warn",
+        "maxKL": "0.2",
+        "maxBitsPerByte": "3",
+        "checks": [{"prompt": "a", "contains": "b"}],
+    },
+}
 
 
 def settings(**changes):
     images = {"control_image": "control:1", "cpu_image": "cpu:1", "cuda_image": "cuda:1"}
     fields = {"namespace": "system", "names_config_map": "names", "demand_host": "demand", "worker_key": "secret"}
+    fields["lease"] = "operator"
     return Settings(**images | fields | changes)
 
 
@@ -39,6 +52,10 @@ def revision(model, **found):
 
 def pods(model, group="g1", **changed_settings):
     return group_pods(model, revision(model), group, settings(**changed_settings))
+
+
+def observed(model, **changes):
+    return Observed(**{"now": NOW, "nonce": "n", "settings": settings(), "needed_replicas": 1} | changes, model=model)
 
 
 def stored_models():

@@ -19,6 +19,8 @@ from quantserve.errors import QuantServeError
 Object = dict[str, Any]
 
 _TIMEOUT = aiohttp.ClientTimeout(total=30, connect=5)
+_PAGE_ITEMS = 500
+_LARGEST_OBJECT_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,14 @@ PODS = Kind("v1", "pods")
 class ApiError(QuantServeError):
     """The API server refused a request."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.reason = reason  # the Status's, such as AlreadyExists or Conflict, which share a code
+
+    @classmethod
+    def of(cls, status: int, body: Object) -> ApiError:
+        return cls(status, body.get("message", ""), body.get("reason", ""))
 
 
 # Everything that a call can raise when the API server is away or unwilling.
@@ -75,7 +82,7 @@ class Kube:
             if not response.ok:
                 text = await response.text()
                 is_status = response.content_type == "application/json"
-                raise ApiError(response.status, json.loads(text).get("message", text) if is_status else text)
+                raise ApiError.of(response.status, json.loads(text) if is_status else {"message": text})
             yield response
 
     async def call(self, method: str, path: str, body: Object | None = None, **options: Any) -> Object:
@@ -83,27 +90,63 @@ class Kube:
             return json.loads(await response.read())
 
     async def get(self, kind: Kind, namespace: str, name: str) -> Object | None:
-        return await self._unless(404, "GET", kind.path(namespace, name))
+        return await self._unless("NotFound", "GET", kind.path(namespace, name))
 
     async def select(self, kind: Kind, namespace: str | None = None, labels: str = "") -> list[Object]:
-        return (await self.call("GET", kind.path(namespace), params={"labelSelector": labels}))["items"]
+        return [item async for page in self.pages(kind, namespace, {"labelSelector": labels}) for item in page["items"]]
+
+    async def pages(self, kind: Kind, namespace: str | None, query: dict[str, str]) -> AsyncIterator[Object]:
+        """One consistent list, a page at a time."""
+        params = query | {"limit": str(_PAGE_ITEMS)}
+        while True:
+            page = await self.call("GET", kind.path(namespace), params=params)
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            params["continue"] = page["metadata"]["continue"]
+
+    async def watch(
+        self, kind: Kind, namespace: str | None, query: dict[str, str], version: str, seconds: int
+    ) -> AsyncIterator[tuple[str, Object]]:
+        """Each event's type and object after `version`, for so many `seconds`."""
+        params = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
+        # The server ends a live watch on time, so one that runs over is dead.
+        timeout = aiohttp.ClientTimeout(total=1.25 * seconds, connect=5)
+        options: dict[str, Any] = {"params": query | params, "timeout": timeout, "read_bufsize": _LARGEST_OBJECT_BYTES}
+        async with self.open("GET", kind.path(namespace), **options) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError.of(event["object"].get("code", 500), event["object"])
+                yield event["type"], event["object"]
 
     async def create(self, kind: Kind, body: Object) -> None:
-        """Does nothing if the object exists."""
-        await self._unless(409, "POST", kind.path(body["metadata"]["namespace"]), body)
+        """Does nothing if the object exists. An unknown field is an error."""
+        path = kind.path(body["metadata"]["namespace"])
+        await self._unless("AlreadyExists", "POST", path, body, params={"fieldValidation": "Strict"})
+
+    async def apply(self, kind: Kind, body: Object, manager: str) -> None:
+        """Server-side apply: creates the object, or makes its fields those of `body`."""
+        path = kind.path(body["metadata"]["namespace"], body["metadata"]["name"])
+        params = {"fieldManager": manager, "force": "true"}
+        await self.call("PATCH", path, body, content_type="application/apply-patch+yaml", params=params)
 
     async def patch(self, kind: Kind, namespace: str, name: str, changes: Object) -> None:
-        await self.call("PATCH", kind.path(namespace, name), changes, content_type="application/merge-patch+json")
+        """Does nothing if the object is gone."""
+        path = kind.path(namespace, name)
+        await self._unless("NotFound", "PATCH", path, changes, content_type="application/merge-patch+json")
 
     async def delete(self, kind: Kind, namespace: str, name: str, grace_seconds: int | None = None) -> None:
         """Does nothing if the object is gone."""
-        await self._unless(404, "DELETE", kind.path(namespace, name), {"gracePeriodSeconds": grace_seconds})
+        await self._unless("NotFound", "DELETE", kind.path(namespace, name), {"gracePeriodSeconds": grace_seconds})
 
-    async def _unless(self, status: int, method: str, path: str, body: Object | None = None) -> Object | None:
+    async def _unless(
+        self, reason: str, method: str, path: str, body: Object | None = None, **options: Any
+    ) -> Object | None:
         try:
-            return await self.call(method, path, body)
+            return await self.call(method, path, body, **options)
         except ApiError as error:
-            if error.status != status:
+            if error.reason != reason:
                 raise
             return None
 

@@ -196,6 +196,9 @@ properties:
           description: When an older replica was taken down to make room for one of this revision.
           type: string
           format: date-time
+        displacedGroup:
+          description: That older replica.
+          type: string
         oneNode:
           description: Its pods share a node, because one of their claims is ReadWriteOnce.
           type: boolean

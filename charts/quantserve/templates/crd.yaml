@@ -21,6 +21,7 @@ spec:
         - {name: Format, type: string, jsonPath: .status.format}
         - {name: Layout, type: string, jsonPath: .status.layout}
         - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Rollout, type: string, jsonPath: '.status.conditions[?(@.type=="Progressing")].reason'}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Model, type: string, jsonPath: .spec.model, priority: 1}
         - {name: Revision, type: string, jsonPath: .status.currentRevision, priority: 1}
@@ -36,4 +37,7 @@ spec:
             kind: {type: string}
             metadata: {type: object}
             spec: {{- .Files.Get "schema/spec.yaml" | trim | nindent 14 }}
-            status: {{- .Files.Get "schema/status.yaml" | trim | nindent 14 }}
+            status:
+              # Or kstatus would take a model that the operator has yet to see for a finished one.
+              default: {observedGeneration: -1}
+              {{- .Files.Get "schema/status.yaml" | trim | nindent 14 }}

@@ -3,17 +3,23 @@
 - {apiGroups: [quantserve.dev], resources: [quantmodels/status], verbs: [update]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create]}
-- {apiGroups: [""], resources: [services], verbs: [get, create, patch]}
-- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
+- {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
+- {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch]}
 {{- if .Values.networkPolicy.enabled }}
-- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create, patch]}
 {{- end }}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
-- {apiGroups: [""], resources: [secrets, events], verbs: [create]}
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
+- {apiGroups: [""], resources: [events], verbs: [list, watch, create]}
+{{- end }}
+{{- define "quantserve.operatorStateRules" }}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [{{ . }}-served-names], verbs: [get, list, watch, patch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ . }}-operator], verbs: [get, update]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 {{- end }}
 {{- $fullname := include "quantserve.fullname" . }}
 {{- $nodes := `- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}` }}
-{{- $names := printf `- {apiGroups: [""], resources: [configmaps], resourceNames: [%s-served-names], verbs: [get, patch]}` $fullname }}
+{{- $names := include "quantserve.operatorStateRules" $fullname }}
 {{ include "quantserve.rbac" (list . "operator" (include "quantserve.operatorRules" .)) }}
 ---
 {{ include "quantserve.grant" (dict "root" . "component" "operator" "name" "operator-nodes" "namespace" "" "rules" $nodes) }}

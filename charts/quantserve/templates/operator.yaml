@@ -13,6 +13,9 @@
   "maxInspections" .Values.operator.maxInspections
   "inspectResources" .Values.operator.inspectResources
   "namesConfigMap" (printf "%s-served-names" $fullname)
+  "lease" (printf "%s-operator" $fullname)
+  "openshift" (.Values.openshift | default false)
+  "roomWaitSeconds" (dig "roomWaitSeconds" 120 .Values.workers)
   "demandHost" (printf "%s-demand.%s.svc" $fullname .Release.Namespace)
 }}
 apiVersion: apps/v1
@@ -22,17 +25,30 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "quantserve.labels" (list . "operator") | nindent 4 }}
 spec:
-  # One is enough: models go on serving while there is none.
-  replicas: 1
+  replicas: {{ dig "replicas" 1 .Values.operator }}
+  # Models go on serving while there is no operator, and two releases of it never run together.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "quantserve.selectorLabels" (list . "operator") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "quantserve.labels" (list . "operator") | nindent 8 }}
+      {{- $labels := include "quantserve.labels" (list . "operator") | fromYaml }}
+      labels: {{ merge $labels (.Values.operator.podLabels | default dict) | toJson }}
+      {{- with .Values.operator.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: {{ $fullname }}-operator
       {{- include "quantserve.podSettings" (list . .Values.operator) | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "quantserve.selectorLabels" (list . "operator") | nindent 14 }}
+      volumes:
+        - name: worker-key
+          secret: {secretName: {{ include "quantserve.workerKeySecret" . }}}
       containers:
         - name: operator
           image: {{ $settings.controlImage }}
@@ -41,9 +57,16 @@ spec:
           env:
             - name: QUANTSERVE_OPERATOR_SETTINGS
               value: {{ toJson $settings | replace "$" "$$" | quote }}
-            - name: QUANTSERVE_WORKER_KEY
+            - name: QUANTSERVE_WORKER_KEY_FILE
+              value: /etc/quantserve/worker-key/key
+            - name: QUANTSERVE_POD_IP
               valueFrom:
-                secretKeyRef: {name: {{ include "quantserve.workerKeySecret" . }}, key: key}
+                fieldRef: {fieldPath: status.podIP}
+            {{- range .Values.operator.env }}
+            - {{ toJson . }}
+            {{- end }}
+          volumeMounts:
+            - {name: worker-key, mountPath: /etc/quantserve/worker-key, readOnly: true}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -37,9 +37,11 @@ def inspect_command(template: Template) -> list[str]:
     return _command("inspect", template, flags)
 
 
-def serve_command(key: Key, revision: Revision) -> list[str]:
+def serve_command(key: Key, revision: Revision, *, ipv6: bool = False) -> list[str]:
     template = revision.spec
     flags = _engine_flags(template, revision.tensor, revision.pipeline, revision.commits) | _serving_flags(template)
+    if ipv6:
+        flags["host"] = "::"
     return [*_command("serve", template, flags), f"--served-model-name={key.name}", f"--served-model-name={key}"]
 
 

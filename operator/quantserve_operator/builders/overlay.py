@@ -17,6 +17,7 @@ _KEYS = {
     "volumeMounts": "mountPath",
     "imagePullSecrets": "name",
     "initContainers": "name",
+    "resourceClaims": "name",
 }
 
 
@@ -28,6 +29,7 @@ def overlay(*templates: Object) -> Object:
 
 
 def main_container(template: Object) -> Object:
+    """Of a template. A running pod may have a mesh's container first."""
     return next(iter(template.get("spec", {}).get("containers", [])), {})
 
 

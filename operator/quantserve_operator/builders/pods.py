@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 
 from quantserve.kube import Object
-from quantserve_operator.builders import command
+from quantserve_operator.builders import command, platforms
 from quantserve_operator.builders.overlay import main_container, overlay, pod_template
 from quantserve_operator.builders.policy import NETWORK_ANNOTATIONS, check_pod_template
 from quantserve_operator.builders.support import keys_secret_name
@@ -20,7 +21,14 @@ INSPECTION_SECONDS = 180
 _USER = 65532
 _EXIT_SECONDS = 30
 _RANK_OVERHEAD_BYTES = 1 << 30
+_SCRATCH_BYTES = 1 << 30
+_TMP_VOLUME = {"name": "tmp", "emptyDir": {}}
+_TMP_MOUNT = {"name": "tmp", "mountPath": "/tmp"}
 _HOSTNAME = "kubernetes.io/hostname"
+_INSPECTION_FIELDS = {
+    *("volumes", "imagePullSecrets", "securityContext", "serviceAccountName", "initContainers"),
+    *("dnsPolicy", "dnsConfig", "hostAliases", "tolerations", "nodeSelector", "affinity", "priorityClassName"),
+}
 _CONTAINER_SECURITY = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -37,7 +45,9 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
     """The pods of one replica, leader first. `group` is new each time, so no old member can find a new leader."""
     template = revision.spec
     check_pod_template(template, settings.allow)
-    names = [f"{model.prefix}-{revision.name[:5]}-{group}-{index}" for index in range(revision.pods)]
+    group_name = f"{model.prefix}-{revision.name[:5]}-{group}"
+    names = [f"{group_name}-{index}" for index in range(revision.pods)]
+    serve = revision.command or command.serve_command(model.key, revision)
     pods = []
     for index, name in enumerate(names):
         metadata = model.child_metadata(name)
@@ -56,7 +66,7 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
             RAY_AUTH_TOKEN={"secretKeyRef": {"name": keys_secret_name(model, settings), "key": "ray-token"}},
         )
         identity = pod_template(
-            {"image": revision.image, "command": command.serve_command(model.key, revision), "env": env},
+            {"image": revision.image, "command": serve, "env": env},
             hostname=name,
             subdomain=model.prefix,
             terminationGracePeriodSeconds=template.drain_seconds + _EXIT_SECONDS,
@@ -65,14 +75,13 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
             _defaults(template, settings),
             _placement(template, revision.one_node),
             {} if index else _leader(model),
+            platforms.ranks_outside_the_mesh() if revision.pods > 1 else {},
             settings.pod_template,
             template.pod_template,
-            _accelerators(revision),
             identity | {"metadata": metadata},
         )
-        rank_bytes = _RANK_OVERHEAD_BYTES + (revision.weight_bytes if template.accelerator.type == "CPU" else 0)
-        ranks = revision.ranks_per_pod
-        _complete(pod, cpu=f"{500 * ranks}m", memory=f"{rank_bytes * ranks >> 20}Mi")
+        pod = overlay(pod, _accelerators(revision, pod), platforms.gang(pod, group_name, revision.pods))
+        _complete(pod, _requests(revision, pod))
         pods.append({"apiVersion": "v1", "kind": "Pod", **pod})
     return pods
 
@@ -83,39 +92,53 @@ def inspect_job(model: Model, settings: Settings, one_node: bool = False) -> Obj
     labels = {"app.kubernetes.io/name": "quantserve", "app.kubernetes.io/component": "inspect", ROLE: "inspect"}
     pod = overlay(
         _defaults(template, settings),
-        _placement(template, one_node) if one_node else {},
+        _placement(template, one_node),
         pod_template({"image": settings.control_image, "resources": settings.inspect_resources}),
-        _for_inspection(settings.pod_template, one_node),
-        _for_inspection(template.pod_template, one_node),
+        _for_inspection(settings.pod_template),
+        _for_inspection(template.pod_template),
         pod_template({"command": command.inspect_command(template)}) | {"metadata": {"labels": labels}},
     )
-    _complete(pod, cpu="100m", memory="512Mi")
+    _complete(pod, {"cpu": "100m", "memory": "512Mi"})
     name = "quantserve-inspect-" + digest(json.dumps([pod, template.restarted_at], sort_keys=True), 12)
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": model.child_metadata(name) | {"labels": labels},
+        "metadata": model.child_metadata(name) | {"labels": pod["metadata"]["labels"]},
         "spec": {"template": pod, "backoffLimit": 0, "ttlSecondsAfterFinished": INSPECTION_SECONDS},
     }
 
 
-def _for_inspection(template: Object, one_node: bool) -> Object:
-    """What a pod needs to see the same files as a worker, without being drawn needlessly to a GPU node."""
-    spec = template.get("spec", {})
-    fields = ["volumes", "imagePullSecrets", "securityContext", "serviceAccountName", "initContainers"]
-    fields += ["dnsPolicy", "dnsConfig", "hostAliases", "tolerations"]
-    if one_node or any("hostPath" in volume for volume in spec.get("volumes", [])):
-        fields += ["nodeSelector", "affinity"]
+def _for_inspection(template: Object) -> Object:
+    """It runs where a worker may, and sees what a worker sees. But it takes no device, and is no part of a replica."""
+    spec = {name: value for name, value in template.get("spec", {}).items() if name in _INSPECTION_FIELDS}
+    # A rule that keeps workers apart would keep it off every node that has one.
+    spec["affinity"] = dict(spec.get("affinity", {}))
+    repelled = _selected_labels(spec["affinity"].pop("podAntiAffinity", {}))
+    if "initContainers" in spec:
+        spec["initContainers"] = [platforms.without_claims(container) for container in spec["initContainers"]]
     container = {name: value for name, value in main_container(template).items() if name != "resources"}
-    layer = pod_template(container, **{name: spec[name] for name in fields if name in spec})
-    annotations = template.get("metadata", {}).get("annotations", {})  # some storage drivers and meshes read them
-    kept = {name: value for name, value in annotations.items() if not name.startswith(NETWORK_ANNOTATIONS)}
-    return layer | {"metadata": {"annotations": kept}} if kept else layer
+
+    unwanted = ("quantserve.dev/", *platforms.GANG_MARKS, *NETWORK_ANNOTATIONS)
+    metadata = {}
+    for part in ("labels", "annotations"):
+        marks = template.get("metadata", {}).get(part, {})
+        metadata[part] = {
+            name: value for name, value in marks.items() if name not in repelled and not name.startswith(unwanted)
+        }
+    return pod_template(container, **{name: value for name, value in spec.items() if value}) | {"metadata": metadata}
+
+
+def _selected_labels(affinity: Object) -> set[str]:
+    names = set()
+    for term in affinity.get("requiredDuringSchedulingIgnoredDuringExecution", []):
+        selector = term.get("labelSelector", {})
+        names |= {*selector.get("matchLabels", {}), *(each.get("key") for each in selector.get("matchExpressions", []))}
+    return names
 
 
 def _defaults(template: Template, settings: Settings) -> Object:
-    volumes: list[Object] = [{"name": "tmp", "emptyDir": {}}, {"name": "shm", "emptyDir": {"medium": "Memory"}}]
-    mounts: list[Object] = [{"name": "tmp", "mountPath": "/tmp"}, {"name": "shm", "mountPath": "/dev/shm"}]
+    volumes: list[Object] = [_TMP_VOLUME, {"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    mounts: list[Object] = [_TMP_MOUNT, {"name": "shm", "mountPath": "/dev/shm"}]
     env = _env(HOME="/tmp", USER="quantserve", QUANTSERVE_TERMINATION_LOG="/dev/termination-log")
     cache = template.cache and template.cache.claim_name
     for index, claim in enumerate(command.claims(template)):
@@ -127,7 +150,8 @@ def _defaults(template: Template, settings: Settings) -> Object:
         env += _env(HF_HUB_CACHE=f"{folder}/hub", QUANTSERVE_REFERENCE_CACHE=f"{folder}/references")
     if template.token_secret_ref:
         env += _env(HF_TOKEN={"secretKeyRef": template.token_secret_ref.to_json()})
-    return pod_template(
+    user = {} if settings.openshift else {"runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
+    layer = pod_template(
         {
             "imagePullPolicy": settings.pull_policy,
             "env": env,
@@ -143,13 +167,12 @@ def _defaults(template: Template, settings: Settings) -> Object:
         imagePullSecrets=[{"name": name} for name in settings.pull_secrets],
         securityContext={
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            **user,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     )
+    return layer | {"metadata": {"annotations": platforms.SIDECAR_ANNOTATIONS}}
 
 
 def _placement(template: Template, one_node: bool) -> Object:
@@ -169,11 +192,33 @@ def _placement(template: Template, one_node: bool) -> Object:
     return layer
 
 
-def _accelerators(revision: Revision) -> Object:
+def _accelerators(revision: Revision, pod: Object) -> Object:
     if (accelerator := revision.spec.accelerator).type == "CPU":
         return {}
+    if claims := platforms.gpu_claims(pod):
+        return pod_template({"resources": {"claims": claims}})
     gpus = {accelerator.resource_name: str(revision.ranks_per_pod)}
     return pod_template({"resources": {"requests": gpus, "limits": gpus}})
+
+
+def _requests(revision: Revision, pod: Object) -> dict[str, str]:
+    ranks, rank_bytes = revision.ranks_per_pod, _RANK_OVERHEAD_BYTES
+    if revision.spec.accelerator.type == "CPU":
+        rank_bytes += revision.weight_bytes + (revision.cache_bytes or 0)
+    requests = {"cpu": f"{500 * ranks}m", "memory": f"{rank_bytes * ranks >> 20}Mi"}
+    if revision.download_bytes and _downloads_to_the_node(pod):
+        # A pod fetches whole files for its own stages, so a stage's share is rounded up generously.
+        stages = math.ceil(ranks / revision.tensor)
+        share = min(1.0, (stages + 1) / revision.pipeline)
+        requests["ephemeral-storage"] = f"{int(revision.download_bytes * share) + _SCRATCH_BYTES >> 20}Mi"
+    return requests
+
+
+def _downloads_to_the_node(pod: Object) -> bool:
+    """Into the default /tmp, whose size the kubelet holds against the pod when the node's disk runs low."""
+    worker = main_container(pod)
+    is_redirected = any(variable.get("name") in ("HF_HUB_CACHE", "HF_HOME") for variable in worker["env"])
+    return not is_redirected and _TMP_MOUNT in worker["volumeMounts"] and _TMP_VOLUME in pod["spec"]["volumes"]
 
 
 def _leader(model: Model) -> Object:
@@ -195,7 +240,7 @@ def _leader(model: Model) -> Object:
     )
 
 
-def _complete(pod: Object, **requests: str) -> None:
+def _complete(pod: Object, requests: dict[str, str]) -> None:
     """Secures init containers, and requests what the templates left unsaid (a limit alone implies its request)."""
     for container in pod["spec"].get("initContainers", []):
         context = container["securityContext"] = _CONTAINER_SECURITY | container.get("securityContext", {})

@@ -6,8 +6,11 @@ adds is refused until somebody has looked at it.
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Iterable, Iterator
+
+from kubernetes import client
 
 from quantserve.kube import Object
 from quantserve_operator.settings import Allowances
@@ -17,6 +20,7 @@ _POD_FIELDS = {
     *("containers", "initContainers", "volumes", "securityContext", "imagePullSecrets", "serviceAccountName"),
     *("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints", "runtimeClassName"),
     *("schedulerName", "schedulingGates", "priorityClassName", "dnsPolicy", "dnsConfig", "hostAliases"),
+    "resourceClaims",
 }
 _WORKER_FIELDS = {"name", "image", "imagePullPolicy", "env", "envFrom", "resources", "volumeMounts", "securityContext"}
 _INIT_FIELDS = _WORKER_FIELDS | {"command", "args", "workingDir", "restartPolicy"}
@@ -39,6 +43,7 @@ Demand = tuple[str, str]  # what the template asks for, and the switch under wor
 
 def check_pod_template(template: Template, allow: Allowances) -> None:
     try:
+        _check_spelling(template.pod_template.get("spec", {}), allow)
         demands = list(_demands(template, allow))
     except (AttributeError, TypeError) as error:  # the CRD does not spell out a pod's whole schema
         raise SpecError("InvalidSpec", f"podTemplate is not shaped like a pod template: {error}.") from None
@@ -49,6 +54,31 @@ def check_pod_template(template: Template, allow: Allowances) -> None:
             "PodTemplateForbidden",
             f"podTemplate asks for {', '.join(refused)}. Remove that, or have the chart's admin set the value named.",
         )
+
+
+def _check_spelling(pod: Object, allow: Allowances) -> None:
+    """A field that Kubernetes does not have is a slip, and no switch would help."""
+    parts = [
+        ("", pod, client.V1PodSpec),
+        (".securityContext", pod.get("securityContext", {}), client.V1PodSecurityContext),
+    ]
+    parts += [(".volumes", volume, client.V1Volume) for volume in pod.get("volumes", [])]
+    for field in ("containers", "initContainers"):
+        for container in pod.get(field, []):
+            parts.append((f".{field}", container, client.V1Container))
+            parts.append((f".{field}.resources", container.get("resources", {}), client.V1ResourceRequirements))
+            parts.append((f".{field}.securityContext", container.get("securityContext", {}), client.V1SecurityContext))
+
+    for path, fields, kind in parts:
+        known = kind.attribute_map.values()
+        for name in sorted(fields.keys() - known):
+            problem = f"podTemplate.spec{path} has no field {name}."
+            if fields is pod and name in _WORKER_FIELDS:
+                raise SpecError("InvalidSpec", f"{problem} It belongs in the entry under containers.")
+            if close := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+                raise SpecError("InvalidSpec", f"{problem} Did you mean {close[0]}?")
+            if not allow.privileged:  # with that, a field of a newer Kubernetes is left to the API server
+                raise SpecError("InvalidSpec", f"{problem} See `kubectl explain pod.spec{path}`.")
 
 
 def _demands(template: Template, allow: Allowances) -> Iterator[Demand]:
@@ -82,7 +112,7 @@ def _demands(template: Template, allow: Allowances) -> Iterator[Demand]:
 
 def _container_demands(container: Object, accelerator: str) -> Iterator[Demand]:
     yield from _security_demands(container.get("securityContext", {}))
-    # NVIDIA's runtime hands out whichever GPUs this names, granted or not.
+    # NVIDIA's runtime may hand out whichever GPUs this names. It catches a slip only: an image or envFrom can set it.
     if any(variable.get("name") == "NVIDIA_VISIBLE_DEVICES" for variable in container.get("env", [])):
         yield "NVIDIA_VISIBLE_DEVICES", "privileged"
     if any(mount.get("mountPropagation", "None") != "None" for mount in container.get("volumeMounts", [])):

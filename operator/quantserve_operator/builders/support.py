@@ -8,19 +8,28 @@ from quantserve.kube import Object
 from quantserve_operator.model import GRPC_PORT, HTTP_PORT, MODEL, SERVING, Model, digest
 from quantserve_operator.settings import Settings
 
+_API_PORTS = {"http": HTTP_PORT, "grpc": GRPC_PORT}
+_AMBIENT_TUNNEL_PORT = 15008
+
 
 def service(model: Model) -> Object:
-    """Members find their leader by name, long before it is ready."""
-    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MODEL: model.key.name}}
+    """Members find their leader by name, long before it is ready. A mesh learns from it which pod ports to secure."""
+    ports = [{"name": name, "port": port, "appProtocol": "tcp"} for name, port in _API_PORTS.items()]
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MODEL: model.key.name}, "ports": ports}
     return _child(model, "v1", "Service", spec)
 
 
-def network_policy(model: Model) -> Object:
+def network_policy(model: Model, settings: Settings) -> Object:
     """Ray and torch.distributed are open to the model's own pods only. The two API ports demand a key."""
     own_pods = {"matchLabels": {MODEL: model.key.name}}
     ingress = [
         {"from": [{"podSelector": own_pods}]},
-        {"ports": [{"protocol": "TCP", "port": port} for port in (HTTP_PORT, GRPC_PORT)]},
+        {"ports": [{"protocol": "TCP", "port": port} for port in _API_PORTS.values()]},
+        # Istio's ambient tunnel leads to every port, so it is open only to the gateway's and the operator's namespace.
+        {
+            "from": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.namespace}}}],
+            "ports": [{"protocol": "TCP", "port": _AMBIENT_TUNNEL_PORT}],
+        },
     ]
     spec = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
     return _child(model, "networking.k8s.io/v1", "NetworkPolicy", spec)

@@ -6,6 +6,7 @@ import asyncio
 import json
 import logging
 import os
+from pathlib import Path
 
 from quantserve.errors import OptionError
 from quantserve.escaping import EscapingFormatter
@@ -18,13 +19,14 @@ def operator() -> None:
 
     try:
         settings = json.loads(os.environ["QUANTSERVE_OPERATOR_SETTINGS"])
-        settings["workerKey"] = os.environ["QUANTSERVE_WORKER_KEY"]
+        key_file = Path(os.environ["QUANTSERVE_WORKER_KEY_FILE"])
     except KeyError as missing:
         raise OptionError(f"{missing} is not set. Install the operator with its Helm chart, which sets it.") from None
-    if not settings["workerKey"].strip():  # anyone could work out the keys that derive from it
-        raise OptionError("QUANTSERVE_WORKER_KEY is empty. Put a random key in the worker-key Secret's entry `key`.")
+    key = key_file.read_bytes().decode() if key_file.exists() else ""
+    if not key.strip():  # anyone could work out the keys that derive from it
+        raise OptionError("The worker key is empty. Put a random key in the worker-key Secret's entry `key`.")
+    settings |= {"workerKey": key, "podIp": os.environ.get("QUANTSERVE_POD_IP", "")}
     handler = logging.StreamHandler()
     handler.setFormatter(EscapingFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
-    logging.getLogger("kopf").setLevel(logging.WARNING)
-    asyncio.run(run(Settings.model_validate(settings)))
+    asyncio.run(run(Settings.model_validate(settings), key_file))

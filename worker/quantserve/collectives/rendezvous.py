@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import fcntl
+import ipaddress
 import os
 import socket
 import struct
 import tempfile
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -76,7 +78,11 @@ def time_all_reduce(device: torch.device) -> float:
 
 
 def interface_of(address: str) -> str | None:
-    """The network interface with this IPv4 address."""
+    """The network interface with this address."""
+    if ":" in address:
+        packed = ipaddress.ip_address(address).packed.hex()
+        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+        return next((row[-1] for row in rows if row[0] == packed), None)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             try:

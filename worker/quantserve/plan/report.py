@@ -10,7 +10,8 @@ from typing import Any
 
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.describe.model import ModelSpec
-from quantserve.plan.memory import Fit, kv_bytes_per_token
+from quantserve.plan.capacity import fit_capacity
+from quantserve.plan.memory import Fit, cache_costs, kv_bytes_per_token, wanted_by
 from quantserve.plan.plan import Plan
 
 _SUMMARY_BYTES = 4000  # Kubernetes cuts a termination message at 4096
@@ -60,6 +61,8 @@ def short_report(plan: Plan, fit: Fit | None, tokenizer_commit: str | None) -> s
         "pipeline": plan.pipeline,
         "smallest_layout": _layout(fit),
         "weight_bytes": max((rank.weight_bytes for rank in plan.ranks), default=0),
+        "cache_bytes": _cpu_cache_bytes(plan),
+        "download_bytes": _download_bytes(plan) + _download_bytes(plan.draft),
     }
     problems, warnings = report["problems"], report["warnings"]
     for finding in problems + warnings:
@@ -68,6 +71,21 @@ def short_report(plan: Plan, fit: Fit | None, tokenizer_commit: str | None) -> s
     while len(text := json.dumps(report)) > _SUMMARY_BYTES:
         (warnings or problems).pop()
     return text
+
+
+def _cpu_cache_bytes(plan: Plan) -> int:
+    """What the largest rank takes where memory is no limit. A GPU's cache is not in the pod's memory."""
+    if plan.options.device != "cpu" or not plan.ranks:
+        return 0
+    costs = cache_costs(plan, plan.ranks)
+    capacity = fit_capacity(wanted_by(plan, costs), costs, [2**60] * len(costs), plan.options)
+    return max(rank.of(capacity.cache, capacity.max_requests) for rank in costs)
+
+
+def _download_bytes(plan: Plan | None) -> int:
+    if plan is None or plan.opened is None or plan.opened.commit is None:
+        return 0
+    return sum(tensor.nbytes for tensor in plan.opened.tensors.values())
 
 
 def _findings(plan: Plan) -> dict[str, Any]:

@@ -2,28 +2,30 @@
 
 - A new revision is tried on one extra group, while the last good one is kept at full strength.
 - Once proven it replaces the rest, one extra group at a time. An old group drains only when a new one is ready.
-- A group on a cordoned node counts as old, so a drain goes the same way as a rollout.
+- A group on a cordoned node or with an old key counts as old, so drains and rotations go the same way as a rollout.
 - With no room for the extra group, one old group is displaced first; never the last one, unless downtime is allowed.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from quantserve_operator.groups import Group, Phase
-from quantserve_operator.revisions import lacks_room, retry_at
+from quantserve_operator.decision.groups import Group, Phase
+from quantserve_operator.decision.revisions import (
+    HALF_PLACED_SECONDS,
+    QUOTA_EXCEEDED,
+    lacks_room,
+    retry_at,
+)
 from quantserve_operator.status import Revision
-
-# Long enough for the scheduler to notice room that has just come free.
-_PATIENCE = timedelta(seconds=10)
 
 
 @dataclass
 class Step:
     start: list[Revision] = field(default_factory=list)
     retire: list[Group] = field(default_factory=list)
-    displaces: bool = False  # the last of `retire` goes before its replacement is ready
+    displaces: bool = False  # the one group in `retire` goes before its replacement is ready
     blocked: bool = False  # only downtime would make room
 
 
@@ -35,11 +37,16 @@ def next_step(
     *,
     stopped: bool,
     allow_downtime: bool,
+    room_wait_seconds: int,
     now: datetime,
 ) -> Step:
     live = [group for group in groups if group.live]
     if wanted is None or stopped:
         return Step(retire=[group for group in live if stopped or not group.ready])
+
+    # The status is written first, so an operator that died then has left this undone.
+    if undone := [group for group in live if group.name == wanted.displaced_group]:
+        return Step(retire=undone)
 
     step = Step()
     if last_good is None or wanted.state == "Good":
@@ -54,10 +61,10 @@ def next_step(
             _converge(step, others, last_good, max(0, replicas - bool(wanted.displaced_at)), now)
 
     room_is_coming = step.retire or any(not group.live for group in groups)
-    if not room_is_coming and not wanted.displaced_at and _waits_for_room(live, wanted, now):
+    if not room_is_coming and not wanted.displaced_at and _waits_in_vain(live, wanted, room_wait_seconds, now):
         ready = [group for group in live if group.ready]
         # Room on a cordoned node is of no use.
-        old = [group for group in ready if group.revision != wanted.name and not group.cordoned]
+        old = [group for group in ready if not group.can_stay_as(wanted.name) and not group.cordoned]
         if old and (len(ready) > 1 or allow_downtime):
             return Step(retire=old[:1], displaces=True)
         step.blocked = bool(old)
@@ -72,7 +79,7 @@ def min_available(groups: list[Group], replicas: int, allow_downtime: bool) -> i
 
 
 def _converge(step: Step, live: list[Group], revision: Revision, replicas: int, now: datetime) -> None:
-    fresh = [group for group in live if group.revision == revision.name and not group.cordoned]
+    fresh = [group for group in live if group.can_stay_as(revision.name)]
     fresh.sort(key=lambda group: -group.phase)
     old = [group for group in live if group not in fresh]
     step.retire += fresh[replicas:] + [group for group in old if not group.ready]
@@ -90,9 +97,15 @@ def _converge(step: Step, live: list[Group], revision: Revision, replicas: int, 
         step.start += [revision] * count
 
 
-def _waits_for_room(live: list[Group], wanted: Revision, now: datetime) -> bool:
-    fresh = [group for group in live if group.revision == wanted.name]
-    if any(group.phase == Phase.STARTING for group in fresh):
+def _waits_in_vain(live: list[Group], wanted: Revision, seconds: int, now: datetime) -> bool:
+    """A new group has lacked room for so many `seconds`, and none is promised."""
+    fresh = [group for group in live if group.can_stay_as(wanted.name)]
+    if any(group.phase == Phase.STARTING or group.awaits_room for group in fresh):
         return False
-    troubles = [group.trouble for group in fresh if now - group.since >= _PATIENCE]
-    return any(map(lacks_room, [wanted.last_failure, *troubles]))
+    if any(lacks_room(group.trouble) and (now - group.since).total_seconds() >= seconds for group in fresh):
+        return True
+    failure = wanted.last_failure
+    if failure is None or not lacks_room(failure):
+        return False
+    # No node relieves a quota. Any other such failure is a half-placed group that let go.
+    return failure.reason == QUOTA_EXCEEDED or failure.count * HALF_PLACED_SECONDS >= seconds

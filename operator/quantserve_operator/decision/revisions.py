@@ -6,31 +6,43 @@ import zlib
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from quantserve.kube import Object
-from quantserve_operator import pod_state
-from quantserve_operator.groups import Group, Phase
+from quantserve_operator.decision import pod_state
+from quantserve_operator.decision.groups import Group, Phase
+from quantserve_operator.decision.observed import Report
+from quantserve_operator.decision.wording import in_fields
 from quantserve_operator.spec import Rollout
 from quantserve_operator.status import Cause, Failure, Revision, Status, Verdict
 
 QUOTA_EXCEEDED = "QuotaExceeded"
 UNPLACED = {"Unschedulable", QUOTA_EXCEEDED}
+HALF_PLACED_SECONDS = 45
 DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
 VERIFICATION_FAILED = "VerificationFailed"
 _NO_ROOM = "NoRoom"
 
 # A revision on trial is given up at once for these reasons, and for others after a few attempts.
 _HOPELESS = {"OutOfMemory", "InvalidOptions", "StoreChanged", DEADLINE_EXCEEDED, _NO_ROOM}
-_BLAMELESS = {*UNPLACED, "HubUnreachable", "StoreUnreachable"}  # never given up for these
+_BLAMELESS = {*UNPLACED, *pod_state.OUTAGES, pod_state.POD_LOST, "SupportRejected"}  # these are not attempts
+_SIGNS_OF_NO_ROOM = (
+    "exceeded quota",
+    "Insufficient",
+    "Too many pods",
+    "anti-affinity",
+    "ReadWriteOncePod",
+    "cannot allocate all claims",
+)
 _ATTEMPTS = 3
 _HISTORY = 3
 _STUCK = timedelta(seconds=120)
-_HALF_PLACED_SECONDS = 45
 
 
 def lacks_room(cause: Cause | None) -> bool:
     """Other pods are in the way, as opposed to no node ever suiting these."""
-    signs = ("exceeded quota", "Insufficient", "Too many pods", "anti-affinity", "ReadWriteOncePod")
-    return cause is not None and cause.reason in UNPLACED and any(sign in cause.message for sign in signs)
+    return cause is not None and cause.reason in UNPLACED and any(sign in cause.message for sign in _SIGNS_OF_NO_ROOM)
+
+
+def is_exhausted(failure: Failure) -> bool:
+    return failure.reason in _HOPELESS or failure.strikes >= _ATTEMPTS
 
 
 def retry_at(revision: Revision) -> datetime:
@@ -47,6 +59,8 @@ def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetim
     draining = any(group.phase == Phase.DRAINING for group in groups)
 
     def overdue(group: Group) -> Cause | None:
+        if group.awaits_room:
+            return None
         age = now - group.since
         if _on_trial(status, group.revision):
             if age.total_seconds() > rollout.progress_deadline_seconds and not lacks_room(group.trouble):
@@ -58,7 +72,7 @@ def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetim
             if group.phase == Phase.STARTING and age > _STUCK and not may_be_pulling:
                 return group.trouble
         # Each group has its own limit, so that two which hold each other's nodes do not let go together.
-        limit = _HALF_PLACED_SECONDS + zlib.crc32(group.name.encode()) % _HALF_PLACED_SECONDS
+        limit = HALF_PLACED_SECONDS + zlib.crc32(group.name.encode()) % HALF_PLACED_SECONDS
         return group.trouble if group.half_placed and not draining and age.total_seconds() > limit else None
 
     return [
@@ -89,41 +103,61 @@ def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
         if failed and failed[0].trouble and not known:
             failures.append(record_failure(status, revision, failed[0].trouble, failed[0].name, now))
             if revision.state == "Failed":
-                revision.bits_per_byte = _figure(pod_state.last_words(failed[0].pods[0]).get("bits_per_byte"))
+                revision.bits_per_byte = _figure(pod_state.termination_message(failed[0].pods[0]).get("bits_per_byte"))
         elif _displaced_in_vain(status, revision, groups, now):
             cause = Cause(reason=_NO_ROOM, message="It found no room even after an older replica was taken down.")
             failures.append(record_failure(status, revision, cause, "", now))
     if status.current and status.current.state == "Good":
         status.last_good_revision = status.current.name
-    for revision in status.revisions:
-        if revision is not status.wanted:
-            revision.displaced_at = None
+    _track_displacement(status, groups, now)
     return failures
 
 
 def record_failure(status: Status, revision: Revision, cause: Cause, group: str, now: datetime) -> Failure:
-    count = revision.last_failure.count + 1 if revision.last_failure else 1
-    revision.last_failure = Failure(reason=cause.reason, message=cause.message, group=group, time=now, count=count)
-    exhausted = cause.reason in _HOPELESS or (count >= _ATTEMPTS and cause.reason not in _BLAMELESS)
+    before = revision.last_failure
+    count, strikes = (before.count, before.strikes) if before else (0, 0)
+    if cause.reason not in _BLAMELESS:
+        strikes += 1
+    revision.last_failure = Failure(
+        reason=cause.reason, message=cause.message, group=group, time=now, count=count + 1, strikes=strikes
+    )
     wrong = cause.reason == VERIFICATION_FAILED and revision.state == "Unproven"
-    if wrong or (exhausted and _on_trial(status, revision.name)):
+    if wrong or (is_exhausted(revision.last_failure) and _on_trial(status, revision.name)):
         revision.state = "Failed"
     return revision.last_failure
 
 
-def record_report(revision: Revision, report: Object) -> None:
-    """Keeps what a ready leader measured: the body of its /internal/status."""
-    measured = report.get("verification") or {"message": "Verification is skipped."}
-    revision.verification = Verdict(passed=measured.get("passed"), message=measured["message"])
-    revision.bits_per_byte = _figure(measured.get("bits_per_byte"))
-    revision.all_reduce_gbps = _figure(report.get("all_reduce_gbps"))
+def record_report(revision: Revision, report: Report) -> None:
+    revision.all_reduce_gbps = _figure(report.all_reduce_gbps)
+    if (measured := report.verification) is None:
+        revision.verification = Verdict(message="Verification is skipped.")
+        return
+    revision.verification = Verdict(passed=measured.passed, message=in_fields(measured.message))
+    revision.bits_per_byte = _figure(measured.bits_per_byte)
+
+
+def _track_displacement(status: Status, groups: list[Group], now: datetime) -> None:
+    """Until a displaced replica is made good no other is taken down, whichever revision is wanted by then."""
+    wanted = status.wanted
+    for revision in status.revisions:
+        if revision.displaced_at and revision is not wanted:
+            revision.displaced_at = None
+            if wanted:
+                wanted.displaced_at = now
+    is_made_good = sum(group.ready for group in groups) >= status.desired_replicas
+    for revision in status.revisions:
+        if is_made_good or not revision.displaced_at:
+            revision.displaced_at = revision.displaced_group = None
 
 
 def _has_recovered(revision: Revision, groups: list[Group], replicas: int) -> bool:
     """A group has just become ready, or none is missing."""
     ready = [group for group in groups if group.ready]
     if revision.state == "Good":
-        return any(not group.served for group in ready) or sum(not group.cordoned for group in ready) >= replicas
+        return (
+            any(not group.served for group in ready)
+            or sum(group.can_stay_as(revision.name) for group in ready) >= replicas
+        )
     return revision.state == "Unproven" and bool(ready)
 
 
@@ -135,10 +169,15 @@ def _on_trial(status: Status, name: str) -> bool:
 def _displaced_in_vain(status: Status, revision: Revision, groups: list[Group], now: datetime) -> bool:
     if not (revision.displaced_at and status.last_good and _on_trial(status, revision.name)):
         return False
-    placed = any(group.revision == revision.name and group.phase >= Phase.STARTING for group in groups)
-    if placed or (revision.last_failure and revision.last_failure.reason not in UNPLACED):
+    own = [group for group in groups if group.revision == revision.name and group.live]
+    if any(group.phase >= Phase.STARTING or group.awaits_room for group in own):
         return False
-    return now > revision.displaced_at + timedelta(seconds=status.last_good.spec.drain_seconds) + _STUCK
+    since = revision.displaced_at
+    if revision.last_failure and revision.last_failure.reason not in UNPLACED:  # it has had room, and may have lost it
+        if not own:
+            return False
+        since = max(since, own[0].since)
+    return now > since + timedelta(seconds=status.last_good.spec.drain_seconds) + _STUCK
 
 
 def _figure(value: object) -> str | None:

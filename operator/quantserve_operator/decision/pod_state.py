@@ -7,13 +7,18 @@ from datetime import datetime, timedelta
 
 from quantserve.kube import Object
 from quantserve_operator.builders.overlay import CONTAINER
+from quantserve_operator.decision.wording import in_fields
 from quantserve_operator.status import Cause
 
 SLOW_START = "PodSlowToStart"
+QUEUED = "Queued"
+POD_LOST = "PodLost"
+OUTAGES = ("HubUnreachable", "StoreUnreachable")
 
 _USUAL_START = timedelta(seconds=90)
 _MESSAGE_LENGTH = 1500
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_NODE_SHUTDOWNS = {"Terminated", "NodeShutdown", "Preempting"}  # the kubelet's reasons, for no fault of the pod
 _NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
 
 
@@ -30,24 +35,28 @@ def created(body: Object) -> datetime:
 
 
 def placed(pod: Object) -> datetime:
+    """When it got its node; until then, when it was created."""
     moment = condition(pod, "PodScheduled").get("lastTransitionTime")
-    return datetime.fromisoformat(moment) if moment else created(pod)
+    return datetime.fromisoformat(moment) if moment and "nodeName" in pod["spec"] else created(pod)
 
 
 def ending(pod: Object) -> Object | None:
     """How the pod ended, as a container's `terminated` state; None while it may still run."""
     status = pod.get("status", {})
     failed = status.get("phase") == "Failed"
-    if failed and status.get("reason"):  # the kubelet evicted or refused it
+    # The kubelet evicted or refused it. A deadline is how the operator stops an inspection's sidecar.
+    if failed and status.get("reason", "DeadlineExceeded") != "DeadlineExceeded":
         return {"reason": status["reason"], "message": status.get("message", "")}
-    for container in _containers(pod):
+    # Nothing restarts a crashed sidecar, unless it is a native one: an init container.
+    containers = _containers(pod) if failed else status.get("containerStatuses", [])
+    for container in sorted(containers, key=lambda container: container["name"] != CONTAINER):
         terminated = container.get("state", {}).get("terminated")
-        if terminated and (container["name"] == CONTAINER or (failed and terminated["exitCode"])):
-            return terminated
+        if terminated and (container["name"] == CONTAINER or terminated["exitCode"]):
+            return terminated | {"container": container["name"]}
     return {} if failed else None
 
 
-def last_words(pod: Object) -> Object:
+def termination_message(pod: Object) -> Object:
     """The JSON object that `serve` or `inspect` left in the termination log, or an empty one."""
     try:
         words = json.loads((ending(pod) or {}).get("message", ""))
@@ -57,12 +66,17 @@ def last_words(pod: Object) -> Object:
 
 
 def cause_of_death(pod: Object) -> Cause:
-    name, ended, words = pod["metadata"]["name"], ending(pod) or {}, last_words(pod)
+    name, ended, words = pod["metadata"]["name"], ending(pod) or {}, termination_message(pod)
     if ended.get("reason") == "OOMKilled":
         advice = "Raise its memory limit in podTemplate, or use more pods."
         return Cause(reason="OutOfMemory", message=f"Pod {name} ran out of memory and was killed. {advice}")
+    if ended.get("reason") in _NODE_SHUTDOWNS:
+        return Cause(reason=POD_LOST, message=f"Pod {name} was ended by its node. {ended.get('message', '')}".strip())
     if "reason" in words and "message" in words:
-        return Cause(reason=str(words["reason"]), message=f"Pod {name}: {words['message']}"[:_MESSAGE_LENGTH])
+        message = in_fields(str(words["message"])[:_MESSAGE_LENGTH])
+        return Cause(reason=str(words["reason"]), message=f"Pod {name}: {message}")
+    if ended.get("container", CONTAINER) != CONTAINER:
+        name = f"{name}'s container {ended['container']}"
     how = f"exited with code {ended['exitCode']}" if "exitCode" in ended else f"failed ({ended.get('reason')})"
     return Cause(reason="PodFailed", message=f"Pod {name} {how}. {ended.get('message', '')[-_MESSAGE_LENGTH:]}".strip())
 
@@ -72,7 +86,12 @@ def obstacle(pod: Object, now: datetime) -> Cause | None:
     name = pod["metadata"]["name"]
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         why = scheduled.get("message", "").partition(" preemption:")[0]
+        if "Insufficient nvidia.com/gpu" in why:  # the default, which the author may never have chosen
+            why += " On a cluster without GPUs, set accelerator.type: CPU."
         return Cause(reason="Unschedulable", message=f"No node can take pod {name}: {why}")
+    if scheduled.get("reason") == "SchedulingGated":
+        gates = ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", []))
+        return Cause(reason=QUEUED, message=f"Pod {name} waits to be admitted by {gates or 'its queue'}.")
     for container in _containers(pod):
         waiting = container.get("state", {}).get("waiting", {})
         if waiting.get("reason") in _PULL_FAILURES:

@@ -1,13 +1,19 @@
-"""Says in five conditions how a model stands. Worked out afresh from the pods each time."""
+"""Says in conditions how a model stands. Worked out afresh from the pods each time."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
 
-from quantserve_operator.groups import Group, Phase
+from quantserve_operator.decision.groups import ROOM_IS_COMING, Group, Phase
+from quantserve_operator.decision.pod_state import OUTAGES
+from quantserve_operator.decision.revisions import (
+    DEADLINE_EXCEEDED,
+    UNPLACED,
+    VERIFICATION_FAILED,
+    is_exhausted,
+)
 from quantserve_operator.model import RESTARTED_AT, Model
-from quantserve_operator.revisions import DEADLINE_EXCEEDED, UNPLACED, VERIFICATION_FAILED
 from quantserve_operator.status import Cause, Condition, Status, Truth
 
 
@@ -22,7 +28,7 @@ class Finding:
         return cls("False", cause.reason, cause.message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Situation:
     model: Model  # with the status that it had
     status: Status
@@ -39,6 +45,7 @@ class Situation:
             "Verified": self._verified(),
             "Progressing": self._progressing(),
             "Ready": self._with_names(self._ready()),
+            **self._kstatus(),
         }
         return [self._condition(kind, finding) for kind, finding in findings.items()]
 
@@ -64,7 +71,7 @@ class Situation:
 
     def _scheduled(self) -> Finding:
         wanted, trouble = self.status.wanted, self._trouble(Phase.PENDING)
-        if trouble and trouble.reason in {*UNPLACED, "PodRejected"}:
+        if trouble and trouble.reason in {*UNPLACED, *ROOM_IS_COMING, "PodRejected", "SupportRejected"}:
             if wanted and wanted.one_node and "affinity" in trouble.message:
                 why = "A ReadWriteOnce claim keeps all pods on one node; use ReadWriteMany."
                 return Finding("False", "ClaimNotShared", f"{why} {trouble.message}")
@@ -111,18 +118,36 @@ class Situation:
             return Finding("False", "RolloutBlocked", message)
 
         desired = self.status.desired_replicas
-        done = [group for group in self.groups if group.revision == current.name and group.ready and not group.cordoned]
+        done = [group for group in self.groups if group.ready and group.can_stay_as(current.name)]
         if len(done) == len(self.groups) == desired and (current.state == "Good" or self.model.spec.stopped):
             return Finding("False", "Complete", "Nothing is left to do.")
         trouble = self._trouble()
         message = f"{len(done)} of {desired} replicas of revision {current.name} are ready. "
         message += trouble.message if trouble else ""
         deadline = self.model.spec.rollout.progress_deadline_seconds
-        waiting = [group for group in self.groups if not group.ready and not group.served]
+        waiting = [group for group in self.groups if not group.ready and not group.served and not group.awaits_room]
         if any((self.now - group.since).total_seconds() > deadline for group in waiting):
             return Finding("False", DEADLINE_EXCEEDED, message)
-        rolling = current.state == "Unproven" or any(group.revision != current.name for group in self.groups)
+        rolling = current.state == "Unproven" or any(not group.can_stay_as(current.name) for group in self.groups)
         return Finding("True", "RollingOut" if rolling else "Scaling", message)
+
+    def _kstatus(self) -> dict[str, Finding]:
+        """The two conditions by which Flux and others tell work in progress, and work that has failed."""
+        progress, wanted = self._progressing(), self.status.wanted
+        cause = Cause(reason=progress.reason, message=progress.message)
+        working = progress.status == "True"
+        stalled = progress.status == "False" and progress.reason != "Complete"
+        if self.inspection and self.inspection.reason in OUTAGES:
+            cause = Cause(reason=self.inspection.reason, message=self.inspection.message)
+            working, stalled = True, False
+        elif working and not self.inspection and wanted and wanted.last_failure and is_exhausted(wanted.last_failure):
+            cause = wanted.last_failure  # it is tried for ever, as there is nothing to fall back on
+            working, stalled = False, True
+
+        def finding(holds: bool) -> Finding:
+            return Finding("True", cause.reason, cause.message) if holds else Finding("False", cause.reason, "")
+
+        return {"Reconciling": finding(working), "Stalled": finding(stalled)}
 
     def _ready(self) -> Finding:
         status, progress, trouble = self.status, self._progressing(), self._trouble()

@@ -1,0 +1,61 @@
+"""All that a decision about one model may depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from quantserve.kube import Object
+from quantserve_operator.decision.served_names import Name
+from quantserve_operator.model import Model
+from quantserve_operator.record import Record
+from quantserve_operator.settings import Settings
+from quantserve_operator.status import Cause
+
+
+class Measurement(Record):
+    passed: bool | None = None
+    message: str
+    bits_per_byte: float | None = None
+
+
+class Report(Record):
+    """What a ready leader says at /internal/status."""
+
+    verification: Measurement | None = None
+    all_reduce_gbps: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    claims: Mapping[str, Object] = field(default_factory=dict)  # those that the spec names and that exist
+    several_nodes: bool = True
+    job: Object | None = None
+    pod: Object | None = None
+    slot_is_free: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    """The API server refused something that the last decision asked for."""
+
+    cause: Cause
+    revision: str | None  # whose group could not start; None for the inspect Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    now: datetime
+    nonce: str  # new each time, to name new groups
+    settings: Settings
+    model: Model
+    needed_replicas: int  # by spec.replicas, or by the autoscaler
+    pods: Sequence[Object] = ()
+    support: Sequence[Object] = ()  # its Service, NetworkPolicy and disruption budget, as far as they exist
+    removal_taints: Mapping[str, Sequence[Object]] = field(default_factory=dict)  # by node
+    pods_awaiting_nodes: Collection[str] = ()  # the uids of those for which an autoscaler is adding a node
+    names: Sequence[Name] = ()  # those that the model claims or holds
+    inspection: Inspection | None = None  # None if nobody looked
+    reports: Mapping[str, Report] = field(default_factory=dict)  # by revision
+    refusal: Refusal | None = None

@@ -1,0 +1,103 @@
+"""Who holds each served name.
+
+A ConfigMap records each name's holder. The entry outlives the holder, so that the name can pass to another model of
+the same namespace, but to another namespace only when an admin removes the entry.
+
+A name passes in three steps, so that some model lists it throughout: the heir, once ready, enters itself in the
+record; it lists the name in its status; the old holder stops listing it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from quantserve.kube import Object
+from quantserve_operator.model import Key, Model
+
+# The edit that drops a name may be applied a moment before the one that claims it.
+_HEIR_WAIT = timedelta(seconds=30)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claimant:
+    key: Key
+    created: str
+    claimed: tuple[str, ...]  # by its spec
+    listed: tuple[str, ...] = ()  # in its status, which is what the gateway routes by
+    ready: bool = False
+
+    @classmethod
+    def of(cls, model: Object) -> Claimant:
+        metadata, status = model["metadata"], model.get("status", {})
+        return cls(
+            key=Key.of(model),
+            created=metadata["creationTimestamp"],
+            claimed=tuple(model["spec"].get("servedNames") or [metadata["name"]]),
+            listed=tuple(status.get("servedNames", [])),
+            ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", [])),
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(self.claimed + self.listed))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Name:
+    name: str
+    recorded: Key | None
+    claimants: Sequence[Claimant]  # the model itself, and at least those of the recorded holder's namespace
+
+
+@dataclass(kw_only=True)
+class Settlement:
+    held: list[str] = field(default_factory=list)
+    won: list[Name] = field(default_factory=list)  # to be recorded, and held from the next pass
+    refused: list[str] = field(default_factory=list)  # a sentence for each
+    dropped_at: datetime | None = None
+
+
+def rightful_holder(name: Name) -> Claimant | None:
+    """None if no model that may have the name claims it."""
+    claiming = [claimant for claimant in name.claimants if name.name in claimant.claimed]
+    claiming.sort(key=lambda claimant: (claimant.created, claimant.key))
+    if name.recorded is None:  # if the record was lost, nobody is ousted
+        return min(claiming, key=lambda claimant: name.name not in claimant.listed, default=None)
+
+    heirs = [claimant for claimant in claiming if claimant.key.namespace == name.recorded.namespace]
+    if not heirs:
+        return None
+    able = [heir for heir in heirs if heir.ready or heir.key == name.recorded]
+    serving = [claimant for claimant in name.claimants if claimant.key == name.recorded and claimant.ready]
+    return (able + serving + heirs)[0]
+
+
+def settle(model: Model, names: Sequence[Name], now: datetime) -> Settlement:
+    result = Settlement()
+    for name in names:
+        own = next(claimant for claimant in name.claimants if claimant.key == model.key)
+        holder = rightful_holder(name)
+        if holder is own and name.recorded != model.key:
+            result.won.append(name)
+
+        if holder is own:
+            holds = name.recorded == model.key or name.name in own.listed
+        elif name.name not in own.listed:
+            holds = False
+        elif holder is not None:
+            taken_over = holder.key == name.recorded and name.name in holder.listed
+            holds = holder.key.namespace == model.key.namespace and not taken_over
+        else:
+            dropped_at = model.status.names_dropped_at or now
+            holds = name.recorded == model.key and now - dropped_at < _HEIR_WAIT
+            if holds:
+                result.dropped_at = dropped_at
+
+        if holds:
+            result.held.append(name.name)
+        elif holder is not own and name.name in own.claimed:
+            owner = holder.key if holder else name.recorded
+            result.refused.append(f"The name {name.name} belongs to {owner}; clients can ask for {model.key}.")
+    return result

@@ -1,0 +1,251 @@
+"""A cluster in miniature around the operator's real `decide`: an API server, a scheduler and kubelets, on a fake clock.
+
+The operator gets a pass only when something has changed or it asked for one, so a missing Recheck shows as a hang.
+"""
+
+import itertools
+import json
+from datetime import timedelta
+
+from quantserve_operator.decision import actions
+from quantserve_operator.decision.decide import decide
+from quantserve_operator.decision.observed import Inspection, Observed, Refusal, Report
+from quantserve_operator.model import GROUP, REVISION, ROLE, SERVING, Key, Model
+from quantserve_operator.status import Cause
+from tests.support.operator import NOW, settings, summary
+
+TICK = timedelta(seconds=10)
+FULL = "0/9 nodes are available: 9 Insufficient nvidia.com/gpu."
+GARBAGE = {"reason": "VerificationFailed", "message": "It costs 4 bits per byte."}
+CRASH = {"reason": "RankFailed", "message": "Rank 1 died."}
+OUTAGE = {"reason": "HubUnreachable", "message": "No answer."}
+PASSED = Report(verification={"passed": True, "message": "Passed."})
+
+
+def is_ready(pod):
+    return {"type": "Ready", "status": "True"}.items() <= pod["status"]["conditions"][-1].items()
+
+
+def has_ended(pod):
+    return pod["status"].get("phase") == "Failed"
+
+
+def label(pod, name):
+    return pod["metadata"]["labels"].get(name)
+
+
+class SimulatedCluster:
+    """Each node holds one pod."""
+
+    def __init__(self, room, **spec):
+        self.now = NOW
+        self.settings = settings()
+        self.nodes = {f"node{index}": [] for index in range(room)}  # with their removal taints
+        self.pods, self.support, self.jobs = [], {}, set()
+        self.fates = {}  # revision -> the termination message that its pods die with
+        self.unplaceable = {}  # revision -> why no node takes it
+        self.hub_is_down = False
+        self.autoscaler_is_adding = False
+        self.is_queued = False
+        self.quota = None  # of pods
+        self.demand = 1  # replicas, if it autoscales
+        self.verified = set()  # revisions of which a pod has proved its output
+        self.started = []
+        self.base_spec = {"model": "hf://org/model"} | spec
+        self.body = {"metadata": {"name": "chat", "namespace": "team", "uid": "uid", "generation": 0}, "status": {}}
+        self._nonces = map(str, itertools.count())
+        self.restart_operator()
+        self.first = self.apply()
+        self.run()
+
+    def apply(self, **changes):
+        """Returns the revision's name."""
+        self.body["spec"] = self.base_spec | changes
+        self.body["metadata"]["generation"] += 1
+        return self.model.revision_name
+
+    def restart_operator(self):
+        self._refusal, self._last_seen, self._recheck = None, None, False
+
+    def delete(self, pod):
+        pod["metadata"].setdefault("deletionTimestamp", (self.now + TICK).isoformat())
+
+    def end(self, pod, report):
+        terminated = {"exitCode": 1, "message": json.dumps(report), "finishedAt": self.now.isoformat()}
+        self._set(pod, "Ready", False)
+        pod["status"]["phase"] = "Failed"
+        pod["status"]["containerStatuses"] = [{"name": "worker", "state": {"terminated": terminated}}]
+
+    @property
+    def model(self):
+        return Model.parse(self.body)
+
+    @property
+    def status(self):
+        return self.model.status
+
+    def reason(self, kind):
+        return self.status.condition(kind).reason
+
+    @property
+    def groups(self):
+        """The pods of each group that is neither draining nor dead."""
+        groups = {}
+        for pod in self.pods:
+            groups.setdefault(label(pod, GROUP), []).append(pod)
+        return [
+            pods
+            for pods in groups.values()
+            if not any("deletionTimestamp" in pod["metadata"] or has_ended(pod) for pod in pods)
+        ]
+
+    @property
+    def serving(self):
+        """The revision of each replica that the gateway would route to."""
+        return [label(pods[0], REVISION) for pods in self.groups if all(map(is_ready, pods))]
+
+    def run(self, ticks=120):
+        self.ready_counts, self.live_counts, self.started = [], [], []
+        for _ in range(ticks):
+            self.reconcile()
+            self.ready_counts.append(len(self.serving))
+            self.live_counts.append(len(self.groups))
+            self.advance()
+
+    def snapshot(self):
+        world = [self.body, self.pods, [*self.support.values()], self.nodes, sorted(self.jobs)]
+        return json.dumps([*world, self.demand, self.settings.worker_key.get_secret_value()])
+
+    def reconcile(self, snapshot=None, stop_after=None):
+        """A pass over `snapshot`, or the present. The operator dies after `stop_after` steps, a pod being one."""
+        snapshot = snapshot or self.snapshot()
+        if snapshot == self._last_seen and not self._recheck:
+            return None
+        body, *_ = world = json.loads(snapshot)
+        decision = decide(self._observe(*world[:5]))
+        self._refusal, self._last_seen = None, snapshot
+        self._recheck = any(isinstance(action, actions.Recheck) for action in decision.actions)
+        if (status := decision.status.to_json()) != body["status"]:
+            if body != self.body:  # a conflict
+                self._recheck = True
+                return decision
+            self.body["status"] = status
+        steps = (step for action in decision.actions for step in self._perform(action))
+        for _ in itertools.islice(steps, stop_after):
+            if self._refusal:
+                self._recheck = True
+                break
+        return decision
+
+    def advance(self):
+        self.now += TICK
+        self.pods = [pod for pod in self.pods if pod["metadata"].get("deletionTimestamp", "9") >= self.now.isoformat()]
+        for pod in self.pods:
+            if "deletionTimestamp" in pod["metadata"] or has_ended(pod) or is_ready(pod):
+                continue
+            if "nodeName" not in pod["spec"]:
+                self._schedule(pod)
+            elif self._is_complete(pod):
+                self._load(pod)
+
+    def _observe(self, body, pods, support, nodes, jobs):
+        model = Model.parse(body)
+        job = pod = None
+        if model.revision_name in jobs:
+            layout = model.spec.parallelism
+            verdict = {"exitCode": 0, "message": json.dumps(summary(tensor=layout.tensor or 1))}
+            job = {"metadata": {"name": "inspect"}}
+            pod = {"status": {"containerStatuses": [{"name": "worker", "state": {"terminated": verdict}}]}}
+        unreported = {revision.name for revision in model.status.revisions if revision.verification is None}
+        return Observed(
+            now=self.now,
+            nonce=next(self._nonces),
+            settings=self.settings,
+            model=model,
+            needed_replicas=self.demand if model.spec.autoscaling else model.spec.replicas,
+            pods=pods,
+            support=support,
+            removal_taints=nodes,
+            pods_awaiting_nodes=[pod["metadata"]["uid"] for pod in pods if self.autoscaler_is_adding],
+            inspection=Inspection(job=job, pod=pod),
+            reports={
+                label(pod, REVISION): PASSED for pod in pods if is_ready(pod) and label(pod, REVISION) in unreported
+            },
+            refusal=self._refusal,
+        )
+
+    def _perform(self, action):
+        """Yields after each call to the API server."""
+        match action:
+            case actions.StartInspection():
+                self.jobs.add(self.model.revision_name)
+                yield
+            case actions.Apply():
+                self.support[action.body["kind"]] = action.body
+                yield
+            case actions.RetireGroup():
+                for pod in self._find(action.pods):
+                    self.delete(pod)
+                    if "nodeName" not in pod["spec"] or has_ended(pod):
+                        self.pods.remove(pod)
+                    yield
+            case actions.MarkServing():
+                for pod in self._find(action.pods):
+                    pod["metadata"]["labels"][SERVING] = "true"
+                    yield
+            case actions.StartGroup() if self.quota is not None and len(self.pods + action.pods) > self.quota:
+                cause = Cause(reason="QuotaExceeded", message="exceeded quota: gpus")
+                self._refusal = Refusal(cause=cause, revision=action.revision)
+                yield
+            case actions.StartGroup():
+                self.started.append(action.revision)
+                for pod in action.pods:
+                    self._create(pod)
+                    yield
+
+    def _find(self, keys):
+        return [pod for pod in self.pods if Key.of(pod) in keys]
+
+    def _create(self, pod):
+        """A mesh puts its proxy first. Only what the operator reads back is kept, which makes snapshots cheap."""
+        metadata, (worker,) = pod["metadata"], pod["spec"]["containers"]
+        env = [each for each in worker["env"] if each["name"] in ("QUANTSERVE_GROUP_SIZE", "QUANTSERVE_API_KEY")]
+        stored = {
+            "metadata": {name: metadata[name] for name in ("name", "namespace", "labels")},
+            "spec": {"containers": [{"name": "proxy"}, {"name": "worker", "env": env}]},
+            "status": {"conditions": []},
+        }
+        stored["metadata"] |= {"uid": metadata["name"], "creationTimestamp": self.now.isoformat()}
+        self._set(stored, "PodScheduled", False)
+        self.pods.append(stored)
+
+    def _schedule(self, pod):
+        taken = {each["spec"].get("nodeName") for each in self.pods if not has_ended(each)}
+        free = [name for name, taints in self.nodes.items() if name not in taken and not taints]
+        why = self.unplaceable.get(label(pod, REVISION), None if free else FULL)
+        if self.is_queued:
+            pod["status"]["conditions"][0]["reason"] = "SchedulingGated"
+        elif why:
+            pod["status"]["conditions"][0] |= {"reason": "Unschedulable", "message": why}
+        else:
+            pod["spec"]["nodeName"] = free[0]
+            self._set(pod, "PodScheduled", True)
+            self._set(pod, "Ready", False)
+
+    def _is_complete(self, pod):
+        size = int(pod["spec"]["containers"][1]["env"][0]["value"])
+        return size == sum(label(each, GROUP) == label(pod, GROUP) and "nodeName" in each["spec"] for each in self.pods)
+
+    def _load(self, pod):
+        revision = label(pod, REVISION)
+        if fate := OUTAGE if self.hub_is_down else self.fates.get(revision):
+            self.end(pod, fate)
+            return
+        self._set(pod, "Ready", True)
+        if label(pod, ROLE) == "leader":
+            self.verified.add(revision)
+
+    def _set(self, pod, kind, holds):
+        others = [each for each in pod["status"]["conditions"] if each["type"] != kind]
+        condition = {"type": kind, "status": str(holds), "lastTransitionTime": self.now.isoformat()}
+        pod["status"]["conditions"] = [*others, condition]

@@ -16,8 +16,8 @@ from filelock import FileLock
 from huggingface_hub import constants, file_download, hf_hub_download
 
 from quantserve.checkpoint import fetch_checkpoint, open_checkpoint, side_files
-from quantserve.checkpoint.hub import download_model
 from quantserve.checkpoint.source import hub_source
+from quantserve.checkpoint.sources.snapshots import download_model
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
 from tests.support.hub import REPO, Hub

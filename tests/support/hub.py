@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants
 
-from quantserve.checkpoint import hub_retry
+from quantserve.checkpoint.sources import hub_retry
 
 REPO = "org/model"
 

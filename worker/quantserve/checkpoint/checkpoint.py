@@ -30,12 +30,13 @@ class Checkpoint:
     quantization: dict[str, Any]  # see `read_quantization`
     tensors: dict[str, TensorInfo]
     revision: str | None = None  # the hub's branch, tag or commit, as the user typed it
-    commit: str | None = None  # what the revision stood for; None for a folder
+    commit: str | None = None  # what the revision stood for, or a store's digest; None for a folder
     overrides: dict[str, Any] = field(default_factory=dict)  # which `config` has in it already
     problems: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     unreadable: frozenset[str] = frozenset()  # tensors of the index whose absence `problems` explains
     gguf_keys: Mapping[str, Any] | None = None  # of a GGUF's header, with its tokenizer and template
+    is_adapter: bool = False  # then `config` is adapter_config.json
 
     def __getstate__(self) -> dict[str, Any]:
         """The fingerprint travels with it, since on another machine the same paths may hold other files.
@@ -58,7 +59,7 @@ class Checkpoint:
         return read_tensor(self.files, info, rows, columns)
 
     def read_bytes(self, name: str, limit: int) -> bytes:
-        """The start of a tensor, without torch. On the hub each call is a request."""
+        """The start of a tensor, without torch. At a remote source each call is a request."""
         info = self.tensors[name]
         return self.files.read(info.file, info.offset, min(limit, info.nbytes))
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantserve.errors import CheckpointError
+from quantserve.errors import CheckpointError, Problem
 
 ReadInto = Callable[[int, memoryview], None]
 """Fills a buffer from an offset, or raises CheckpointError."""
@@ -20,7 +21,13 @@ ReadInto = Callable[[int, memoryview], None]
 MAX_JSON_BYTES = 100_000_000  # as in safetensors; the index of Qwen3.5-397B in NVFP4 takes 40 MB
 DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "tekken.json")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT reads the first that is there
 
+_SIDE_FILE = re.compile(
+    r"(\w*config|params|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.index)"
+    r"\.json|chat_template\.jinja|merges\.txt|additional_chat_templates/[\w -][\w. -]*\.jinja"
+)
 _TAGGED_FLOATS = ({"__float__": "Infinity"}, {"__float__": "-Infinity"}, {"__float__": "NaN"})
 
 
@@ -74,6 +81,33 @@ class Files(ABC):
             message = f"{name} is not a valid JSON object ({error}). Correct it, or download it again."
             raise CheckpointError.of("invalid_config", message) from None
         return value
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: Files
+    commit: str | None  # None for a folder
+    warnings: list[Problem] = field(default_factory=list)
+
+
+def adapter_weights(files: Files) -> str | None:
+    """The file of a PEFT adapter's tensors, if these files hold one."""
+    if not files.has(ADAPTER_CONFIG):
+        return None
+    return next(filter(files.has, ADAPTER_WEIGHTS), None)
+
+
+def side_files_among(names: Collection[str]) -> list[str]:
+    """What is downloaded besides weights. The tokenizer comes last, so a cache that has it has the others too."""
+    tokenizers = {name for name in TOKENIZER_FILES if name in names}
+    if "tokenizer.json" in tokenizers:  # the same vocabulary
+        tokenizers.discard("tekken.json")
+    return sorted(filter(_SIDE_FILE.fullmatch, names)) + sorted(tokenizers)
+
+
+def is_source_fault(error: CheckpointError) -> bool:
+    """Whether the hub or the store failed, which says nothing about the file that was being read."""
+    return error.problems[0].code.startswith(("hub_", "store_"))
 
 
 def _untagged(value: dict[str, Any]) -> dict[str, Any] | float:

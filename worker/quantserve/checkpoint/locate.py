@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantserve.checkpoint.adapter import read_adapter
 from quantserve.checkpoint.checkpoint import Checkpoint
-from quantserve.checkpoint.files import Files, LocalFiles
+from quantserve.checkpoint.files import Files, LocalFiles, Snapshot
 from quantserve.checkpoint.gguf.choice import is_gguf
 from quantserve.checkpoint.gguf.header import read_gguf_header
 from quantserve.checkpoint.gguf.model import read_gguf_checkpoint
@@ -19,37 +20,86 @@ from quantserve.checkpoint.no_model import mistral_layout, no_config
 from quantserve.checkpoint.overrides import apply_overrides, check_overrides
 from quantserve.checkpoint.settings import read_quantization
 from quantserve.checkpoint.shards import META_WEIGHTS, MISTRAL_WEIGHTS, read_tensors, weight_files
-from quantserve.checkpoint.source import Source, hub_source, local_source, parse_source
+from quantserve.checkpoint.source import Source, local_source, parse_source, remote_source
 from quantserve.checkpoint.unused_files import check_unused_files
 from quantserve.errors import CheckpointError, Problem
 
 
 def open_checkpoint(model: str, revision: str | None = None, overrides: dict[str, Any] | None = None) -> Checkpoint:
-    """Read the config and headers of a folder, GGUF file or hub model. Nothing is downloaded.
+    """Read the config and headers of a folder, a GGUF file, or a model on the hub or in a store. Nothing is downloaded.
 
     Faults in single weight files are collected in `problems`; any other fault raises CheckpointError.
     """
-    source = parse_source(model)
-    if source.folder:
-        return _read(model, source, LocalFiles(source.folder), overrides or {})
-    from quantserve.checkpoint.hub import find_model
+    snapshot = open_files(model, revision)
+    return _pinned(_read(model, parse_source(model), snapshot.files, overrides or {}), revision, snapshot)
 
-    snapshot = find_model(source, revision)
-    checkpoint = _read(model, source, snapshot.files, overrides or {})
-    checkpoint.revision = revision
-    checkpoint.commit = snapshot.commit
+
+def open_adapter(name: str, revision: str | None = None) -> Checkpoint:
+    """As `open_checkpoint`, for a PEFT adapter. Any fault raises CheckpointError."""
+    snapshot = open_files(name, revision)
+    return _pinned(read_adapter(name, snapshot.files), revision, snapshot)
+
+
+def _pinned(checkpoint: Checkpoint, revision: str | None, snapshot: Snapshot) -> Checkpoint:
+    if snapshot.commit:
+        checkpoint.revision = revision
+        checkpoint.commit = snapshot.commit
     checkpoint.warnings += snapshot.warnings
     return checkpoint
 
 
-def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
+def open_files(name: str, revision: str | None = None) -> Snapshot:
+    """The files of a model or an adapter, to list and read, and the commit that they are of. Nothing is downloaded."""
+    source = parse_source(name)
+    if source.folder:
+        return Snapshot(LocalFiles(source.folder), None)
+    from quantserve.checkpoint.sources.snapshots import find_model
+
+    return find_model(source, revision)
+
+
+def fetch_checkpoint(checkpoint: Checkpoint, only: Collection[str] | None = None) -> list[Problem]:
     """Point a checkpoint at this machine's copy of its files, downloading them if need be. Returns new warnings.
 
     It may have been opened on another machine, so the copy is found by name and commit, and then compared.
+    `only` names the weight files to download, if not all are needed.
     """
     if checkpoint.problems:
         raise CheckpointError(checkpoint.problems)
-    copy = _open_copy(checkpoint)
+    name = checkpoint.name
+    if checkpoint.commit is None:
+        source, snapshot = _find_here(name)
+    else:
+        from quantserve.checkpoint.sources.snapshots import StageFiles, download_model
+
+        source = remote_source(name)
+        snapshot = download_model(source, checkpoint.revision, checkpoint.commit, only)
+        if isinstance(snapshot.files, StageFiles):  # comparing would read the other stages' headers once more
+            snapshot.files.check_sizes()
+            checkpoint.files = snapshot.files
+            return []
+    if checkpoint.is_adapter:
+        copy = read_adapter(name, snapshot.files)
+    else:
+        copy = _read(name, source, snapshot.files, checkpoint.overrides)
+    copy.commit = snapshot.commit
+    _check_copy(checkpoint, copy)
+    checkpoint.files = copy.files
+    known = {warning.code for warning in checkpoint.warnings}
+    return [warning for warning in copy.warnings + snapshot.warnings if warning.code not in known]
+
+
+def _find_here(name: str) -> tuple[Source, Snapshot]:
+    source = local_source(name)
+    if source is None or source.folder is None:
+        path = Path(os.path.expanduser(name)).absolute()
+        kind = "file" if is_gguf(name) else "folder"
+        message = f"There is no {kind} {path} on {socket.gethostname()}. Put the model there on every machine."
+        raise CheckpointError.of("model_not_found", message)
+    return source, Snapshot(LocalFiles(source.folder), None)
+
+
+def _check_copy(checkpoint: Checkpoint, copy: Checkpoint) -> None:
     if copy.problems:
         raise CheckpointError(copy.problems)
     # The fingerprint leaves out each tensor's file and offset, and the described weights hold on to those.
@@ -59,35 +109,12 @@ def fetch_checkpoint(checkpoint: Checkpoint) -> list[Problem]:
             f"The files of {checkpoint.name} on {socket.gethostname()} differ from those that the leader checked. "
             "Give every machine the same files, and leave them unchanged while the replica starts.",
         )
-    checkpoint.files = copy.files
-    known = {warning.code for warning in checkpoint.warnings}
-    return [warning for warning in copy.warnings if warning.code not in known]
-
-
-def _open_copy(checkpoint: Checkpoint) -> Checkpoint:
-    name = checkpoint.name
-    if checkpoint.commit is None:
-        source = local_source(name)
-        if source is None or source.folder is None:
-            path = Path(os.path.expanduser(name)).absolute()
-            kind = "file" if is_gguf(name) else "folder"
-            message = f"There is no {kind} {path} on {socket.gethostname()}. Put the model there on every machine."
-            raise CheckpointError.of("model_not_found", message)
-        return _read(name, source, LocalFiles(source.folder), checkpoint.overrides)
-    from quantserve.checkpoint.hub import download_model
-
-    source = hub_source(name)
-    snapshot = download_model(source, checkpoint.revision, checkpoint.commit)
-    copy = _read(name, source, snapshot.files, checkpoint.overrides)
-    copy.commit = snapshot.commit
-    copy.warnings += snapshot.warnings
-    return copy
 
 
 def side_files(model: str, revision: str | None = None) -> Path:
     """A folder with the model's config, tokenizer, template and preprocessor files.
 
-    For a hub model, the folder's name is the commit. For a GGUF it is the folder that the file is in, whose other
+    For a remote model, the folder's name is the commit. For a GGUF it is the folder that the file is in, whose other
     files may be another model's: see `Checkpoint.gguf_keys` and `read_gguf_keys`.
     """
     return open_side_files(model, revision).folder
@@ -97,21 +124,15 @@ def open_side_files(model: str, revision: str | None = None) -> LocalFiles:
     source = parse_source(model)
     if source.folder:
         return LocalFiles(source.folder)
-    from quantserve.checkpoint.hub import fetch_side_files
+    from quantserve.checkpoint.sources.snapshots import fetch_side_files
 
     return fetch_side_files(source, revision)
 
 
 def read_gguf_keys(model: str, revision: str | None = None) -> Mapping[str, Any] | None:
     """The keys of the GGUF that this names, which need hold no weights, or None if it names something else."""
-    source = parse_source(model)
-    if source.folder:
-        files: Files = LocalFiles(source.folder)
-    else:
-        from quantserve.checkpoint.hub import find_model
-
-        files = find_model(source, revision).files
-    parts = source.gguf_parts(files)
+    files = open_files(model, revision).files
+    parts = parse_source(model).gguf_parts(files)
     return read_gguf_header(files, parts[0]).keys if parts else None
 
 

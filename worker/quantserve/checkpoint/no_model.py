@@ -6,13 +6,13 @@ import os
 import re
 from pathlib import Path
 
-from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles
+from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, LocalFiles, adapter_weights
 from quantserve.errors import CheckpointError
 
 _USE_SAFETENSORS = "Use the model's safetensors checkpoint, with --quantization if need be"
 _MISTRAL = "Mistral's own layout, which is not read. Use the model's transformers files"
 _OTHER_THINGS = {
-    r"adapter_config\.json": "a LoRA adapter's, not a model's. Merge it into its base model, and serve the result",
+    r"adapter_config\.json": "a LoRA adapter's, whose adapter_model.safetensors is missing. Download it again",
     r".*\.gguf[-.](part|split)\w*(-\w+)?": "a piece of a GGUF file. Join the pieces in their order with `cat`",
     r".*\.gguf": "not taken for a model. If it is one, name the file itself, or write OWNER/NAME:FILE.gguf on the hub",
     r".*\.distcp": "a part of FSDP's sharded state. Gather it with `accelerate merge-weights`",
@@ -25,6 +25,12 @@ _OTHER_THINGS = {
 
 
 def no_weights(files: Files) -> CheckpointError:
+    if adapter := adapter_weights(files):
+        message = (
+            f"{adapter} is a LoRA adapter, not a model. "
+            "Serve it by its own name, which brings its base, or give it in --lora-modules."
+        )
+        return CheckpointError.of("is_adapter", message)
     names = files.names()
     for pattern, what in _OTHER_THINGS.items():
         for name in names:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files
+from quantserve.checkpoint.files import DOWNLOAD_AGAIN, Files, is_source_fault
 from quantserve.checkpoint.header import read_header
 from quantserve.checkpoint.names import check_gathered, plain_names
 from quantserve.checkpoint.no_model import no_weights
@@ -133,11 +133,15 @@ def read_tensors(files: Files) -> Contents:
     )
 
 
+def read_weight_file(files: Files, file: str) -> dict[str, TensorInfo]:
+    return read_torch_zip(files, file) if file.endswith((".bin", ".pt")) else read_header(files, file)
+
+
 def _header_or_error(files: Files, file: str) -> dict[str, TensorInfo] | CheckpointError:
     try:
-        return read_torch_zip(files, file) if file.endswith((".bin", ".pt")) else read_header(files, file)
+        return read_weight_file(files, file)
     except CheckpointError as error:
-        if error.problems[0].code.startswith("hub_"):  # no fault of this file's
+        if is_source_fault(error):
             raise
         return error
 

@@ -1,16 +1,17 @@
-"""What the user typed as a model: a folder, a GGUF file or a hub id, and perhaps a tag after a colon."""
+"""What the user typed as a model: a folder, a GGUF file, a hub id or a store's URL, and perhaps a tag after a colon."""
 
 from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantserve.checkpoint.files import Files, LocalFiles
-from quantserve.checkpoint.gguf.choice import choose_model, find_models, is_gguf, parts_of
+from quantserve.checkpoint.files import Files, LocalFiles, adapter_weights, is_source_fault
+from quantserve.checkpoint.gguf.choice import choose_model, find_models, is_choice, is_gguf, parts_of
 from quantserve.checkpoint.gguf.header import MAGIC
 from quantserve.checkpoint.shards import weight_files
+from quantserve.checkpoint.sources.address import SERVICES, Address
 from quantserve.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -18,8 +19,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    place: str  # a hub id or a path, as typed and without the tag
-    folder: Path | None = None  # None on the hub
+    place: str  # a hub id, a path or a URL, as typed and without the tag
+    folder: Path | None = None  # only on this machine
+    address: Address | None = None  # only in an object store
     tag: str | None = None  # chooses among GGUF files: a quantization, or a file's name
     is_file: bool = False  # the user gave the path of the file that is the tag
 
@@ -32,11 +34,38 @@ class Source:
         return choose_model(files.paths(), self.tag, self.place)
 
     def weight_files(self, files: Files) -> list[str]:
-        return self.gguf_parts(files) or weight_files(files)
+        """A model's, present or not, and a PEFT adapter's."""
+        adapter = [file] if (file := adapter_weights(files)) else []
+        try:
+            return self.gguf_parts(files) or weight_files(files) + adapter
+        except CheckpointError as error:
+            if is_source_fault(error) or not adapter:
+                raise
+            return adapter
 
 
 def parse_source(model: str) -> Source:
-    return local_source(model) or hub_source(model)
+    return local_source(model) or remote_source(model)
+
+
+def remote_source(model: str) -> Source:
+    return _store_source(model) if _is_store_url(model) else hub_source(model)
+
+
+def _is_store_url(model: str) -> bool:
+    return model.startswith(tuple(f"{scheme}://" for scheme in SERVICES))
+
+
+def _store_source(url: str) -> Source:
+    """Keys often hold colons, as times do. So only a quantization or a GGUF's name after one is a tag."""
+    place, _, tag = url.rpartition(":")
+    if "/" not in tag and not {"?", "@"} & set(tag) and _is_tag(tag) and is_choice(tag):
+        return Source(place=place, address=Address.parse(place), tag=tag)
+    address = Address.parse(url)
+    folder, _, file = address.prefix.rpartition("/")
+    if is_gguf(file) and not url.endswith("/"):
+        return Source(place=url, address=replace(address, prefix=folder), tag=file, is_file=True)
+    return Source(place=url, address=address)
 
 
 def hub_source(model: str) -> Source:
@@ -47,7 +76,8 @@ def hub_source(model: str) -> Source:
     if not _HUB_ID.fullmatch(place) or (colon and not _is_tag(tag)):
         message = (
             f"Model {model!r} not found: there is no such folder. "
-            "Check the path, or give a hub id (ORG/NAME, or ORG/NAME:Q4_K_M for a GGUF)."
+            "Check the path, or give a hub id (ORG/NAME, or ORG/NAME:Q4_K_M for a GGUF) "
+            "or a URL that starts with s3://, gs:// or az://."
         )
         raise CheckpointError.of("model_not_found", message)
     return Source(place=place, tag=tag or None)
@@ -90,7 +120,7 @@ def _holds_only_gguf(files: Files) -> bool:
         if any(map(files.has, weight_files(files))):
             return False
     except CheckpointError as error:
-        if error.problems[0].code.startswith("hub_"):
+        if is_source_fault(error):
             raise
     paths = files.paths()
     return bool(find_models(paths)) and not any(path.endswith(".safetensors") for path in paths)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from quantserve.checkpoint.files import Files
+from quantserve.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Files
 from quantserve.checkpoint.own_code import find_own_code
 from quantserve.checkpoint.shards import index_file, weight_files
 from quantserve.errors import Problem
@@ -16,7 +16,6 @@ _MODEL_CLASSES = (
     "AutoModelForVision2Seq",
     "AutoConfig",
 )
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def check_unused_files(files: Files, config: dict[str, Any]) -> list[Problem]:
@@ -28,10 +27,11 @@ def check_unused_files(files: Files, config: dict[str, Any]) -> list[Problem]:
         )
         problems.append(Problem("custom_code", message + files.listing_note))
     # Without its weights, an adapter's config is only left over from merging.
-    if files.has("adapter_config.json") and any(map(files.may_exist, _ADAPTER_WEIGHTS)):
+    if files.has(ADAPTER_CONFIG) and any(map(files.may_exist, ADAPTER_WEIGHTS)):
         message = (
-            "adapter_config.json describes a PEFT adapter beside the weights, and adapters are not applied. "
-            "Merge it into the model. If it is merged already, remove the adapter_* files."
+            "adapter_config.json describes a PEFT adapter beside the weights, which may or may not include it. "
+            "Move the adapter_* files to a folder of their own and name it in --lora-modules. "
+            "If it is merged already, remove the adapter_* files."
         )
         problems.append(Problem("unmerged_adapter", message + files.listing_note))
     if config.get("configuration_files"):

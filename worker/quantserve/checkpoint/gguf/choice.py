@@ -22,6 +22,11 @@ def is_gguf(path: str) -> bool:
     return path.lower().endswith(".gguf")
 
 
+def is_choice(text: str) -> bool:
+    """Whether it reads as a tag: a file's name, or something with a quantization in it."""
+    return is_gguf(text) or bool(_quantization(text))
+
+
 def parts_of(path: str) -> list[str]:
     """Every file of the model that this one is all or a part of, present or not."""
     part = _PART.fullmatch(path)

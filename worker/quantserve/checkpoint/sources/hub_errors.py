@@ -10,6 +10,7 @@ from typing import Any
 
 from huggingface_hub import constants, errors, get_token
 
+from quantserve.checkpoint.sources.cache import cannot_write, is_disk_full
 from quantserve.errors import CheckpointError
 
 _GIVE_TOKEN = "set HF_TOKEN (tokenSecretRef in a QuantModel)"
@@ -24,13 +25,6 @@ def explained(repo: str, revision: str) -> Iterator[None]:
         raise
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
         raise CheckpointError.of(*_explain(error, repo, revision)) from error
-
-
-def disk_full(repo: str, detail: str) -> tuple[str, str]:
-    return "disk_full", (
-        f"The disk under {constants.HF_HUB_CACHE} is too full to download {repo}: {detail}. "
-        "Free some space, enlarge the volume, or point HF_HUB_CACHE elsewhere."
-    )
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -56,11 +50,9 @@ def _explain(error: Exception, repo: str, revision: str) -> tuple[str, str]:
             return refusal
         if isinstance(cause, errors.HFValidationError):
             return "model_not_found", f"Model {repo!r} not found: there is no such folder, and it is not a hub id."
-        number = getattr(cause, "errno", None)
-        if number in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(cause):
-            return disk_full(repo, "no space is left")
-        if number in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and getattr(cause, "filename", None):
-            return "cache_not_writable", f"Cannot download {repo}: {cause}. Point HF_HUB_CACHE at a writable folder."
+        is_refused = getattr(cause, "errno", None) in (errno.EACCES, errno.EROFS, errno.ENOTDIR)
+        if is_disk_full(cause) or (is_refused and getattr(cause, "filename", None)):
+            return cannot_write(repo, cause)
 
     if is_untrusted(error):
         remedy = "If a proxy or mirror uses a private CA, point SSL_CERT_FILE at its certificate."

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from huggingface_hub import constants
 
-from quantserve.checkpoint.hub_errors import causes, is_untrusted, response_of
+from quantserve.checkpoint.sources.hub_errors import causes, is_untrusted, response_of
 
 Result = TypeVar("Result")
 

@@ -43,7 +43,8 @@ def test_200_models_settle_within_a_minute_and_then_nothing_is_written(api, rele
 
     def settled():
         time.sleep(1)  # a listing this long is dear
-        return all(model.get("status", {}).get("revisions") for model in api.select(MODELS, "crowd"))
+        statuses = [model["status"] for model in api.select(MODELS, "crowd")]
+        return all(status.get("revisions") and status["servedNames"] for status in statuses)
 
     def operator_counts():
         page = httpx.get(f"http://{release.pods('operator')[0]['status']['podIP']}:9090/metrics", trust_env=False).text

@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 from lupa.lua51 import LuaRuntime
 
+from quantserve_operator.decision.decide import decide
+from quantserve_operator.decision.served_names import Claimant, Name
 from quantserve_operator.model import RESTARTED_AT
+from tests.support.operator import observed
 from tests.support.simulated_cluster import CRASH, GARBAGE, SimulatedCluster
 
 CHECK = (Path(__file__).parents[2] / "examples/argocd/health.lua").read_text()
@@ -68,6 +71,15 @@ def test_a_model_that_keeps_crashing_has_failed_until_it_recovers():
     cluster.fates.clear()
     cluster.run()
     assert verdicts(cluster) == HEALTHY
+
+
+def test_a_name_is_work_in_progress_until_the_model_lists_it():
+    stopped = SimulatedCluster(room=1, replicas=0).model
+    claimants = [Claimant(key=stopped.key, created="2030", claimed=("chat",))]
+    for recorded, listed, working in [(None, [], "True"), (stopped.key, ["chat"], "False")]:
+        names = [Name(name="chat", recorded=recorded, claimants=claimants)]
+        status, _ = decide(observed(stopped, names=names, needed_replicas=0))
+        assert (status.served_names, status.condition("Reconciling").status) == (listed, working)
 
 
 def test_argo_cd_sees_a_restart_before_the_operator_does():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from quantserve.collectives.rendezvous import interface_of
 from quantserve.errors import OptionError, RankFailure
 from quantserve.ranks import channel, pods
 from quantserve.ranks.channel import Channel, listen
@@ -69,3 +70,9 @@ def test_a_caller_without_the_key_is_turned_away():
         with pytest.raises(OSError):
             Channel.connect(listener.getsockname(), "guess")
         assert accepted.result() is None
+
+
+def test_the_collectives_find_the_interface_of_an_ipv6_address(monkeypatch):
+    table = f"{1:032} 01 80 10 80       lo\nfd{2:030} 04 40 00 82     eth0\n"
+    monkeypatch.setattr("pathlib.Path.read_text", lambda path: table)  # as Linux writes /proc/net/if_inet6
+    assert [interface_of(address) for address in ("fd00::2", "::1", "fd00::3")] == ["eth0", "lo", None]

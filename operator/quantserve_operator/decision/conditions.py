@@ -13,6 +13,7 @@ from quantserve_operator.decision.revisions import (
     VERIFICATION_FAILED,
     is_exhausted,
 )
+from quantserve_operator.decision.served_names import Settlement
 from quantserve_operator.model import RESTARTED_AT, Model
 from quantserve_operator.status import Cause, Condition, Status, Truth
 
@@ -35,7 +36,7 @@ class Situation:
     groups: list[Group]  # the live ones
     inspection: Finding | None  # None once the current revision has passed
     blocked: bool
-    refused_names: list[str]  # a sentence for each
+    names: Settlement
     now: datetime
 
     def conditions(self) -> list[Condition]:
@@ -143,6 +144,9 @@ class Situation:
         elif working and not self.inspection and wanted and wanted.last_failure and is_exhausted(wanted.last_failure):
             cause = wanted.last_failure  # it is tried for ever, as there is nothing to fall back on
             working, stalled = False, True
+        elif self.names.won and not working and not stalled:
+            cause = Cause(reason="TakingName", message=f"The name {self.names.won[0].name} is passing to this model.")
+            working = True
 
         def finding(holds: bool) -> Finding:
             return Finding("True", cause.reason, cause.message) if holds else Finding("False", cause.reason, "")
@@ -179,8 +183,8 @@ class Situation:
         return Finding("False", "Starting", "A replica is loading the model and verifying its output.")
 
     def _with_names(self, ready: Finding) -> Finding:
-        reason = "NameTaken" if self.refused_names and ready.reason == "Serving" else ready.reason
-        return Finding(ready.status, reason, " ".join([ready.message, *self.refused_names]))
+        reason = "NameTaken" if self.names.refused and ready.reason == "Serving" else ready.reason
+        return Finding(ready.status, reason, " ".join([ready.message, *self.names.refused]))
 
     def _trouble(self, phase: Phase | None = None) -> Cause | None:
         """What holds up a group now, or else what the last one died of."""

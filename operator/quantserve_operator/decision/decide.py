@@ -75,7 +75,7 @@ def decide(observed: Observed) -> Decision:
         groups=staying,
         inspection=finding,
         blocked=step.blocked,
-        refused_names=names.refused,
+        names=names,
         now=now,
     ).conditions()
 

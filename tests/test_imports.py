@@ -32,6 +32,6 @@ def test_the_control_plane_and_the_scheduler_need_no_torch():
 def test_the_engine_runs_on_a_bare_machine():
     run_without(
         "aiohttp fastapi gguf grpc kubernetes llguidance PIL pydantic pydantic_core ray transformers uvicorn "
-        "uvloop quantserve_kernels.cpu._native",
+        "obstore uvloop quantserve_kernels.cpu._native",
         f"from quantserve import Engine\nassert Engine({str(TINY / 'ct-w4a16')!r}).generate([[1]])[0].token_ids",
     )

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
@@ -132,6 +133,18 @@ class Ops(ABC):
     @abstractmethod
     def head_linear(self, x: Tensor, weight: Any, out: Tensor) -> None:
         """Each head of x [T, heads, K] times its own matrix, into `out` [T, heads, N]."""
+
+    def new_adapter_pool(self, elements: int) -> Tensor:
+        """Zeros, for `LowRank.pool`. They take up their memory at once."""
+        return torch.zeros(elements, dtype=self.cache_dtype, device=self.device)
+
+    @abstractmethod
+    def add_low_rank(self, x: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        """Change a layer's `out` as each row's adapter does. `slots` [T] is -1 in a row that has none."""
+
+    @abstractmethod
+    def look_up_low_rank(self, ids: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        """Write each token's row of its adapter's `lookup` to the start of its row of `out`. The rest is left."""
 
     @abstractmethod
     def route(

@@ -32,7 +32,7 @@ class Model:
         self.replica = scripted_replica(folder, chat=chat)
         self.replica.engine.max_model_len = 8192
         self.tokenizer = self.replica.tokenizer
-        self._maker = CompletionMaker(self.replica, chat, self.replica.generation)
+        self._maker = CompletionMaker(self.replica, chat, self.replica.generation, self.replica.variants[None])
 
     def prepare(self, messages=(USER,), tools=(WEATHER,), **fields):
         return self._maker.make(pb.GenerateRequest(messages=messages, tools=tools, **fields), [])

@@ -120,7 +120,7 @@ def test_each_flag_without_effect_gets_one_line(capsys):
     ("line", "message"),
     [
         ("m --omni --num-gpus 4", "--omni is a flag of vLLM's"),
-        ("m --lora-modules a=b c=d", "--lora-modules is a flag of vLLM's"),
+        ("m --logits-processors a b", "--logits-processors is a flag of vLLM's"),
         ("m --kv-transfer-config.kv_role kv_both", "--kv-transfer-config is a flag of vLLM's"),
         ("m --tool-parser-plugin mine.py", "--tool-parser-plugin must be .* No code of your own"),
         ("m --hf-token=secret", "Set HF_TOKEN"),
@@ -210,7 +210,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         ("api-key: []", "line 1: api-key has no value"),
         ("port: [1, 2]", "takes one value"),
         ("enforce-eager: maybe", "true or false"),
-        ("enable-lora: true", "line 1: --enable-lora is a flag of vLLM's"),
+        ("headless: true", "line 1: --headless is a flag of vLLM's"),
         ("config: other.yaml", "no flag that a file can set"),
         ("", "must map flags to values"),
         ("- port", "must map flags to values"),

@@ -36,6 +36,7 @@ from tests.support.gpu_inputs import (
     random_weight,
     whole_members,
 )
+from tests.support.low_rank import random_low_rank
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
 _ONE_OF_EACH_TILING = (75, 86, 90, 100)  # 80, 89 and 120 take sm_86's tiles, and have no less shared memory
@@ -160,6 +161,14 @@ def run_mamba(ops):
         ops.causal_conv(xbc, floats(channels, 4), floats(2, 3, channels), step, floats(channels))
 
 
+def run_adapters(ops):
+    layer, _ = random_low_rank(ops, 16, [16, 16, 16])
+    x, slots = ops.empty(40, 4096), ops.gpu.empty(40, dtype=torch.int32)
+    for out in ops.empty(40, 6144), ops.empty(40, 6144, torch.float32):  # a head's is float32
+        ops.add_low_rank(x, out, layer, slots)
+    ops.look_up_low_rank(slots, x, layer, slots)
+
+
 def run_the_rest(ops):
     floats = partial(ops.gpu.empty, dtype=torch.float32)
     x, batch = ops.empty(40, 8192), make_batch([(39, 39), (1, 2000)], META)
@@ -256,6 +265,7 @@ def main():
         "heads": run_other_heads,
         "latent": run_latent_attention,
         "mamba": run_mamba,
+        "adapters": run_adapters,
         "rest": run_the_rest,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

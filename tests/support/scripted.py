@@ -16,6 +16,7 @@ from quantserve.engine.messages import EngineStats, Logprobs, Output
 from quantserve.models.vision.images import ImageSpec
 from quantserve.models.vision.qwen.images import PixelRangeSpec
 from quantserve.replica.backend.local import LocalBackend
+from quantserve.replica.variants import Variant, Variants
 from quantserve.text.generation import load_generation_defaults
 from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.template import load_chat_template
@@ -87,14 +88,16 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None, uns
     template = load_chat_template(folder, tokenizer, chat.chat_template)
     generation = load_generation_defaults(folder, tokenizer, chat)
     grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size)
+    model = SimpleNamespace(unserved_tower=unserved_tower)
+    plan = SimpleNamespace(vision=vision, model=model, options=None, adapters={}, default_adapter=None)
     return SimpleNamespace(
         engine=ScriptedEngine(tokenizer, grammars),
         grammars=grammars,
-        fingerprint=fingerprint,
+        variants=Variants(plan, Variant(adapter=None, fingerprint=fingerprint, template=template), {}),
         tokenizer=tokenizer,
         template=template,
         generation=generation,
-        plan=SimpleNamespace(vision=vision, model=SimpleNamespace(unserved_tower=unserved_tower)),
+        plan=plan,
     )
 
 

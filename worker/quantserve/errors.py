@@ -14,6 +14,11 @@ PROBLEM_REASONS = {
     "hub_licence_not_accepted": "HubLicenceNotAccepted",
     "hub_access_denied": "HubAccessDenied",
     "hub_unreachable": "HubUnreachable",
+    "store_credentials_missing": "StoreCredentialsMissing",
+    "store_access_denied": "StoreAccessDenied",
+    "store_misconfigured": "StoreMisconfigured",
+    "store_unreachable": "StoreUnreachable",
+    "store_changed": "StoreChanged",
     "disk_full": "DiskFull",
     "does_not_fit": "DoesNotFit",
 }
@@ -82,6 +87,12 @@ class InvalidRequest(QuantServeError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class AdapterUnavailable(InvalidRequest):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"The adapter {name} is not served. {cause}", "model", "adapter_unavailable")
+        self.cause = cause
 
 
 class GenerationError(QuantServeError):

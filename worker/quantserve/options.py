@@ -80,6 +80,28 @@ def _is_message(value: Any) -> bool:
     return has_fields and all(isinstance(text, str) for text in value.values())
 
 
+def _parse_adapters(value: Any) -> tuple[str, ...]:
+    """Each as NAME=SOURCE. Python may give a mapping, and vLLM's command lines JSON with a name and a path."""
+    if isinstance(value, Mapping):
+        pairs = [(name, os.fspath(source)) for name, source in value.items()]
+    else:
+        pairs = list(map(_name_and_source, [value] if isinstance(value, str) else value))
+    for name, source in pairs:
+        if not (isinstance(name, str) and name and source and name.isprintable() and "=" not in name):
+            raise ValueError("must give each adapter as NAME=SOURCE")
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("must give each adapter a name of its own")
+    return tuple(f"{name}={source}" for name, source in pairs)
+
+
+def _name_and_source(entry: Any) -> tuple[str, str]:
+    if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+        name, _, source = entry.partition("=")
+        return name, source
+    given = _from_json(entry, Mapping, '{"name": NAME, "path": SOURCE}')
+    return given.get("name", ""), os.fspath(given.get("path", ""))
+
+
 def _parse_length(value: int | str) -> int | None:
     return None if str(value).lower() in ("auto", "-1") else parse_count(value)
 
@@ -136,6 +158,12 @@ class EngineOptions:
     speculative_config: Speculation | None = option(
         None, 'JSON: {"model": DRAFT}, {"method": "mtp"} or {"method": "ngram"}.', parse=_parse_speculation
     )
+    enable_lora: bool = option(False, "Take LoRA adapters. --lora-modules implies it.")
+    lora_modules: tuple[str, ...] = option(
+        (), "NAME=SOURCE: a LoRA adapter that clients ask for by NAME; may repeat.", parse=_parse_adapters
+    )
+    max_loras: int = option(8, "How many adapters are loaded at once. The others load on demand.", minimum=1)
+    max_lora_rank: int | None = option(None, "Refuse adapters of a higher rank. Default: any rank.", minimum=1)
     verify: bool = option(True, "Prove the model's output before serving it.")
     verify_warn_only: bool = option(False, "Serve even if verification fails.")
     verify_checks: tuple[Check, ...] = option(
@@ -143,6 +171,10 @@ class EngineOptions:
     )
     max_kl: float = option(0.1, "Verification: the most that the fast path may differ from the reference.", minimum=0)
     max_bits_per_byte: float = option(2.0, "Verification: the most that plain English may cost.", minimum=0)
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        return dict(map(_name_and_source, self.lora_modules))
 
     def __post_init__(self) -> None:
         if self.ray_address and not re.fullmatch(r".+:[0-9]{1,5}", self.ray_address):

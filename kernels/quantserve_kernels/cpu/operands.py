@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quantserve_kernels.cpu.processor import TYPES, Argument
 from quantserve_kernels.grouped import Choices, Grouping
+from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache
 
 Fields = tuple[Argument, ...]
@@ -47,6 +48,12 @@ def choices(chosen: Choices) -> Fields:
 def grouping(groups: Grouping) -> Fields:
     count, matrices = groups.pairs.shape[0], groups.starts.shape[0] - 1
     return indices(groups.pairs, count), indices(groups.starts, matrices + 1), count, matrices
+
+
+def low_rank(layer: LowRank) -> Fields:
+    slots, segments, fields = layer.entries.shape
+    table = (layer.entries, slots, layer.entries.stride(0) // fields, segments)
+    return layer.pool, TYPES[layer.pool.dtype], *table, layer.starts, layer.widest, layer.most_rank
 
 
 def cache(pages: KVCache) -> Fields:

@@ -17,6 +17,7 @@ from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedHead
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
 from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
@@ -100,6 +101,21 @@ class NativeOps(Ops):
         tokens, (heads, outputs, inputs) = x.shape[0], weight.shape
         matrices = (*operands.heads(x, (tokens, heads, inputs)), *operands.heads(out, (tokens, heads, outputs)))
         self._call("head_linear", *weight.fields, heads, *matrices, tokens)
+
+    def new_adapter_pool(self, elements: int) -> Tensor:
+        return self._slabs.take(elements * self.cache_dtype.itemsize).zero_().view(self.cache_dtype)
+
+    def add_low_rank(self, x: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        tokens, inputs = x.shape
+        matrices = (*operands.rows(x, x.shape), *operands.rows(out, (tokens, out.shape[1])))
+        self._call(
+            "add_low_rank", *operands.low_rank(layer), *matrices, operands.indices(slots, tokens), tokens, inputs
+        )
+
+    def look_up_low_rank(self, ids: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        tokens = out.shape[0]
+        tensors = (operands.indices(ids, tokens), *operands.rows(out, out.shape), operands.indices(slots, tokens))
+        self._call("look_up_low_rank", *operands.low_rank(layer), *tensors, tokens)
 
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None

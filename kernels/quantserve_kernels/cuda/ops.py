@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
-from quantserve_kernels.cuda import attention, grouped, mamba, noise, recurrent, rope, router, rowwise, vendor
+from quantserve_kernels.cuda import attention, grouped, low_rank, mamba, noise, recurrent, rope, router, rowwise, vendor
 from quantserve_kernels.cuda.bank_selection import BankSelector
 from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
@@ -21,6 +21,7 @@ from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.cuda.packing import PackedWeight, aligned_input, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, sample
@@ -89,6 +90,12 @@ class TritonOps(Ops):
 
     def head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         torch.bmm(x.transpose(0, 1), weight.transpose(1, 2), out=out.transpose(0, 1))  # cuBLAS takes the strides
+
+    def add_low_rank(self, x: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        low_rank.add_low_rank(self.gpu, x, out, layer, slots)
+
+    def look_up_low_rank(self, ids: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        low_rank.look_up_low_rank(self.gpu, ids, out, layer, slots)
 
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
-from quantserve_kernels.reference import experts
+from quantserve_kernels.reference import experts, low_rank
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.weight import QuantWeight, Weight
 
@@ -52,6 +53,12 @@ class ReferenceOps(Ops):
 
     def head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         out.copy_(torch.einsum("thk,hnk->thn", x.float(), weight.float()))
+
+    def add_low_rank(self, x: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        low_rank.add_low_rank(x, out, layer, slots)
+
+    def look_up_low_rank(self, ids: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
+        low_rank.look_up_low_rank(ids, out, layer, slots)
 
     def route(
         self, logits: Tensor, routing: Routing, bias: Tensor | None, live: Tensor | None, scales: Tensor | None = None

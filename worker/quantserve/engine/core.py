@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from quantserve.engine.adapters import AdapterQueue
 from quantserve.engine.constraints import Constraint, masks_along
 from quantserve.engine.messages import EngineStats, Outbox, Output, Request
 from quantserve.engine.ranks import Ranks
@@ -34,6 +35,7 @@ class EngineCore:
         *,
         depth: int = 1,
         speculator: Speculator | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         self.ranks = ranks
         self.scheduler = scheduler
@@ -45,6 +47,7 @@ class EngineCore:
         self._has_short_context = scheduler.capacity.short_context > 0
         self._writer = StepWriter(scheduler.cache)
         self._slow_masks = SlowMasks()
+        self._adapters = AdapterQueue(ranks, adapter_slots, stats)
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._in_flight: deque[_InFlight] = deque()
         self._outputs: list[Output] = []
@@ -56,13 +59,15 @@ class EngineCore:
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         sequence = Sequence.of(request, self.scheduler.capacity, constraint)
         self._sequences[request.id] = sequence
-        self.scheduler.add(sequence)
+        if self._adapters.add(sequence):
+            self.scheduler.add(sequence)
         self._count()
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
             sequence.ended = True
-            self.scheduler.remove(sequence)
+            if self._adapters.remove(sequence):
+                self.scheduler.remove(sequence)
             self._writer.forget(sequence)
             self._slow_masks.forget(sequence)
             self._count()
@@ -76,7 +81,13 @@ class EngineCore:
         began = time.perf_counter()
         if self._slow_masks.pending:
             self._slow_masks.release_ready()
-        while len(self._in_flight) < self._depth and (rows := self.scheduler.schedule()):
+        depth = self._depth
+        if self._adapters.has_work:
+            depth = 1  # the ranks take a call only while no step is in flight
+            if not self._in_flight:
+                self.flush(publish)
+                self._load_adapters()
+        while len(self._in_flight) < depth and (rows := self.scheduler.schedule()):
             self._submit(rows, publish)
         if not self._in_flight and self._writer.owes_step:
             self._submit({}, publish)
@@ -100,6 +111,14 @@ class EngineCore:
             outputs = self._outputs
             self._outputs = []
             publish(outputs)
+
+    def _load_adapters(self) -> None:
+        is_idle = not (self.scheduler.running or self.scheduler.waiting)
+        ready, failed = self._adapters.load(may_wait=is_idle)
+        for sequence in ready:
+            self.scheduler.add(sequence)
+        for sequence, error in failed.items():
+            self._fail(sequence, error)
 
     def _submit(self, rows: dict[Sequence, int], publish: Outbox) -> None:
         drafts = {}
@@ -175,5 +194,5 @@ class EngineCore:
 
     def _count(self) -> None:
         self.stats.running = len(self.scheduler.running)
-        self.stats.waiting = len(self.scheduler.waiting)
+        self.stats.waiting = len(self.scheduler.waiting) + self._adapters.waiting
         self.stats.used_blocks = self._cache.used_blocks

@@ -38,6 +38,7 @@ class Request:
     priority: int = 0  # lower goes first, among one tenant's requests
     tenant: bytes = b""  # stands for the client's key. Tenants share the engine fairly
     tenant_priority: int = 0  # a tenant with a lower one goes before the others
+    adapter: str | None = None  # by its name in the plan
     resumed: Sequence[int] = ()  # the answer so far, from another replica
     grammar: Grammar | None = None
     rules: TokenRules | None = None
@@ -94,6 +95,7 @@ class EngineStats:
     accepted_tokens: int = 0
     nonfinite_logits: int = 0
     kernel_fallbacks: int = 0
+    adapter_loads: int = 0
     step_seconds: float = 0.0  # from scheduling a step to taking in its result
     kernel_seconds: float = 0.0  # the part of that spent in the forward pass and sampling; on a GPU, in launching them
 

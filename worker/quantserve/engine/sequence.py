@@ -33,6 +33,7 @@ class Sequence:
     scores: Scores | None
     whole_images: tuple[Image, ...]  # whose tokens see each other, so that no chunk may end inside one
     ended: bool = False
+    adapter_slot: int = -1  # where the ranks hold its adapter, from when the scheduler has it
 
     # The step writer's.
     scheduled: int = 0  # positions that are cached, or will be when the steps in flight are done

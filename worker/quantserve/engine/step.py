@@ -40,6 +40,7 @@ class NewRequest:
     sampling: Sampling
     images: Sequence[PlacedImage] = ()
     wants_distributions: bool = False
+    adapter_slot: int = -1
 
 
 class NewBlocks(NamedTuple):

@@ -122,6 +122,7 @@ class StepWriter:
             sampling=request.sampling,
             images=[PlacedImage(image.start, image.length, image.grid, image.digest) for image in request.images],
             wants_distributions=request.wants_distributions,
+            adapter_slot=sequence.adapter_slot,
         )
 
     def _new_pixels(self, sequence: Sequence, chunk: Chunk) -> dict[bytes, np.ndarray]:

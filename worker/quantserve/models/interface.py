@@ -24,6 +24,7 @@ class ModelInputs:
     image_rows: Tensor | None = None  # int64 [I]: the rows whose embeddings are replaced
     image_embeddings: Tensor | None = None  # [I, hidden], and beside that the features for each of the deep layers
     ahead: Tensor | None = None  # int32 [T]: for an image's token, how many of that image's follow it; otherwise 0
+    adapter_slots: Tensor | None = None  # int32 [T], -1 for the base; None if every row is the base's
 
 
 class ImageSpan(NamedTuple):
@@ -55,6 +56,8 @@ class Stage(Protocol):
 class Model(Stage, Protocol):
     fallbacks: int  # weights that the backend declined, and that run on the reference
     mtp: Stage | None  # on the last stage, when asked for; its `forward` takes the target's output as `hidden`
+
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor: ...
 
     def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
         """On any stage: [axes, count] positions of a prompt's first tokens.

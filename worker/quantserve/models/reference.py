@@ -57,7 +57,6 @@ class ReferenceOutput:
     residuals: dict[int, Tensor]  # after each layer, by its index; bfloat16, so that a deep model's fit in memory
 
 
-@torch.inference_mode()
 def run_reference(
     checkpoint: Checkpoint,
     stage: ModelSpec,
@@ -68,13 +67,24 @@ def run_reference(
     readers: Readers | None = None,
 ) -> ReferenceOutput:
     """`stage` is a whole model or one of its pipeline stages, unsharded. A later stage takes the `hidden` before it."""
+    weights = Weights(checkpoint=checkpoint, device=torch.device(device), readers=readers)
+    return run_with_weights(weights, stage, prompts, hidden, probe)
+
+
+@torch.inference_mode()
+def run_with_weights(
+    weights: Weights,
+    stage: ModelSpec,
+    prompts: Sequence[Sequence[int]],
+    hidden: Tensor | None = None,
+    probe: Probe | None = None,
+) -> ReferenceOutput:
     if len(stage.vocab_widths) > 1:
         raise ValueError("The reference computes whole layers, not one rank's shard.")
-    weights = Weights(checkpoint=checkpoint, device=torch.device(device), readers=readers)
     lengths = [len(prompt) for prompt in prompts]
 
     if hidden is not None:
-        hidden = hidden.to(device, torch.float32)
+        hidden = hidden.to(weights.device, torch.float32)
     elif stage.embedding and stage.layers[0].index == 0:
         input_ids = torch.tensor([token for prompt in prompts for token in prompt])
         hidden = embed_tokens(weights, stage, input_ids)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from quantserve.checkpoint import Checkpoint
 from quantserve.models.describe.tensors import Matrix, Vector
-from quantserve.models.run.loader import read_vector, row_chunks, to_dense
 from quantserve.models.run.read_ahead import Readers
+from quantserve.models.run.reading import read_vector, row_chunks, to_dense
 from quantserve_kernels.reference.ops import ReferenceOps
 
 _CHUNK_ELEMENTS = 1 << 22

@@ -8,13 +8,14 @@ from collections.abc import Collection
 from quantserve.checkpoint import fetch_checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.models.describe.tensors import Matrices, Matrix, Vector, views
+from quantserve.plan.adapters import about_adapter
 from quantserve.plan.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
 def fetch_weights(plan: Plan, ranks: Collection[int] | None = None) -> None:
-    """Download the planned commits, the draft's too, and point the plan at this machine's files.
+    """Download the planned commits, the draft's and the adapters' too, and point the plan at this machine's files.
 
     With `ranks`, only the files of their stages are downloaded. The plan may have been made on another machine.
     Raises CheckpointError if it has problems, or if the files here are damaged or are not the planned ones.
@@ -23,6 +24,11 @@ def fetch_weights(plan: Plan, ranks: Collection[int] | None = None) -> None:
     plan.raise_problems()
     only = None if ranks is None else _files_of_stages(plan, ranks)
     _warn(plan, fetch_checkpoint(plan.checkpoint, only))
+    for name, adapter in plan.adapters.items():
+        try:
+            _warn(plan, about_adapter(name, fetch_checkpoint(adapter.checkpoint)))
+        except CheckpointError as error:
+            raise CheckpointError(about_adapter(name, error.problems)) from None
     last = len(plan.ranks) - 1  # the one that drafts
     if plan.draft is None or (ranks is not None and last not in ranks):
         return

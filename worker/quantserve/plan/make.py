@@ -16,6 +16,7 @@ from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.shared_keys import check_shared_keys
 from quantserve.options import EngineOptions, Speculation
+from quantserve.plan.adapters import add_adapter, with_base_of_adapter
 from quantserve.plan.layout import lay_out
 from quantserve.plan.plan import Plan
 from quantserve.plan.vocabulary import check_draft_vocabulary
@@ -25,6 +26,31 @@ _REPEATS_SHOWN = 4
 
 def make_plan(options: EngineOptions) -> Plan:
     """A checkpoint's faults end in the plan's `problems`, and are never raised."""
+    plan = _plan_model(options)
+    if plan.opened is None and plan.problems[0].code == "is_adapter":
+        plan = _plan_under_adapter(options)
+    if plan.described is not None:
+        for name, source in options.adapter_sources.items():
+            add_adapter(plan, name, source)
+    return plan
+
+
+def _plan_under_adapter(options: EngineOptions) -> Plan:
+    try:
+        plan = _plan_model(with_base_of_adapter(options))
+    except CheckpointError as error:
+        return Plan(options, problems=error.problems)
+    if plan.described is None:
+        whose = f"{options.model} is an adapter of {plan.options.model}."
+        remedy = "Or serve another copy of that, with --lora-modules NAME=SOURCE."
+        plan.problems = [Problem(each.code, f"{whose} {each.message} {remedy}") for each in plan.problems]
+    else:
+        plan.default_adapter = options.model
+        add_adapter(plan, options.model, options.model, options.revision)
+    return plan
+
+
+def _plan_model(options: EngineOptions) -> Plan:
     plan = Plan(options)
     try:
         _describe(plan)
@@ -140,11 +166,12 @@ def _plan_draft(plan: Plan, speculation: Speculation) -> None:
         max_model_len=None,
         language_model_only=True,
         speculative_config=None,
+        lora_modules=(),
     )
-    draft = make_plan(options)
+    draft = _plan_model(options)
     if plan.options.quantization and not (speculation.quantization or draft.problems):
         # A draft pays by being small, and rounding it cannot change the output. A quantized one refuses this.
-        rounded = make_plan(replace(options, quantization=plan.options.quantization))
+        rounded = _plan_model(replace(options, quantization=plan.options.quantization))
         draft = draft if rounded.problems else rounded
     plan.draft = draft
     draft.max_model_len = plan.max_model_len  # past its own limit a draft only guesses worse

@@ -148,6 +148,8 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
     for rank in ranks:
         taken = rank.weight_bytes + _workspace_bytes(plan, rank.spec, wanted) + set_aside_bytes(plan, rank.spec, wanted)
         taken += rank.spec.rope_bytes(plan.max_model_len)
+        # Tensor ranks each hold one of an adapter's two factors whole.
+        taken += plan.adapter_bytes * len(rank.layers) // len(plan.model.layers)
         if draft := _draft_on(plan, rank, ranks):
             taken += draft.weight_bytes
         free_bytes.append(usable - taken)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from quantserve.checkpoint import Checkpoint
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.stored import StoredWeight
+from quantserve.models.adapters.spec import AdapterSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.vision.spec import VisionSpec
 from quantserve.options import EngineOptions
@@ -29,6 +30,8 @@ class Plan:
     max_model_len: int = 0
     ranks: list[RankPlan] = field(default_factory=list)
     draft: Plan | None = None
+    adapters: dict[str, AdapterSpec] = field(default_factory=dict)  # by name
+    default_adapter: str | None = None  # if MODEL named an adapter. `options.model` is then its base
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -45,6 +48,16 @@ class Plan:
         if self.described is None:
             raise CheckpointError(self.problems)
         return self.described
+
+    @property
+    def adapter_slots(self) -> int:
+        return min(self.options.max_loras, len(self.adapters))
+
+    @property
+    def adapter_bytes(self) -> int:
+        """Of all the slots on all the ranks. Each has room for the largest adapter."""
+        largest = max((adapter.elements for adapter in self.adapters.values()), default=0)
+        return self.adapter_slots * largest * self.dtype_bytes
 
     @property
     def formats(self) -> dict[str, int]:

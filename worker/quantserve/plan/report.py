@@ -45,6 +45,7 @@ def full_report(plan: Plan, fit: Fit | None) -> dict[str, Any]:
         "active_parameters": plan.active_parameters,
         "bits_per_weight": bits_per_weight(plan.weights.values()),
         "plan": {"tensor": plan.tensor, "pipeline": plan.pipeline, "ranks": ranks},
+        "adapters": {name: {"rank": each.rank, "modules": len(each.changes)} for name, each in plan.adapters.items()},
         "modules": {module: weight.format for module, weight in plan.weights.items()},
     }
     if fit:
@@ -60,7 +61,7 @@ def short_report(plan: Plan, fit: Fit | None, tokenizer_commit: str | None) -> s
         "tensor": plan.tensor,
         "pipeline": plan.pipeline,
         "smallest_layout": _layout(fit),
-        "weight_bytes": max((rank.weight_bytes for rank in plan.ranks), default=0),
+        "weight_bytes": max((rank.weight_bytes for rank in plan.ranks), default=0) + plan.adapter_bytes,
         "cache_bytes": _cpu_cache_bytes(plan),
         "download_bytes": _download_bytes(plan) + _download_bytes(plan.draft),
     }
@@ -102,4 +103,7 @@ def _layout(fit: Fit | None) -> dict[str, int] | None:
 
 
 def _commit(plan: Plan | None) -> str | None:
+    """Of what MODEL names."""
+    if plan and plan.default_adapter in plan.adapters:
+        return plan.adapters[plan.default_adapter].checkpoint.commit
     return plan.opened.commit if plan and plan.opened else None

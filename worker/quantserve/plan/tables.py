@@ -54,6 +54,11 @@ def _overview(plan: Plan) -> Table:
     table.add_row("Context", f"{plan.max_model_len} tokens")
     if plan.draft and plan.draft.ranks:
         table.add_row("Draft", f"{plan.draft.options.model}, {format_bytes(plan.draft.ranks[0].weight_bytes)}")
+    if plan.adapters:
+        room = f"{plan.adapter_slots} loaded at once, in about {format_bytes(plan.adapter_bytes)}"
+        table.add_row(
+            "Adapters", f"{len(plan.adapters)} of ranks up to {max(a.rank for a in plan.adapters.values())}; {room}"
+        )
     return table
 
 

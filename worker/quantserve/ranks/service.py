@@ -80,7 +80,7 @@ class _Service:
         host = assignment.hosts[self._index]
         plan = assignment.plan
         if host != assignment.leader_host:  # the leader's paths mean nothing here
-            fetch_weights(plan)
+            fetch_weights(plan, [self._index])
         neighbours = assignment.hosts.count(host)
         self._rank: Rank = Rank(
             plan, self._index, self._device, neighbours=neighbours, address=self._channel.own_address

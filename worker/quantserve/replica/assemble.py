@@ -74,10 +74,12 @@ def _make_core(plan: Plan, ranks: Ranks, capacity: Capacity, stats: EngineStats)
         micro_batches=micro_batches,
         runs_ahead=runs_ahead(plan),
     )
+    speculator = None
     if speculation:
         costs = _time_steps(ranks, timed_rows(options.device, capacity.step_chunks))
-        return EngineCore(ranks, scheduler, stats, speculator=Speculator(speculation, ranks, scheduler, stats, costs))
-    return EngineCore(ranks, scheduler, stats, depth=2 if runs_ahead(plan) else micro_batches)
+        speculator = Speculator(speculation, ranks, scheduler, stats, costs)
+    depth = 2 if runs_ahead(plan) else micro_batches
+    return EngineCore(ranks, scheduler, stats, depth=depth, speculator=speculator, adapter_slots=plan.adapter_slots)
 
 
 def _time_steps(ranks: Ranks, sizes: list[int]) -> StepCosts:

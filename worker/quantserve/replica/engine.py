@@ -65,9 +65,14 @@ class Engine:
         self._replica = Replica(make_options(**options), text_options)
         self._close = weakref.finalize(self, self._replica.close)
 
-    def score(self, prompt: Prompt) -> torch.Tensor:
+    def score(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
         """float32 [tokens, vocabulary]: after each token, the log-probabilities of the next."""
-        request = Request(prompt=self._token_ids(prompt), sampling=Sampling(max_tokens=0), wants_distributions=True)
+        request = Request(
+            prompt=self._token_ids(prompt),
+            sampling=Sampling(max_tokens=0),
+            wants_distributions=True,
+            adapter=self._adapter(adapter),
+        )
         (output,) = run_requests(self._replica.engine, [request])
         return torch.from_numpy(output.distributions)
 
@@ -75,6 +80,7 @@ class Engine:
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
+        adapter: str | None = None,
         stop: str | Sequence[str] | None = None,
         stop_token_ids: Sequence[int] | None = None,
         ignore_eos: bool | None = False,
@@ -100,6 +106,7 @@ class Engine:
             sampling = Sampling(**values, seed=random_seed() if seed == ANY_SEED else seed)
             completion = Completion(
                 n=n,
+                adapter=self._adapter(adapter),
                 priority=priority,
                 prompt_ids=self._token_ids(prompt),
                 sampling=sampling.for_kernels(engine.vocab_size),
@@ -108,12 +115,15 @@ class Engine:
             completions.append(completion)
         return [Generation.of(choice) for choice in run_completions(engine, self._replica.tokenizer, completions)]
 
-    def chat(self, conversations: Messages | Sequence[Messages], **parameters: Any) -> list[Generation]:
+    def chat(
+        self, conversations: Messages | Sequence[Messages], *, adapter: str | None = None, **parameters: Any
+    ) -> list[Generation]:
         """Answer each conversation, all in one batch. A conversation is a list of messages, and gets `n` results.
 
         Messages, parameters and defaults are those of /v1/chat/completions.
         """
-        return [Generation.of(choice) for choice in self._chat.run(_each_conversation(conversations), parameters)]
+        choices = self._chat.run(_each_conversation(conversations), parameters, self._adapter(adapter))
+        return list(map(Generation.of, choices))
 
     def close(self) -> None:
         self._close()
@@ -132,6 +142,13 @@ class Engine:
         except ModuleNotFoundError as error:
             raise QuantServeError(f"Engine.chat needs the package {error.name}. Install it.") from error
         return OfflineChat(self._replica, self._chat_options, self._limits)
+
+    def _adapter(self, name: Any) -> str | None:
+        variants = self._replica.variants
+        if name is not None and not (isinstance(name, str) and name in variants):
+            known = f"Choose from {', '.join(variants.names):.400}." if variants.names else "Name it in lora_modules."
+            raise InvalidRequest(f"There is no adapter {name!r:.200}. {known}", "adapter")
+        return variants[name].adapter
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):

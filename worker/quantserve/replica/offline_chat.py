@@ -17,7 +17,7 @@ from quantserve.replica.backend.choice import Choice
 from quantserve.replica.backend.completion import Completion
 from quantserve.replica.backend.images import image_parts
 from quantserve.replica.backend.mailbox import BlockingMailbox
-from quantserve.replica.backend.prepare import CompletionMaker
+from quantserve.replica.backend.prepare import CompletionMaker, CompletionMakers
 from quantserve.replica.replica import Replica
 from quantserve.text.generation import load_generation_defaults
 from quantserve.waiting import take
@@ -31,18 +31,19 @@ class OfflineChat:
         generation = replica.generation
         if options.own_sampling:  # `Engine` starts without these, since `generate` has no use for them
             generation = load_generation_defaults(replica.generation_source, replica.tokenizer, options)
-        self._maker = CompletionMaker(replica, options, generation)
+        self._makers = CompletionMakers(replica, options, generation)
+        self._images = self._makers[None].images
         self._engine = replica.engine
         self._tokenizer = replica.tokenizer
         self._limits = limits
         self._max_pixel_bytes = options.max_total_pixel_bytes
 
-    def run(self, conversations: Sequence[Any], parameters: Mapping[str, Any]) -> list[Choice]:
+    def run(self, conversations: Sequence[Any], parameters: Mapping[str, Any], adapter: str | None) -> list[Choice]:
         """The finished choices of each conversation in turn."""
         for name in _HTTP_ONLY:
             if parameters.get(name):
                 raise InvalidRequest(f"Engine.chat does not take {name}. Leave it out.", name)
-        prepared = [self._prepare(messages, parameters) for messages in conversations]
+        prepared = [self._prepare(self._makers[adapter], messages, parameters) for messages in conversations]
         choices: list[Choice] = []
         with_images: list[tuple[int, list[Choice]]] = []  # each running completion's pixel bytes and choices
         with BlockingMailbox(self._engine) as mailbox:
@@ -59,7 +60,9 @@ class OfflineChat:
                 choice.reasoning = ""
         return choices
 
-    def _prepare(self, messages: Any, parameters: Mapping[str, Any]) -> tuple[Completion, list[bytes]]:
+    def _prepare(
+        self, maker: CompletionMaker, messages: Any, parameters: Mapping[str, Any]
+    ) -> tuple[Completion, list[bytes]]:
         try:
             raw = json.dumps({**parameters, "messages": messages}).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -67,7 +70,7 @@ class OfflineChat:
         question = read_chat(raw, self._limits)
         files = self._load_images(question.request)
         with renaming(question.field_names):
-            return self._maker.make(question.request, files), files
+            return maker.make(question.request, files), files
 
     def _load_images(self, request: pb.GenerateRequest) -> list[bytes]:
         if not image_parts(request.messages):
@@ -75,7 +78,7 @@ class OfflineChat:
         # On another thread, because this one may be running an event loop already, as in a notebook.
         finished: queue.SimpleQueue[Future[list[bytes]]] = queue.SimpleQueue()
         pool = ThreadPoolExecutor(1, "images")
-        pool.submit(asyncio.run, self._maker.images.load(request.messages)).add_done_callback(finished.put)
+        pool.submit(asyncio.run, self._images.load(request.messages)).add_done_callback(finished.put)
         pool.shutdown(wait=False)
         return take(finished).result()
 
@@ -89,7 +92,7 @@ class OfflineChat:
         self, mailbox: BlockingMailbox, completion: Completion, choices: list[Choice], files: list[bytes]
     ) -> None:
         images = [
-            self._maker.images.decode(file, span, completion.cache_salt)
+            self._images.decode(file, span, completion.cache_salt)
             for file, span in zip(files, completion.image_spans, strict=True)
         ]
         for choice in choices:

@@ -15,7 +15,9 @@ from quantserve.plan.verdict import judge
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
+from quantserve.replica.variants import Variant, Variants
 from quantserve.replica.verification import Report, Verification
+from quantserve.replica.verification.adapters import verify_adapters
 from quantserve.text.generation import turn_end_ids
 from quantserve.text.grammar_cache import GrammarCache
 
@@ -41,10 +43,10 @@ class Replica:
         assert text is not None
         self.generation_source = text.generation_source
         self.tokenizer = text.tokenizer
-        self.template = text.template
         self.generation = text.generation
 
-        fetch_weights(plan)
+        # The leader's pod has the first ranks. Those in other pods fetch their own files.
+        fetch_weights(plan, range(len(plan.ranks) // members.group.size) if members else None)
         self.plan = plan
         # Replicas that agree on this may finish each other's answers.
         identity = (
@@ -53,7 +55,11 @@ class Replica:
             options.tokenizer,
             options.tokenizer_revision,
         )
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        base = Variant(adapter=None, fingerprint=fingerprint, template=text.template)
+        self.variants = Variants(plan, base, text.adapter_templates)
+        self.fingerprint = self.variants[None].fingerprint
+        self.template = self.variants[None].template
         self.all_reduce_gbps: float | None = None
         self.report: Report | None = None
 
@@ -68,6 +74,7 @@ class Replica:
                 self.all_reduce_gbps = min(ranks.call(RankCalls.join, store))
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
             verification = None
+            adapter_findings = {}
             if options.verify or wants_report:
                 end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
@@ -76,6 +83,8 @@ class Replica:
             if verification is not None:
                 on_verifying()
                 self.report = verification.run(self.engine)
+                if not self.report.failures or options.verify_warn_only:
+                    adapter_findings = verify_adapters(plan, ranks, self.engine, self.tokenizer)
                 self.engine.wait_until_idle()
                 self.engine.stats.restart()
             ranks.call(RankCalls.count_experts)
@@ -84,6 +93,9 @@ class Replica:
                 self.report.log()
                 if not options.verify_warn_only:
                     self.report.raise_failures()
+                self.variants.act_on(adapter_findings)
+            elif self.report is not None:
+                self.report = Report([*self.report.findings, *adapter_findings.values()])
         except BaseException:
             self.close()
             raise

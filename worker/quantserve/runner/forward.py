@@ -52,6 +52,7 @@ class Forward:
         *,
         graphs: bool,
         takes_hidden: bool = False,
+        has_adapters: bool = False,
     ) -> None:
         self.model = model
         self._ops = ops
@@ -67,10 +68,11 @@ class Forward:
             self._longest_in_graph = 1
         largest = min(capacity.max_requests * self._longest_in_graph, capacity.step_chunks, _LARGEST_GRAPH)
         self._sizes = graph_sizes(largest, ops.device) if graphs else []
-        self._graphs: dict[int, Pass] = {}
+        self._graphs: dict[tuple[int, bool], Pass] = {}  # by size, and whether any row has an adapter
         # Largest first, so that the others fit in its memory. The CPU records each size when it first meets it.
         at_start = self._sizes if ops.device.type == "cuda" else self._sizes[:1]
-        if not all(map(self._capture, reversed(at_start))):
+        kinds = (True, False) if has_adapters else (False,)
+        if not all(self._capture(size, is_adapted) for size in reversed(at_start) for is_adapted in kinds):
             self._sizes = []
 
     def hidden_input(self, rows: int) -> Tensor:
@@ -89,7 +91,10 @@ class Forward:
             return self._prepare_graph(rows if longest == 1 else rows.one_chunk_each(), self._sizes[place])
 
         self._buffers.write(rows)
-        inputs = self._buffers.view(rows=len(rows), chunks=len(rows.counts), longest_query=longest)
+        is_adapted = rows.adapter_slots is not None
+        inputs = self._buffers.view(
+            rows=len(rows), chunks=len(rows.counts), longest_query=longest, is_adapted=is_adapted
+        )
         if shows_image:
             inputs = replace(inputs, positions=upload(rows.image_positions, torch.int32, self._ops.device))
         if rows.ahead is not None:
@@ -104,9 +109,10 @@ class Forward:
         return Pass(inputs.token_ids, run)
 
     def _prepare_graph(self, rows: Rows, size: int) -> Pass:
-        if size not in self._graphs:
-            self._capture(size)
-        graph = self._graphs[size]
+        key = size, rows.adapter_slots is not None
+        if key not in self._graphs:
+            self._capture(*key)
+        graph = self._graphs[key]
         count = len(rows)
         self._buffers.write(rows, padding=size - count)
         if size == count:
@@ -117,11 +123,11 @@ class Forward:
         hidden = None if self._hidden is None else self._hidden[: len(inputs.token_ids)]
         return self.model.forward(inputs, self._cache, hidden, observe=observe)
 
-    def _capture(self, size: int) -> bool:
+    def _capture(self, size: int, is_adapted: bool) -> bool:
         # Recording may run the step, so it is given padding alone.
-        self._buffers.write(Rows.of([], []), padding=size)
-        inputs = self._buffers.view(rows=size, chunks=size, longest_query=1)
+        self._buffers.write(replace(Rows.of([], []), adapter_slots=[]), padding=size)
+        inputs = self._buffers.view(rows=size, chunks=size, longest_query=1, is_adapted=is_adapted)
         replay = self._ops.capture(lambda: self._eager(inputs))
         if replay is not None:
-            self._graphs[size] = Pass(inputs.token_ids, replay)
+            self._graphs[size, is_adapted] = Pass(inputs.token_ids, replay)
         return replay is not None

@@ -57,7 +57,7 @@ class InputBuffers:
         # The small buffers are rows of one tensor, which a single copy takes to the device.
         longest = max(capacity.most_rows, capacity.step_chunks + 1)
         width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        self._host = torch.zeros(6 + len(page_tables), width, dtype=torch.int32)
+        self._host = torch.zeros(7 + len(page_tables), width, dtype=torch.int32)
         self._resident = self._host.to(device)
         buffers = map(_Buffer, self._host.numpy(), self._resident)
         self._token_ids = next(buffers)
@@ -66,12 +66,13 @@ class InputBuffers:
         self._context_lengths = next(buffers)
         self._state_reads = next(buffers)
         self._state_writes = next(buffers)
+        self._adapter_slots = next(buffers)
         self._pages = {}
         for kind, source in page_tables.items():
             self._pages[kind] = _Pages(next(buffers), StepTables(source, capacity.step_chunks, device))
         self._no_pages = torch.empty(0, dtype=torch.int32, device=device)
 
-    def view(self, *, rows: int, chunks: int, longest_query: int) -> ModelInputs:
+    def view(self, *, rows: int, chunks: int, longest_query: int, is_adapted: bool = False) -> ModelInputs:
         batches = {}
         for kind in self._kinds:
             pages = self._pages.get(kind)
@@ -84,8 +85,12 @@ class InputBuffers:
                 state_writes=self._state_writes.device[:rows],
                 longest_query=longest_query,
             )
-        token_ids = self._token_ids.device[:rows]
-        return ModelInputs(token_ids=token_ids, positions=self._positions.device[:rows], batches=batches)
+        return ModelInputs(
+            token_ids=self._token_ids.device[:rows],
+            positions=self._positions.device[:rows],
+            batches=batches,
+            adapter_slots=self._adapter_slots.device[:rows] if is_adapted else None,
+        )
 
     def write(self, rows: Rows, padding: int = 0) -> None:
         """`padding` adds chunks of one row that touch no cache."""
@@ -94,6 +99,8 @@ class InputBuffers:
         self._context_lengths.write(rows.ends, padding=padding, filler=0)
         query_starts = list(accumulate(rows.counts + [1] * padding, initial=0))
         self._query_starts.host[: len(query_starts)] = query_starts
+        if rows.adapter_slots is not None:
+            self._adapter_slots.write(rows.adapter_slots, padding=padding, filler=_NOWHERE)
         if self._is_recurrent:
             self._write_states(rows, padding)
         for pages in self._pages.values():

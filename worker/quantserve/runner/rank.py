@@ -15,19 +15,21 @@ from torch import Tensor
 from quantserve.collectives import Group, rendezvous
 from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
 from quantserve.engine.step import Step
-from quantserve.errors import OutOfMemory
+from quantserve.errors import CheckpointError, OutOfMemory
 from quantserve.heap import trim_heap
+from quantserve.models.adapters.reference import AdaptedWeights
 from quantserve.models.blocks.experts.counts import CountReader
 from quantserve.models.blocks.experts.faults import Reading
 from quantserve.models.blocks.experts.layer import experts_among
 from quantserve.models.blocks.experts.probe import ReferenceProbe, probe_experts
-from quantserve.models.reference import run_reference
+from quantserve.models.reference import run_reference, run_with_weights
 from quantserve.models.run.read_ahead import reading_threads
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
 from quantserve.plan.memory import CUDA_CONTEXT_BYTES, set_aside_bytes
 from quantserve.runner import host
+from quantserve.runner.adapter_loader import AdapterLoader
 from quantserve.runner.cache_toucher import CacheToucher
 from quantserve.runner.device import advising, claim_gpu, dtype_on
 from quantserve.runner.runner import Runner, Wait
@@ -109,6 +111,7 @@ class Rank:
         plan = self._plan
         with advising("loading weights", "Raise --tensor-parallel-size, or use a checkpoint with fewer bits"):
             self._model = load_model(plan, self._index, self._ops, self._group)
+            self._adapter_loader = AdapterLoader(plan, self._model.adapters)
             self._fallbacks = self._model.fallbacks
             self._draft_model = None
             if plan.draft and self.is_last:
@@ -149,6 +152,32 @@ class Rank:
     def draft(self, step: Step, length: int) -> list[list[int]]:
         with advising("drafting", _STEP_REMEDY):
             return self._runner.draft(step, length)
+
+    def load_adapter(self, name: str, slot: int, wait_seconds: float) -> bool | CheckpointError:
+        return self._adapter_loader.load(name, slot, wait_seconds)
+
+    def adapter_reference(
+        self, stage: int, names: list[str], prompt: list[int], hidden: np.ndarray | None
+    ) -> ReferencePart | None:
+        if self._share.stage != stage or self._share.tensor_index:
+            return None
+        spec = self._plan.model.stage(self._share.layers)
+        with (
+            advising("verifying adapters", "Lower --gpu-memory-utilization, or skip verification with --no-verify"),
+            reading_threads() if self._device.type == "cpu" else nullcontext() as readers,
+        ):
+            weights = AdaptedWeights(
+                checkpoint=self._plan.checkpoint,
+                device=self._device,
+                readers=readers,
+                stage=spec,
+                adapters=[self._plan.adapters[name] for name in names],
+                lengths=[len(prompt)] * len(names),
+            )
+            before = None if hidden is None else torch.from_numpy(hidden)
+            found = run_with_weights(weights, spec, [prompt] * len(names), before)
+        logprobs = [rows.numpy() for rows in found.logprobs]
+        return ReferencePart(hidden=found.hidden.numpy(), logprobs=logprobs, residuals={}, experts={})
 
     def time_step(self, rows: int) -> StepSeconds:
         first = prefill(1, samples=1)
@@ -200,6 +229,7 @@ class Rank:
             draft_model=self._draft_model,
             graphs=graphs,
             runs_ahead=runs_ahead,
+            has_adapters=bool(self._plan.adapters),
         )
 
     def _launch_and_wait(self, runner: Runner, step: Step) -> None:

@@ -19,6 +19,7 @@ class RequestState:
         self.sampling = new.sampling
         self.images = new.images
         self.wants_distributions = new.wants_distributions
+        self.adapter_slot = new.adapter_slot
         self.scores_prompt = new.sampling.prompt_logprobs is not None
         self.positions: np.ndarray | None = None  # with images: [axes, the prompt and one more]
         self.image_shift = 0  # from its place to its position, for text after the prompt
@@ -39,6 +40,7 @@ class RequestTable:
         # The indexes of those that need more than most do.
         self.shifted: set[int] = set()  # its positions are not its places
         self.scored: set[int] = set()
+        self.adapted: set[int] = set()
         self._model = model
         self._has_short_context = capacity.short_context > 0
         self._by_id: dict[int, RequestState] = {}
@@ -79,6 +81,9 @@ class RequestTable:
         self.scored.discard(index)
         if request.scores_prompt or request.wants_distributions:
             self.scored.add(index)
+        self.adapted.discard(index)
+        if request.adapter_slot >= 0:
+            self.adapted.add(index)
 
     def _vacate(self, request_id: int) -> None:
         """The ranks are not told of a preemption, so another request may have its index by now."""

@@ -41,6 +41,7 @@ class Runner:
         draft_model: Model | None = None,
         graphs: bool = False,
         runs_ahead: bool = False,
+        has_adapters: bool = False,
     ) -> None:
         self._model = model
         self._ops = ops
@@ -55,7 +56,9 @@ class Runner:
         elif model.mtp is not None:
             self._drafter = MtpDrafter(model.mtp, ops, capacity, self._requests, vocab_size, graphs=graphs)
         tables = self._requests.page_tables
-        self._forward = Forward(model, ops, capacity, tables, graphs=graphs, takes_hidden=not self._is_first)
+        self._forward = Forward(
+            model, ops, capacity, tables, graphs=graphs, takes_hidden=not self._is_first, has_adapters=has_adapters
+        )
         self._sampler: Sampler | None = None
         if group.following is None:
             self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size)
@@ -108,6 +111,9 @@ class Runner:
     def _prepare_forward(self, step: Step, observe: Observer | None) -> tuple[Rows, Pass]:
         token_ids = self._requests.read_chunks(step.chunks)
         rows = Rows.of(step.chunks, token_ids, step.states)
+        if not self._requests.adapted.isdisjoint(rows.request_indexes):
+            running = self._requests.running
+            rows = replace(rows, adapter_slots=[running[owner].adapter_slot for owner in rows.owners])
         images = None
         if not self._requests.shifted.isdisjoint(rows.request_indexes):
             rows = with_positions(rows, step.chunks, self._requests)
@@ -147,8 +153,11 @@ class Runner:
     def _logits(self, rows: Rows, hidden: Tensor, result: StepResult) -> Tensor:
         if len(rows.sampled) < len(rows):
             hidden = self._ops.take_rows(hidden, upload(rows.sampled, torch.int32, self._ops.device))
+        slots = None
+        if rows.adapter_slots is not None:
+            slots = upload(rows.of_sampled(rows.adapter_slots), torch.int32, self._ops.device)
         began = time.perf_counter()
-        logits = self._model.logits(hidden)
+        logits = self._model.logits(hidden, slots)
         result.kernel_seconds += time.perf_counter() - began
         return logits
 

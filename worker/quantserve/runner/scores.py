@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantserve.engine.messages import Logprobs
 from quantserve.engine.step import Chunk, StepResult
-from quantserve.models.interface import Stage
+from quantserve.models.interface import Model
 from quantserve.runner.requests import RequestState
 from quantserve.runner.upload import upload
 
@@ -49,7 +49,7 @@ class Reports:
             result.logprobs.setdefault(index, []).append(own)
 
 
-def score_rows(model: Stage, hidden: Tensor, chunk: Chunk, request: RequestState, result: StepResult) -> None:
+def score_rows(model: Model, hidden: Tensor, chunk: Chunk, request: RequestState, result: StepResult) -> None:
     """Add to `result` what a request wants to know about every row of its chunk."""
     targets = []  # the prompt's tokens that these rows predict
     if request.scores_prompt:
@@ -59,7 +59,11 @@ def score_rows(model: Stage, hidden: Tensor, chunk: Chunk, request: RequestState
     parts = []
     at_once = _ROWS_AT_ONCE[hidden.device.type]
     for first in range(0, len(hidden), at_once):
-        distributions = model.logits(hidden[first : first + at_once]).log_softmax(-1)
+        some = hidden[first : first + at_once]
+        slots = None
+        if request.adapter_slot >= 0:
+            slots = upload([request.adapter_slot] * len(some), torch.int32, hidden.device)
+        distributions = model.logits(some, slots).log_softmax(-1)
         if tokens := targets[first : first + at_once]:
             chosen = upload(tokens, torch.int64, hidden.device)
             prompt_logprobs += report(distributions[: len(tokens)], chosen, request.sampling.prompt_logprobs or 0)

@@ -24,7 +24,10 @@ def stamp_of(checkpoint: Checkpoint) -> str | None:
         return None
     try:
         digest = hashlib.sha256(_code_digest())
-        for name in sorted({info.file for info in checkpoint.tensors.values()}):
+        names = {info.file for info in checkpoint.tensors.values()}
+        if checkpoint.commit:  # other stages' files may not be here
+            names = set(filter(checkpoint.files.has, names))
+        for name in sorted(names):
             status = (checkpoint.files.folder / name).stat()
             digest.update(repr((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     except OSError:

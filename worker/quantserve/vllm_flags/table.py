@@ -68,6 +68,8 @@ _IGNORED = {
     "collectives are chosen for the layout": """
         disable_custom_all_reduce all2all_backend= enable_dbo enable_eplb eplb_config{} expert_placement_strategy=
         mm_encoder_tp_mode= decode_context_parallel_size= prefill_context_parallel_size=""",
+    "an adapter is read from its files when it is needed": "max_cpu_loras=",
+    "adapters are sharded and typed as their base is": "fully_sharded_loras lora_dtype=",
     "steps overlap wherever they can": "async_scheduling num_scheduler_steps=",
     "prefill is always chunked, and shared among prompts": """
         enable_chunked_prefill disable_chunked_mm_input max_num_partial_prefills= max_long_partial_prefills=
@@ -134,8 +136,6 @@ _REFUSED = {
         logits_processors logits_processor_pattern""",
     "No code of your own is run. Put a proxy in front of the server": "middleware root_path uds",
     "Have the client run its tools": "tool_server",
-    "Merge the adapter into its base model": """
-        enable_lora lora_modules max_loras max_lora_rank max_cpu_loras fully_sharded_loras""",
     "Serve a model that generates text": "pooler_config override_pooler_config",
     "To span machines, use --ray-address or a QuantModel": """
         nnodes node_rank master_addr master_port headless data_parallel_address data_parallel_rpc_port

@@ -41,7 +41,9 @@
     X(gated_delta, GatedDelta) \
     X(selective_scan, SelectiveScan) \
     X(penalize, Penalize) \
-    X(sample, Sample)
+    X(sample, Sample) \
+    X(add_low_rank, AddLowRank) \
+    X(look_up_low_rank, LookUpLowRank)
 
 // NULL, or what went wrong.
 typedef const char *Fault;

@@ -53,6 +53,8 @@ async def _models(request: Request) -> list[Json]:
 
 def _as_openai(model: pb.Model) -> Json:
     described = {"id": model.name, "object": "model", "created": model.created, "owned_by": "quantserve"}
+    if model.parent:
+        described["parent"] = model.parent
     if model.max_model_len:
         described["max_model_len"] = model.max_model_len
     return described

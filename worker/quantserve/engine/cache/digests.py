@@ -10,7 +10,7 @@ from quantserve.models.describe.caches import BLOCK_SIZE
 
 
 class BlockDigests:
-    """`digests[n]` names all that block n depends on: the salt, and every token and image up to its end.
+    """`digests[n]` names all that block n depends on: the salt, the adapter, and every token and image up to its end.
 
     Under LongRoPE it also depends on whether the sequence `is_short`.
     """
@@ -18,7 +18,7 @@ class BlockDigests:
     def __init__(self, request: Request, tokens: list[int], *, is_short: bool) -> None:
         self._tokens = tokens  # the sequence's own list, which grows
         self._images = request.images
-        salt = bytes([is_short]) + request.cache_salt
+        salt = repr((is_short, request.adapter, request.cache_salt)).encode()
         self._salt = hashlib.sha256(salt).digest()  # of another length than a block's digest
         self._digests: list[bytes] = []
 

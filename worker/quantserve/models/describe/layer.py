@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Norm, Vector, bytes_of
+from quantserve.models.describe.tensors import Matrix, Norm, Vector, bytes_of, views
 
 if TYPE_CHECKING:
     from quantserve.models.run.block import Block
@@ -70,6 +70,11 @@ class BlockSpec(ABC):
     @abstractmethod
     def sizes(self) -> Mapping[str, int]:
         """What `inspect` shows of a rank's share, by column heading."""
+
+    @property
+    def adaptable(self) -> list[Matrix]:
+        """The matrices that a LoRA may change: those that it builds into linear layers over all of a step's rows."""
+        return [view for view in views(self) if isinstance(view, Matrix)]
 
     @property
     def idle_parameters(self) -> int:

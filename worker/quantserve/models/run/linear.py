@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantserve.collectives import Group
+from quantserve.models.adapters.slots import AdaptedLayer
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.grouped import Grouping
 from quantserve_kernels.ops import Ops, Packed
@@ -51,7 +52,8 @@ class Linear:
     ops: Ops
     width: int
     branches: Sequence[tuple[Hadamard | None, Sequence[Part]]]
-    low_rank: Sequence[tuple[Part, Part]] = ()
+    low_rank: Sequence[tuple[Part, Part]] = ()  # the checkpoint's own
+    adapt: AdaptedLayer | None = None
 
     def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         out = self.ops.empty(len(x), self.width, dtype)
@@ -63,12 +65,15 @@ class Linear:
                 part(inputs, out if part.outputs == whole else out[:, part.outputs])
         for down, up in self.low_rank:
             self.ops.add(out[:, up.outputs], up(down(x)))
+        if self.adapt:
+            self.adapt(x, out)
         return out
 
     def gated(self, x: Tensor, activation: Activation | ClampedSwiglu) -> Tensor:
         """The first half of the outputs, activated, times the second."""
+        is_plain = not self.low_rank and not (self.adapt and self.adapt.is_active)
         match self.branches:
-            case [(None, [part])] if part.ops is self.ops and not self.low_rank:
+            case [(None, [part])] if part.ops is self.ops and is_plain:
                 return self.ops.gated_linear(x, part.weight, part.bias, activation)
         return self.ops.activate(activation, *self(x).chunk(2, 1))
 

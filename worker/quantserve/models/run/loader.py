@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -15,10 +15,12 @@ from quantserve.checkpoint import Checkpoint
 from quantserve.collectives import Group
 from quantserve.formats import kv_scales
 from quantserve.heap import trim_heap
+from quantserve.models.adapters.slots import AdapterSlots
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.tensors import Matrices, Matrix, Norm, Vector
 from quantserve.models.run.linear import Embedding, GroupedLinear, Hadamard, Linear, PackedEmbedding, Part
 from quantserve.models.run.read_ahead import ReadAhead, Readers
+from quantserve.models.run.reading import READ_ELEMENTS, read_vector, row_chunks, to_dense
 from quantserve.models.run.rope import Rope
 from quantserve_kernels.grouped import Member
 from quantserve_kernels.ops import Declined, Ops, Packed
@@ -27,37 +29,26 @@ from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, sta
 
 log = logging.getLogger(__name__)
 
-# Decoding needs several floats for each weight and packing a few copies, so these two bound the memory of loading.
-READ_ELEMENTS = 1 << 23
-PART_BYTES = 1 << 27
-
-
-def row_chunks(matrix: Matrix, elements: int) -> list[range]:
-    """The matrix's rows in runs of about `elements` weights, each a whole number of kernel tiles."""
-    step = max(elements // len(matrix.columns) // 128, 1) * 128
-    return [matrix.rows[start : start + step] for start in range(0, len(matrix.rows), step)]
-
-
-def read_vector(checkpoint: Checkpoint, vector: Vector, device: torch.device) -> Tensor:
-    stored = vector.part or checkpoint.tensors[vector.name]
-    if tuple(stored.shape) != vector.shape:
-        raise ValueError(f"{vector.name} is not stored with the shape {list(vector.shape)}.")
-    return checkpoint.read(stored, vector.rows).to(device, torch.float32)
-
-
-def to_dense(weight: Weight, device: torch.device) -> Tensor:
-    return weight.to(device).dequantize() if isinstance(weight, QuantWeight) else weight.to(device)
+PART_BYTES = 1 << 27  # packing needs a few copies, so this and READ_ELEMENTS bound the memory of loading
 
 
 class Loader:
     """On the meta device it reads no matrix, which shows at no cost that a model of any size can be built."""
 
     def __init__(
-        self, checkpoint: Checkpoint, ops: Ops, group: Group, *, positions: int, fp8_cache: bool = False
+        self,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        group: Group,
+        *,
+        positions: int,
+        fp8_cache: bool = False,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         """`positions` is the length of the RoPE tables."""
         self.ops = ops
         self.group = group
+        self.adapters = adapters or AdapterSlots(ops, (), 0)
         self.declined: list[str] = []  # the reason for each weight that runs on the reference
         self._checkpoint = checkpoint
         self._positions = positions
@@ -94,14 +85,14 @@ class Loader:
         return (kv_scales(self._checkpoint, attention) or (1.0, 1.0)) if self._fp8_cache else None
 
     def linear(self, *matrices: Matrix) -> Linear:
-        return self._linear(matrices, self.ops.pack)
+        return self._adapted(matrices, self.ops.pack)
 
     def sensitive_linear(self, *matrices: Matrix) -> Linear:
-        return self._linear(matrices, self.ops.pack_sensitive)
+        return self._adapted(matrices, self.ops.pack_sensitive)
 
     def exact_linear(self, *matrices: Matrix) -> Linear:
         """Small matrices whose product is taken in float32, whatever their format and the backend."""
-        return self._linear(matrices, lambda weight: self.ops.pack_exact(to_dense(weight, self.ops.device)))
+        return self._adapted(matrices, lambda weight: self.ops.pack_exact(to_dense(weight, self.ops.device)))
 
     def grouped_linear(self, *parts: Matrices) -> GroupedLinear:
         """As `linear`, for each index that the views hold."""
@@ -159,6 +150,9 @@ class Loader:
         assert table is not None
         row_scale = torch.cat(scales).to(self.ops.device) if scales else None
         return Embedding(self.ops, self.group, table, matrix.rows.start, row_scale)
+
+    def _adapted(self, matrices: Sequence[Matrix], pack: Callable[[Weight], Packed]) -> Linear:
+        return replace(self._linear(matrices, pack), adapt=self.adapters.linear(matrices))
 
     def _linear(self, matrices: Iterable[Matrix], pack: Callable[[Weight], Packed]) -> Linear:
         branches, low_rank, width = [], [], 0

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantserve.errors import InvalidRequest
+from quantserve.models.adapters.targets import EMBEDDING, HEAD, targets_of
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.interface import ImageSpan, ModelInputs, Observer, Stage
@@ -42,11 +43,22 @@ class LanguageModel:
         self.mtp: Stage | None = MtpHead(spec.mtp, loader, self._embed_tokens, self.logits) if spec.mtp else None
         self.fallbacks = len(loader.declined)
 
+        self.adapters = loader.adapters
+        self._adapt_embedding = self.adapters.table(EMBEDDING, spec.embedding) if spec.embedding else None
+        self._adapt_head = self.adapters.table(HEAD, spec.head) if spec.head else None
+        self.adapters.allocate(targets_of(spec))
+
     def new_cache(self, sizes: Mapping[CacheKind, int]) -> list[Any]:
         return self.stack.new_cache(sizes)
 
     def forward(
         self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None = None, observe: Observer | None = None
+    ) -> Tensor:
+        with self.adapters.for_rows(inputs.adapter_slots):
+            return self._forward(inputs, cache, hidden, observe)
+
+    def _forward(
+        self, inputs: ModelInputs, cache: list[Any], hidden: Tensor | None, observe: Observer | None
     ) -> Tensor:
         width = self.spec.hidden_size
         carried = None
@@ -68,10 +80,13 @@ class LanguageModel:
         self.ops.copy(both[:, width:], carried)
         return both
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
         assert self.head, "only the last stage has the head"
         spec = self.spec
         logits = self.head(hidden, torch.float32)
+        if self._adapt_head:
+            with self.adapters.for_rows(adapter_slots):
+                self._adapt_head(hidden, logits)
         if spec.logit_scale != 1 or spec.logit_soft_cap:
             self.ops.scale(logits, spec.logit_scale, spec.logit_soft_cap)
         return self.group.all_gather(logits, spec.vocab_widths)
@@ -93,6 +108,8 @@ class LanguageModel:
     def _embed_tokens(self, token_ids: Tensor) -> Tensor:
         assert self.embedding, "a later stage takes the hidden state of the stage before"
         embedded = self.embedding(token_ids)
+        if self._adapt_embedding:
+            self._adapt_embedding.embed(token_ids, embedded)
         if self.spec.embedding_scale != 1:
             self.ops.scale(embedded, self.spec.embedding_scale)
         return embedded

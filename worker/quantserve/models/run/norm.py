@@ -13,12 +13,18 @@ class RmsNorm:
         self.ops = loader.ops
         self.weight = loader.norm_weight(spec)
         self.eps = spec.eps
+        self.adapt = loader.adapters.norm(spec)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps, out)
+        return self._adapted(self.ops.rms_norm(x, self.weight, self.eps, out))
 
     def of_sum(self, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         """`residual + update` and its norm. The sum overwrites `update`, so a step's input is never changed."""
         if update is None:
             return residual, self(residual)
-        return update, self.ops.add_rms_norm(residual, update, self.weight, self.eps)
+        return update, self._adapted(self.ops.add_rms_norm(residual, update, self.weight, self.eps))
+
+    def _adapted(self, normed: Tensor) -> Tensor:
+        if self.adapt:
+            self.adapt(normed, normed)
+        return normed

@@ -69,6 +69,7 @@ class Choice:
             prompt=completion.prompt_ids,
             sampling=sampling,
             group=completion.group,
+            adapter=completion.adapter,
             priority=completion.priority,
             tenant=completion.tenant,
             tenant_priority=completion.tenant_priority,

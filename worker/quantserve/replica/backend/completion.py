@@ -22,6 +22,7 @@ class Completion:
     id: str = ""
     n: int = 1
     group: int = field(default_factory=_groups.__next__, compare=False)  # its choices share this allowance
+    adapter: str | None = None
     priority: int = 0
     tenant: bytes = b""
     tenant_priority: int = 0

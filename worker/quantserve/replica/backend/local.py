@@ -28,7 +28,7 @@ from quantserve.replica.backend.events import EventFeed
 from quantserve.replica.backend.image_memory import ImageLease, ImageMemory
 from quantserve.replica.backend.mailbox import AsyncMailbox
 from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
-from quantserve.replica.backend.prepare import CompletionMaker
+from quantserve.replica.backend.prepare import CompletionMaker, CompletionMakers
 from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, check_characters
 from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
@@ -45,14 +45,15 @@ class LocalBackend:
         self, replica: Replica, served_names: Sequence[str], options: ChatOptions, registry: CollectorRegistry
     ) -> None:
         self._engine = replica.engine
-        self._fingerprint = replica.fingerprint
+        self._variants = replica.variants
         self._names = list(served_names)
         self._max_queued = options.max_queued_requests
         self._created = int(time.time())
         self._tokenize_limit = max(LONGEST_TOKENIZED, replica.engine.max_model_len)
         self._tokenizer = replica.tokenizer
-        self._maker = CompletionMaker(replica, options, replica.generation)
-        self._maker.index_vocabulary()
+        self._makers = CompletionMakers(replica, options, replica.generation)
+        self._makers[None].index_vocabulary()
+        self._images = self._makers[None].images
         self._image_memory = ImageMemory(options)
         self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
         self._feeds: dict[EventFeed, bytes] = {}  # with their tenants
@@ -70,7 +71,7 @@ class LocalBackend:
         return self._stream(request, None, {}, caller, resumable=False)
 
     def relay(self, request: RelayRequest, caller: Caller) -> Events:
-        state = self._read_state(request.resume_state) if request.resume_state else None
+        state = self._read_state(request) if request.resume_state else None
         # The caller's own salt goes first, so that no key can name its way into another's cache.
         caller = replace(caller, cache_salt=caller.cache_salt + request.cache_salt)
         if not caller.tenant:  # one key of several must not pose as many tenants
@@ -78,35 +79,36 @@ class LocalBackend:
         return self._stream(request.request, state, request.progress if state else {}, caller, resumable=True)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
-        self._check_name(request.model)
-        images = self._maker.images
+        maker = self._maker_for(request.model)
+        images = self._images
         with self._place_in_queue(1, caller.tenant), ImageLease(self._image_memory) as lease:
             files = await images.load(request.messages, lease.count_file_bytes)
             await in_thread(check_characters, request, self._engine.max_model_len)
-            template_ids = await in_thread(self._maker.prompts.encode, request, self._tokenize_limit)
+            template_ids = await in_thread(maker.prompts.encode, request, self._tokenize_limit)
             ids, _ = await in_thread(images.place, template_ids, files)
             for file in files:
                 await self._image_memory.run_decoder(images.check, file)
         return pb.TokenizeResponse(token_ids=ids, max_model_len=self._engine.max_model_len)
 
     async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
-        self._check_name(request.model)
-        tokenizer = self._maker.prompts.need_tokenizer("tokens")
+        tokenizer = self._maker_for(request.model).prompts.need_tokenizer("tokens")
         if len(request.token_ids) > self._tokenize_limit:
             raise InvalidRequest(f"tokens may have at most {self._tokenize_limit} entries.", "tokens")
         check_token_ids(request.token_ids, self._engine.vocab_size, "tokens")
         return pb.DetokenizeResponse(text=await in_thread(tokenizer.decode, request.token_ids, False))
 
     async def list_models(self, caller: Caller) -> list[pb.Model]:
+        names = dict.fromkeys(self._names) | {name: name for name in self._variants.names}
         return [
             pb.Model(
                 name=name,
                 created=self._created,
                 max_model_len=self._engine.max_model_len,
-                fingerprint=self._fingerprint,
+                fingerprint=self._variants[adapter].fingerprint,
                 features=own_features(),
+                parent=self._names[0] if adapter else "",
             )
-            for name in self._names
+            for name, adapter in names.items()
         ]
 
     async def _stream(
@@ -117,12 +119,12 @@ class LocalBackend:
         caller: Caller,
         resumable: bool,
     ) -> Events:
-        self._check_name(request.model)
+        maker = self._maker_for(request.model)
         stopwatch = Stopwatch(self._metrics)
         with ImageLease(self._image_memory) as lease:
             with self._place_in_queue(request.n or 1, caller.tenant):
-                files = await self._maker.images.load(request.messages, lease.count_file_bytes)
-                completion, choices = await in_thread(self._prepare, request, files, state, progress, caller)
+                files = await self._images.load(request.messages, lease.count_file_bytes)
+                completion, choices = await in_thread(self._prepare, maker, request, files, state, progress, caller)
                 if files:
                     async with aclosing(_wait_for_room(lease, completion.pixel_bytes)) as heartbeats:
                         async for heartbeat in heartbeats:
@@ -142,7 +144,8 @@ class LocalBackend:
             try:
                 await feed.submit(images)
                 del files, images  # now only the engine holds the pixels, and they go when it is done
-                start = pb.Start(id=completion.id, model=request.model or self._names[0], fingerprint=self._fingerprint)
+                start = pb.Start(id=completion.id, model=request.model or self._names[0])
+                start.fingerprint = maker.variant.fingerprint
                 start.prompt_tokens = len(completion.prompt_ids)
                 if resumable:
                     start.resume_state = completion.resume_state
@@ -156,13 +159,14 @@ class LocalBackend:
 
     def _prepare(
         self,
+        maker: CompletionMaker,
         request: pb.GenerateRequest,
         files: list[bytes],
         state: ResumeState | None,
         progress: Mapping[int, Progress],
         caller: Caller,
     ) -> tuple[Completion, list[Choice]]:
-        completion = self._maker.make(request, files, resumed=state, cache_salt=caller.cache_salt)
+        completion = maker.make(request, files, resumed=state, cache_salt=caller.cache_salt)
         completion = replace(completion, tenant=caller.tenant, tenant_priority=caller.priority)
         if caller.request_id:  # the prompts of a list arrive one by one, under one id
             completion = replace(completion, group=hash((caller.cache_salt, caller.request_id)))
@@ -178,7 +182,7 @@ class LocalBackend:
 
     async def _decode(self, completion: Completion, files: list[bytes]) -> list[Image]:
         return [
-            await self._image_memory.run_decoder(self._maker.images.decode, file, span, completion.cache_salt)
+            await self._image_memory.run_decoder(self._images.decode, file, span, completion.cache_salt)
             for file, span in zip(files, completion.image_spans, strict=True)
         ]
 
@@ -203,16 +207,19 @@ class LocalBackend:
             choices[owner] += feed.unfinished
         return choices[tenant] >= self._max_queued / len({tenant, *choices})
 
-    def _check_name(self, name: str) -> None:
-        if name and name not in self._names:
+    def _maker_for(self, name: str) -> CompletionMaker:
+        if not name or name in self._names:
+            return self._makers[None]
+        if name not in self._variants:
             raise model_not_found(name)
+        return self._makers[name]
 
-    def _read_state(self, raw: bytes) -> ResumeState:
+    def _read_state(self, relayed: RelayRequest) -> ResumeState:
         try:
-            state = ResumeState.FromString(raw)
+            state = ResumeState.FromString(relayed.resume_state)
         except DecodeError:
             raise InvalidRequest("The resume state is damaged.", "resume_state") from None
-        if state.fingerprint != self._fingerprint:
+        if state.fingerprint != self._maker_for(relayed.request.model).variant.fingerprint:
             raise ApiError(409, "This replica holds another model than the one that began the answer.")
         # A model's own defaults may lie beyond what the API lets a client ask for.
         for name, parameter in PARAMETERS.items():

@@ -24,6 +24,7 @@ _GAUGES = {
 }
 _COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Requests that gave up their cache, to be computed again."),
+    "adapter_loads": ("quantserve_adapter_loads", "Times that an adapter was read into a slot."),
     "prefix_queries": ("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache."),
     "prefix_hits": ("vllm:prefix_cache_hits", "Tokens found in the prefix cache."),
     "drafts": ("vllm:spec_decode_num_drafts", "Drafts that were checked."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hmac
 import json
 import secrets
@@ -17,6 +18,7 @@ from quantserve.replica.backend.images import ImageReader
 from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, Prompts, check_characters, opens_turn, true_unless_set
 from quantserve.replica.backend.rules import token_rules
 from quantserve.replica.backend.truncation import truncated
+from quantserve.replica.variants import Variant
 from quantserve.sampling import ANY_SEED, DEFAULTS, PARAMETERS, Sampling, random_seed
 from quantserve.text.generation import GenerationDefaults, turn_end_ids
 from quantserve.text.grammar import OWN_FORMS, answer_grammar
@@ -42,16 +44,18 @@ _SUPPRESSED = -1e6  # a finite bias, in case a grammar leaves no other token
 class CompletionMaker:
     """Tokenizes and compiles grammars: call it off the event loop."""
 
-    def __init__(self, replica: Replica, options: ChatOptions, generation: GenerationDefaults) -> None:
+    def __init__(
+        self, replica: Replica, options: ChatOptions, generation: GenerationDefaults, variant: Variant
+    ) -> None:
         vision = replica.plan.vision
-        self.prompts = Prompts(replica.tokenizer, replica.template, options, vision.images.markup if vision else None)
+        self.prompts = Prompts(replica.tokenizer, variant.template, options, vision.images.markup if vision else None)
         self.images = ImageReader(vision, replica.plan.model.unserved_tower, options)
         self._options = options
-        self._fingerprint = replica.fingerprint
+        self.variant = variant
         self._max_model_len = replica.engine.max_model_len
         self._vocab_size = replica.engine.vocab_size
         self._end_ids = generation.stop_token_ids
-        self._chat_end_ids = self._end_ids | turn_end_ids(replica.template, replica.tokenizer)
+        self._chat_end_ids = self._end_ids | turn_end_ids(variant.template, replica.tokenizer)
         self._defaults = DEFAULTS | generation.sampling
         self._suppressed = {token: _SUPPRESSED for token in generation.suppressed_ids if token < self._vocab_size}
         self._grammars = replica.grammars
@@ -86,6 +90,7 @@ class CompletionMaker:
         completion = Completion(
             id=state.id,
             n=request.n or 1,
+            adapter=self.variant.adapter,
             priority=request.priority,
             cache_salt=_with_own_salt(cache_salt, request.cache_salt),
             resume_state=state.SerializeToString(),
@@ -130,7 +135,7 @@ class CompletionMaker:
         defaults["max_tokens"] = max(min(defaults.get("max_tokens", room), room), request.min_tokens, 1)
         defaults["seed"] = random_seed()
         return ResumeState(
-            fingerprint=self._fingerprint,
+            fingerprint=self.variant.fingerprint,
             id=secrets.token_hex(12),
             prompt_ids=template_ids,
             defaults=pb.GenerateRequest(**defaults),
@@ -220,6 +225,17 @@ class CompletionMaker:
         stop_token_ids = completion.sampling.stop_token_ids | self._chat_end_ids
         sampling = dataclasses.replace(completion.sampling, stop_token_ids=stop_token_ids)
         return dataclasses.replace(completion, sampling=sampling, enforced=held, grammar=grammar)
+
+
+class CompletionMakers:
+    """One for each adapter, made when it is first asked for."""
+
+    def __init__(self, replica: Replica, options: ChatOptions, generation: GenerationDefaults) -> None:
+        self._variants = replica.variants
+        self._make = functools.cache(functools.partial(CompletionMaker, replica, options, generation))
+
+    def __getitem__(self, adapter: str | None) -> CompletionMaker:
+        return self._make(self._variants[adapter])
 
 
 def _with_own_salt(callers: bytes, own: str) -> bytes:

@@ -29,6 +29,7 @@ class Language:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     stop_token_ids: frozenset[int]
+    adapter: str | None = None
 
     def english(self, name: str, limit: float) -> Finding:
         ids = self.tokenizer.encode(texts.ENGLISH)[: self.engine.max_model_len]
@@ -82,10 +83,10 @@ class Language:
 
     def _answer(self, ids: list[int], max_tokens: int, until: str = "") -> Choice:
         sampling = Sampling(max_tokens=max_tokens, temperature=0, stop_token_ids=self.stop_token_ids)
-        completion = Completion(prompt_ids=ids, sampling=sampling, stop=[until])
+        completion = Completion(prompt_ids=ids, sampling=sampling, stop=[until], adapter=self.adapter)
         (choice,) = run_completions(self.engine, self.tokenizer, [completion])
         return choice
 
     def _score(self, ids: list[int]) -> list[Logprobs]:
-        (output,) = run_requests(self.engine, [Request(prompt=ids, sampling=_READ_ONLY)])
+        (output,) = run_requests(self.engine, [Request(prompt=ids, sampling=_READ_ONLY, adapter=self.adapter)])
         return output.prompt_logprobs or []

@@ -33,9 +33,18 @@ _DIVERGED = 0.1  # a layer's relative error; rounding alone stays well under it
 _FLIPPED_SHARE = 0.2
 
 
-def _divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
+def divergence(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
     """The KL of each row of log-probabilities."""
     return (np.exp(truth) * (truth - found)).sum(1)
+
+
+def mean_divergence(divergences: list[float], *, has_experts: bool) -> float:
+    """With experts, it leaves out the worst positions, where a near tie may have flipped."""
+    mean = float(np.mean(divergences))
+    if not has_experts or not math.isfinite(mean):
+        return mean
+    kept = len(divergences) - int(len(divergences) * _FLIPPED_SHARE)
+    return float(np.mean(sorted(divergences)[:kept]))
 
 
 def _scored(prompt: list[int], sampling: Sampling, forced_answer: Sequence[int] = ()) -> Request:
@@ -106,18 +115,13 @@ class Numerics:
         texts = [[*prompt, *output.token_ids[:-1]] for prompt, output in zip(prompts, decoded, strict=True)]
         reread = run_requests(engine, [_scored(text, Sampling(0)) for text in texts])
         rows = [
-            _divergence(_rows(again), _rows(output))[len(prompt) - 1 :]
+            divergence(_rows(again), _rows(output))[len(prompt) - 1 :]
             for prompt, output, again in zip(prompts, decoded, reread, strict=True)
         ]
         return self._mean(np.concatenate(rows).tolist())
 
     def _mean(self, divergences: list[float]) -> float:
-        """With experts, it leaves out the worst positions, where a near tie may have flipped."""
-        mean = float(np.mean(divergences))
-        if not self._truth.experts or not math.isfinite(mean):
-            return mean
-        kept = len(divergences) - int(len(divergences) * _FLIPPED_SHARE)
-        return float(np.mean(sorted(divergences)[:kept]))
+        return mean_divergence(divergences, has_experts=bool(self._truth.experts))
 
     def _not_finite(self) -> Finding:
         if all(np.isfinite(rows).all() for rows in self._truth.logprobs):
@@ -133,9 +137,9 @@ class Numerics:
         prefill: list[float] = []
         decode: list[float] = []
         for request, output, logprobs in zip(requests, outputs, self._truth.logprobs, strict=True):
-            divergence = _divergence(logprobs[: len(_rows(output))], _rows(output)).tolist()
-            prefill += divergence[: len(request.prompt)]
-            decode += divergence[len(request.prompt) :]
+            rows = divergence(logprobs[: len(_rows(output))], _rows(output)).tolist()
+            prefill += rows[: len(request.prompt)]
+            decode += rows[len(request.prompt) :]
         # Apart, so that a fault in the few decode rows is not averaged away.
         means = np.array([self._mean(prefill), max(self._mean(decode or [0]), drift)]).clip(min=0)
         kl, limit = float(means.max()), self._plan.options.max_kl

@@ -31,6 +31,7 @@ class Verification:
         stop_token_ids: frozenset[int],
     ) -> None:
         self._options = plan.options
+        self._adapter = plan.default_adapter
         self._tokenizer, self._template, self._stop_token_ids = tokenizer, template, stop_token_ids
         cache = cache_folder() if plan.options.verify else None  # `quantserve verify` always computes the reference
         self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else (), cache)
@@ -53,10 +54,9 @@ class Verification:
             elif not finite:
                 findings.append(Finding(name, "skipped", "The logits are not finite."))
             else:
+                language = Language(engine, self._tokenizer, self._template, self._stop_token_ids, self._adapter)
                 try:
-                    findings.append(
-                        check(Language(engine, self._tokenizer, self._template, self._stop_token_ids), name)
-                    )
+                    findings.append(check(language, name))
                 except (InvalidRequest, GenerationError) as error:
                     findings.append(Finding(name, "failed", f"It could not run. {error}"))
         return Report([replace(finding, private=finding.check in own_checks) for finding in findings])

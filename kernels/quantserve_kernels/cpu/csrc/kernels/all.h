@@ -8,6 +8,7 @@
 #include "hadamard.h"
 #include "kv_cache.h"
 #include "latent.h"
+#include "low_rank.h"
 #include "pack.h"
 #include "packed_embedding.h"
 #include "penalize.h"

@@ -45,6 +45,11 @@ class LatentAttentionSpec(BlockSpec):
             raise ValueError(f"The projections of {self.module} do not fit its heads.")
 
     @property
+    def adaptable(self) -> list[Matrix]:
+        """`kv_up` is folded into the queries and the output."""
+        return [matrix for matrix in (self.q_down, self.q, self.kv_down, self.out) if matrix]
+
+    @property
     def latent_dim(self) -> int:
         return len(self.kv_up.columns)
 

@@ -1,0 +1,73 @@
+"""Add the adapters to a plan, and find the base of one that was named as the model."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from quantserve.checkpoint import open_adapter
+from quantserve.errors import CheckpointError, Problem
+from quantserve.models.adapters.read import read_adapter
+from quantserve.models.adapters.spec import AdapterSpec
+from quantserve.options import EngineOptions
+from quantserve.plan.plan import Plan
+
+_PROBLEMS_SHOWN = 4  # of one adapter. That of another base has one in every module
+
+
+def with_base_of_adapter(options: EngineOptions) -> EngineOptions:
+    """For options whose model is an adapter."""
+    config = open_adapter(options.model, options.revision).config
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (base and isinstance(base, str) and isinstance(revision, str | None)):
+        message = f"{options.model} is an adapter that names no base. Serve its base with --lora-modules NAME=SOURCE."
+        raise CheckpointError.of("invalid_config", message)
+    beside = os.path.join(os.path.dirname(os.path.abspath(os.path.expanduser(options.model))), base)
+    if not os.path.exists(base) and os.path.isdir(options.model) and os.path.isdir(beside):
+        base = beside  # it was relative to where the training ran
+    return replace(options, model=base, revision=revision)
+
+
+def add_adapter(plan: Plan, name: str, source: str, revision: str | None = None) -> None:
+    try:
+        adapter = read_adapter(open_adapter(source, revision), plan.model)
+        _check_rank(adapter, plan.options.max_lora_rank)
+    except CheckpointError as error:
+        plan.problems += about_adapter(name, error.problems)
+        return
+    plan.adapters[name] = adapter
+    plan.warnings += about_adapter(name, adapter.checkpoint.warnings)
+    base = adapter.checkpoint.config.get("base_model_name_or_path")
+    if isinstance(base, str) and not _may_be_one_model(base, plan.options.model):
+        message = (
+            f"It was trained on {base!r:.200}, and is served on {plan.options.model}. "
+            "Its shapes fit, but if that is not the same model, or a quantization of it, its answers will be poor."
+        )
+        plan.warnings += about_adapter(name, [Problem("other_base", message)])
+
+
+def about_adapter(name: str, problems: list[Problem]) -> list[Problem]:
+    distinct = list(dict.fromkeys(problems))
+    shown = [Problem(each.code, f"The adapter {name}: {each.message}") for each in distinct[:_PROBLEMS_SHOWN]]
+    if more := len(distinct) - len(shown):
+        shown[-1] = Problem(shown[-1].code, f"{shown[-1].message} It has {more} more such problems.")
+    return shown
+
+
+def _check_rank(adapter: AdapterSpec, most: int | None) -> None:
+    if most and adapter.rank > most:
+        message = f"Its rank is {adapter.rank}, over --max-lora-rank {most}. Raise that, or leave it out."
+        raise CheckpointError.of("adapter_rank", message)
+
+
+def _may_be_one_model(first: str, second: str) -> bool:
+    """Quantizations add words to a model's name. A name with no size in it, as a folder's may be, tells nothing."""
+    names = [os.path.basename(name.rstrip("/")).lower() for name in (first, second)]
+    if not all(re.search(r"\d[bm]\b", name) for name in names):
+        return True
+    ours, theirs = (set(re.split(r"[^a-z0-9.]+", name)) for name in names)
+    telling = {
+        word for word in ours ^ theirs if re.fullmatch(r"instruct|chat|it|coder|[a-z]*\d\.\d+[bm]?|\d+[bm]", word)
+    }
+    return not telling

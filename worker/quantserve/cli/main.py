@@ -21,6 +21,7 @@ _COMMANDS = {
     "inspect": "Check a checkpoint and plan its layout, without loading it.",
     "verify": "Load a model and prove its output.",
     "compare": "Measure what a quantization costs.",
+    "quantize": "Write a quantized checkpoint.",
     "chat": "Talk to a running server.",
     "bench": "Measure throughput and latency.",
     "gateway": "Route requests to a cluster's models.",

@@ -36,6 +36,8 @@ def open_model(options: EngineOptions, name: str | None = None) -> Model:
     """From headers alone: no weight is downloaded."""
     plan, text = judge(options, TextOptions(generation_config="vllm"))
     plan.raise_problems()
+    if plan.options.model != options.model:
+        raise OptionError(f"{options.model} is an adapter. Merge it into its base first, or name the base.")
     for warning in plan.warnings:
         log.warning("%s", warning.message)
     assert text is not None

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import heapq
 import math
-from bisect import insort
-from collections import Counter
+from bisect import bisect, insort
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from operator import attrgetter
 
 from quantserve.engine.sequence import Sequence
@@ -38,7 +38,6 @@ class FairShare:
         self._tenants: dict[bytes, _Tenant] = {}
         self._clock = clock
         self._is_sorted = True
-        self._first: Sequence | None = None
 
     def add_waiting(self, sequence: Sequence) -> None:
         tenant = self._tenants.setdefault(sequence.request.tenant, _Tenant())
@@ -46,7 +45,6 @@ class FairShare:
             tenant.waits_since = next(self._clock)
         insort(tenant.waiting, sequence, key=own_order)
         self.waiting.add(sequence)
-        self._first = None
 
     def remove_waiting(self, sequence: Sequence) -> None:
         tenant = self._tenants[sequence.request.tenant]
@@ -61,7 +59,6 @@ class FairShare:
         insort(tenant.running, sequence, key=own_order)
         self.running.append(sequence)
         self._is_sorted = False
-        self._first = None
 
     def remove_running(self, sequence: Sequence) -> None:
         self._tenants[sequence.request.tenant].running.remove(sequence)
@@ -78,13 +75,11 @@ class FairShare:
         self.running.sort(key=_order)
         self._is_sorted = True
 
-    def first_waiting(self) -> Sequence:
-        if self._first is None:
-            [self._first] = self.next_waiting(1)
-        return self._first
+    def is_its_tenants_next(self, waiting: Sequence) -> bool:
+        return waiting is self._tenants[waiting.request.tenant].waiting[0]
 
-    def next_waiting(self, count: int) -> list[Sequence]:
-        return list(islice(heapq.merge(*map(_in_turns, self._tenants.values()), key=_order), count))
+    def next_waiting(self, most: int) -> list[Sequence]:
+        return list(islice(heapq.merge(*map(_in_turns, self._tenants.values()), key=_order), most))
 
     def age_outranked(self, admitted: Sequence) -> None:
         """Keep low priorities from starving. Only the oldest ages, so a backlog never turns urgent all at once."""
@@ -102,7 +97,6 @@ class FairShare:
         tenant.waiting.sort(key=own_order)
         tenant.running.sort(key=own_order)
         self._is_sorted = False
-        self._first = None
 
     def _outranked_by(self, admitted: Sequence) -> Iterator[Sequence]:
         """Earlier arrivals of a lower priority, whose prompts have yet to be read."""
@@ -119,7 +113,6 @@ class FairShare:
         tenant = self._tenants[sequence.request.tenant]
         if not tenant.waiting and not tenant.running:
             del self._tenants[sequence.request.tenant]
-        self._first = None
 
 
 def goes_before(one: Sequence, other: Sequence) -> bool:
@@ -134,20 +127,20 @@ def has_passed(running: Sequence, waiting: Sequence) -> bool:
 
 def shortest_first(sequences: list[Sequence]) -> list[Sequence]:
     """The order in which prompts get rows: each tenant's shortest within a priority, then each one's next."""
-    turns: Counter[bytes] = Counter()
-    order = {}
-    for sequence in sorted(sequences, key=lambda each: (each.tenant_priority, each.priority, each.tokens_left)):
-        turns[sequence.request.tenant] += 1
-        order[sequence] = (sequence.tenant_priority, turns[sequence.request.tenant], sequence.tokens_left)
-    return sorted(order, key=order.__getitem__)
+    ordered = sorted(sequences, key=attrgetter("tenant_priority", "priority", "tokens_left"))
+    if len({each.request.tenant for each in ordered}) > 1:
+        turns: dict[bytes, Iterator[int]] = defaultdict(count)
+        ordered.sort(key=lambda each: (each.tenant_priority, next(turns[each.request.tenant]), each.tokens_left))
+    return ordered
 
 
 def _in_turns(tenant: _Tenant) -> Iterator[Sequence]:
     """Its waiting sequences, each with its `order` set."""
-    for index, sequence in enumerate(tenant.waiting):
-        turn = len(tenant.running) + index
-        if index == 0:  # or its tenant's small requests, which pass it, could keep it from the front for ever
-            turn -= sum(1 for each in tenant.running if has_passed(each, sequence))
+    for turn, sequence in enumerate(tenant.waiting, start=len(tenant.running)):
+        if sequence is tenant.waiting[0]:
+            # Those that passed it do not count, or small requests could keep it from the front for ever.
+            later = tenant.running[bisect(tenant.running, own_order(sequence), key=own_order) :]
+            turn -= sum(1 for each in later if each.admitted_at > sequence.queued_at)
         sequence.order = (sequence.tenant_priority, turn, tenant.waits_since)
         yield sequence
 

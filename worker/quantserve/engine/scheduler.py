@@ -245,7 +245,7 @@ class Scheduler:
         if not self.waiting or not self._free_indexes:
             return True
         self._share.sort_running()
-        first = self._share.first_waiting()
+        [first] = self._share.next_waiting(1)
         if not self._has_room(first):
             passers = [each for each in self.running if has_passed(each, first)]
             others = (each for each in self.running if not has_passed(each, first))
@@ -264,7 +264,7 @@ class Scheduler:
         if sequence.steps_in_flight:  # it was preempted, and does not know all of its tokens yet
             return False
         # One that passes others leaves the running ones room to grow, or it would soon be preempted.
-        spare_tokens = 0 if sequence is self._share.first_waiting() else _GROWTH_TOKENS * len(self.running)
+        spare_tokens = 0 if self._share.is_its_tenants_next(sequence) else _GROWTH_TOKENS * len(self.running)
         return self.cache.has_room(sequence, spare_tokens=spare_tokens)
 
     def _admit(self, sequence: Sequence) -> None:

@@ -50,8 +50,8 @@ def load(query, client):
     for _ in range(4):  # one token over and over, which n-grams predict
         client.completions.create(model="watched", prompt=[40] * 64, max_tokens=32, logit_bias={"40": 100})
     wait_for("a scrape after the load", lambda: query(tokens) == [4 * 32] and sum(query(finished)) == 4, 60)
-    by_key = f'quantserve_gateway_key_tokens_total{{model="{MODEL}", key="default", type="completion"}}'
-    wait_for("the key's usage", lambda: sum(query(by_key)) == 4 * 32 and query(f"rate({by_key}[5m])"), 60)
+    by_key = f'quantserve_gateway_key_model_tokens_total{{model="{MODEL}", key="default", type="completion"}}'
+    wait_for("the key's usage", lambda: sum(query(by_key)) == 4 * 32, 60)
     wait_for("the experts' counts", lambda: query(f'quantserve_expert_imbalance{{model="{MODEL}"}}'), 60)
 
 

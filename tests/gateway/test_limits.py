@@ -129,8 +129,11 @@ async def test_usage_counts_resumed_and_abandoned_answers_once(gateways):
         async with await front.openai.completions.create(**REQUEST, stream=True) as stream:
             await anext(stream), await anext(stream)
         await until(lambda: by_key(front, "requests_total", result="cancelled"))
-        tokens = [by_key(front, "tokens_total", model="chat@team", type=kind) for kind in ("prompt", "completion")]
-        assert (tokens, by_key(front, "requests_total", result="ok")) == ([2, 8], 1)
+        assert by_key(front, "requests_total", result="ok") == 1
+        for kind, tokens in {"prompt": 2, "completion": 8}.items():
+            assert by_key(front, "tokens_total", type=kind) == tokens
+            assert by_key(front, "model_tokens_total", model="chat@team", type=kind) == tokens
+            assert by_key(front, "tokens_total", key="other", type=kind) == 0  # or `rate` would miss its first
 
 
 @in_loop

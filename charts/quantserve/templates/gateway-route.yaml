@@ -9,11 +9,15 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "quantserve.labels" (list . "gateway") | nindent 4 }}
 spec:
-  parentRefs: {{ toJson $route.parentRefs }}
+  # The API server's defaults are written out, or Argo CD would see a difference.
+  parentRefs:
+    {{- range $route.parentRefs }}
+    - {{ merge (dict) . (dict "group" "gateway.networking.k8s.io" "kind" "Gateway") | toJson }}
+    {{- end }}
   {{- with $route.hostnames }}
   hostnames: {{ toJson . }}
   {{- end }}
-  # The API server's defaults are written out, or Argo CD would see a difference. No timeout: answers take minutes.
+  # No timeout: answers take minutes.
   rules:
     {{- range $prefix, $port := dict "/" 8000 "/quantserve.v1.Inference" 8001 }}
     - matches:

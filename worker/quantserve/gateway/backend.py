@@ -122,7 +122,7 @@ class _Transcript:
         """Keep the resume state, and make the event fit for the client."""
         self.begun = True
         self._meter = meter
-        meter.add_prompt(start.prompt_tokens)
+        meter.add("prompt", start.prompt_tokens)
         self.relay.resume_state, start.resume_state = start.resume_state, b""
         start.model = self._name
 
@@ -131,6 +131,6 @@ class _Transcript:
             self._placement.pool.first_token.observe(time.monotonic() - self._arrived)
         progress = self._progress[delta.choice]
         progress.token_ids.extend(delta.token_ids)
-        self._meter.add_completion(len(delta.token_ids))
+        self._meter.add("completion", len(delta.token_ids))
         if delta.finish_reason:
             progress.finished = True

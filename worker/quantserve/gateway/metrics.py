@@ -33,16 +33,18 @@ class Metrics:
         self.discovery_age = make(Gauge, "discovery_age_seconds", "Time since Kubernetes was last heard from.", ())
         self.key_requests = make(Counter, "key_requests", "A key's requests that ended.", ("key", "result"))
         self.key_active = make(Gauge, "key_requests_active", "A key's requests in flight.", ("key",))
-        self.key_tokens = make(Counter, "key_tokens", "A key's prompt and completion tokens.", ("key", "model", "type"))
+        self.key_tokens = make(Counter, "key_tokens", "A key's prompt and completion tokens.", ("key", "type"))
+        # These series are too many to begin at zero, so `rate` misses each one's first tokens.
+        self.key_model_tokens = make(Counter, "key_model_tokens", "The same by model.", ("key", "model", "type"))
 
     def forget(self, model: str) -> None:
         for metric in (self.resumes, self.key_refusals, self.active, self.held, self.replicas, self.first_token):
             metric.remove(model)
-        for metric in (self.requests, self.key_tokens):
+        for metric in (self.requests, self.key_model_tokens):
             metric.remove_by_labels({"model": model})
 
     def forget_key(self, name: str) -> None:
-        for metric in (self.key_requests, self.key_active, self.key_tokens):
+        for metric in (self.key_requests, self.key_active, self.key_tokens, self.key_model_tokens):
             metric.remove_by_labels({"key": name})
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
 from quantserve.gateway.metrics import KEY_RESULTS, Metrics
 
 WINDOW_SECONDS = 60
+
+TokenKind = Literal["prompt", "completion"]
 
 
 class Snapshot(BaseModel):
@@ -26,6 +29,7 @@ class KeyUsage:
         self.active = 0
         self.arrivals: list[int] = []
         self.results = {result: metrics.key_requests.labels(name, result) for result in KEY_RESULTS}
+        self.totals = {kind: metrics.key_tokens.labels(name, kind) for kind in get_args(TokenKind)}
         self._tokens: deque[list[int]] = deque()  # a second, and its tokens
         metrics.key_active.labels(name).set_function(lambda: self.active)
 
@@ -49,16 +53,12 @@ class Meter:
 
     def __init__(self, usage: KeyUsage, metrics: Metrics, key_name: str, model: str) -> None:
         self._usage = usage
-        self._prompt = metrics.key_tokens.labels(key_name, model, "prompt")
-        self._completion = metrics.key_tokens.labels(key_name, model, "completion")
+        self._by_model = {kind: metrics.key_model_tokens.labels(key_name, model, kind) for kind in usage.totals}
 
-    def add_prompt(self, tokens: int) -> None:
+    def add(self, kind: TokenKind, tokens: int) -> None:
         self._usage.add_tokens(tokens)
-        self._prompt.inc(tokens)
-
-    def add_completion(self, tokens: int) -> None:
-        self._usage.add_tokens(tokens)
-        self._completion.inc(tokens)
+        self._usage.totals[kind].inc(tokens)
+        self._by_model[kind].inc(tokens)
 
 
 class Usage:

@@ -6,8 +6,8 @@ import httpx
 import pytest
 import yaml
 
-from e2e.support.cluster import CHART, NAMESPACE, SYSTEM, kubectl, run, values, wait_for
-from e2e.support.load import Load
+from e2e.support.cluster import CHART, NAMESPACE, ROOT, SYSTEM, kubectl, run, values, wait_for
+from e2e.support.load import Load, gateway_total
 
 KEYS = [{"name": "default"}, {"name": "second"}]
 
@@ -32,6 +32,23 @@ def test_the_chart_applied_twice_from_helm_template_changes_no_key(model, releas
             kubectl("delete", "job", job, namespace=SYSTEM)  # as Argo CD does, so that it runs at each sync
         release.restart("gateway")
     assert key_secrets(release) == before
+
+
+def test_the_worker_key_rotates_by_the_commands_in_the_docs(model, release, client):
+    section = (ROOT / "docs/security.md").read_text().split("### Rotating the worker key")[1]
+    begin, end = (
+        each.replace("-n quantserve ", f"-n {SYSTEM} ") for each in re.findall(r"```sh\n(.*?)```", section, re.S)[:2]
+    )
+    old_key, old_pods = release.secret("worker-key")["key"], model.pods()
+    with Load(client, "steady", streams=2) as load:
+        run("bash", "-ec", begin)
+        assert release.secret("worker-key")["previous"] == old_key != release.secret("worker-key")["key"]
+        release.refresh_volumes("operator")
+        model.await_replaced(old_pods)
+        load.check()
+        run("bash", "-ec", end)
+    assert release.secret("worker-key").keys() == {"key"}
+    assert gateway_total(release, "steady", "worker_key_refusals_total") == 0
 
 
 def test_a_client_key_comes_with_its_limits_and_goes_with_no_restart(model, release, client):

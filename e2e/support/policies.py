@@ -82,7 +82,8 @@ class Traffic:
 
     def _refresh(self, api):
         for pod in api.select(PODS, namespace=None):
-            if ip := pod["status"].get("podIP"):
+            has_ended = pod["status"]["phase"] in ("Succeeded", "Failed")  # its address may be another's by now
+            if (ip := pod["status"].get("podIP")) and not has_ended:
                 self._pods[ip] = pod
         for policy in api.select(POLICIES, namespace=None):
             self._policies[policy["metadata"]["namespace"], policy["metadata"]["name"]] = policy

@@ -1,10 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 FLAGS ?= --quantization int4
+RELEASE ?= f998260
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find kernels -name '*.[ch]')
 
-.PHONY: install serve test lint e2e gpu-compile gpu-check images push proto constraints
+.PHONY: install serve test lint e2e e2e-upgrade demo demo-down gpu-compile gpu-check images push proto constraints
 
 install: .venv/installed
 
@@ -30,6 +31,16 @@ lint: install
 
 e2e: install
 	e2e/run.sh $(ARGS)
+
+# Apart from `make e2e`, since it needs git's history.
+e2e-upgrade: install
+	e2e/run.sh upgrade $(RELEASE)
+
+demo: install
+	e2e/run.sh demo
+
+demo-down:
+	e2e/run.sh demo down
 
 gpu-compile: install
 	env -u TRITON_INTERPRET $(BIN)/python -m tests.gpu.compile_kernels

@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
+
+from huggingface_hub import snapshot_download
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_HUB_ID = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -20,9 +23,12 @@ def folder():
     return Path(os.environ["E2E_WORK"]) / "checkpoints"
 
 
+def download(hub_id, target):
+    shutil.copytree(snapshot_download(hub_id, allow_patterns=["*.json", "model.safetensors"]), target)
+
+
 def write(root):
     import torch
-    from huggingface_hub import snapshot_download
     from safetensors.torch import load_file, save_file
 
     from tests.support.answers import save_talker
@@ -31,7 +37,7 @@ def write(root):
     from tests.support.tokenizers import save_tokenizer
 
     for name, hub_id in (("smol", HUB_ID), ("granite", GRANITE_HUB_ID)):
-        shutil.copytree(snapshot_download(hub_id, allow_patterns=["*.json", "model.safetensors"]), root / name)
+        download(hub_id, root / name)
     shutil.copytree(Path(__file__).parents[2] / "tests/fixtures/tiny/base", root / "tiny")
     (root / "tiny/expected.safetensors").unlink()
 
@@ -50,18 +56,21 @@ def write(root):
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     save_tiny_model(root / "tiny-experts", "qwen3_moe", vocab_size=vocab_size, **experts)
 
-    for path in [root, *root.rglob("*")]:
-        path.chmod(0o755 if path.is_dir() else 0o644)
 
-
-def is_complete(root):
-    names = (SMOL, SCRAMBLED, TINY, TALKER, GRANITE, TINY_EXPERTS, MISSING_SHARD)
-    return all((root / Path(name).name).exists() for name in names)
-
-
-if __name__ == "__main__" and not is_complete(folder()):
-    draft = folder().with_suffix(".partial")
-    for stale in (draft, folder()):
+def ensure(root, checkpoints, write):
+    if all((root / Path(name).name).exists() for name in checkpoints):
+        return
+    draft = root.with_suffix(".partial")
+    for stale in (draft, root):
         shutil.rmtree(stale, ignore_errors=True)
     write(draft)
-    draft.rename(folder())
+    for path in [draft, *draft.rglob("*")]:
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    draft.rename(root)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["demo"]:
+        ensure(folder(), [SMOL], lambda root: download(HUB_ID, root / "smol"))
+    else:
+        ensure(folder(), [SMOL, SCRAMBLED, TINY, TALKER, GRANITE, TINY_EXPERTS, MISSING_SHARD], write)

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,10 @@ from quantserve import Engine
 from quantserve.engine.adapters import AdapterQueue
 from quantserve.engine.messages import EngineStats, Request
 from quantserve.errors import CheckpointError, InvalidRequest
+from quantserve.options import make_options
+from quantserve.plan import make_plan
 from quantserve.replica.offline import run_requests
+from quantserve.runner.adapter_loader import AdapterLoader
 from quantserve.sampling import Sampling
 from tests.support.adapters import BASE
 from tests.support.checkpoints import editing_tensors
@@ -65,7 +69,7 @@ def test_one_that_changes_on_disk_fails_alone(adapters, tmp_path, tensor):
     with Engine(BASE, **QUICK, **layout(tensor, 1), lora_modules=modules, max_loras=1, max_num_seqs=2) as engine:
         before = [engine.score(PROMPT, adapter=name) for name in ("own", "dora", None)]
         with editing_tensors(own, "adapter_model.safetensors") as tensors:
-            tensors.update({name: tensor * 2 for name, tensor in tensors.items()})
+            next(tensor for name, tensor in tensors.items() if "lora_A" in name)[0, 0] += 1
         with pytest.raises(InvalidRequest, match=r"The adapter own is not served.*differ"):
             engine.score(PROMPT, adapter="own")
         shutil.copytree(adapters["plain"], own, dirs_exist_ok=True)
@@ -90,6 +94,27 @@ class SlowRanks:
 class Waiter:
     def __init__(self, name, step):
         self.request, self.adapter_slot, self.arrival = SimpleNamespace(adapter=name), -1, step
+
+
+def test_a_request_takes_whichever_slot_is_idle_first():
+    queue = AdapterQueue(SimpleNamespace(call=lambda *_: [True]), 2, EngineStats(16, 1))
+    long, short, third, again = (Waiter(name, 0) for name in "abca")
+    for each in long, short, third:
+        queue.add(each)
+        queue.load(may_wait=False)
+    assert not queue.add(again)
+    queue.remove(short)
+    assert set(queue.load(may_wait=False)[0]) == {third, again}
+
+
+def test_reads_that_nobody_waits_for_are_dropped(adapters, monkeypatch):
+    may_read, read = threading.Event(), []
+    monkeypatch.setattr(AdapterLoader, "_read", lambda _, name: may_read.wait() and read.append(name))
+    loader = AdapterLoader(make_plan(make_options(BASE, lora_modules=adapters)), SimpleNamespace(fill=lambda *_: None))
+    assert not any(loader.load(name, 0, 0) for name in [*adapters] * 5)
+    may_read.set()
+    assert loader.load("dora", 0, None) is True
+    assert len(read) <= 2
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -5,16 +5,18 @@ import shutil
 
 import pytest
 import torch
+import transformers as tf
 from safetensors.torch import load_file
 
 from quantserve import Engine
 from quantserve.errors import InvalidRequest, OptionError, VerificationError
 from quantserve.models.adapters.slots import AdapterSlots
-from quantserve.options import make_options
+from quantserve.options import TextOptions, make_options
 from quantserve.plan import make_plan
+from quantserve.plan.verdict import judge
 from tests.support.adapters import BASE, save_adapter
 from tests.support.checkpoints import editing_json, editing_tensors
-from tests.support.fixtures import QUICK
+from tests.support.fixtures import QUICK, SMOL
 from tests.support.tiny_models import random_tokens, save_tiny_model
 
 WEIGHTS = "adapter_model.safetensors"
@@ -38,11 +40,14 @@ def problems(adapter, base=BASE, **options):
     [
         ({"peft_type": "IA3"}, "only LORA"),
         ({"task_type": "SEQ_CLS"}, "only CAUSAL_LM"),
-        ({"init_lora_weights": "pissa_niter_4"}, "changed base"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changed the base"),
         ({"layer_replication": [[0, 2]]}, "'layer_replication'"),
         ({"alora_invocation_tokens": [5]}, "'alora_invocation_tokens'"),
         ({"trainable_token_indices": [5]}, "'trainable_token_indices'"),
         ({"use_next_years_method": True}, "'use_next_years_method'"),
+        ({"use_dora": True}, "config promises"),
+        ({"modules_to_save": ["lm_head"]}, "config promises"),
+        ({"target_modules": "("}, "regular expression"),
         ({"r": 4}, "gives it rank 4"),
         ({"lora_alpha": "16"}, "lora_alpha in adapter_config.json must be"),
         ({"use_rslora": "false"}, "true or false"),
@@ -63,7 +68,8 @@ def test_an_option_that_we_lack_is_refused(own, change, words):
         (lambda t: t.update({f"{Q}.lora_E": torch.ones(8)}), "no tensor of a LoRA"),
         (lambda t: t.update({f"{Q}.lora_B.weight": torch.ones(128, 8, dtype=torch.int8)}), "as floats"),
         (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(258, 128)}), "resized"),
-        (lambda t: t.clear(), "own"),
+        (lambda t: [t.pop(name) for name in list(t) if ".0." in name], "config promises"),
+        (lambda t: t.clear(), "no module that is served"),
     ],
 )
 def test_a_tensor_with_no_place_is_refused(own, edit, words):
@@ -85,6 +91,37 @@ def test_an_adapter_of_another_base_is_refused(base_model, tmp_path, sizes, word
     save_tiny_model(tmp_path / "other", "llama", **sizes)
     found = problems(adapter, tmp_path / "other")
     assert "[adapter_mismatch]" in found and words in found and "trained on" in found
+
+
+@pytest.mark.parametrize("targets", [r".*\.(q|v)_proj", ["self_attn.q_proj"]])
+def test_a_deeper_base_is_refused_however_the_targets_are_named(base_model, tmp_path, targets):
+    save_tiny_model(tmp_path / "deep", "llama", num_hidden_layers=3)
+    assert "fewer layers" in problems(
+        save_adapter(tmp_path / "own", base_model, target_modules=targets), tmp_path / "deep"
+    )
+
+
+def test_an_adapter_ends_with_its_own_token_and_may_not_bring_new_ones(tmp_path):
+    model = save_tiny_model(tmp_path / "base", "llama", vocab_size=49216, eos_token_id=0, hidden_size=16)
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOL, eos_token="<|endoftext|>")
+    tokenizer.save_pretrained(tmp_path / "base")
+    own, chat = save_adapter(tmp_path / "own", model, target_modules=["q_proj"]), [{"role": "user", "content": "Hi"}]
+    options = make_options(tmp_path / "base", lora_modules={"own": own})
+
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "pad_token": "<|pad|>"})
+    tokenizer.save_pretrained(own)
+    text = judge(options, TextOptions())[1].adapters["own"]
+    assert text.template.encode(chat) == tokenizer.apply_chat_template(chat).input_ids
+    assert text.end_ids == {tokenizer.eos_token_id}
+
+    tokenizer.add_special_tokens({"eos_token": "<|eot|>"})
+    tokenizer.save_pretrained(own)
+    assert "'<|eot|>' as token 49153" in judge(options, TextOptions())[0].problems[0].message
+    with editing_json(own, "adapter_config.json") as config:
+        config["base_model_name_or_path"] = "base"
+    plan, text = judge(make_options(own), TextOptions())
+    assert not plan.problems and tokenizer.eos_token_id in text.generation.stop_token_ids
 
 
 @pytest.mark.parametrize(

@@ -100,14 +100,16 @@ class AdapterQueue:
                 slot.successor = None
         for name in self._queues:
             # One that is being drained waits until it has lost its slot, so that it is never in two.
-            if any(name in (slot.adapter, slot.successor) for slot in self._slots):
+            if any(slot.adapter == name for slot in self._slots):
                 continue
             open_slots = [slot for slot in self._slots if not slot.successor and slot.adapter not in self._queues]
-            if not open_slots:
-                break
-            min(
-                open_slots, key=lambda slot: (slot.users > 0, slot.adapter is not None, slot.last_used)
-            ).successor = name
+            best = min(open_slots, key=_cost_of_taking, default=None)
+            promised = next((slot for slot in self._slots if slot.successor == name), None)
+            if best is None or (promised and (best.users or not promised.users)):
+                continue
+            if promised:  # another has become idle sooner
+                promised.successor = None
+            best.successor = name
         drained = [slot for slot in self._slots if slot.successor and not slot.users]
         for slot in drained:
             slot.adapter = slot.successor
@@ -125,3 +127,7 @@ class AdapterQueue:
         sequence.adapter_slot = slot.index
         slot.users += 1
         slot.last_used = next(self._clock)
+
+
+def _cost_of_taking(slot: _Slot) -> tuple[bool, bool, int]:
+    return slot.users > 0, slot.adapter is not None, slot.last_used

@@ -18,7 +18,8 @@ _PROBLEMS_SHOWN = 4  # of one adapter. That of another base has one in every mod
 
 def with_base_of_adapter(options: EngineOptions) -> EngineOptions:
     """For options whose model is an adapter."""
-    config = open_adapter(options.model, options.revision).config
+    adapter = open_adapter(options.model, options.revision)
+    config = adapter.config
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not (base and isinstance(base, str) and isinstance(revision, str | None)):
         message = f"{options.model} is an adapter that names no base. Serve its base with --lora-modules NAME=SOURCE."
@@ -26,6 +27,8 @@ def with_base_of_adapter(options: EngineOptions) -> EngineOptions:
     beside = os.path.join(os.path.dirname(os.path.abspath(os.path.expanduser(options.model))), base)
     if not os.path.exists(base) and os.path.isdir(options.model) and os.path.isdir(beside):
         base = beside  # it was relative to where the training ran
+    if not options.tokenizer and any(map(adapter.files.has, ("tokenizer.json", "tokenizer.model"))):
+        options = replace(options, tokenizer=options.model, tokenizer_revision=adapter.commit)
     return replace(options, model=base, revision=revision)
 
 

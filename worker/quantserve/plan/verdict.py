@@ -11,7 +11,7 @@ from quantserve.checkpoint import side_files
 from quantserve.checkpoint.overrides import language_keys
 from quantserve.errors import CheckpointError, InvalidRequest, OptionError, Problem
 from quantserve.options import Check, EngineOptions, TextOptions
-from quantserve.plan.adapters import about_adapter
+from quantserve.plan.adapter_text import AdapterText, load_adapter_texts
 from quantserve.plan.make import make_plan
 from quantserve.plan.plan import Plan
 from quantserve.plan.tokenizer_choice import choose_tokenizer, model_keys
@@ -29,7 +29,7 @@ class TextFiles:
     tokenizer_folder: Path
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
-    adapter_templates: dict[str, ChatTemplate]  # of the adapters that have one of their own
+    adapters: dict[str, AdapterText]
     generation: GenerationDefaults
 
 
@@ -82,23 +82,9 @@ def _load_text(plan: Plan, options: TextOptions) -> TextFiles:
         tokenizer_folder=choice.folder,
         tokenizer=tokenizer,
         template=template,
-        adapter_templates={} if options.chat_template else _adapter_templates(plan, tokenizer, template),
+        adapters=load_adapter_texts(plan, tokenizer, template, keeps_template=bool(options.chat_template)),
         generation=load_generation_defaults(generation_source, tokenizer, options),
     )
-
-
-def _adapter_templates(plan: Plan, tokenizer: Tokenizer | None, base: ChatTemplate | None) -> dict[str, ChatTemplate]:
-    """A fine-tune is often taught another template than its base has."""
-    templates = {}
-    for name, adapter in plan.adapters.items():
-        try:
-            own = load_chat_template(side_files(adapter.checkpoint.name, adapter.checkpoint.commit), tokenizer)
-        except CheckpointError as error:
-            plan.problems += about_adapter(name, error.problems)
-            continue
-        if own is not None and (base is None or own.source != base.source):
-            templates[name] = own
-    return templates
 
 
 def _check_tokenizer(plan: Plan, tokenizer: Tokenizer | None) -> None:

@@ -98,7 +98,7 @@ class Engine:
         seed = values.pop("seed", ANY_SEED)
         values.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         values["logit_bias"] = self._logit_bias(logit_bias)
-        values["stop_token_ids"] = self._stop_token_ids(stop_token_ids, ignore_eos)
+        values["stop_token_ids"] = self._stop_token_ids(stop_token_ids, ignore_eos, self._adapter(adapter))
         stop_strings = self._stop_strings(stop)
         engine = self._replica.engine
         completions = []
@@ -173,7 +173,7 @@ class Engine:
             raise InvalidRequest("Stop strings need a tokenizer, and this model has none. Pass tokenizer=.", "stop")
         return stops
 
-    def _stop_token_ids(self, given: Any, ignore_eos: Any) -> frozenset[int]:
+    def _stop_token_ids(self, given: Any, ignore_eos: Any, adapter: str | None) -> frozenset[int]:
         if not isinstance(ignore_eos, bool | None):
             raise InvalidRequest(f"ignore_eos must be True or False, not {ignore_eos!r:.200}.", "ignore_eos")
         ids: list[int] = []
@@ -181,7 +181,7 @@ class Engine:
             ids = _integers(given, "stop_token_ids", "stop_token_ids must be a list of token ids.")
         check_token_ids(ids, self._replica.engine.vocab_size, "stop_token_ids")
         if not ignore_eos:
-            ids += self._replica.generation.stop_token_ids
+            ids += self._replica.generation.stop_token_ids | self._replica.variants[adapter].end_ids
         return frozenset(ids)
 
     def _logit_bias(self, given: Any) -> dict[int, float]:

@@ -57,7 +57,7 @@ class Replica:
         )
         fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         base = Variant(adapter=None, fingerprint=fingerprint, template=text.template)
-        self.variants = Variants(plan, base, text.adapter_templates)
+        self.variants = Variants(plan, base, text.adapters)
         self.fingerprint = self.variants[None].fingerprint
         self.template = self.variants[None].template
         self.all_reduce_gbps: float | None = None

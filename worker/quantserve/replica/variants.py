@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from quantserve.errors import AdapterUnavailable
 from quantserve.plan import Plan
+from quantserve.plan.adapter_text import AdapterText
 from quantserve.replica.verification.report import Finding, Report
 from quantserve.text.template import ChatTemplate
 
@@ -22,11 +23,11 @@ class Variant:
     adapter: str | None
     fingerprint: str  # replicas that agree on it may finish each other's answers
     template: ChatTemplate | None
+    end_ids: frozenset[int] = frozenset()  # beside the base's
 
 
 class Variants:
-    def __init__(self, plan: Plan, base: Variant, templates: Mapping[str, ChatTemplate]) -> None:
-        """`templates` are those that adapters have of their own."""
+    def __init__(self, plan: Plan, base: Variant, texts: Mapping[str, AdapterText]) -> None:
         self._options = plan.options
         self._default = plan.default_adapter
         self._withheld: dict[str, str] = {}  # with the cause
@@ -34,8 +35,10 @@ class Variants:
         for name, adapter in plan.adapters.items():
             both = base.fingerprint + adapter.checkpoint.fingerprint
             fingerprint = hashlib.sha256(both.encode()).hexdigest()[:32]
-            template = templates.get(name, base.template)
-            self._variants[name] = Variant(adapter=name, fingerprint=fingerprint, template=template)
+            text = texts[name]
+            self._variants[name] = Variant(
+                adapter=name, fingerprint=fingerprint, template=text.template, end_ids=text.end_ids
+            )
 
     @property
     def names(self) -> list[str]:

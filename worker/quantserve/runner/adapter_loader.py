@@ -19,12 +19,15 @@ class AdapterLoader:
         self._thread = ThreadPoolExecutor(1, "adapters")
         self._reading: dict[int, tuple[str, Future[SlotContents]]] = {}  # by slot
         self._held: dict[int, str] = {}
+        self._digests: dict[str, bytes] = {}  # of each one's first load, which is the one that is verified
 
     def load(self, name: str, slot: int, wait_seconds: float) -> bool | CheckpointError:
         """As `RankCalls.load_adapter`."""
+        if slot in self._reading and self._reading[slot][0] != name:
+            self._reading.pop(slot)[1].cancel()  # its requests have gone
         if self._held.get(slot) == name:
             return True
-        if slot not in self._reading or self._reading[slot][0] != name:
+        if slot not in self._reading:
             self._reading[slot] = name, self._thread.submit(self._read, name)
         _, reading = self._reading[slot]
         if not wait([reading], wait_seconds).done:
@@ -39,5 +42,10 @@ class AdapterLoader:
 
     def _read(self, name: str) -> SlotContents:
         adapter = self._adapters[name]
-        fetch_checkpoint(adapter.checkpoint)  # which fails if the files are no longer those that were verified
-        return self._slots.read(adapter, self._packers[name])
+        fetch_checkpoint(adapter.checkpoint)  # which compares the headers, and a sample of each tensor
+        contents = self._slots.read(adapter, self._packers[name])
+        digest = contents.digest()
+        if self._digests.setdefault(name, digest) != digest:
+            message = "Its files differ from those that it was first loaded from. Put them back, or restart the server."
+            raise CheckpointError.of("checkpoint_differs", message)
+        return contents

@@ -18,6 +18,7 @@ from quantserve.models.run.reading import READ_ELEMENTS, read_vector, row_chunks
 from quantserve_kernels.low_rank import padded, to_panels
 
 _CPU = torch.device("cpu")
+_LARGEST_GAIN = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,9 @@ class AdapterPacker:
         old = read_vector(self._base, norm.weight, _CPU) + norm.offset
         new = self._read(change.weight) + norm.offset
         gain = torch.where(old == new, 0, new / old - 1)
-        if gain.isinf().any():
-            raise CheckpointError.of("unsupported_adapter", f"It replaces {key}, where the base has zeros. {MERGE}")
+        if ((gain.abs() > _LARGEST_GAIN) & (old.abs() < 1 / _LARGEST_GAIN**0.5)).any():
+            message = f"It replaces {key}, where the base has weights of nearly zero. {MERGE}"
+            raise CheckpointError.of("unsupported_adapter", message)
         return Packed(tensors={"affine": torch.cat([gain, torch.zeros_like(gain)])})
 
     def _embedding(self, table: Matrix, change: Change) -> Packed:

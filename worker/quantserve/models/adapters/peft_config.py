@@ -15,12 +15,15 @@ MERGE = "Merge the adapter into its base (PEFT's merge_and_unload), and serve th
 # What these do is in the tensors, or matters only while training.
 _PASSED = """
     auto_mapping base_model_name_or_path revision peft_version inference_mode lora_dropout runtime_config
-    target_modules exclude_modules layers_to_transform layers_pattern modules_to_save ensure_weight_tying
-    bias lora_bias use_dora fan_in_fan_out megatron_core qalora_group_size eva_config merge_weights
+    layers_pattern ensure_weight_tying bias lora_bias fan_in_fan_out megatron_core qalora_group_size eva_config
+    merge_weights
 """
-_READ = "peft_type task_type init_lora_weights r lora_alpha use_rslora rank_pattern alpha_pattern"
+_READ = """
+    peft_type task_type init_lora_weights r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
+    target_modules exclude_modules layers_to_transform modules_to_save
+"""
 _KNOWN = {*_PASSED.split(), *_READ.split()}
-_INITS_THAT_LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_INITS_THAT_LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +31,20 @@ class PeftConfig:
     rank: float
     alpha: float
     use_rslora: bool
+    use_dora: bool
+    targets: re.Pattern[str] | None  # None if other options narrow them down
+    saved_modules: re.Pattern[str]
     rank_pattern: Mapping[re.Pattern[str], float]
     alpha_pattern: Mapping[re.Pattern[str], float]
 
     def rank_of(self, module: str) -> float:
         return _first_match(self.rank_pattern, module, self.rank)
+
+    def surely_adapts(self, module: str) -> bool:
+        return self.targets is not None and bool(self.targets.fullmatch(module))
+
+    def replaces(self, module: str) -> bool:
+        return bool(self.saved_modules.fullmatch(module))
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
@@ -42,13 +54,14 @@ class PeftConfig:
 def read_peft_config(saved: Mapping[str, Any]) -> PeftConfig:
     if problems := _unsupported(saved):
         raise CheckpointError(problems)
-    use_rslora = saved.get("use_rslora") or False
-    if not isinstance(use_rslora, bool):
-        raise _invalid("use_rslora", "true or false")
+    is_narrowed = saved.get("layers_to_transform") is not None or saved.get("exclude_modules")
     return PeftConfig(
         rank=_number("r", saved.get("r", 8)),
         alpha=_number("lora_alpha", saved.get("lora_alpha", 8)),
-        use_rslora=use_rslora,
+        use_rslora=_flag("use_rslora", saved.get("use_rslora")),
+        use_dora=_flag("use_dora", saved.get("use_dora")),
+        targets=None if is_narrowed else _modules("target_modules", saved.get("target_modules") or []),
+        saved_modules=_modules("modules_to_save", saved.get("modules_to_save") or []),
         rank_pattern=_patterns("rank_pattern", saved.get("rank_pattern") or {}),
         alpha_pattern=_patterns("alpha_pattern", saved.get("alpha_pattern") or {}),
     )
@@ -67,10 +80,24 @@ def _unsupported(saved: Mapping[str, Any]) -> list[Problem]:
         messages.append(f"Its task_type is {task!r:.80}, and only CAUSAL_LM is served. Choose another adapter.")
     if init not in _INITS_THAT_LEAVE_THE_BASE:
         messages.append(
-            f"Its init_lora_weights is {init!r:.80}, so it was trained on a changed base. "
+            f"Its init_lora_weights is {init!r:.80}, which may have changed the base that it was trained on. "
             "Save it again with path_initial_model_for_weight_conversion, or merge it."
         )
     return [Problem("unsupported_adapter", message) for message in messages]
+
+
+def _flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool | None):
+        raise _invalid(key, "true or false")
+    return bool(value)
+
+
+def _modules(key: str, given: Any) -> re.Pattern[str]:
+    """One regular expression for whole names, or a list of endings."""
+    try:
+        return re.compile(given if isinstance(given, str) else rf"(.*\.)?({'|'.join(map(re.escape, given))})")
+    except (TypeError, re.error):
+        raise _invalid(key, "a list of modules' names, or a regular expression") from None
 
 
 def _number(key: str, value: Any) -> float:

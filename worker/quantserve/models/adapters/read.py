@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from quantserve.checkpoint import Checkpoint, TensorInfo
@@ -46,7 +46,8 @@ def read_adapter(checkpoint: Checkpoint, model: ModelSpec) -> AdapterSpec:
     matcher = _Matcher(checkpoint, config, model)
     changes = {}
     problems = []
-    for module, tensors in _by_module(checkpoint.tensors).items():
+    modules = _by_module(checkpoint.tensors)
+    for module, tensors in modules.items():
         key = key_of(module)
         if _TOWER.match(key) and model.vision is None:  # no picture is read, so it changes nothing
             continue
@@ -56,7 +57,7 @@ def read_adapter(checkpoint: Checkpoint, model: ModelSpec) -> AdapterSpec:
             problems.append(Problem("unexpected_tensor", f"It has {key} under two names. Save it again with PEFT."))
         else:
             changes[key] = Change(**tensors, scale=config.scale_of(module))
-    if problems := problems or list(matcher.gaps(changes)):
+    if problems := problems or list(matcher.gaps(changes, modules)):
         raise CheckpointError(problems)
     if model.tied:
         _share_tied_weight(changes, checkpoint)
@@ -88,7 +89,6 @@ def _share_tied_weight(changes: dict[str, Change], checkpoint: Checkpoint) -> No
 
 class _Matcher:
     def __init__(self, checkpoint: Checkpoint, config: PeftConfig, model: ModelSpec) -> None:
-        self._saved = checkpoint.config
         self._config = config
         self._model = model
         self._targets = targets_of(model)
@@ -118,28 +118,34 @@ class _Matcher:
             if tuple(info.shape) != wanted:
                 yield self._wrong_shape(key, tuple(info.shape), wanted)
 
-    def gaps(self, changes: Mapping[str, Change]) -> Iterator[Problem]:
+    def gaps(self, changes: Mapping[str, Change], modules: Iterable[str]) -> Iterator[Problem]:
+        """What the config promises and the file lacks. An adapter of a shallower model has no wrong shape."""
         if not changes:
             yield Problem("adapter_mismatch", f"It changes no module that is served. {self._use_its_base}")
             return
-        # An adapter of a model that is as wide but less deep has no wrong shape.
-        endings = self._saved.get("target_modules")
-        chooses_layers = self._saved.get("layers_to_transform") is not None or self._saved.get("exclude_modules")
-        if not isinstance(endings, list) or chooses_layers:
-            return
-        last = f"layers.{self._model.layers[-1].index}."
-        meant = [key for key in self._targets if key.startswith(last) and key.rpartition(".")[2] in endings]
-        if meant and changes.keys().isdisjoint(meant):
-            message = (
-                f"Its target_modules include {meant[0]}, but it has no tensor there, so its base has fewer layers."
-            )
-            yield Problem("adapter_mismatch", f"{message} {self._use_its_base}")
+        # Layers had this before their keys in the class that was trained.
+        prefix = next(
+            (module.removesuffix(key_of(module)) for module in modules if key_of(module).startswith("layers.")), ""
+        )
+        for key, target in self._targets.items():
+            change = changes.get(key, Change())
+            module = key if key == HEAD else prefix + key
+            if self._config.replaces(module):
+                is_whole = change.weight is not None
+            elif change.rank:
+                is_whole = (change.magnitude is not None) == self._config.use_dora
+            else:
+                is_linear = isinstance(target.view, Matrix) and key not in (EMBEDDING, HEAD)
+                is_whole = not (is_linear and self._config.surely_adapts(module))
+            if not is_whole:
+                message = f"Its tensors for {key} are not those that its config promises: its base has fewer layers, "
+                yield Problem("adapter_mismatch", f"{message}or it was saved in part. {self._use_its_base}")
 
     def _no_target(self, key: str) -> Problem:
         if _TOWER.match(key):
             message = "It changes the vision tower, which takes no adapter. Pass --language-model-only, or merge it."
             return Problem("unsupported_adapter", message)
-        is_known = re.search(r"\.experts\b|norm$", key) or any(
+        is_known = re.search(r"\.experts\b|norm(_\d+)?$", key) or any(
             key_of_view(matrix) == key for matrix in matrices_of((self._model.layers, self._model.layer_embeddings))
         )
         if is_known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, groupby
@@ -24,6 +25,9 @@ class SlotContents(NamedTuple):
 
     data: Tensor
     entries: Tensor  # [segments, the fields of Entry], with offsets into `data`
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data.view(torch.uint8).numpy().data).digest()
 
 
 class AdaptedLayer:
@@ -97,7 +101,7 @@ class AdapterSlots:
 
     def read(self, adapter: AdapterSpec, packer: AdapterPacker) -> SlotContents:
         """On any thread, during steps too."""
-        data = torch.empty(self._elements_of(adapter), dtype=self._pool.dtype)
+        data = torch.zeros(self._elements_of(adapter), dtype=self._pool.dtype)
         entries = []
         filled = 0
         for segment in self._segments:

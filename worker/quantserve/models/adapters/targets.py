@@ -39,6 +39,8 @@ def key_of_view(view: Matrix | Norm) -> str:
 
 def targets_of(model: ModelSpec) -> dict[str, Target]:
     views = [view for layer in model.layers for view in _views_of(layer)]
+    if model.layer_embeddings:
+        views.append(model.layer_embeddings.projection)
     targets = {key_of_view(view): Target(view) for view in (*views, model.norm) if view}
     if model.embedding and model.layers[0].index == 0:  # a later stage has one only for its MTP head
         targets[EMBEDDING] = Target(model.embedding)

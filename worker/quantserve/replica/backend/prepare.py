@@ -54,7 +54,7 @@ class CompletionMaker:
         self.variant = variant
         self._max_model_len = replica.engine.max_model_len
         self._vocab_size = replica.engine.vocab_size
-        self._end_ids = generation.stop_token_ids
+        self._end_ids = generation.stop_token_ids | variant.end_ids
         self._chat_end_ids = self._end_ids | turn_end_ids(variant.template, replica.tokenizer)
         self._defaults = DEFAULTS | generation.sampling
         self._suppressed = {token: _SUPPRESSED for token in generation.suppressed_ids if token < self._vocab_size}

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import ssl
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ from quantserve.checkpoint.source import hub_source
 from quantserve.checkpoint.sources.snapshots import download_model
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
-from tests.support.hub import REPO, Hub
+from tests.support.hub import REPO, Hub, private_tls
 from tests.support.threaded_ranks import plan_for
 
 SHARD = "model-00002-of-00002.safetensors"
@@ -244,13 +243,7 @@ def fetch_in_a_new_process(tmp_path, **variables):
 
 
 def test_a_mirror_with_a_private_ca(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "ca.pem"
-    request = (
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate = private_tls(tmp_path)
     with Hub(tls) as mirror:
         mirror.publish(write_model(tmp_path / "model", 1.0))
         assert "point SSL_CERT_FILE" in fetch_in_a_new_process(tmp_path, HF_ENDPOINT=mirror.url).stderr

@@ -27,7 +27,7 @@ from quantserve.cli.inspect import inspect
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
 from tests.support.fixtures import TINY
-from tests.support.hub import REPO, Hub
+from tests.support.hub import REPO, Hub, private_tls
 from tests.support.stores import BUCKET, PUBLIC_BUCKET, REGION, Minio, free_port, upload, use
 from tests.support.threaded_ranks import plan_for
 
@@ -336,6 +336,22 @@ def test_a_colon_begins_a_tag_only_before_a_quantization(url, prefix, tag):
 def test_a_secret_that_ends_in_a_line_break_works(folder, minio, monkeypatch):
     use(monkeypatch, {name: f"{value}\r\n" for name, value in minio.variables.items()})
     assert fetched(folder.publish_model(1.0)).read("b").eq(1).all()
+
+
+def test_an_image_without_certificates_works_and_a_private_ca_can_be_named(folder, monkeypatch):
+    (empty := folder.scratch / "no-certificates").mkdir()
+    monkeypatch.setenv("SSL_CERT_DIR", str(empty))
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    assert open_checkpoint(folder.publish_model(1.0)).problems == []
+    tls, certificate = private_tls(folder.scratch)
+    with Hub(tls) as server:
+        server.outage = 503
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        assert "point SSL_CERT_FILE" in failure(open_checkpoint, folder.url).message
+        monkeypatch.setenv("SSL_CERT_FILE", str(folder.scratch / "absent.pem"))
+        assert "SSL_CERT_FILE names no file" in failure(open_checkpoint, folder.url).message
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert "cannot be reached (503)" in failure(open_checkpoint, folder.url).message
 
 
 def test_a_checkpoint_travels_without_credentials(folder, minio):

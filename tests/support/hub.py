@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,6 +15,19 @@ from huggingface_hub import constants
 from quantserve.checkpoint.sources import hub_retry
 
 REPO = "org/model"
+
+
+def private_tls(folder):
+    """A server's context, and the certificate that a client must trust."""
+    key, certificate = folder / "key.pem", folder / "ca.pem"
+    request = (
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    )
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    return tls, certificate
 
 
 class Hub(ThreadingHTTPServer):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import certifi
 import obstore
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -28,21 +29,13 @@ class StoredObject(NamedTuple):
 class StoreClient:
     def __init__(self, address: Address, *, patient: bool = True) -> None:
         self._address = address
-        endpoint = address.endpoint
-        if endpoint and not _ENDPOINT.fullmatch(endpoint):
-            name = next(filter(variable, address.service.endpoints))
-            raise misconfigured(address, f"Write {name} as https://HOST:PORT, with no user or query.")
-        for name in address.service.credentials:
-            if name != "GOOGLE_SERVICE_ACCOUNT_KEY" and not variable(name).isprintable():  # that one is JSON
-                raise misconfigured(address, f"{name} has a line break or a control character inside it. Remove that.")
-        # On a slow line a request may take long. Only one that stalls is tried again.
-        options = {"timeout": "1h", "read_timeout": "30s"} if patient else {"timeout": "3s"}
+        _check_variables(address)
         with explained(address, connecting=True):
             self._store: Any = _STORES[address.scheme](
                 address.bucket,
                 prefix=address.prefix or None,
                 config=_settings(address),
-                client_options={"allow_http": endpoint.startswith("http://"), **options},
+                client_options=_client_options(address, patient),
                 retry_config={"max_retries": RETRIES if patient else 0},
             )
 
@@ -67,6 +60,24 @@ class StoreClient:
             if not is_same or reply.meta["size"] != stored.size:
                 raise changed(self._address, stored.name)
             return memoryview(reply.bytes())
+
+
+def _check_variables(address: Address) -> None:
+    if address.endpoint and not _ENDPOINT.fullmatch(address.endpoint):
+        name = next(filter(variable, address.service.endpoints))
+        raise misconfigured(address, f"Write {name} as https://HOST:PORT, with no user or query.")
+    for name in address.service.credentials:
+        if name != "GOOGLE_SERVICE_ACCOUNT_KEY" and not variable(name).isprintable():  # that one is JSON
+            raise misconfigured(address, f"{name} has a line break or a control character inside it. Remove that.")
+
+
+def _client_options(address: Address, patient: bool) -> Any:
+    options: dict[str, Any] = {"allow_http": address.endpoint.startswith("http://")}
+    # On a slow line a request may take long. Only one that stalls is tried again.
+    options |= {"timeout": "1h", "read_timeout": "30s"} if patient else {"timeout": "3s"}
+    if not variable("SSL_CERT_FILE"):  # a slim image has no CAs of its own, and without any obstore does not start
+        options["root_certificate"] = certifi.contents()
+    return options
 
 
 def _settings(address: Address) -> Any:

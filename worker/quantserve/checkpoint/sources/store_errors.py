@@ -60,6 +60,8 @@ def _bad_settings(address: Address, text: str) -> CheckpointError:
         return _no_credentials(address, "Only one half of a key was given")
     if "Account must be specified" in text:
         return misconfigured(address, f"Set {AZURE_ACCOUNT} to the storage account. {_IN_A_POD}")
+    if "No CA certificates" in text:
+        return misconfigured(address, "SSL_CERT_FILE names no file of certificates. Correct it, or unset it.")
     suspects = _given_credentials(address) or "the store's variables"
     return misconfigured(address, f"A setting is malformed, or names a file that cannot be read. Check {suspects}.")
 

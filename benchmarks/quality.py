@@ -51,7 +51,6 @@ def main(model: str, gguf: str, their_python: str, work: Path) -> None:
     ours = {
         "int4-calibrated": ["--quantization", "int4", *calibrated],
         "5.5-bits": ["--bits", 5.5],
-        "5.5-bits-calibrated": ["--bits", 5.5, *calibrated],
         "size-of-q4_k_m": ["--bits", math.floor(50 * gguf_bits) / 50 - 0.02, "--quantize-embeddings", *calibrated],
     }
     for name, flags in ours.items():

@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 
 from quantserve.quality import compare, forward
+from tests.support.adapters import peft_logprobs, save_adapter
 from tests.support.fixtures import SMOL, TINY
 from tests.support.tiny_models import edit_tensors, true_logprobs
 from tests.support.tokenizers import save_tokenizer
@@ -81,6 +82,18 @@ def test_answers_part_where_greedy_decoding_does(run, tiny, noisy, tmp_path, mon
     (parting,) = candidate["partings"]
     assert (parting["line"], candidate["same_answers"]) == (2, 0)
     assert parting["context"] == tokenizer.decode(ours[place - 12 : place], skip_special_tokens=True)
+
+
+def test_an_adapter_counts_in_a_baseline_and_in_its_schemes(run, tiny, text, tmp_path):
+    model = load(tiny)
+    adapter = tmp_path / "adapter"
+    save_adapter(adapter, model, target_modules=["q_proj", "down_proj"])
+    ids = tf.AutoTokenizer.from_pretrained(tiny)(text.read_text()).input_ids
+    truth = peft_logprobs(load(tiny), adapter, ids)[:-1]
+    base, rounded = run("compare", adapter, tiny, "int8", "--text", text, "--json").json["candidates"]
+    assert_agrees(base, true_figures(truth, true_logprobs(load(tiny), ids)[:-1], ids[1:]))
+    assert rounded["kl"] < base["kl"] / 10
+    assert "is an adapter" in run("quantize", adapter, tmp_path / "out", "-q", "int4").err
 
 
 def test_the_report_tells_noise_from_a_difference_and_max_kl_fails(run, tiny, text):

@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import shutil
 from bisect import bisect_left
 
 import pytest
@@ -20,7 +21,7 @@ from quantserve.quality import folder, quantize
 from quantserve.quality.passages import Passage, Passages
 from quantserve.quality.split import split_passages
 from tests.support.fixtures import GGUF, TINY, mean_kl, median_kl
-from tests.support.tiny_models import HYBRID, auto_class, random_tokens, true_logprobs
+from tests.support.tiny_models import HYBRID, auto_class, edit_tensors, random_tokens, true_logprobs
 from tests.support.weights import load_whole
 
 TOKENS = random_tokens(24)
@@ -164,6 +165,14 @@ def test_what_cannot_be_written_is_refused_by_name(run, save_model, tmp_path, ou
     ]:
         done = run("quantize", model, out, "-q", "int4")
         assert done.status == 1 and message in done.err
+
+
+@pytest.mark.parametrize("flags", [["-q", "int4"], ["--bits", 5], ["-q", "int4", "--text", __file__]])
+def test_weights_that_are_not_finite_are_refused(run, tiny, tmp_path, out, flags):
+    damaged = shutil.copytree(tiny, tmp_path / "damaged")
+    edit_tensors(damaged, lambda tensors: tensors["model.layers.0.self_attn.k_proj.weight"][3].fill_(torch.inf))
+    done = run("quantize", damaged, out, *flags, "--calibration-tokens", 1, "--window", 32)
+    assert done.status == 1 and "NaN or infinity" in done.err and not out.exists()
 
 
 def test_a_model_without_a_tokenizer_is_written_but_not_compared(run, out):

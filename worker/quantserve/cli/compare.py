@@ -76,7 +76,7 @@ def _open_candidate(baseline: Model, name: str, shared: QualityOptions) -> Model
         log.warning("%s is taken as a scheme. For the folder, write ./%s.", name, name)
     if baseline.plan.checkpoint.quantization:
         raise OptionError(f"{baseline.name} is quantized already, so {name} cannot be applied. Name the original.")
-    return open_model(replace(baseline.plan.options, quantization=name), name)
+    return open_model(replace(baseline.options, quantization=name), name)
 
 
 def _read(baseline: Model, options: CompareOptions, window: int, progress: Progress) -> Passages:
@@ -94,7 +94,7 @@ def _answered(baseline: Model, chats: Passages, progress: Progress) -> Passages:
     """The baseline is loaded for this alone, and is gone before any model is scored."""
     from quantserve.replica.engine import Engine
 
-    options = baseline.plan.options
+    options = baseline.options
     context = min(max(len(chat.ids) for chat in chats) + ANSWER_TOKENS, longest_chat(baseline))
     task = progress.add_task("Answering the prompts", total=sum(map(needs_answer, chats)))
     settings = {"revision": options.revision, "tokenizer": options.tokenizer, "device": options.device}

@@ -109,7 +109,7 @@ def _message(given: Json) -> Json:
     elif _are_objects(content) and all(isinstance(part.get("text"), str) for part in given["content"]):
         content = "\n".join(part["text"] for part in given["content"])
     if not isinstance(content, str):
-        raise InvalidRequest('A message\'s "content" must be text. Images are not compared.')
+        raise InvalidRequest('Each message needs a "content", which must be text and no image.')
     message = {key: given[key] for key in ("role", "name", "tool_call_id") if isinstance(given.get(key), str)}
     message["content"] = content
     if calls:

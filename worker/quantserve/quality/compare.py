@@ -20,6 +20,7 @@ from torch import Tensor
 
 from quantserve.errors import CheckpointError
 from quantserve.models import reference
+from quantserve.models.adapters.reference import AdaptedWeights
 from quantserve.models.reference_weights import Weights
 from quantserve.plan.fetch import fetch_weights
 from quantserve.quality.forward import final_states, head_rows
@@ -102,11 +103,8 @@ def _score(models: list[Model], batch: list[Passage], after_layer: Callable[[], 
     starts = accumulate((len(passage.ids) for passage in batch), initial=0)
     rows = [start + place - 1 for passage, start in zip(batch, starts, strict=False) for place in _scored(passage)]
     targets = torch.tensor([passage.ids[place] for passage in batch for place in _scored(passage)], device=device)
-    readers = [Weights(checkpoint=model.plan.checkpoint, device=device) for model in models]
-    states = [
-        final_states(weights, model.plan.model, batch, after_layer)[rows]
-        for model, weights in zip(models, readers, strict=True)
-    ]
+    lengths = [len(passage.ids) for passage in batch]
+    states = [final_states(_weights(model, lengths), model.plan.model, batch, after_layer)[rows] for model in models]
 
     vocab_size = min(model.plan.vocab_size for model in models)  # the rest is padding
     losses = torch.empty(len(models), len(rows), device=device)
@@ -116,7 +114,8 @@ def _score(models: list[Model], batch: list[Passage], after_layer: Callable[[], 
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         for index, model in enumerate(models):
-            logits = reference.lm_head(readers[index], model.plan.model, states[index][part])
+            hidden = states[index][part]
+            logits = reference.lm_head(_weights(model, [len(hidden)]), model.plan.model, hidden)
             logprobs = logits[:, :vocab_size].log_softmax(-1)
             losses[index, part] = -logprobs.gather(1, targets[part, None])[:, 0]
             tops[index, part] = logprobs.argmax(-1)
@@ -128,6 +127,17 @@ def _score(models: list[Model], batch: list[Passage], after_layer: Callable[[], 
                 kls[index, part] = logprobs.neg_().add_(truth).mul_(probabilities).sum(-1).clamp_(min=0)
     each = zip(losses.cpu().numpy(), kls.cpu().numpy(), tops.cpu().numpy(), strict=True)
     return [_Tokens(loss=loss, kl=kl, top=top) for loss, kl, top in each]
+
+
+def _weights(model: Model, lengths: list[int]) -> Weights:
+    plan = model.plan
+    device = torch.device(plan.options.device)
+    if plan.default_adapter is None:
+        return Weights(checkpoint=plan.checkpoint, device=device)
+    adapters = [plan.adapters[plan.default_adapter]] * len(lengths)
+    return AdaptedWeights(
+        checkpoint=plan.checkpoint, device=device, stage=plan.model, adapters=adapters, lengths=lengths
+    )
 
 
 def _scored(passage: Passage) -> range:

@@ -22,6 +22,7 @@ _SAMPLE = "The 1,024 weights weren't rounded:\n\n    scale = max(abs(w)) / 7  # 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
+    options: EngineOptions  # as given. For an adapter, the plan's name its base
     plan: Plan
     tokenizer: Tokenizer | None
     template: ChatTemplate | None
@@ -36,12 +37,11 @@ def open_model(options: EngineOptions, name: str | None = None) -> Model:
     """From headers alone: no weight is downloaded."""
     plan, text = judge(options, TextOptions(generation_config="vllm"))
     plan.raise_problems()
-    if plan.options.model != options.model:
-        raise OptionError(f"{options.model} is an adapter. Merge it into its base first, or name the base.")
     for warning in plan.warnings:
         log.warning("%s", warning.message)
     assert text is not None
-    return Model(name=name or options.model, plan=plan, tokenizer=text.tokenizer, template=text.template)
+    template = text.adapter_templates.get(options.model, text.template)
+    return Model(name=name or options.model, options=options, plan=plan, tokenizer=text.tokenizer, template=template)
 
 
 def is_scheme(name: str) -> bool:

@@ -99,7 +99,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open(encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
-        raise _not_text(path) from None
+        raise OptionError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -110,7 +110,7 @@ def _pieces(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         while more := file.read(_READ_CHARACTERS):
             if "\0" in more:  # UTF-16 without a BOM decodes as UTF-8
-                raise _not_text(path)
+                raise OptionError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8, without them.")
             text = rest + more
             match = _UP_TO_LAST_WORD.match(text)
             cut = match.end() if match else len(text)
@@ -118,7 +118,3 @@ def _pieces(path: Path) -> Iterator[str]:
             rest = text[cut:]
     if rest:
         yield rest
-
-
-def _not_text(path: Path) -> OptionError:
-    return OptionError(f"{path} is not UTF-8 text. Save it as UTF-8.")

@@ -16,11 +16,12 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
+from quantserve.formats.decoding import finite
 from quantserve.models import reference
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.tensors import Matrix
 from quantserve.models.reference_weights import Weights, matmul
-from quantserve.models.run.loader import row_chunks
+from quantserve.models.run.reading import row_chunks
 from quantserve.quality.allocate import Sensitivity
 from quantserve.quality.forward import embed, head_rows
 from quantserve.quality.passages import Passage, in_batches
@@ -129,7 +130,8 @@ def _backpropagate(
 def _head_gradient(weights: _Measuring, model: ModelSpec, hidden: Tensor, generator: torch.Generator) -> Tensor:
     hidden = hidden.detach().requires_grad_()
     logits = reference.lm_head(weights, model, reference.rms_norm(weights, model.norm, hidden))
-    drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)[:, 0]
+    probabilities = finite(logits.detach().softmax(-1), "The model's output")
+    drawn = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
     torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
     assert hidden.grad is not None
     return hidden.grad

@@ -33,6 +33,8 @@ class Source:
 def describe_source(plan: Plan, *, with_embeddings: bool) -> Source:
     """The matrices are those that `--quantization` takes."""
     checkpoint = plan.checkpoint
+    if plan.default_adapter:
+        raise OptionError(f"{plan.default_adapter} is an adapter. Quantize its base, and serve the adapter over that.")
     if checkpoint.gguf_keys is not None or not checkpoint.files.has("config.json"):
         raise _unsupported(plan, "is not in transformers' layout. Name the model that it was made from")
     if not all(isinstance(weight, DenseWeight) for weight in plan.weights.values()):

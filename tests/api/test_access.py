@@ -185,3 +185,11 @@ def test_a_key_that_fills_the_queue_keeps_only_itself_out(text_folder):
             assert running.http.post("/v1/completions", json={"prompt": "a"}, headers=bearer(key)).status_code == 429
         for call in calls:
             call.cancel()
+
+
+def test_every_address_needs_no_ipv6(text_folder, monkeypatch):
+    """The chart passes `--host=::` on every cluster."""
+    monkeypatch.setattr("socket.has_dualstack_ipv6", lambda: False)
+    with scripted_server(text_folder, host="::") as running:
+        assert running.http.get("/v1/models").is_success
+        assert InferenceStub(running.channel).ListModels(pb.ListModelsRequest()).models

@@ -26,7 +26,7 @@ from quantserve.checkpoint.sources.store_errors import explained
 from quantserve.cli.inspect import inspect
 from quantserve.errors import CheckpointError
 from tests.support.checkpoints import save
-from tests.support.fixtures import TINY
+from tests.support.fixtures import QUICK, TINY
 from tests.support.hub import REPO, Hub, private_tls
 from tests.support.stores import BUCKET, PUBLIC_BUCKET, REGION, Minio, free_port, upload, use
 from tests.support.threaded_ranks import plan_for
@@ -71,6 +71,12 @@ def write_model(folder, value):
     for name in ("tokenizer.json", "chat_template.jinja", "pytorch_model.bin"):
         (folder / name).write_text(name)
     return folder
+
+
+def write_adapter(folder, config, tensors):
+    save(folder, config, tensors)
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).rename(folder / f"adapter_{name}")
 
 
 @pytest.fixture
@@ -131,12 +137,24 @@ def test_each_container_is_planned_from_ranges_and_then_fetched(folder, fixture,
         assert (remote.checkpoint.files.folder / name).read_bytes() == (FIXTURES / fixture / name).read_bytes()
 
 
-def test_the_engine_answers_as_it_does_from_a_folder(folder):
-    answers = []
-    for model in (folder.publish(TINY / "ct-w4a16"), str(TINY / "ct-w4a16")):
-        with Engine(model) as engine:
-            answers.append(engine.generate([[1, 2, 3]], temperature=0, max_tokens=8)[0].token_ids)
-    assert answers[0] == answers[1]
+def test_a_base_and_its_adapter_answer_as_they_do_from_folders(folder):
+    base, adapter = TINY / "ct-w4a16", folder.scratch / "adapter"
+    rows, columns = plan_for(base).weights["model.layers.0.mlp.up_proj"].shape
+    torch.manual_seed(0)
+    tensors = {LORA: torch.randn(4, columns) / 8, LORA.replace("lora_A", "lora_B"): torch.randn(rows, 4) / 8}
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["layers.0.mlp.up_proj"]}
+    write_adapter(adapter, config, tensors)
+    upload(folder.bucket, adapter, f"{folder.prefix}-tuned")
+    scores = []
+    for model, tuned in ((folder.publish(base), f"{folder.url}-tuned"), (base, adapter)):
+        with Engine(model, lora_modules={"tuned": tuned}, **QUICK) as engine:
+            scores.append([engine.score([1, 2, 3], adapter=name) for name in (None, "tuned")])
+    assert all(map(torch.equal, *scores)) and not torch.equal(*scores[0])
+
+
+def test_a_tokenizer_may_have_a_folder_of_its_own(folder):
+    folder.put("tokenizer.json", b"{}")
+    assert (side_files(folder.url) / "tokenizer.json").read_bytes() == b"{}"
 
 
 def test_inspect_reports_the_pin_and_downloads_no_weights(folder, monkeypatch):
@@ -289,14 +307,12 @@ def test_a_full_or_unwritable_cache_is_told_from_an_outage(folder, monkeypatch):
 @pytest.mark.parametrize("kind", ["folder", "hub", "store"])
 def test_an_adapters_folder_is_listed_read_and_fetched(folder, monkeypatch, kind):
     adapter = folder.scratch / "adapter"
-    save(adapter, {"r": 4}, {LORA: torch.ones(4, 8)})
-    (adapter / "config.json").rename(adapter / "adapter_config.json")
-    weights = (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    write_adapter(adapter, {"r": 4}, {LORA: torch.ones(4, 8)})
     with Hub() as hub:
         hub.publish(adapter)
         hub.stand_in(monkeypatch, folder.scratch)
         name = {"folder": str(adapter), "hub": REPO, "store": folder.publish(adapter)}[kind]
-        assert open_files(name).files.names() == ["adapter_config.json", weights.name]
+        assert open_files(name).files.names() == ["adapter_config.json", "adapter_model.safetensors"]
         assert failure(open_checkpoint, name).code == "is_adapter"
         opened = open_adapter(name)
         assert opened.config == {"r": 4} and opened.read(LORA).eq(1).all()

@@ -40,7 +40,8 @@ def open_model(options: EngineOptions, name: str | None = None) -> Model:
     for warning in plan.warnings:
         log.warning("%s", warning.message)
     assert text is not None
-    template = text.adapter_templates.get(options.model, text.template)
+    adapter = text.adapters.get(options.model)
+    template = (adapter and adapter.template) or text.template
     return Model(name=name or options.model, options=options, plan=plan, tokenizer=text.tokenizer, template=template)
 
 

@@ -38,9 +38,9 @@ def test_a_shard_equals_that_part_of_the_whole(scheme, shape, tmp_path, monkeypa
     assert_rectangles_match(weight, whole, random.Random(0))
 
 
-# Plain rounding to the largest magnitude gives int4 an error of 0.097.
+# Plain rounding to the largest magnitude gives int4 an error of 0.097, and one grid with a fitted scale 0.085.
 @pytest.mark.parametrize(
-    ("scheme", "bound"), [("int4", 0.086), ("nf4", 0.093), ("fp4", 0.123), ("int8", 0.009), ("fp8", 0.027)]
+    ("scheme", "bound"), [("int4", 0.084), ("nf4", 0.093), ("fp4", 0.123), ("int8", 0.009), ("fp8", 0.027)]
 )
 @pytest.mark.parametrize("size", [1e-7, 1, 1e6])
 def test_the_error_is_small_at_any_magnitude(scheme, bound, size, tmp_path):
@@ -49,6 +49,21 @@ def test_the_error_is_small_at_any_magnitude(scheme, bound, size, tmp_path):
     whole = load_whole(rounded(tmp_path, matrix, scheme))
     assert (whole - matrix).norm() / matrix.norm() < bound
     assert not whole[3].any()
+
+
+@pytest.mark.parametrize("largest", [7, 8])
+def test_int4_finds_the_grid_of_weights_that_were_trained_on_one(largest, tmp_path):
+    levels = normal(16, 128).mul(3).round().clamp(-7, 7)
+    levels[:, ::32] = -largest
+    assert torch.equal(load_whole(rounded(tmp_path, levels / 64, "int4")), levels / 64)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_int4_is_the_same_without_the_native_kernel(dtype, tmp_path, monkeypatch):
+    weight = rounded(tmp_path, normal(70, 300).to(dtype), "int4")
+    native = load_whole(weight)
+    monkeypatch.setattr(decode, "native", None)
+    assert torch.equal(load_whole(weight), native)
 
 
 def test_int4_is_symmetric_in_groups_of_32_with_16_bit_scales(tmp_path):

@@ -22,6 +22,8 @@ except ImportError:  # a GPU's kernels need no C extension
 
 _CHUNK_ELEMENTS = 1 << 18
 _CHUNKS_A_READ = 16  # a transposed matrix is read whole for any of its rows
+_INT4_STEPS = (7, 7.5, 8, 8.5)  # from zero to a group's extreme
+_FIXED_POINT = 256
 _SMALLEST_SCALE = 1e-30  # keeps an all-zero group from dividing by zero
 
 _FP4_MAGNITUDES = [0, 0.0625 / 12, 8 / 12, 1, 4 / 12, 6 / 12, 2 / 12, 3 / 12]
@@ -46,7 +48,7 @@ def decode(weight: QuantizedOnLoad, rows: range, columns: range) -> QuantWeight:
     if weight.format in _TABLES:
         return _to_lookup(source, rows, columns, torch.tensor(_TABLES[weight.format]))
     if weight.format == "int4":
-        if native is not None and source.weight.dtype == "BF16":
+        if native is not None:
             codes, scales = _to_int4_natively(source, rows, columns)
         else:
             codes, scales = _quantize_groups(source, rows, columns, INT4_GROUP, _quantize_int4)
@@ -82,7 +84,7 @@ def _to_int4_natively(source: DenseWeight, rows: range, columns: range) -> tuple
     """The same bits as `_quantize_int4` gives, in one pass and with no float32 copy."""
     groups = covering(columns, INT4_GROUP)
     values = source.load(rows, range(groups.start * INT4_GROUP, min(groups.stop * INT4_GROUP, source.shape[1])))
-    codes, scales = native.quantize_int4(_grouped(values, INT4_GROUP))
+    codes, scales = native.quantize_int4(_grouped(values.bfloat16(), INT4_GROUP))
     return trim(codes.view(len(rows), -1), columns, INT4_GROUP), finite(scales.view(len(rows), -1), source.module)
 
 
@@ -117,17 +119,28 @@ def _grouped(values: Tensor, size: int) -> Tensor:
 
 
 def _quantize_int4(values: Tensor) -> tuple[Tensor, Tensor]:
-    """A scale's sign is chosen so that the largest value gets -8, the code that has no opposite.
+    """A scale's sign is chosen so that the extreme value is negative, where there is one more code.
 
-    Once the codes are fixed, least squares gives the scale that suits them best.
+    Of a few grids, a group takes the one whose levels lie most nearly along its values. Its scale then leaves the error
+    at right angles to the values, where least squares would shrink them all a little.
+    The values are first put in fixed point, so that every sum is exact and the native kernel can give the same bits.
     """
+    values = values.bfloat16().float()
     high = values.amax(1, keepdim=True)
     low = values.amin(1, keepdim=True)
-    factors = torch.where(high + low > 0, high, low).reciprocal_().mul_(-8).nan_to_num_(posinf=0, neginf=0)
-    levels = (values * factors).round_().clamp_(max=7)
-    codes = levels.to(torch.int8).add_(8).view(torch.uint8)
-    scales = values.mul_(levels).sum(1, keepdim=True) / levels.mul_(levels).sum(1, keepdim=True).clamp_(min=1)
-    return codes, scales.bfloat16()
+    extremes = torch.where(high + low > 0, high, low)
+    fixed = values.mul_(extremes.reciprocal().mul_(-_FIXED_POINT).nan_to_num_(posinf=0, neginf=0)).round_()
+
+    def levels_for(steps: Tensor | float) -> Tensor:
+        return (fixed * (steps / _FIXED_POINT)).add_(0.5).floor_().clamp_(max=7)
+
+    def dot(left: Tensor, right: Tensor) -> Tensor:
+        return (left * right).sum(1, keepdim=True)
+
+    fits = [dot(each, fixed).square_() / dot(each, each).clamp_(min=1) for each in map(levels_for, _INT4_STEPS)]
+    levels = levels_for(torch.tensor(_INT4_STEPS)[torch.cat(fits, 1).argmax(1, keepdim=True)])
+    scales = dot(fixed, fixed) / dot(levels, fixed).clamp_(min=1) / -_FIXED_POINT * extremes
+    return levels.to(torch.int8).add_(8).view(torch.uint8), scales.bfloat16()
 
 
 def _quantize_int8(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -56,7 +56,8 @@ def test_a_sidecar_comes_first_in_the_pod_and_in_the_job(api, models, load, tmp_
     with mesh.injecting(tmp_path):
         blue.patch(podTemplate={"metadata": {"labels": mesh.LABELS}})
         kubectl("wait", "qm/blue", "--for=condition=Reconciling=false", "--timeout=300s")
-        assert blue.condition("Stalled")["status"] == "False"
+        kubectl("wait", "qm/blue", "--for=condition=Stalled=false", "--timeout=0")
+        assert kubectl("get", "qm", "blue", "--no-headers").stdout.split()[-3:-1] == ["Serving", "Complete"]
         assert blue.status["currentRevision"] == blue.status["lastGoodRevision"]
         blue.await_replaced(old)
     pods = api.select(PODS, "mesh=on")

@@ -69,6 +69,14 @@ def test_a_job_without_a_pod_has_failed_unless_a_queue_holds_it(suspended, reaso
     assert status.condition("CheckpointValid").reason == reason
 
 
+@pytest.mark.parametrize(("minutes", "stalled"), [(59, "False"), (61, "True")])
+def test_a_job_that_no_node_suits_stalls_the_rollout_at_its_deadline(minutes, stalled):
+    refused = {"type": "PodScheduled", "reason": "Unschedulable", "message": "didn't match Pod's node selector"}
+    seen = Inspection(job=JOB, pod=JOB | {"status": {"conditions": [refused]}})
+    status, _ = decide(observed(model(), inspection=seen, now=NOW + timedelta(minutes=minutes)))
+    assert (status.condition("Ready").reason, status.condition("Stalled").status) == ("Unschedulable", stalled)
+
+
 def test_an_outage_during_the_inspection_is_work_in_progress():
     verdict = summary(ok=False, problems=[{"code": "hub_unreachable", "message": "No answer."}])
     status, _ = decide(observed(model(), inspection=Inspection(job=JOB, pod=inspect_pod(verdict))))

@@ -19,7 +19,7 @@ from quantserve_operator.decision.observed import Inspection, Observed
 from quantserve_operator.decision.wording import in_fields
 from quantserve_operator.model import Model
 from quantserve_operator.settings import Settings
-from quantserve_operator.spec import SpecError
+from quantserve_operator.spec import Rollout, SpecError
 from quantserve_operator.status import Revision, Status
 
 # A Job keeps others waiting only so long: it may be stuck, or on a long download.
@@ -44,7 +44,7 @@ def advance(observed: Observed, status: Status) -> tuple[Finding | None, list[St
         if seen.job is None:
             finding = _RUNNING if seen.slot_is_free else _WAITING
             return _unless_failed_before(model, finding), [StartInspection(job=job)]
-        summary = _summary(seen.job, seen.pod, observed.now)
+        summary = _summary(seen.job, seen.pod, model.spec.rollout, observed.now)
         if isinstance(summary, Finding):
             return _unless_failed_before(model, summary), []
         one_node = any(map(_is_for_one_node, seen.claims.values()))
@@ -146,7 +146,7 @@ def _check_sharing(model: Model, seen: Inspection) -> None:
             raise SpecError("ClaimNotShared", f"{problem} Use a ReadWriteMany claim.")
 
 
-def _summary(job: Object, pod: Object | None, now: datetime) -> Object | Finding:
+def _summary(job: Object, pod: Object | None, rollout: Rollout, now: datetime) -> Object | Finding:
     name = job["metadata"]["name"]
     if "deletionTimestamp" in job["metadata"]:  # it has expired, and its pod goes first
         return _RUNNING
@@ -161,5 +161,8 @@ def _summary(job: Object, pod: Object | None, now: datetime) -> Object | Finding
     elif pod_state.ending(pod) is not None:
         raise SpecError("InspectionFailed", pod_state.cause_of_death(pod).message)
     elif obstacle := pod_state.obstacle(pod, now):
+        is_late = (now - pod_state.created(pod)).total_seconds() > rollout.progress_deadline_seconds
+        if is_late and obstacle.reason != pod_state.QUEUED:  # it is left to go on, but the rollout shows as failed
+            return Finding.against(obstacle)
         return Finding("Unknown", obstacle.reason, obstacle.message)
     return _RUNNING

@@ -11,7 +11,7 @@ from quantserve.kube import MODELS, PODS, Kube, Object
 from quantserve_operator.decision import inspection, nodes
 from quantserve_operator.decision.served_names import Claimant, Name
 from quantserve_operator.kinds import CONFIG_MAPS, EVENTS, JOBS, NETWORK_POLICIES, NODES, SUPPORT
-from quantserve_operator.model import GROUP, MODEL, RESTARTED_AT, ROLE, Key, Model
+from quantserve_operator.model import MODEL, RESTARTED_AT, ROLE, Key, Model
 from quantserve_operator.settings import Settings
 from quantserve_operator.slots import InspectionSlots
 from quantserve_operator.store import Store
@@ -75,8 +75,8 @@ class Cluster:
     def model(self, key: Key) -> Object | None:
         return next(iter(self._models.find(str(key))), None)
 
-    def pods(self, model: Model) -> list[Object]:
-        return self._pods.find(("owner", model.uid))
+    def pods(self, owner_uid: str) -> list[Object]:
+        return self._pods.find(("owner", owner_uid))
 
     def support(self, model: Model) -> list[Object]:
         return [body | {"kind": kind} for kind, store in self._support.items() for body in store.find(model.uid)]
@@ -179,9 +179,8 @@ def _model_tags(model: Object) -> Iterator[Hashable]:
 
 
 def _pod_tags(pod: Object) -> Iterator[Hashable]:
-    if GROUP in pod["metadata"]["labels"]:
-        yield from (("owner", uid) for uid in _owners(pod))
-        yield "node", pod["spec"].get("nodeName")
+    yield from (("owner", uid) for uid in _owners(pod))
+    yield "node", pod["spec"].get("nodeName")
 
 
 def _job_tags(job: Object) -> list[str]:

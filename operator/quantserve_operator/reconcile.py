@@ -20,14 +20,14 @@ from quantserve.kube import MODELS, PODS, Kube, Object
 from quantserve_operator.builders import command
 from quantserve_operator.cluster import Cluster
 from quantserve_operator.decision import inspection
-from quantserve_operator.decision.actions import Recheck
+from quantserve_operator.decision.actions import Recheck, StartGroup
 from quantserve_operator.decision.decide import decide
 from quantserve_operator.decision.groups import find_groups
 from quantserve_operator.decision.observed import Inspection, Observed, Refusal, Report
 from quantserve_operator.executor import Executor
 from quantserve_operator.kinds import CLAIMS, JOBS
 from quantserve_operator.metrics import Metrics
-from quantserve_operator.model import GROUP, HTTP_PORT, MODEL, Key, Model
+from quantserve_operator.model import HTTP_PORT, MODEL, Key, Model
 from quantserve_operator.scaling import Autoscaler, pod_url
 from quantserve_operator.settings import Settings
 from quantserve_operator.spec import SpecError
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _RESYNC_SECONDS = 120
 _REPORT_BYTES = 1 << 16
+_MOST_PODS_BY_NAME = 16
 
 
 @dataclass(kw_only=True)
@@ -48,6 +49,7 @@ class Reconciler:
     autoscaler: Autoscaler
     metrics: Metrics
     _refusals: dict[Key, Refusal] = field(default_factory=dict)
+    _pod_names: dict[Key, set[str]] = field(default_factory=dict)  # read or made by the last pass; the watch may lag
 
     async def __call__(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, should no event come sooner."""
@@ -65,11 +67,11 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:  # owner references do the rest
             self.autoscaler.forget(key)
             self.metrics.forget(key)
+            self._pod_names.pop(key, None)
             return None
 
         model = Model.parse(body)
-        pods = await self.kube.select(PODS, key.namespace, f"{MODEL}={key.name},{GROUP}")
-        observed = self._observe(body, model, [pod for pod in pods if model.owns(pod)])
+        observed = self._observe(body, model, await self._worker_pods(model))
         observed = replace(
             observed,
             inspection=await self._inspection(model, observed.now),
@@ -84,6 +86,8 @@ class Reconciler:
             self.metrics.writes.inc()
             await self.kube.call("PUT", MODELS.path(*key) + "/status", body | {"status": status.to_json()})
         self.metrics.show(key, status)
+        started = [pod for action in actions if isinstance(action, StartGroup) for pod in action.pods]
+        self._pod_names[key] = _names([*observed.pods, *started])
         if refusal := await self.executor.run(model, actions, observed.now):
             self._refusals[key] = refusal
             return 0
@@ -96,7 +100,7 @@ class Reconciler:
         model = Model.parse(body)
         if self.metrics.statuses.get(key, model.status) != model.status:  # the watch has yet to show our last write
             return False
-        status, actions = decide(self._observe(body, model, self.cluster.pods(model)))
+        status, actions = decide(self._observe(body, model, self.cluster.pods(model.uid)))
         if actions or status != model.status:
             return False
         self.metrics.show(key, status)
@@ -116,6 +120,26 @@ class Reconciler:
             names=self.cluster.names(body),
         )
 
+    async def _worker_pods(self, model: Model) -> list[Object]:
+        """By name where they are few, since for a list the API server goes through every pod of the namespace."""
+        namespace = model.key.namespace
+        names = _names(self.cluster.pods(model.uid)) | self._pod_names.get(model.key, set())
+        if len(names) > _MOST_PODS_BY_NAME:
+            pods = await self.kube.select(PODS, namespace, f"{MODEL}={model.key.name}")
+        else:
+            found = await asyncio.gather(*(self.kube.get(PODS, namespace, name) for name in sorted(names)))
+            pods = [pod for pod in found if pod]
+        return [pod for pod in pods if model.owns(pod)]
+
+    async def _inspect_pod(self, job: Object) -> Object | None:
+        namespace, uid = job["metadata"]["namespace"], job["metadata"]["uid"]
+        for pod in self.cluster.pods(uid):
+            return await self.kube.get(PODS, *Key.of(pod))
+        if not inspection.has_ended(job):
+            return None
+        pods = await self.kube.select(PODS, namespace, f"batch.kubernetes.io/controller-uid={uid}")
+        return next(iter(pods), None)
+
     async def _inspection(self, model: Model, now: datetime) -> Inspection | None:
         if model.status.current and model.status.current_revision == model.revision_name:
             return None
@@ -130,8 +154,7 @@ class Reconciler:
             self.cluster.slots.await_verdict(job_key, model.key)
             job = await self.kube.get(JOBS, *job_key)
         if job is not None:
-            selector = f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}"
-            pod = next(iter(await self.kube.select(PODS, namespace, selector)), None)
+            pod = await self._inspect_pod(job)
         return Inspection(
             claims=claims,
             several_nodes=self.cluster.has_several_nodes,
@@ -163,6 +186,10 @@ async def fetch_report(http: aiohttp.ClientSession, host: str, port: int) -> Rep
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         log.warning("The leader at %s gave no report: %r", host, error)
         return None
+
+
+def _names(pods: list[Object]) -> set[str]:
+    return {pod["metadata"]["name"] for pod in pods}
 
 
 def _resync() -> float:

@@ -1,4 +1,4 @@
-"""The executor and the election, against an API server that fails on demand. The e2e tests use a real one."""
+"""The reconciler and the election, against an API server that fails on demand. The e2e tests use a real one."""
 
 import asyncio
 import json
@@ -9,18 +9,21 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from kubernetes.client import Configuration
 
-from quantserve.kube import PODS, ApiError, Kube
+from quantserve.kube import MODELS, PODS, ApiError, Kube
 from quantserve_operator import election
 from quantserve_operator.builders.support import keys_secret, service
 from quantserve_operator.decision.actions import Apply, CreateKeys, StartGroup
 from quantserve_operator.decision.revisions import lacks_room
 from quantserve_operator.election import Election
 from quantserve_operator.executor import Executor
+from quantserve_operator.kinds import CONFIG_MAPS
+from quantserve_operator.main import Term
 from quantserve_operator.metrics import Metrics
 from quantserve_operator.model import Key
 from quantserve_operator.slots import InspectionSlots
+from quantserve_operator.status import Status
 from tests.support.gateway import in_loop
-from tests.support.operator import NOW, model, pods, settings
+from tests.support.operator import NOW, model, pods, revision, settings
 
 PAIR = model(parallelism={"tensor": 2, "pods": 2})
 START = [
@@ -45,9 +48,10 @@ class Api:
         return [path.rpartition("/")[2] for path in self.objects if f"/{plural}/" in path]
 
     async def handle(self, request):
-        body, path = json.loads(await request.text() or "{}"), request.path
+        body, path = json.loads(await request.text() or "{}"), request.path.removesuffix("/status")
         if request.method == "POST":
-            path += f"/{body['metadata']['name']}"
+            body["metadata"] |= {"uid": str(len(self.objects)), "creationTimestamp": NOW.isoformat()}
+            path += f"/{body['metadata'].get('name')}"
         if refusal := next((refusal for part, refusal in self.refusals.items() if part in path), None):
             return failure(*refusal)
         if request.method in ("GET", "DELETE"):
@@ -119,6 +123,21 @@ async def test_a_conflict_is_not_taken_for_an_object_that_exists(connect):
         api.refusals["/pods/"] = (409, "Conflict", "Operation cannot be fulfilled on resourcequotas")
         with pytest.raises(ApiError, match="resourcequotas"):
             await kube.create(PODS, pod)
+
+
+@in_loop
+async def test_a_watch_that_lags_starts_no_second_group(connect):
+    async with connect() as (api, kube):
+        pinned = revision(model())
+        status = Status(current_revision=pinned.name, revisions=[pinned]).to_json()
+        metadata = {"name": "chat", "namespace": "team", "uid": "u", "generation": 1, "creationTimestamp": "2030"}
+        body = {"metadata": metadata, "spec": {"model": "hf://org/model"}, "status": status}
+        api.objects[MODELS.path("team", "chat")] = body
+        api.objects[CONFIG_MAPS.path("system", "names")] = {"data": {}}
+        reconciler = Term(kube, None, settings(), Metrics()).reconciler  # whose watches never run
+        for _ in range(3):
+            await reconciler(Key("team", "chat"))
+            assert len(api.names("pods")) == 1
 
 
 @in_loop

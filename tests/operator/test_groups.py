@@ -144,3 +144,8 @@ def test_keys_that_could_not_be_made_are_explained_and_tried_again(pair):
     status, actions = decide(observed(model(parallelism={"tensor": 2, "pods": 2}, status=known), pods=pair))
     assert "ResourceQuota" in status.condition("Ready").message
     assert CreateKeys(secret=secret) in actions
+
+
+def test_a_pod_whose_labels_were_taken_off_has_left_its_group(pair):
+    del pair[1]["metadata"]["labels"]
+    assert group(pair).trouble.reason == "PodLost"

@@ -1,7 +1,7 @@
 {{- define "quantserve.operatorRules" }}
 - {apiGroups: [quantserve.dev], resources: [quantmodels], verbs: [get, list, watch]}
 - {apiGroups: [quantserve.dev], resources: [quantmodels/status], verbs: [update]}
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create]}
 - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
 - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch]}

@@ -42,7 +42,7 @@ def disruption_budget(model: Model, min_available: int) -> Object:
 
 
 def keys_secret(model: Model, settings: Settings) -> Object:
-    """Both keys derive from the release's, so neither the operator nor the gateway needs the right to read Secrets."""
+    """Both keys derive from the release's, so neither the operator nor the gateway reads a model's Secret."""
     return {
         "apiVersion": "v1",
         "kind": "Secret",

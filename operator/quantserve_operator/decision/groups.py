@@ -12,7 +12,7 @@ from quantserve_operator.builders.overlay import CONTAINER
 from quantserve_operator.builders.support import keys_secret_name
 from quantserve_operator.decision import nodes, pod_state
 from quantserve_operator.decision.observed import Observed
-from quantserve_operator.model import GROUP, REVISION, ROLE, SERVING
+from quantserve_operator.model import GROUP, MODEL, REVISION, ROLE, SERVING
 from quantserve_operator.status import Cause
 
 WAITING_FOR_NODE = "WaitingForNode"
@@ -68,7 +68,9 @@ class Group:
 def find_groups(observed: Observed) -> list[Group]:
     """Oldest first."""
     by_name = defaultdict(list)
-    for pod in sorted(observed.pods, key=lambda pod: pod["metadata"]["labels"][ROLE] != "leader"):
+    # A pod whose labels were taken off, as when somebody sets it aside to debug it, is no longer a member.
+    pods = [pod for pod in observed.pods if {GROUP, MODEL, REVISION, ROLE} <= pod["metadata"].get("labels", {}).keys()]
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["labels"][ROLE] != "leader"):
         # A pod on a lost node stays past its deadline for ever, and must not hold up a rollout.
         deadline = pod["metadata"].get("deletionTimestamp")
         if not deadline or observed.now < datetime.fromisoformat(deadline) + _SILENCE:

@@ -98,6 +98,9 @@ class Status(Record):
     desired_replicas: int = about("Replicas that spec.replicas or autoscaling asks for.", 0)
     selector: str | None = about("Selects one pod, the leader, of each replica; for autoscalers.", None)
     served_names: list[str] = about("The names that this model holds at the gateway.", [])
+    given_up_names: list[str] | None = about(
+        "Served names that it dropped, and takes back if it claims them again.", None
+    )
     names_dropped_at: datetime | None = about("When the spec dropped a served name that no other model claims.", None)
     format: str | None = about("The commonest weight format.", None)
     layout: str | None = about("Ranks and pods of one replica.", None)

@@ -179,6 +179,7 @@ ESCALATIONS = [
     (pod_spec(volumes=[{"name": "v", "hostPath": {"path": "/"}}]), {"host_path": True}),
     (pod_spec(serviceAccountName="cloud"), {"service_accounts": ["cloud"]}),
     (worker(resources={"limits": {"rdma/hca": 1}}), {"rdma": True}),
+    (pod_spec(resourceClaims=[{"name": "nic", "resourceClaimName": "rdma"}]), {"rdma": True}),
     (worker(securityContext={"capabilities": {"add": ["IPC_LOCK"]}}), {"rdma": True}),
     ({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": "ib"}}}, {"rdma": True}),
     *(

@@ -37,7 +37,7 @@ def test_a_claim_named_for_gpus_replaces_the_extended_resource(name, limits):
     if limits:
         spec["containers"] = [{"resources": {"claims": [{"name": name}]}}]
     chosen = model(podTemplate={"spec": spec})
-    (pod,) = pods(chosen)
+    (pod,) = pods(chosen, allow={"rdma": limits is not None})
     assert (worker(pod)["resources"]["claims"], worker(pod)["resources"].get("limits")) == ([{"name": name}], limits)
     assert name not in str(inspect_job(chosen, settings())["spec"])
 

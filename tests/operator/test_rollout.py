@@ -193,6 +193,13 @@ def test_a_new_worker_key_replaces_each_replica_as_a_rollout_would(room, fewest)
     assert len(cluster.started) == 1  # and one in the first tick
 
 
+def test_a_rotation_with_no_room_says_so():
+    cluster = SimulatedCluster(room=1)
+    cluster.settings = settings(worker_key="new")
+    cluster.run(ticks=20)
+    assert "no room for a replica with the new worker key" in cluster.status.condition("Stalled").message
+
+
 def test_a_crashing_model_is_retried_ever_more_slowly():
     cluster = SimulatedCluster(room=9)
     cluster.fates[cluster.first] = CRASH

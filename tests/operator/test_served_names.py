@@ -37,10 +37,11 @@ class Contest:
         was_listed = []
         for _ in range(5):
             for key in self.random.sample(list(self.claimants), len(self.claimants)):
-                own = replace(CHAT, key=key, status=Status(names_dropped_at=self.dropped_at.get(key)))
+                status = Status(names_dropped_at=self.dropped_at.get(key), given_up_names=self.claimants[key].given_up)
+                own = replace(CHAT, key=key, status=status)
                 name = Name(name="chat", recorded=self.recorded, claimants=list(self.claimants.values()))
                 result = settle(own, [name] if self.claimants[key].names else [], self.now)
-                self.edit(key, listed=tuple(result.held))
+                self.edit(key, listed=tuple(result.held), given_up=tuple(result.given_up))
                 self.dropped_at[key], self.told[key] = result.dropped_at, result.refused
                 if result.won:
                     self.recorded = key
@@ -61,13 +62,21 @@ def test_a_name_passes_and_a_revert_takes_it_back_with_no_gap(seed):
     assert contest.run() and contest.listing == [YOUNG]
     contest.edit(OLD, claimed=("chat",))
     assert contest.run() and contest.listing == [OLD]
+    assert [claimant.given_up for claimant in contest.claimants.values()] == [()] * 3
+
+
+def test_an_older_model_that_never_gave_a_name_up_cannot_take_it():
+    """Nor can an upgrade, where an older claimant was told NameTaken by release f998260."""
+    contest = Contest(YOUNG)
+    contest.edit(OLD, claimed=("chat",))
+    assert contest.run() and contest.listing == [YOUNG]
 
 
 @pytest.mark.parametrize(("holder", "heir", "claimed"), [(OLD, YOUNG, ()), (YOUNG, OLD, ("chat",))])
 def test_a_name_stays_with_a_serving_holder_until_its_heir_is_ready(holder, heir, claimed):
     contest = Contest(holder)
     contest.edit(holder, claimed=claimed)
-    contest.edit(heir, claimed=("chat",), ready=False)
+    contest.edit(heir, claimed=("chat",), given_up=claimed, ready=False)
     contest.now += timedelta(hours=1)
     assert contest.run() and contest.listing == [holder]
     contest.edit(heir, ready=True)

@@ -7,9 +7,9 @@ from collections import deque
 import pytest
 
 from quantserve_operator.decision.actions import StartGroup
-from quantserve_operator.model import REVISION, SERVING
+from quantserve_operator.model import REVISION, ROLE, SERVING
 from tests.support.operator import settings
-from tests.support.simulated_cluster import CRASH, GARBAGE, SimulatedCluster, label
+from tests.support.simulated_cluster import CRASH, GARBAGE, SimulatedCluster, is_ready, label
 
 # The four fixed ones end in a displacement that a crash or another edit interrupts.
 SEEDS = sorted({178, 195, 209, 221, *range(int(os.environ.get("OPERATOR_SEEDS", 20)))})
@@ -85,7 +85,9 @@ class Storm:
     def check(self, decision):
         cluster, status = self.cluster, self.cluster.status
         # Traffic and the budget are only for verified revisions.
-        assert {label(pod, REVISION) for pod in cluster.pods if label(pod, SERVING)} <= cluster.verified
+        routed = [pod for pod in cluster.pods if label(pod, ROLE) == "leader" and is_ready(pod)]
+        budgeted = [pod for pod in cluster.pods if label(pod, SERVING)]
+        assert {label(pod, REVISION) for pod in routed + budgeted} <= cluster.verified
         assert {revision.name for revision in status.revisions if revision.state == "Good"} <= cluster.verified
         # The last good one is never lost.
         assert status.last_good.state == "Good" and not cluster.fates.get(status.last_good.name)

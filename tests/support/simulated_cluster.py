@@ -215,6 +215,7 @@ class SimulatedCluster:
             "spec": {"containers": [{"name": "proxy"}, {"name": "worker", "env": env}]},
             "status": {"conditions": []},
         }
+        stored["spec"]["probe"] = worker.get("readinessProbe", {}).get("httpGet", {}).get("path")
         stored["metadata"] |= {"uid": metadata["name"], "creationTimestamp": self.now.isoformat()}
         self._set(stored, "PodScheduled", False)
         self.pods.append(stored)
@@ -230,7 +231,8 @@ class SimulatedCluster:
         else:
             pod["spec"]["nodeName"] = free[0]
             self._set(pod, "PodScheduled", True)
-            self._set(pod, "Ready", False)
+            # Only /health waits for verification. Under any other probe a leader would get traffic at once.
+            self._set(pod, "Ready", label(pod, ROLE) == "leader" and pod["spec"]["probe"] != "/health")
 
     def _is_complete(self, pod):
         size = int(pod["spec"]["containers"][1]["env"][0]["value"])

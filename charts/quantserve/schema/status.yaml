@@ -64,6 +64,11 @@ properties:
     type: array
     items:
       type: string
+  givenUpNames:
+    description: Served names that it dropped, and takes back if it claims them again.
+    type: array
+    items:
+      type: string
   namesDroppedAt:
     description: When the spec dropped a served name that no other model claims.
     type: string

@@ -34,11 +34,15 @@ def gang(pod: Object, name: str, size: int) -> Object:
     return {"metadata": {"labels": {"kueue.x-k8s.io/pod-group-name": name}, "annotations": annotations}}
 
 
+def is_gpu_claim(claim: Object) -> bool:
+    return str(claim.get("name")).startswith("gpu")
+
+
 def gpu_claims(pod: Object) -> list[Object]:
-    """A resource claim whose name starts with gpu takes the place of accelerator.resourceName."""
-    names = [str(claim.get("name")) for claim in pod["spec"].get("resourceClaims", [])]
+    """They take the place of accelerator.resourceName."""
+    names = [claim["name"] for claim in pod["spec"].get("resourceClaims", []) if is_gpu_claim(claim)]
     used = {claim.get("name"): claim for claim in main_container(pod).get("resources", {}).get("claims", [])}
-    return [used.get(name, {"name": name}) for name in names if name.startswith("gpu")]
+    return [used.get(name, {"name": name}) for name in names]
 
 
 def without_claims(container: Object) -> Object:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from kubernetes import client
 
 from quantserve.kube import Object
+from quantserve_operator.builders.platforms import is_gpu_claim
 from quantserve_operator.settings import Allowances
 from quantserve_operator.spec import SpecError, Template
 
@@ -98,6 +99,9 @@ def _demands(template: Template, allow: Allowances) -> Iterator[Demand]:
         yield f"the ServiceAccount {pod['serviceAccountName']}", "serviceAccounts"
     if pod.get("priorityClassName", "").startswith("system-"):
         yield f"the priority {pod['priorityClassName']}", "privileged"
+    for claim in pod.get("resourceClaims", []):
+        if not is_gpu_claim(claim):
+            yield f"the resource claim {claim.get('name')}", "rdma"
     for volume in pod.get("volumes", []):
         if "hostPath" in volume:
             yield f"the hostPath volume {volume.get('name')}", "hostPath"

@@ -112,8 +112,11 @@ class Situation:
             retry = f"Change the spec, or the annotation {RESTARTED_AT}, to try again."
             return Finding("False", "RolloutFailed", f"Revision {current.name} is given up. {why} {retry}")
         if self.blocked:
+            newcomer = "a replica with the new worker key"
+            if any(group.revision != current.name for group in self.groups):
+                newcomer = "the new revision"
             message = (
-                "There is no room for the new revision beside the only replica. "
+                f"There is no room for {newcomer} beside the only replica. "
                 "Add capacity, or set rollout.allowDowntime to replace it in place."
             )
             return Finding("False", "RolloutBlocked", message)

@@ -45,6 +45,7 @@ def decide(observed: Observed) -> Decision:
     status = model.status.model_copy(deep=True)
     names = served_names.settle(model, observed.names, now)
     status.served_names, status.names_dropped_at = names.held, names.dropped_at
+    status.given_up_names = names.given_up or None
 
     groups = find_groups(observed)
     revisions.select(status, model.revision_name, groups)

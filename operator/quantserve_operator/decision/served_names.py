@@ -18,6 +18,7 @@ from quantserve_operator.model import Key, Model
 
 # The edit that drops a name may be applied a moment before the one that claims it.
 _HEIR_WAIT = timedelta(seconds=30)
+_MOST_GIVEN_UP = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Claimant:
     created: str
     claimed: tuple[str, ...]  # by its spec
     listed: tuple[str, ...] = ()  # in its status, which is what the gateway routes by
+    given_up: tuple[str, ...] = ()
     ready: bool = False
 
     @classmethod
@@ -36,6 +38,7 @@ class Claimant:
             created=metadata["creationTimestamp"],
             claimed=tuple(model["spec"].get("servedNames") or [metadata["name"]]),
             listed=tuple(status.get("servedNames", [])),
+            given_up=tuple(status.get("givenUpNames", [])),
             ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", [])),
         )
 
@@ -56,6 +59,7 @@ class Settlement:
     held: list[str] = field(default_factory=list)
     won: list[Name] = field(default_factory=list)  # to be recorded, and held from the next pass
     refused: list[str] = field(default_factory=list)  # a sentence for each
+    given_up: list[str] = field(default_factory=list)
     dropped_at: datetime | None = None
 
 
@@ -69,18 +73,24 @@ def rightful_holder(name: Name) -> Claimant | None:
     heirs = [claimant for claimant in claiming if claimant.key.namespace == name.recorded.namespace]
     if not heirs:
         return None
-    able = [heir for heir in heirs if heir.ready or heir.key == name.recorded]
+    if any(heir.key == name.recorded for heir in heirs):  # only a revert takes a name from a holder that claims it
+        return next(heir for heir in heirs if heir.key == name.recorded or (heir.ready and name.name in heir.given_up))
+    ready = [heir for heir in heirs if heir.ready]
     serving = [claimant for claimant in name.claimants if claimant.key == name.recorded and claimant.ready]
-    return (able + serving + heirs)[0]
+    return (ready + serving + heirs)[0]
 
 
 def settle(model: Model, names: Sequence[Name], now: datetime) -> Settlement:
-    result = Settlement()
+    result = Settlement(given_up=list(model.status.given_up_names or []))
     for name in names:
         own = next(claimant for claimant in name.claimants if claimant.key == model.key)
         holder = rightful_holder(name)
         if holder is own and name.recorded != model.key:
             result.won.append(name)
+        if name.name not in own.claimed and name.name not in result.given_up:
+            result.given_up = [*result.given_up, name.name][-_MOST_GIVEN_UP:]
+        elif name.name in own.claimed and name.name in result.given_up and name.recorded == model.key:
+            result.given_up.remove(name.name)
 
         if holder is own:
             holds = name.recorded == model.key or name.name in own.listed

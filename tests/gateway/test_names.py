@@ -7,6 +7,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from quantserve.api.backend import Caller
+from quantserve.gateway import directory as directory_module
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.discovery import Listing
 from quantserve.gateway.metrics import Metrics
@@ -42,6 +43,24 @@ def test_each_form_of_a_name_leads_to_its_holder_all_through_a_hand_over():
     assert directory.find("chat", Caller({"other", "team"})).listing.name == "old"
     directory.update([STRANGER])
     assert directory.look_up("chat", Caller()) is None
+
+
+def test_a_hand_over_is_bridged_where_another_namespace_holds_the_name(monkeypatch):
+    directory = Directory(Metrics(CollectorRegistry()), 10, spawn=None)
+    blue = Listing("blue", "other", 3, local_names=CHAT, ready=True)
+    gave_up, green = replace(blue, local_names=("blue",)), Listing("green", "other", 4, local_names=CHAT)
+
+    def answering(*listings):
+        directory.update([OLD, *listings])
+        assert directory.find("chat", Caller()).listing is OLD
+        pool = directory.look_up("chat", Caller({"other"}))
+        assert pool is directory.look_up("chat@other", Caller())
+        return pool and pool.listing.name
+
+    assert [answering(blue), answering(gave_up), answering(gave_up, green)] == ["blue"] * 3
+    assert answering(gave_up, replace(green, ready=True)) == "green"
+    monkeypatch.setattr(directory_module, "UNCLAIMED_SECONDS", 0)
+    assert [answering(blue), answering(gave_up, green), answering(gave_up)] == ["blue", "blue", None]
 
 
 @pytest.mark.parametrize("left", [[], [Listing("chat", "team")]], ids=["deleted", "renamed"])

@@ -110,6 +110,7 @@ def _listing(model: Object) -> Listing:
         local_names=tuple(spec.get("servedNames") or [metadata["name"]]),
         state=state,
         hopeless=stopped or unusable,
+        ready=ready.get("status") == "True",
     )
 
 

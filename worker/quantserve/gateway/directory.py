@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from quantserve.gateway.pool import Pool
 from quantserve.gateway.replica import Replica
 from quantserve_proto import inference_pb2 as pb
 
+UNCLAIMED_SECONDS = 30  # between taking a name from one model and giving it to another
+
 
 class Directory:
     def __init__(self, metrics: Metrics, heartbeat_timeout: float, spawn: Callable[..., object]) -> None:
@@ -27,6 +30,9 @@ class Directory:
         self._pools: dict[str, Pool] = {}
         self._claims: dict[str, list[Pool]] = {}
         self._holders: dict[str, Pool] = {}
+        # Where another namespace holds a name, no status says which model answers to it here, so we keep track.
+        self._answering: dict[tuple[str, str], Pool] = {}  # by name and namespace
+        self._lingering: dict[tuple[str, Pool], float] = {}  # until when a model answers to a name that it gave up
 
     def update(self, listings: Sequence[Listing]) -> None:
         gone, self._pools = self._pools, {}
@@ -41,6 +47,7 @@ class Directory:
 
         claims = self._claims
         self._claims = _claims_of(list(self._pools.values()))
+        self._bridge_hand_overs()
         self._holders = self._holders_of(self._claims)
         for name, pools in claims.items():
             if pools != self._claims.get(name):
@@ -57,15 +64,16 @@ class Directory:
         return pool
 
     def look_up(self, name: str, caller: Caller) -> Pool | None:
-        bare, at, namespace = name.rpartition("@")
-        if at:
-            found = [self._pools[name]] if name in self._pools else self._claims.get(bare, [])
-            found = [pool for pool in found if pool.listing.namespace == namespace]
-        elif caller.namespaces is None:
+        if pool := self._pools.get(name):
+            return pool if _may_use(caller, pool) else None
+        bare, at, namespace = name.partition("@")
+        if not at and caller.namespaces is None:
             return self._holders.get(name)
-        else:
-            found = self._claims.get(name, [])
-        return next((pool for pool in found if _may_use(caller, pool)), None)
+        for pool in self._claims.get(bare, ()):
+            is_current = time.monotonic() < self._lingering.get((bare, pool), math.inf)
+            if is_current and _may_use(caller, pool) and (not at or pool.listing.namespace == namespace):
+                return pool
+        return None
 
     def models(self, caller: Caller) -> list[pb.Model]:
         """Every model that the caller may use, asleep or not: by the bare names that lead to it, or else by its id."""
@@ -94,6 +102,23 @@ class Directory:
             for pool in self._pools.values()
             if pool.active or pool.last_used
         }
+
+    def _bridge_hand_overs(self) -> None:
+        """A model that gave up such a name answers to it until an heir can serve, or briefly if there is none."""
+        before, self._lingering = self._lingering, {}
+        now = time.monotonic()
+        for (name, namespace), pool in self._answering.items():
+            heirs = [each for each in self._claims.get(name, ()) if each.listing.namespace == namespace]
+            is_serving = self._pools.get(pool.listing.id) is pool and pool.listing.can_serve
+            if not is_serving or any(heir.listing.can_serve or name in heir.listing.names for heir in heirs):
+                continue
+            until = before.get((name, pool), math.inf)
+            if now < until:
+                self._lingering[name, pool] = math.inf if heirs else min(until, now + UNCLAIMED_SECONDS)
+                self._claims.setdefault(name, []).append(pool)
+                self._claims[name].sort(key=partial(_weakness, name))
+        best = {(name, pool.listing.namespace): pool for name, pools in self._claims.items() for pool in pools[::-1]}
+        self._answering = {key: pool for key, pool in best.items() if key[0] not in pool.listing.names}
 
     def _holders_of(self, claims: dict[str, list[Pool]]) -> dict[str, Pool]:
         """Between a holder's end and the operator's choice of an heir, a name stays within the holder's namespace."""
@@ -141,4 +166,4 @@ def _weakness(name: str, pool: Pool) -> tuple[bool, bool]:
     listing = pool.listing
     if name in listing.names:
         return False, name not in listing.local_names
-    return True, not listing.endpoints
+    return True, not listing.can_serve

@@ -26,11 +26,16 @@ class Listing:
     endpoints: tuple[Endpoint, ...] = ()
     state: str = ""  # why it has no replica, for a client that waited in vain
     hopeless: bool = False  # no replica will come until somebody edits the model
+    ready: bool = False  # also while it sleeps
     salt_key: bytes = field(default=b"", repr=False)  # a secret that every gateway has, and no worker
 
     @property
     def id(self) -> str:
         return f"{self.name}@{self.namespace}"
+
+    @property
+    def can_serve(self) -> bool:
+        return self.ready or bool(self.endpoints)
 
 
 class Discovery(Protocol):

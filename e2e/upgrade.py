@@ -1,5 +1,6 @@
 """From an earlier release's chart and code to this one's. `make e2e-upgrade` unpacks that release and runs this."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -30,6 +31,7 @@ WORK = Path(os.environ["E2E_WORK"])
 PREVIOUS_IMAGE = "localhost/busybox:previous"
 OTHER = "quantserve-e2e-other"
 IMAGES = ("control", "cpu", "cuda")
+KEYS = [{"name": "default"}, {"name": "team", "namespaces": [NAMESPACE]}]
 ENGINE = {"dtype": "float32", "extraArgs": ["--kernels=reference"]}  # the earlier release's C is not compiled
 KEPT_STATUS = ("currentRevision", "lastGoodRevision", "revisions", "servedNames", "format", "layout", "readyReplicas")
 
@@ -38,7 +40,7 @@ def install_previous(release):
     settings = values()
     settings["image"] = dict.fromkeys(IMAGES, PREVIOUS_IMAGE)
     settings["workers"] = {"podTemplate": settings["workers"]["podTemplate"]}
-    settings["gateway"]["auth"]["keys"] = [{"name": "default"}, {"name": "team", "namespaces": [NAMESPACE]}]
+    settings["gateway"]["auth"]["keys"] = [*KEYS, {"name": "leaving"}]
     run("helm", "install", "quantserve", WORK / "previous/charts/quantserve", "-n", SYSTEM, "-f", "-", input=settings)
     for component in ("operator", "gateway"):
         release.await_rollout(component)
@@ -64,6 +66,7 @@ def test_an_upgrade_keeps_everything_and_fails_no_request(api):
         create_namespace(name)
     release = Release(api)
     install_previous(release)
+    kubectl("patch", "secret", "quantserve-gateway-keys", "-p", '{"stringData": {"by-hand": "x"}}', namespace=SYSTEM)
 
     with Mirror() as mirror:
         mirror.publish(checkpoints.folder() / "tiny")
@@ -79,24 +82,15 @@ def test_an_upgrade_keeps_everything_and_fails_no_request(api):
         rival.await_reason("CheckpointValid", "Inspected")
         before, weights, workers = stored(api, release), cached_weights(claim), model.pods()
         assert weights and len(before[0]) == len(before[1]) == 2
+        del before[3]["leaving"]  # the upgrade takes it off the list
 
         url = f"http://{release.cluster_ip}:8000/v1"
         client = OpenAI(base_url=url, api_key=release.key(f"team.{NAMESPACE}"), max_retries=0, timeout=300)
         with client, Load(client, "chat", streams=2, pause=0.5) as load:
             load.check()
-            images = ",".join(f"image.{name}={LOCAL_IMAGE}" for name in IMAGES)
-            run(
-                "helm",
-                "upgrade",
-                "--install",
-                "quantserve",
-                CHART,
-                "-n",
-                SYSTEM,
-                "--reset-then-reuse-values",
-                "--set",
-                images,
-            )
+            flags = [f"--set=image.{name}={LOCAL_IMAGE}" for name in IMAGES]
+            flags += ["--reset-then-reuse-values", f"--set-json=gateway.auth.keys={json.dumps(KEYS)}"]
+            run("helm", "upgrade", "--install", "quantserve", CHART, "-n", SYSTEM, *flags)
             for component in ("operator", "gateway"):
                 release.await_rollout(component)
             wait_for("the old pods to go", lambda: images_of(release.pods("gateway")) == {LOCAL_IMAGE})

@@ -1,7 +1,7 @@
 import pytest
 
 from quantserve.errors import OptionError
-from quantserve.gateway.key_secrets import client_entries
+from quantserve.gateway.key_secrets import INSTALL, LISTED, client_entries, last_listed
 from quantserve.gateway.keys import KeyFolder
 from quantserve.gateway.options import GatewayOptions
 
@@ -67,6 +67,17 @@ def test_made_keys_are_kept_until_they_leave_the_list():
     assert second.pop("new") not in first.values()
     assert second == {"by-hand": "x", "default": first["default"], "team.a.b": first["team.a"]}
     assert client_entries(second, ["default"], listed_before=[]) == second
+
+
+def test_an_install_narrows_a_kept_key_but_never_widens_it():
+    entries = client_entries({"default.a": "x", "team.a.b": "y"}, ["default", "team.b"], listed_before=[])
+    assert entries.pop("default") != "x"
+    assert entries == {"default.a": "x", "team.b": "y"}
+
+
+@pytest.mark.parametrize("then, now, revokes", [("1", "1", True), ("", "1", True), ("1", "", False), ("1", "2", False)])
+def test_only_the_install_that_listed_a_key_revokes_it(then, now, revokes):
+    assert last_listed({"annotations": {LISTED: '["team"]', INSTALL: then}}, now) == (["team"] if revokes else [])
 
 
 def test_a_missing_folder_is_named(tmp_path):

@@ -13,7 +13,9 @@ from quantserve.bench.serving import free_ports
 from quantserve.gateway import keys, peers, usage
 from quantserve_proto import inference_pb2 as pb
 from tests.gateway.test_backend import Counting, replicas
-from tests.support.gateway import chat_model, gateway_for, in_loop, until
+from tests.support.gateway import chat_model, gateway_for, gateway_thread, in_loop, listing_of, until
+from tests.support.scripted import scripted_server
+from tests.support.tokenizers import save_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -162,3 +164,22 @@ async def test_a_key_that_fills_the_waiting_room_keeps_only_itself_out(tmp_path)
             await front.openai.completions.create(**REQUEST)
         await front.list(one)
         assert len(await asyncio.gather(*held)) == 3
+
+
+def test_each_key_reaches_the_engine_as_one_tenant_whatever_it_sends(tmp_path):
+    """What the scheduler does with tenants is in tests/engine/test_fair_share.py."""
+    folder, model = tmp_path / "keys", tmp_path / "model"
+    for each in (folder, model):
+        each.mkdir()
+    save_tokenizer(model)
+    for name, text in {"busy": "busy", "other": "other", ".limits": '{"other": {"priority": 2}}'}.items():
+        (folder / name).write_text(text)
+    options = {"api_keys_dir": str(folder), "key_limits_file": str(folder / ".limits")}
+    with scripted_server(model, api_key=("key",)) as replica, gateway_thread(listing_of(replica), **options) as front:
+        replica.engine.script = [7]
+        for key, tricks in [("busy", {}), ("busy", {"cache_salt": "x", "priority": -9}), ("other", {})]:
+            with openai.OpenAI(base_url=f"{front.url}/v1", api_key=key) as client:
+                client.completions.create(model="tiny", prompt="a", max_tokens=1, extra_body=tricks)
+        busy, tricky, other = replica.engine.requests
+    assert busy.tenant == tricky.tenant != other.tenant
+    assert [each.tenant_priority for each in (busy, tricky, other)] == [0, 0, 2]

@@ -79,7 +79,9 @@ metadata:
   name: {{ $name }}-{{ sha256sum $pod | trunc 8 }}
   {{- include "quantserve.keysHook" . | nindent 2 }}
     helm.sh/hook-weight: "1"
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
+  activeDeadlineSeconds: 240  # or a wrong image would keep Argo CD's sync from ever ending
   ttlSecondsAfterFinished: 30
   template: {{- $pod | nindent 4 }}
 {{- end }}

@@ -17,7 +17,7 @@ class KeysOptions:
     worker_key_secret: str | None = option(None, "The Secret that must hold a worker key.")
     client_keys_secret: str | None = option(None, "The Secret that must hold a key for each --entry.")
     entry: tuple[str, ...] = option((), "A client key, as NAME or NAME.NAMESPACE[.NAMESPACE]; may repeat.")
-    gateway_service: str = option("quantserve-gateway", "While this Service is absent, no key is revoked.")
+    gateway_service: str = option("quantserve-gateway", "While this Service is absent or new, no key is revoked.")
 
 
 @with_options

@@ -200,6 +200,10 @@ class Ops(ABC):
         """Add x to `residual` in place, and return the sum's norm."""
 
     @abstractmethod
+    def layer_norm_of_sum(self, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """The LayerNorm of `x + addend`, which are [T, H] and stay as they are."""
+
+    @abstractmethod
     def add(self, total: Tensor, x: Tensor) -> None:
         """`total += x`, both [T, H]."""
 

@@ -41,6 +41,16 @@ class InferenceStub:
                 request_serializer=quantserve__proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=quantserve__proto_dot_inference__pb2.GenerateEvent.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/quantserve.v1.Inference/Embed',
+                request_serializer=quantserve__proto_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=quantserve__proto_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/quantserve.v1.Inference/Rerank',
+                request_serializer=quantserve__proto_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=quantserve__proto_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/quantserve.v1.Inference/Tokenize',
                 request_serializer=quantserve__proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -70,6 +80,18 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -95,6 +117,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=quantserve__proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=quantserve__proto_dot_inference__pb2.GenerateEvent.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=quantserve__proto_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=quantserve__proto_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=quantserve__proto_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=quantserve__proto_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -141,6 +173,60 @@ class Inference:
             '/quantserve.v1.Inference/Generate',
             quantserve__proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             quantserve__proto_dot_inference__pb2.GenerateEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantserve.v1.Inference/Embed',
+            quantserve__proto_dot_inference__pb2.EmbedRequest.SerializeToString,
+            quantserve__proto_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantserve.v1.Inference/Rerank',
+            quantserve__proto_dot_inference__pb2.RerankRequest.SerializeToString,
+            quantserve__proto_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

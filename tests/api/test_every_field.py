@@ -31,6 +31,7 @@ from tests.support.scripted import HELLO, VISION, scripted_server
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+POOLING = ("/v1/embeddings", "/v1/rerank")  # in tests/pooling/test_served.py
 DOCS = (Path(__file__).parents[2] / "docs/api.md").read_text()
 
 
@@ -264,7 +265,7 @@ def dropped_fields(requests, fields, outcome_of):
     return {(parent if parent == "tool_choice" else owner, name) for (owner, parent, *_), name in dropped}
 
 
-@pytest.mark.parametrize("path", sorted(app.BODIES.keys() - {f"{MESSAGES}/count_tokens"}))
+@pytest.mark.parametrize("path", sorted(app.BODIES.keys() - {f"{MESSAGES}/count_tokens", *POOLING}))
 def test_no_field_of_a_json_request_is_dropped(served, path):
     fields = declared(app.BODIES[path], "The request", collections.defaultdict(lambda: set(FOREIGN)))
     sdk = {

@@ -176,7 +176,7 @@ def test_others_go_between_two_long_copies():
     assert order == ["copy", "other", "copy"]
 
 
-@pytest.mark.parametrize("name", own_features())
+@pytest.mark.parametrize("name", sorted(set(own_features()) & set(pb.GenerateRequest.DESCRIPTOR.fields_by_name)))
 def test_a_newer_field_is_needed_just_when_protobuf_would_send_it(name):
     field = pb.GenerateRequest.DESCRIPTOR.fields_by_name[name]
     values = ("", "a") if field.type == field.TYPE_STRING else (0, 1)

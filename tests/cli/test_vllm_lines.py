@@ -124,7 +124,7 @@ def test_each_flag_without_effect_gets_one_line(capsys):
         ("m --kv-transfer-config.kv_role kv_both", "--kv-transfer-config is a flag of vLLM's"),
         ("m --tool-parser-plugin mine.py", "--tool-parser-plugin must be .* No code of your own"),
         ("m --hf-token=secret", "Set HF_TOKEN"),
-        ("m --runner pooling", "--runner must be one of auto, generate"),
+        ("m --task reward", "--task must be one of auto, generate"),
         ("m --media-io-kwargs.image.mode L", "may set only video, audio, not 'image'"),
         ("m --limit-mm-per-prompt.images 2", "not 'images'"),
         ("m --max-model-length=secret", "Did you mean --max-model-len"),

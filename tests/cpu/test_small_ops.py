@@ -24,6 +24,9 @@ def test_norms(ops, reference, width):
     total = x + residual
     assert_close(ops.add_rms_norm(x, residual, weight, 1e-5), reference.rms_norm(total, weight, 1e-5))
     assert torch.equal(residual, total)
+    bias = torch.randn(width)
+    normed = ops.layer_norm_of_sum(x, residual, weight, bias, 0.1)
+    assert_close(normed, torch.layer_norm(x + total, (width,), weight, bias, 0.1))
     ops.add(residual, x)
     assert torch.equal(residual, total + x)
     ops.copy(residual, x)

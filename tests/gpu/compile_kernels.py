@@ -175,6 +175,7 @@ def run_the_rest(ops):
     ops.embed(batch.slots, x, 0)
     ops.embed(batch.slots, ops.empty(40, 8192, torch.int8), 0, floats(40))
     ops.add_rms_norm(x, x, floats(8192), 1e-6)
+    ops.layer_norm_of_sum(x, x, floats(8192), floats(8192), 1e-6)
     ops.rms_norm(x.view(40, 64, 128), floats(128), 1e-6)
     ops.rms_norm(x.view(40, 8, 1024), floats(8, 1024), 1e-6)
     ops.rms_norm(x[:, :2816], floats(2816), 1e-6, floats(40, 2816))

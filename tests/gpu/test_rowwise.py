@@ -30,6 +30,12 @@ def test_scale_rows_rounds_only_the_result(ops):
     assert torch.equal(x, expected)
 
 
+def test_layer_norm_of_sum(each_ops, reference):
+    ops, x, addend = each_ops, strided(each_ops, 3, 200), strided(each_ops, 3, 200).add_(3)
+    operands = x, addend, *torch.randn(2, 200, device=ops.device), 0.1
+    assert_near(ops.layer_norm_of_sum(*operands), reference.layer_norm_of_sum(*operands))
+
+
 def test_add_rms_norm(each_ops, reference):
     ops, x, residual = each_ops, strided(each_ops, 3, 200), strided(each_ops, 3, 200)
     weight, total = torch.randn(200, device=ops.device), x + residual

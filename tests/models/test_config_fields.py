@@ -18,6 +18,7 @@ from tests.support.changed_fields import (
     assert_every_field_is_honoured_or_refused,
     save_for_changes,
 )
+from tests.support.pooling import ENCODERS
 from tests.support.tiny_models import TEXT_FAMILIES, WRAPPERS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,6 +81,7 @@ def shared_fields(tmp_path_factory):
 
 def test_every_architecture_is_tried():
     model_types = [TEXT_FAMILIES[kind][0] if kind in TEXT_FAMILIES else kind for kind in FAMILIES | SEEING_FAMILIES]
+    model_types += ENCODERS  # in tests/pooling
     tried = {architectures.find_architecture(Config({"model_type": each})).__file__ for each in model_types}
     assert set(map(str, Path(architectures.__path__[0]).glob("[a-z]*.py"))) == tried
 

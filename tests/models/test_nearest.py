@@ -68,7 +68,8 @@ def test_only_a_family_that_exists_is_offered():
     [
         ("PhimoeForCausalLM", "lacks: LayerNorm. Choose a model of the nearest architecture, MixtralForCausalLM,"),
         ("Qwen2MoeForCausalLM", "a family of its own, with a shared expert and biases in attention. Choose"),
-        ("Qwen3ForSequenceClassification", "only Qwen3ForCausalLM. It needs what quantserve lacks: a classification"),
+        ("LlamaForSequenceClassification", "only LlamaForCausalLM. It needs what quantserve lacks: a classification"),
+        ("MPNetModel", "an encoder of another kind than BERT and XLM-RoBERTa"),
     ],
 )
 def test_a_plan_has_one_short_problem(tmp_path, name, words):

@@ -24,6 +24,7 @@ from tests.support.changed_specs import (
     rewrite,
     to,
 )
+from tests.support.pooling import POOLING_FIELDS
 from tests.support.threaded_ranks import step_inputs
 from tests.support.tiny_models import HYBRID
 
@@ -161,6 +162,8 @@ TESTED_ELSEWHERE = {
     "LatentAttentionSpec.module": "test_families.py: test_an_fp8_cache_of_latents",
     "QueryScaleSpec.beta": "test_config_fields.py",
     "Vector.part": "test_architectures.py, where gpt-oss has biases",
+    **each("AdapterSpec", "checkpoint changes", "tests/adapters"),
+    **dict.fromkeys(POOLING_FIELDS, "tests/pooling/test_spec_fields.py"),
     "ModelSpec.vision": "test_vision_spec_fields.py",
     "RopeSpec.axes": "test_vision_spec_fields.py",
 }

@@ -89,7 +89,7 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None, uns
     generation = load_generation_defaults(folder, tokenizer, chat)
     grammars = GrammarCache(tokenizer, ScriptedEngine.vocab_size)
     model = SimpleNamespace(unserved_tower=unserved_tower)
-    plan = SimpleNamespace(vision=vision, model=model, options=None, adapters={}, default_adapter=None)
+    plan = SimpleNamespace(vision=vision, model=model, options=None, adapters={}, default_adapter=None, task="generate")
     return SimpleNamespace(
         engine=ScriptedEngine(tokenizer, grammars),
         grammars=grammars,
@@ -98,6 +98,7 @@ def scripted_replica(folder, vision=None, fingerprint="scripted", chat=None, uns
         template=template,
         generation=generation,
         plan=plan,
+        pooling_prompts=None,
     )
 
 

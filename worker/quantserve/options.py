@@ -113,6 +113,20 @@ class EngineOptions:
     tokenizer: str | None = option(None, "A folder or hub id to take the tokenizer from.", parse=os.fspath)
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON: changes to config.json.", parse=parse_object)
+    runner: str = option(
+        "auto",
+        "Whether the model generates, or pools to embed or rerank. Default: as its files say.",
+        choices=("auto", "generate", "pooling"),
+    )
+    convert: str = option(
+        "auto",
+        "Make a model embed, or rerank (classify), whatever its files say.",
+        choices=("auto", "embed", "classify"),
+        synonyms={"none": "auto"},
+    )
+    input_tokenizer: str | None = option(
+        None, "Whose token ids an embedder is sent, if not its own: a folder, hub id or tiktoken file.", parse=os.fspath
+    )
     quantization: str | None = option(
         None, "Quantize an unquantized checkpoint while loading: int4, int8, nf4, fp4 or fp8.", short="-q"
     )
@@ -145,7 +159,10 @@ class EngineOptions:
     )
     max_num_seqs: int = option(256, "The most requests in one step.", minimum=1)
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in one step. Default: 2048 on a GPU, 256 on a CPU.", minimum=1, parse=parse_count
+        None,
+        "The most tokens in one step. Default: 2048 on a GPU; on a CPU 256, or 1024 to embed or rerank.",
+        minimum=1,
+        parse=parse_count,
     )
     scheduling_policy: str = option(
         "priority", "Whether a request's priority counts, or only its arrival (fcfs).", choices=("priority", "fcfs")
@@ -181,6 +198,8 @@ class EngineOptions:
             raise OptionError(f"--ray-address must be HOST:PORT, not {self.ray_address!r:.200}.")
         if self.ray_address and self.distributed_executor_backend == "mp":
             raise OptionError("--ray-address needs Ray. Leave --distributed-executor-backend at auto.")
+        if self.runner == "generate" and self.convert != "auto":
+            raise OptionError(f"--convert {self.convert} needs --runner pooling, not generate.")
 
 
 @dataclass(frozen=True)

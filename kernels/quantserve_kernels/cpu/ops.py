@@ -209,6 +209,14 @@ class NativeOps(Ops):
         self._call("rms_norm", *matrices, *weights, tokens, heads, width, float(eps))
         return out
 
+    def layer_norm_of_sum(self, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        tokens, width = shape = x.shape
+        out = self.empty(tokens, width)
+        matrices = (*operands.rows(x, shape), *operands.rows(addend, shape), out, width)
+        vectors = (operands.checked(weight, (width,)), operands.checked(bias, (width,)))
+        self._call("layer_norm", *matrices, *vectors, tokens, width, float(eps))
+        return out
+
     def add(self, total: Tensor, x: Tensor) -> None:
         self._call("add", *operands.rows(total, x.shape), *operands.rows(x, x.shape), *x.shape)
 

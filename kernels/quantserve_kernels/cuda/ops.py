@@ -145,6 +145,11 @@ class TritonOps(Ops):
         rowwise.rms_norm(self.gpu, x, residual, weight, eps, out)
         return out
 
+    def layer_norm_of_sum(self, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = self._like(x)
+        rowwise.layer_norm(self.gpu, x, addend, weight, bias, eps, out)
+        return out
+
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 

@@ -26,6 +26,16 @@ def rms_norm(gpu: Gpu, x: Tensor, residual: Tensor | None, weight: Tensor, eps: 
     )  # fmt: skip
 
 
+def layer_norm(gpu: Gpu, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+    rows, width = x.shape
+    columns = power_of_two_above(width)
+    gpu.launch(
+        _layer_norm, (rows,),
+        x, addend, weight, bias, out, eps, width, x.stride(0), addend.stride(0),
+        COLUMNS=columns, num_warps=_warps(columns),
+    )  # fmt: skip
+
+
 def activate(gpu: Gpu, activation: Activation | ClampedSwiglu, x: Tensor, times: Tensor | None, out: Tensor) -> None:
     rows, width = x.shape
     times_stride = 0 if times is None else times.stride(0)
@@ -89,6 +99,22 @@ def _rms_norm(
     factor = tl.rsqrt(tl.sum(values * values, 1) / width + eps)
     tl.debug_barrier()  # likewise, since out may be x
     store(out + row * out_stride + head * out_head_stride + column, values * factor[:, None] * gains, inside)
+
+
+@triton.jit
+def _layer_norm(
+    x: tl.tensor, addend: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, eps: tl.tensor,
+    width: tl.tensor, x_stride: tl.tensor, addend_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, COLUMNS)
+    inside = column < width
+    values = load(x + row * x_stride + column, inside) + load(addend + row * addend_stride + column, inside)
+    centered = tl.where(inside, values - tl.sum(values, 0) / width, 0.0)
+    factor = tl.rsqrt(tl.sum(centered * centered, 0) / width + eps)
+    gains = tl.load(weight + column, inside, other=0.0)
+    store(out + row * width + column, centered * factor * gains + tl.load(bias + column, inside, other=0.0), inside)
 
 
 @triton.jit

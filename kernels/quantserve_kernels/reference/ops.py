@@ -91,6 +91,9 @@ class ReferenceOps(Ops):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
 
+    def layer_norm_of_sum(self, x: Tensor, addend: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._result(F.layer_norm(x.float() + addend.float(), x.shape[-1:], weight, bias, eps))
+
     def add(self, total: Tensor, x: Tensor) -> None:
         total.add_(x)
 

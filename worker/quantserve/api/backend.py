@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
 
 HEARTBEAT_SECONDS = 2.0
+# The metadata in which a gateway gives Embed and Rerank what a RelayRequest says of the client's key.
+SALT_METADATA = "quantserve-cache-salt-bin"
+PRIORITY_METADATA = "quantserve-key-priority"
 
 Events = AsyncGenerator[pb.GenerateEvent, None]
 
@@ -23,6 +26,14 @@ class Caller:
     tenant: bytes = field(default=b"", repr=False)  # who gets a fair share. Empty where there is only one key
     priority: int = 0  # the tenant's; lower goes first
 
+    def on_behalf_of(self, cache_salt: bytes, priority: int) -> Caller:
+        """The gateway, as the client that it calls for."""
+        # The caller's own salt goes first, so that no key can name its way into another's cache.
+        caller = replace(self, cache_salt=self.cache_salt + cache_salt)
+        if self.tenant:  # one key of several must not pose as many tenants
+            return caller
+        return replace(caller, tenant=cache_salt, priority=priority)
+
 
 class Backend(Protocol):
     """Requests have passed the front's limits when they arrive. Any method may raise ApiError or InvalidRequest."""
@@ -34,6 +45,10 @@ class Backend(Protocol):
         nothing to say yields an empty event about every HEARTBEAT_SECONDS. When the client leaves, the generator is
         cancelled or closed.
         """
+
+    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse: ...
+
+    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse: ...
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse: ...
 

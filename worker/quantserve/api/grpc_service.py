@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,11 +11,12 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc.aio import ServicerContext
 
-from quantserve.api.backend import Resumable
+from quantserve.api.backend import PRIORITY_METADATA, SALT_METADATA, Caller, Resumable
 from quantserve.api.errors import ApiError
 from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id, upload_deadline
 from quantserve.api.limits import check_counts, check_generate, check_input, check_size
 from quantserve.api.options import ServerOptions
+from quantserve.api.pooling_limits import check_embed, check_rerank
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
@@ -35,6 +37,8 @@ class GrpcService:
         stream, unary = grpc.stream_stream_rpc_method_handler, grpc.stream_unary_rpc_method_handler
         inference = {
             "Generate": self._handler(stream, "Generate", self._generate),
+            "Embed": self._handler(unary, "Embed", self._embed),
+            "Rerank": self._handler(unary, "Rerank", self._rerank),
             "Tokenize": self._handler(unary, "Tokenize", self._tokenize),
             "Detokenize": self._handler(unary, "Detokenize", self._detokenize),
             "ListModels": self._handler(unary, "ListModels", self._list_models),
@@ -74,6 +78,14 @@ class GrpcService:
         async for event in await call.own(call.backend.relay(request, call.caller)):
             await _write(context, event)
 
+    async def _embed(self, call: CallContext, context: ServicerContext) -> Any:
+        request = await _receive(call, context, _read_embed)
+        return await call.backend.embed(request, _client_of(call, context))
+
+    async def _rerank(self, call: CallContext, context: ServicerContext) -> Any:
+        request = await _receive(call, context, _read_rerank)
+        return await call.backend.rerank(request, _client_of(call, context))
+
     async def _tokenize(self, call: CallContext, context: ServicerContext) -> Any:
         request = await _receive(call, context, _read_tokenize)
         return await call.backend.tokenize(request, call.caller)
@@ -108,6 +120,17 @@ async def _receive(
     return await call.reader.read(parse, raw)
 
 
+def _client_of(call: CallContext, context: ServicerContext) -> Caller:
+    """Only a replica is called on behalf of another."""
+    metadata = dict(context.invocation_metadata() or ())
+    if not isinstance(call.backend, Resumable) or SALT_METADATA not in metadata:
+        return call.caller
+    priority = metadata.get(PRIORITY_METADATA, "0")
+    if not re.fullmatch(r"-?[0-9]{1,19}", priority):
+        raise InvalidRequest(f"{PRIORITY_METADATA} must be a whole number.")
+    return call.caller.on_behalf_of(metadata[SALT_METADATA], int(priority))
+
+
 async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
     try:
         await context.write(event)
@@ -118,6 +141,18 @@ async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
 def _read_generate(raw: bytes, options: ServerOptions) -> pb.GenerateRequest:
     request = _read_public(pb.GenerateRequest, raw, options)
     check_generate(request, options)
+    return request
+
+
+def _read_embed(raw: bytes, options: ServerOptions) -> pb.EmbedRequest:
+    request = _read_public(pb.EmbedRequest, raw, options)
+    check_embed(request)
+    return request
+
+
+def _read_rerank(raw: bytes, options: ServerOptions) -> pb.RerankRequest:
+    request = _read_public(pb.RerankRequest, raw, options)
+    check_rerank(request)
     return request
 
 

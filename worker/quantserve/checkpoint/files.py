@@ -27,6 +27,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT rea
 _SIDE_FILE = re.compile(
     r"(\w*config|params|special_tokens_map|added_tokens|vocab|chat_template|[\w.-]+\.index)"
     r"\.json|chat_template\.jinja|merges\.txt|additional_chat_templates/[\w -][\w. -]*\.jinja"
+    r"|(modules|config_sentence_transformers|sentence_xlm-roberta_config|\d+_\w+/config)\.json"
 )
 _TAGGED_FLOATS = ({"__float__": "Infinity"}, {"__float__": "-Infinity"}, {"__float__": "NaN"})
 

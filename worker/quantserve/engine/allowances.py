@@ -64,7 +64,7 @@ class Allowances:
 
     def _row_work(self, sequence: Sequence, context: int) -> int:
         work = self._work.of_row(context)
-        if sequence.must_read_prompt:
+        if sequence.scores is not None and sequence.scores.needs_every_row:
             work += self._work.sample + self._work.report
         return work
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Image:
     pixels: np.ndarray  # uint8 [height, width, 3], already resized for the vision tower
 
 
+class Pooling(NamedTuple):
+    """What a model with a pooler must know of a prompt, beside its tokens."""
+
+    first_pooled: int = 0  # the tokens before it are read, but left out of the vector
+    second_text: int | None = None  # where the tokens of the second type begin
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     prompt: Sequence[int]
@@ -45,6 +52,7 @@ class Request:
     forced_answer: Sequence[int] = ()  # decode these tokens, whatever the model would choose
     images: Sequence[Image] = ()
     wants_distributions: bool = False
+    pooling: Pooling | None = None  # set exactly if the model has a pooler. `sampling` then asks for no token
     cache_salt: bytes = b""  # requests share cached blocks only if these are equal
 
 
@@ -73,6 +81,7 @@ class Output:
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first output, from the second prompt token on
     distributions: np.ndarray | None = None  # in the last output: float32 log-probabilities [tokens read, vocabulary]
+    pooled: np.ndarray | None = None  # float32: a vector, or one logit
     finish_reason: str | None = None  # stop or length
     error: QuantServeError | None = None
 

@@ -40,6 +40,7 @@ class ReferencePart:
     logprobs: list[np.ndarray]  # of each prompt, from the last stage
     residuals: dict[int, np.ndarray]  # of the first prompt, after each of the stage's layers
     experts: dict[int, TrueReading]  # by layer
+    pooled: np.ndarray | None = None  # [prompts, width], in place of `logprobs`
 
 
 class RankCalls(Protocol):

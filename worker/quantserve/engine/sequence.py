@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
+
 from quantserve.engine.acceptance import Guess
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
@@ -13,8 +15,13 @@ from quantserve.engine.messages import Image, Output, Request
 from quantserve.engine.ngram import NgramLookup
 from quantserve.engine.scores import Scores
 from quantserve.engine.step import Chunk, StepResult, has_penalties
-from quantserve.errors import NonFiniteLogits
+from quantserve.errors import GenerationError, NonFiniteLogits
 from quantserve.plan.capacity import Capacity
+
+_NOT_FINITE = (
+    "The model's output was not finite. If float16 overflowed, use --dtype bfloat16; "
+    "otherwise check the checkpoint with `quantserve verify`."
+)
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -32,6 +39,7 @@ class Sequence:
     needs_last_token: bool  # whether its next step can be written only once the last one's token is known
     scores: Scores | None
     whole_images: tuple[Image, ...]  # whose tokens see each other, so that no chunk may end inside one
+    is_uncut: bool = False  # its prompt is one chunk
     ended: bool = False
     adapter_slot: int = -1  # where the ranks hold its adapter, from when the scheduler has it
 
@@ -86,6 +94,7 @@ class Sequence:
             needs_last_token=has_penalties(sampling) or constraint is not None,
             scores=Scores(request) if Scores.are_wanted(request) else None,
             whole_images=tuple(request.images) if capacity.image_tokens else (),
+            is_uncut=capacity.whole_prompts,
             digests=BlockDigests(request, tokens, is_short=is_short),
             ngrams=NgramLookup(tokens),
         )
@@ -105,7 +114,7 @@ class Sequence:
     @property
     def must_read_prompt(self) -> bool:
         """Whether it wants something from each position, which a prefix hit would skip."""
-        return self.scores is not None and self.scores.needs_every_row
+        return self.is_uncut or (self.scores is not None and self.scores.needs_every_row)
 
     @property
     def has_outgrown(self) -> bool:
@@ -118,7 +127,9 @@ class Sequence:
 
     @property
     def fewest_rows(self) -> int:
-        """That its next chunk can have: one, or the rest of an image."""
+        """That its next chunk can have: one, or the rest of an image or of an uncut prompt."""
+        if self.is_uncut:
+            return len(self.tokens) - self.scheduled
         for image in self.whole_images:
             if image.start <= self.scheduled < image.start + image.length:
                 return image.start + image.length - self.scheduled
@@ -126,6 +137,8 @@ class Sequence:
 
     def chunk_end(self, latest: int) -> int:
         """The last position, up to `latest`, at which a chunk may end."""
+        if self.is_uncut and latest < len(self.tokens):
+            return 0
         for image in self.whole_images:
             if image.start < latest < image.start + image.length:
                 return image.start
@@ -140,6 +153,9 @@ class Sequence:
             self._append_accepted(chunk.new_tokens[1:], output)
         elif chunk.end == self.max_length:
             output.finish_reason = "length"
+            output.pooled = result.pooled.get(chunk.request_index)
+            if output.pooled is not None and not np.isfinite(output.pooled).all():
+                raise GenerationError(_NOT_FINITE)
         if self.scores is not None:
             self.scores.collect(chunk, result, output, len(self.tokens))
         if output.token_ids or output.finish_reason:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantserve.engine.messages import Logprobs
+from quantserve.engine.messages import Logprobs, Pooling
 from quantserve.models.describe.caches import CacheKind
 from quantserve.sampling import Sampling
 
@@ -41,6 +41,7 @@ class NewRequest:
     images: Sequence[PlacedImage] = ()
     wants_distributions: bool = False
     adapter_slot: int = -1
+    pooling: Pooling | None = None
 
 
 class NewBlocks(NamedTuple):
@@ -89,3 +90,4 @@ class StepResult:
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     distributions: dict[int, np.ndarray] = field(default_factory=dict)
+    pooled: dict[int, np.ndarray] = field(default_factory=dict)

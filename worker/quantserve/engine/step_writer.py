@@ -123,6 +123,7 @@ class StepWriter:
             images=[PlacedImage(image.start, image.length, image.grid, image.digest) for image in request.images],
             wants_distributions=request.wants_distributions,
             adapter_slot=sequence.adapter_slot,
+            pooling=request.pooling,
         )
 
     def _new_pixels(self, sequence: Sequence, chunk: Chunk) -> dict[bytes, np.ndarray]:

@@ -8,7 +8,7 @@ import logging
 import time
 from typing import Any
 
-from quantserve.api.backend import Caller, Events
+from quantserve.api.backend import PRIORITY_METADATA, SALT_METADATA, Caller, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.features import needed_features
 from quantserve.api.offload import in_turn
@@ -32,8 +32,7 @@ class GatewayBackend:
 
     async def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
         placement = Placement(self._directory, self._options, request.model, caller, needed_features(request))
-        # Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt.
-        salt = hmac.digest(placement.pool.listing.salt_key, caller.cache_salt, "sha256")
+        salt = _salt_of(caller, placement)
         placement.affinity = await in_turn(Affinity.of, request, salt)
         transcript = await in_turn(_Transcript, request, placement, salt, caller.priority)
         with placement:
@@ -82,6 +81,12 @@ class GatewayBackend:
                         placement.failed(replica, error, accepted=accepted)
         yield transcript.usage
 
+    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        return await self._ask_to_pool("Embed", request, caller)
+
+    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+        return await self._ask_to_pool("Rerank", request, caller)
+
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         return await self._ask("Tokenize", request, caller)
 
@@ -92,16 +97,34 @@ class GatewayBackend:
         return self._directory.models(caller)
 
     async def _ask(self, method: str, request: pb.TokenizeRequest | pb.DetokenizeRequest, caller: Caller) -> Any:
-        with Placement(self._directory, self._options, request.model, caller, needed_features(request)) as placement:
+        placement = Placement(self._directory, self._options, request.model, caller, needed_features(request))
+        return await self._call(placement, method, request, caller)
+
+    async def _ask_to_pool(self, method: str, request: pb.EmbedRequest | pb.RerankRequest, caller: Caller) -> Any:
+        name = request.model
+        placement = Placement(self._directory, self._options, name, caller, needed_features(request))
+        client = (SALT_METADATA, _salt_of(caller, placement)), (PRIORITY_METADATA, str(caller.priority))
+        response = await self._call(placement, method, request, caller, *client)
+        self._usage.meter(caller.key_name, placement.pool.listing.id).add("prompt", response.prompt_tokens)
+        response.model = name
+        return response
+
+    async def _call(self, placement: Placement, method: str, request: Any, caller: Caller, *metadata: Any) -> Any:
+        with placement:
             request.model = ""
             while True:
                 if replica := await placement.next():
-                    call = getattr(replica.inference, method)(request, metadata=replica.metadata(caller))
+                    call = getattr(replica.inference, method)(request, metadata=(*replica.metadata(caller), *metadata))
                     try:
                         with Attempt(replica, call):
                             return await call
                     except ApiError as error:
                         placement.failed(replica, error, accepted=False)
+
+
+def _salt_of(caller: Caller, placement: Placement) -> bytes:
+    """Keyed with a secret that no worker has, so that none can try guesses at a client's key against the salt."""
+    return hmac.digest(placement.pool.listing.salt_key, caller.cache_salt, "sha256")
 
 
 class _Transcript:

@@ -25,6 +25,15 @@ class ModelInputs:
     image_embeddings: Tensor | None = None  # [I, hidden], and beside that the features for each of the deep layers
     ahead: Tensor | None = None  # int32 [T]: for an image's token, how many of that image's follow it; otherwise 0
     adapter_slots: Tensor | None = None  # int32 [T], -1 for the base; None if every row is the base's
+    token_types: Tensor | None = None  # int32 [T]: 1 in the second text of a pair; None if all are 0
+
+
+class PooledRows(NamedTuple):
+    """The rows of a step that make one prompt's vector."""
+
+    start: int
+    end: int
+    first_position: int  # of `start`, in its prompt
 
 
 class ImageSpan(NamedTuple):

@@ -25,9 +25,11 @@ from quantserve.models.blocks.mlp.spec import MlpSpec
 from quantserve.models.blocks.shared_attention.spec import SharedAttentionSpec
 from quantserve.models.describe.layer import BlockSpec, LayerSpec
 from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
+from quantserve.models.describe.learned_positions import LearnedPositionsSpec
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Norm, Vector
+from quantserve.models.describe.tensors import LayerNorm, Norm, Vector
+from quantserve.models.pooling.spec import PoolerSpec
 from quantserve.models.reference_weights import Weights
 from quantserve.models.run.read_ahead import Readers
 from quantserve_kernels.activations import ClampedSwiglu
@@ -55,6 +57,7 @@ class ReferenceOutput:
     hidden: Tensor  # float32, for the next stage; after the final norm if this stage has it
     logprobs: list[Tensor]  # float32 [T, vocabulary] for each prompt; empty unless this stage has the head
     residuals: dict[int, Tensor]  # after each layer, by its index; bfloat16, so that a deep model's fit in memory
+    pooled: Tensor | None = None  # float32 [prompts, width], if this stage has the pooler
 
 
 def run_reference(
@@ -88,6 +91,8 @@ def run_with_weights(
     elif stage.embedding and stage.layers[0].index == 0:
         input_ids = torch.tensor([token for prompt in prompts for token in prompt])
         hidden = embed_tokens(weights, stage, input_ids)
+        if stage.learned_positions:
+            hidden = bert_embeddings(weights, stage.learned_positions, input_ids.split(lengths), hidden)
     else:
         raise ValueError("A later stage needs the hidden states of the stage before.")
     hidden_states, per_layer_inputs = hidden.split([stage.hidden_size, stage.carried_width], 1)
@@ -100,6 +105,9 @@ def run_with_weights(
         residuals[layer.index] = hidden_states.to("cpu", torch.bfloat16)
     hidden_states = rms_norm(weights, stage.norm, hidden_states)
 
+    if stage.pooler:
+        pooled = pooler(weights, stage.pooler, hidden_states.split(lengths)).cpu()
+        return ReferenceOutput(hidden=hidden_states.cpu(), logprobs=[], residuals=residuals, pooled=pooled)
     if stage.head is None:
         hidden = torch.cat([hidden_states, per_layer_inputs], 1)
         return ReferenceOutput(hidden=hidden.cpu(), logprobs=[], residuals=residuals)
@@ -115,6 +123,39 @@ def embed_tokens(weights: Weights, model: ModelSpec, input_ids: Tensor) -> Tenso
     if model.layer_embeddings:
         return torch.cat([embeds, per_layer_embeddings(weights, model.layer_embeddings, input_ids, embeds)], 1)
     return embeds
+
+
+def bert_embeddings(weights: Weights, spec: LearnedPositionsSpec, prompts: Sequence[Tensor], embeds: Tensor) -> Tensor:
+    """Every token has the first type."""
+    if spec.padding_id is None:
+        position_ids = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
+    else:
+        masks = [prompt.ne(spec.padding_id) for prompt in prompts]
+        position_ids = torch.cat([mask.cumsum(0) * mask for mask in masks]) + spec.padding_id
+    embeds = embeds + weights.embed(spec.token_types, torch.zeros_like(position_ids))
+    return layer_norm(weights, spec.norm, embeds + weights.embed(spec.positions, position_ids))
+
+
+def pooler(weights: Weights, spec: PoolerSpec, prompts: Sequence[Tensor]) -> Tensor:
+    def pool(states: Tensor) -> Tensor:
+        places = torch.arange(1, len(states) + 1, device=states.device)[:, None]
+        by_mode = {
+            "cls": states[0],
+            "max": states.max(0).values,
+            "mean": states.sum(0) / len(states),
+            "mean_sqrt_len_tokens": states.sum(0) * len(states) ** -0.5,
+            "weightedmean": (states * places).sum(0) / places.sum(),
+            "lasttoken": states[-1],
+        }
+        return torch.cat([by_mode[mode] for mode in spec.modes])
+
+    pooled_output = torch.stack(list(map(pool, prompts)))
+    if spec.dense:
+        pooled_output = weights.linear(spec.dense, pooled_output).tanh()
+    if spec.score is None:
+        return pooled_output
+    logits = weights.linear(spec.score, pooled_output)
+    return logits - weights.linear(spec.against, pooled_output) if spec.against else logits
 
 
 def lm_head(weights: Weights, model: ModelSpec, hidden_states: Tensor) -> Tensor:
@@ -144,6 +185,8 @@ def decoder_layer(
             hidden_states_2 = rms_norm(weights, branch.norm_after, run_block(weights, branch.block, residual, context))
             hidden_states = rms_norm(weights, branch.norm_of_sum, hidden_states + hidden_states_2)
         hidden_states = residual + hidden_states * sublayer.residual_scale
+        if sublayer.residual_norm:
+            hidden_states = layer_norm(weights, sublayer.residual_norm, hidden_states)
     if layer.output_scale:
         hidden_states = hidden_states * weights.vector(layer.output_scale)
     return hidden_states
@@ -174,6 +217,11 @@ def rms_norm(weights: Weights, norm: Norm | None, hidden_states: Tensor) -> Tens
     if norm is None:
         return hidden_states
     return normalize(hidden_states, norm.eps) * norm_weight(weights, norm)
+
+
+def layer_norm(weights: Weights, norm: LayerNorm, hidden_states: Tensor) -> Tensor:
+    centered = hidden_states - hidden_states.mean(-1, keepdim=True)
+    return normalize(centered, norm.eps) * weights.vector(norm.weight) + weights.vector(norm.bias)
 
 
 def normalize(states: Tensor, eps: float) -> Tensor:
@@ -278,7 +326,7 @@ def attention(weights: Weights, spec: AttentionSpec, hidden_states: Tensor, cont
     context.shared_kv_states[spec.window] = key_states, value_states
 
     sinks = weights.vector(spec.sinks) if spec.sinks else None
-    attn_output = attend(query_states, key_states, value_states, lengths, spec.scale, spec.window, sinks)
+    attn_output = attend(query_states, key_states, value_states, lengths, spec.scale, spec.window, sinks, spec.two_way)
     if spec.gated:
         attn_output = attn_output * gate.sigmoid()
     return weights.linear(spec.out, attn_output.flatten(1))
@@ -320,6 +368,7 @@ def attend(
     scaling: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    two_way: bool = False,
 ) -> Tensor:
     """All are [T, heads, D]. It takes a head at a time, since the scores of a long text are large."""
     heads = query_states.shape[1]
@@ -328,7 +377,7 @@ def attend(
     for query, key, value in _by_prompt(lengths, query_states, key_states, value_states):
         output = query.new_empty(len(query), heads, value.shape[2])
         position_ids = torch.arange(len(query), device=query.device)
-        hidden = position_ids > position_ids[:, None]
+        hidden = (position_ids > position_ids[:, None]) & (not two_way)
         if window:
             hidden |= position_ids <= position_ids[:, None] - window
         for head in range(heads):

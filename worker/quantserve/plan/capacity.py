@@ -32,16 +32,21 @@ class Capacity:
     draft_tokens: int = 0
     image_tokens: int = 0  # of the largest image, if a step must hold each one whole
     short_context: int = 0  # LongRoPE: a sequence that outgrows so many tokens is recomputed
+    whole_prompts: bool = False  # a step must hold all of any prompt that it has
+
+    @property
+    def _longest_span(self) -> int:
+        return self.max_model_len if self.whole_prompts else self.image_tokens
 
     @property
     def most_rows(self) -> int:
-        """A step passes `step_tokens` only for an image that would not otherwise fit beside every other request."""
-        return max(self.step_tokens, self.image_tokens + self.max_requests - 1)
+        """A step passes `step_tokens` only for what cannot be cut, and would not fit beside every other request."""
+        return max(self.step_tokens, self._longest_span + self.max_requests - 1)
 
     @property
     def uncut_rows(self) -> int:
         """The most rows that a sequence may need at once, beyond its next token's."""
-        return max(self.draft_tokens, self.image_tokens)
+        return max(self.draft_tokens, self._longest_span)
 
     def group_of(self, kind: CacheKind) -> CacheKind:
         """A window that has no group of its own never slides, or is a draft model's."""
@@ -81,10 +86,13 @@ def wanted_capacity(
     *,
     image_tokens: int = 0,
     short_context: int = 0,
+    whole_prompts: bool = False,
+    has_streams: bool = True,
 ) -> Capacity:
     """What would be used if memory were no limit."""
     # On a CPU a step's time grows with every row, and running streams wait for all of it.
-    usual_step = 256 if options.device == "cpu" else 2048
+    cpu_step = 256 if has_streams else 1024
+    usual_step = cpu_step if options.device == "cpu" else 2048
     step_tokens = options.max_num_batched_tokens or usual_step
     requests = min(options.max_num_seqs, step_tokens)
     drafts = options.speculative_config.num_speculative_tokens if options.speculative_config else 0
@@ -106,6 +114,7 @@ def wanted_capacity(
         draft_tokens=drafts,
         image_tokens=min(image_tokens, max_model_len),
         short_context=short_context,
+        whole_prompts=whole_prompts,
     )
 
 

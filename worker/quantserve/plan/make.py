@@ -10,15 +10,17 @@ from quantserve.checkpoint import open_checkpoint
 from quantserve.checkpoint.names import check_prefix
 from quantserve.errors import CheckpointError, Problem
 from quantserve.formats import check_quantization
-from quantserve.models.architectures import find_architecture
+from quantserve.models.architectures import find_architecture, is_encoder
 from quantserve.models.blocks.experts.spec import experts_by_layer
 from quantserve.models.describe.config import Config
 from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.shared_keys import check_shared_keys
+from quantserve.models.pooling.settings import read_pooling
 from quantserve.options import EngineOptions, Speculation
 from quantserve.plan.adapters import add_adapter, with_base_of_adapter
 from quantserve.plan.layout import lay_out
 from quantserve.plan.plan import Plan
+from quantserve.plan.pooling import as_language_model, wanted_head, with_pooler
 from quantserve.plan.vocabulary import check_draft_vocabulary
 
 _REPEATS_SHOWN = 4
@@ -29,7 +31,7 @@ def make_plan(options: EngineOptions) -> Plan:
     plan = _plan_model(options)
     if plan.opened is None and plan.problems[0].code == "is_adapter":
         plan = _plan_under_adapter(options)
-    if plan.described is not None:
+    if plan.described is not None and plan.pooling is None:
         for name, source in options.adapter_sources.items():
             add_adapter(plan, name, source)
     return plan
@@ -44,6 +46,9 @@ def _plan_under_adapter(options: EngineOptions) -> Plan:
         whose = f"{options.model} is an adapter of {plan.options.model}."
         remedy = "Or serve another copy of that, with --lora-modules NAME=SOURCE."
         plan.problems = [Problem(each.code, f"{whose} {each.message} {remedy}") for each in plan.problems]
+    elif plan.pooling:
+        message = f"{options.model} is an adapter of a model that {plan.task}s. Merge it into that with PEFT."
+        plan.problems.append(Problem("invalid_option", message))
     else:
         plan.default_adapter = options.model
         add_adapter(plan, options.model, options.model, options.revision)
@@ -75,6 +80,13 @@ def _describe(plan: Plan) -> None:
 
     source = "The config made of the GGUF's keys" if checkpoint.gguf_keys else "config.json"
     config = Config(checkpoint.config, f"{source} with --hf-overrides" if options.hf_overrides else source)
+    encodes = is_encoder(config)
+    plan.pooling = read_pooling(checkpoint, config, is_encoder=encodes, runner=options.runner, convert=options.convert)
+    if encodes and plan.pooling is None:
+        message = f"{options.model} is an encoder, which cannot generate text. Serve it with --runner auto."
+        raise CheckpointError.of("invalid_option", message)
+    if plan.pooling and not encodes:
+        config = as_language_model(config)
     architecture = find_architecture(config, checkpoint.tensors)
     plan.architecture = architecture.NAMES[0]
     check_shared_keys(config, reads_per_layer_config=getattr(architecture, "READS_PER_LAYER_CONFIG", False))
@@ -83,9 +95,10 @@ def _describe(plan: Plan) -> None:
         checkpoint,
         quantize,
         float_bits=8 * plan.dtype_bytes,
-        vision=not options.language_model_only,
-        mtp=wants_mtp,
+        vision=not (options.language_model_only or plan.pooling),
+        mtp=wants_mtp and not plan.pooling,
         expert_parallel=options.enable_expert_parallel,
+        head=wanted_head(plan.pooling),
     )
     try:
         model = architecture.describe(config, inventory)
@@ -97,12 +110,14 @@ def _describe(plan: Plan) -> None:
     if any(problem.code == "unsupported_format" for problem in problems):  # every matrix would say so again
         return
     check_prefix(checkpoint.tensors, model.embedding.stored.module)
+    if plan.pooling:
+        model = with_pooler(plan, model, inventory)
 
     inventory.report_unused()
     plan.described, plan.weights = model, inventory.weights
     plan.problems += inventory.problems
     plan.warnings += inventory.warnings
-    if wants_mtp and model.mtp is None:
+    if inventory.wants_mtp and model.mtp is None:
         message = (
             f"--speculative-config asks for the MTP head, but {options.model} holds none that quantserve runs. "
             'Use a draft model or {"method": "ngram"}.'
@@ -112,7 +127,8 @@ def _describe(plan: Plan) -> None:
 
 def _choose_length(plan: Plan) -> None:
     limit = plan.model.max_positions
-    plan.max_model_len = plan.options.max_model_len or limit
+    trained = plan.pooling and plan.pooling.max_length
+    plan.max_model_len = plan.options.max_model_len or min(trained or limit, limit)
     if plan.max_model_len > limit:
         message = (
             f"--max-model-len is {plan.max_model_len}, but this model's positions end at {limit} "
@@ -167,6 +183,8 @@ def _plan_draft(plan: Plan, speculation: Speculation) -> None:
         language_model_only=True,
         speculative_config=None,
         lora_modules=(),
+        runner="generate",
+        convert="auto",
     )
     draft = _plan_model(options)
     if plan.options.quantization and not (speculation.quantization or draft.problems):

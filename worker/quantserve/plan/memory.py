@@ -57,6 +57,7 @@ def cache_costs(plan: Plan, ranks: list[RankPlan]) -> list[CacheCosts]:
                 groups[kind] = state_bytes(rank.spec)
                 continue
             slides = kind.window is not None and kind.window < plan.max_model_len
+            slides = slides and not plan.model.needs_whole_prompts
             groups[kind if slides else FULL] += elements * plan.cache_value_bytes * BLOCK_SIZE
         draft_state = 0
         if draft := _draft_on(plan, rank, ranks):
@@ -73,7 +74,13 @@ def wanted_by(plan: Plan, costs: list[CacheCosts]) -> Capacity:
     if plan.vision and plan.model.looks_ahead:
         image_tokens = plan.vision.images.most_tokens
     return wanted_capacity(
-        plan.options, plan.max_model_len, costs, image_tokens=image_tokens, short_context=plan.model.short_context
+        plan.options,
+        plan.max_model_len,
+        costs,
+        image_tokens=image_tokens,
+        short_context=plan.model.short_context,
+        whole_prompts=plan.model.needs_whole_prompts,
+        has_streams=plan.pooling is None,
     )
 
 
@@ -81,7 +88,7 @@ def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     """What a GPU allocates beside its cache, and no trial step shows: graphs, and the counts for penalties."""
     if plan.options.device == "cpu":
         return 0
-    graphs = 0 if plan.options.enforce_eager else _CUDA_GRAPH_BYTES
+    graphs = 0 if plan.options.enforce_eager or plan.pooling else _CUDA_GRAPH_BYTES
     counts = wanted.max_requests * spec.vocab_size * _COUNT_BYTES if spec.head else 0
     return graphs + counts
 

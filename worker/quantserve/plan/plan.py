@@ -11,6 +11,7 @@ from quantserve.errors import CheckpointError, Problem
 from quantserve.formats.stored import StoredWeight
 from quantserve.models.adapters.spec import AdapterSpec
 from quantserve.models.describe.model import ModelSpec
+from quantserve.models.pooling.settings import PoolingSettings
 from quantserve.models.vision.spec import VisionSpec
 from quantserve.options import EngineOptions
 from quantserve.plan.layout import RankPlan
@@ -26,6 +27,7 @@ class Plan:
     opened: Checkpoint | None = None
     described: ModelSpec | None = None
     architecture: str | None = None
+    pooling: PoolingSettings | None = None  # unless the model generates
     weights: dict[str, StoredWeight] = field(default_factory=dict)  # by module
     max_model_len: int = 0
     ranks: list[RankPlan] = field(default_factory=list)
@@ -48,6 +50,10 @@ class Plan:
         if self.described is None:
             raise CheckpointError(self.problems)
         return self.described
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def adapter_slots(self) -> int:

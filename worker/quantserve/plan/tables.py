@@ -19,7 +19,7 @@ from quantserve.plan.memory import Fit, format_bytes, kv_bytes_per_token, state_
 from quantserve.plan.plan import Plan
 from quantserve.plan.report import bits_per_weight, kv_bytes_past_window
 
-_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=blocks\.))\d+")
+_LAYER = re.compile(r"(?:(?<=layers\.)|(?<=layer\.)|(?<=blocks\.))\d+")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=[.\[]|$)")
 
 
@@ -47,6 +47,9 @@ def _overview(plan: Plan) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_row("Model", plan.options.model + (f" at {plan.checkpoint.commit}" if plan.checkpoint.commit else ""))
     table.add_row("Architecture", architecture)
+    if plan.pooling and model.pooler:
+        normalized = ", normalized" if plan.pooling.normalize else ""
+        table.add_row("Task", f"{plan.task}, pooled by {' and '.join(model.pooler.modes)}{normalized}")
     table.add_row("Size", f"{len(model.layers)} layers, hidden {model.hidden_size}, vocabulary {model.vocab_size}")
     table.add_row("Weights", f"{plan.parameters:,} at {bits_per_weight(weights)} bits a weight")
     if plan.active_parameters < plan.parameters:

@@ -17,6 +17,8 @@ from quantserve.plan.plan import Plan
 from quantserve.plan.tokenizer_choice import choose_tokenizer, model_keys
 from quantserve.text.generation import GENERATION_KEYS, GenerationDefaults, load_generation_defaults
 from quantserve.text.gguf.keys import TextKeys
+from quantserve.text.input_tokenizer import InputTokenizer, load_input_tokenizer
+from quantserve.text.rerank_template import choose_rerank_template
 from quantserve.text.template import ChatTemplate, load_chat_template
 from quantserve.text.tokenizer import Tokenizer
 
@@ -31,6 +33,7 @@ class TextFiles:
     template: ChatTemplate | None
     adapters: dict[str, AdapterText]
     generation: GenerationDefaults
+    input_tokenizer: InputTokenizer | None = None
 
 
 def judge(options: EngineOptions, text_options: TextOptions) -> tuple[Plan, TextFiles | None]:
@@ -44,7 +47,8 @@ def judge(options: EngineOptions, text_options: TextOptions) -> tuple[Plan, Text
         text = _load_text(plan, text_options)
     if text is not None and plan.described is not None:
         _check_tokenizer(plan, text.tokenizer)
-        _try_template(plan, text.template, text_options)
+        if plan.pooling is None:
+            _try_template(plan, text.template, text_options)
         for number, check in enumerate(options.verify_checks, 1):
             _try_check(plan, text, number, check)
     return plan, text
@@ -76,6 +80,8 @@ def _load_text(plan: Plan, options: TextOptions) -> TextFiles:
     template = None
     with _noting(plan):
         template = load_chat_template(choice.template_folder, tokenizer, options.chat_template, choice.gguf_templates)
+    if plan.pooling and plan.described:
+        template = _pooling_template(plan, tokenizer, template, options)
     generation_source = model_keys(plan) or side_files(plan.options.model, plan.checkpoint.commit)
     return TextFiles(
         generation_source=generation_source,
@@ -84,7 +90,30 @@ def _load_text(plan: Plan, options: TextOptions) -> TextFiles:
         template=template,
         adapters=load_adapter_texts(plan, tokenizer, template, keeps_template=bool(options.chat_template)),
         generation=load_generation_defaults(generation_source, tokenizer, options),
+        input_tokenizer=_input_tokenizer(plan),
     )
+
+
+def _pooling_template(
+    plan: Plan, tokenizer: Tokenizer | None, own: ChatTemplate | None, options: TextOptions
+) -> ChatTemplate | None:
+    """Only a decoder that reranks has one."""
+    if tokenizer is None:
+        message = f"{plan.options.model} has no tokenizer.json. Save it again with transformers, or use --tokenizer."
+        raise CheckpointError.of("invalid_tokenizer", message)
+    if plan.task == "rerank" and not plan.model.is_encoder:
+        is_qwen3 = plan.checkpoint.config.get("model_type") == "qwen3"
+        return choose_rerank_template(own, tokenizer, may_be_qwens=is_qwen3 and not options.chat_template)
+    if options.chat_template:
+        raise OptionError(f"{plan.options.model} takes its texts as they are. Leave --chat-template out.")
+    return None
+
+
+def _input_tokenizer(plan: Plan) -> InputTokenizer | None:
+    name = plan.options.input_tokenizer
+    if name and plan.described and plan.task != "embed":
+        raise OptionError("--input-tokenizer is only for a model that embeds. Leave it out.")
+    return load_input_tokenizer(name) if name else None
 
 
 def _check_tokenizer(plan: Plan, tokenizer: Tokenizer | None) -> None:

@@ -67,7 +67,7 @@ def _make_core(plan: Plan, ranks: Ranks, capacity: Capacity, stats: EngineStats)
     micro_batches = 1 if speculation else plan.pipeline
     scheduler = Scheduler(
         capacity,
-        CacheManager(capacity, prefix_caching=options.enable_prefix_caching),
+        CacheManager(capacity, prefix_caching=options.enable_prefix_caching and not capacity.whole_prompts),
         stats,
         Work.of(plan.model, capacity.max_model_len),
         uses_priority=options.scheduling_policy == "priority",

@@ -20,6 +20,9 @@ from quantserve.errors import InvalidRequest, QuantServeError
 from quantserve.options import make_options
 from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.offline import run_completions, run_requests
+from quantserve.replica.pooling.batch import run_prompts
+from quantserve.replica.pooling.prompts import PoolingPrompts
+from quantserve.replica.pooling.results import as_scores, as_vectors, check_task, choose_dimensions
 from quantserve.replica.replica import Replica
 from quantserve.replica.results import Generation
 from quantserve.sampling import (
@@ -50,6 +53,8 @@ _SEED = Parameter(kind=int, least=-math.inf, most=math.inf)  # no proto has to h
 # Beside PARAMETERS, these are the numbers that `generate` takes.
 _NUMBERS = {"max_tokens": MAX_TOKENS, "n": CHOICES, "seed": _SEED, "logprobs": LOGPROBS, "priority": PRIORITY}
 _DEFAULT_MAX_TOKENS = 16
+_DIMENSIONS = Parameter(kind=int, least=1, most=math.inf)
+_KEPT = Parameter(kind=int, least=-1, most=math.inf)
 
 
 class Engine:
@@ -67,6 +72,7 @@ class Engine:
 
     def score(self, prompt: Prompt, *, adapter: str | None = None) -> torch.Tensor:
         """float32 [tokens, vocabulary]: after each token, the log-probabilities of the next."""
+        check_task(self._replica.plan, "generate")
         request = Request(
             prompt=self._token_ids(prompt),
             sampling=Sampling(max_tokens=0),
@@ -92,6 +98,7 @@ class Engine:
         `numbers` are `max_tokens` (16), `n`, `seed`, `logprobs`, `priority` and the server's sampling parameters, such
         as `temperature`. The model's own sampling defaults do not apply.
         """
+        check_task(self._replica.plan, "generate")
         values = _checked_numbers(numbers)
         n = values.pop("n", 1)
         priority = values.pop("priority", 0)
@@ -122,8 +129,52 @@ class Engine:
 
         Messages, parameters and defaults are those of /v1/chat/completions.
         """
+        check_task(self._replica.plan, "generate")
         choices = self._chat.run(_each_conversation(conversations), parameters, self._adapter(adapter))
         return list(map(Generation.of, choices))
+
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> torch.Tensor:
+        """float32 [texts, dimensions]. The parameters are those of /v1/embeddings."""
+        prompts = self._pooling_prompts("embed")
+        if dimensions is not None:
+            dimensions = int(_DIMENSIONS.checked("dimensions", dimensions))
+        dimensions = choose_dimensions(self._replica.plan, dimensions)
+        rule = "Each text must be a string, or a flat list of token ids."
+        inputs = [
+            _text(each, "texts") if isinstance(each, str) else _integers(each, "texts", rule)
+            for each in _each_prompt(texts)
+        ]
+        prompt_name = None if prompt_name is None else _text(prompt_name, "prompt_name")
+        encoded = list(prompts.of_inputs(inputs, prompt_name=prompt_name, keep=_kept(truncate_prompt_tokens)))
+        if not encoded:
+            return torch.empty(0, dimensions)
+        return torch.from_numpy(as_vectors(run_prompts(self._replica.engine, encoded), prompts.settings, dimensions))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str = "",
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[float]:
+        """Each document's relevance, in the order given. The parameters are those of /v1/rerank."""
+        prompts = self._pooling_prompts("rerank")
+        pairs = prompts.of_pairs(
+            _text(query, "query"),
+            [_text(each, "documents") for each in _each_prompt(documents)],
+            instruction=_text(instruction, "instruction"),
+            keep=_kept(truncate_prompt_tokens),
+        )
+        encoded = list(pairs)
+        return as_scores(run_prompts(self._replica.engine, encoded), prompts.settings).tolist() if encoded else []
 
     def close(self) -> None:
         self._close()
@@ -143,6 +194,11 @@ class Engine:
             raise QuantServeError(f"Engine.chat needs the package {error.name}. Install it.") from error
         return OfflineChat(self._replica, self._chat_options, self._limits)
 
+    def _pooling_prompts(self, task: str) -> PoolingPrompts:
+        check_task(self._replica.plan, task)
+        assert self._replica.pooling_prompts is not None
+        return self._replica.pooling_prompts
+
     def _adapter(self, name: Any) -> str | None:
         variants = self._replica.variants
         if name is not None and not (isinstance(name, str) and name in variants):
@@ -155,13 +211,7 @@ class Engine:
             return _integers(prompt, "prompt", "A prompt must be text, or a flat list of token ids.")
         if self._replica.tokenizer is None:
             raise InvalidRequest("This model has no tokenizer files. Pass token ids, or tokenizer=.", "prompt")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequest(
-                "The prompt holds half of a surrogate pair, which is not text. Remove it.", "prompt"
-            ) from None
-        return self._replica.tokenizer.encode(prompt)
+        return self._replica.tokenizer.encode(_text(prompt, "prompt"))
 
     def _stop_strings(self, stop: Any) -> list[str]:
         if stop is None:
@@ -213,6 +263,22 @@ def _checked_numbers(given: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None:
             values[name] = known[name].checked(name, value)
     return values
+
+
+def _text(value: Any, param: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{param} takes text, not {value!r:.200}.", param)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(
+            "The prompt holds half of a surrogate pair, which is not text. Remove it.", param
+        ) from None
+    return value
+
+
+def _kept(tokens: Any) -> int | None:
+    return None if tokens is None else int(_KEPT.checked("truncate_prompt_tokens", tokens))
 
 
 def _integers(values: Any, param: str, rule: str) -> list[int]:

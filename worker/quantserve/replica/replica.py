@@ -11,13 +11,15 @@ from typing import Self
 from quantserve.engine.ranks import RankCalls
 from quantserve.options import EngineOptions, TextOptions
 from quantserve.plan.fetch import fetch_weights
-from quantserve.plan.verdict import judge
+from quantserve.plan.verdict import TextFiles, judge
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.assemble import assemble
+from quantserve.replica.pooling.prompts import PoolingPrompts
 from quantserve.replica.variants import Variant, Variants
 from quantserve.replica.verification import Report, Verification
 from quantserve.replica.verification.adapters import verify_adapters
+from quantserve.replica.verification.pooling import PoolingVerification
 from quantserve.text.generation import turn_end_ids
 from quantserve.text.grammar_cache import GrammarCache
 
@@ -73,16 +75,23 @@ class Replica:
                 assert store is not None
                 self.all_reduce_gbps = min(ranks.call(RankCalls.join, store))
                 log.info("%d ranks all-reduce at %.2f GB/s.", len(plan.ranks), self.all_reduce_gbps)
-            verification = None
+            verification: Verification | PoolingVerification | None = None
             adapter_findings = {}
-            if options.verify or wants_report:
+            if (options.verify or wants_report) and plan.pooling and self.tokenizer:
+                verification = PoolingVerification(plan, ranks, self.tokenizer)
+            elif options.verify or wants_report:
                 end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
             self.engine = assemble(plan, ranks, self.grammars)
             self.close = self.engine.close
+            self.pooling_prompts = self._make_pooling_prompts(text)
             if verification is not None:
                 on_verifying()
-                self.report = verification.run(self.engine)
+                if isinstance(verification, PoolingVerification):
+                    assert self.pooling_prompts is not None
+                    self.report = verification.run(self.engine, self.pooling_prompts)
+                else:
+                    self.report = verification.run(self.engine)
                 if not self.report.failures or options.verify_warn_only:
                     adapter_findings = verify_adapters(plan, ranks, self.engine, self.tokenizer)
                 self.engine.wait_until_idle()
@@ -99,6 +108,20 @@ class Replica:
         except BaseException:
             self.close()
             raise
+
+    def _make_pooling_prompts(self, text: TextFiles) -> PoolingPrompts | None:
+        if self.plan.pooling is None or text.tokenizer is None:
+            return None
+        positions = self.plan.model.learned_positions
+        return PoolingPrompts(
+            settings=self.plan.pooling,
+            tokenizer=text.tokenizer,
+            template=text.template,
+            input_tokenizer=text.input_tokenizer,
+            max_length=self.engine.max_model_len,
+            vocab_size=self.plan.vocab_size,
+            has_token_types=positions is not None and len(positions.token_types.rows) > 1,
+        )
 
     def __enter__(self) -> Self:
         return self

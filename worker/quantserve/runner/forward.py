@@ -99,6 +99,8 @@ class Forward:
             inputs = replace(inputs, positions=upload(rows.image_positions, torch.int32, self._ops.device))
         if rows.ahead is not None:
             inputs = replace(inputs, ahead=upload(rows.ahead, torch.int32, self._ops.device))
+        if rows.token_types is not None:
+            inputs = replace(inputs, token_types=upload(rows.token_types, torch.int32, self._ops.device))
 
         def run() -> Tensor:
             if images is None:

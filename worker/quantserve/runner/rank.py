@@ -105,6 +105,7 @@ class Rank:
             logprobs=[rows.numpy() for rows in found.logprobs],
             residuals={layer: rows[: len(prompts[0])].float().numpy() for layer, rows in found.residuals.items()},
             experts=probe.readings,
+            pooled=None if found.pooled is None else found.pooled.numpy(),
         )
 
     def load(self, most_rows: int) -> Loaded:
@@ -129,7 +130,9 @@ class Rank:
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
         # A CPU recording holds native kernels only: neither Gloo's collectives nor the reference's ops.
         recordable = self._device.type == "cuda" or (self._plan.tensor == 1 and not self._fallbacks)
-        graphs = recordable and not self._plan.options.enforce_eager
+        graphs = recordable and not (
+            self._plan.options.enforce_eager or self._plan.pooling
+        )  # only decoding is recorded
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
         with advising("allocating the KV cache and graphs", remedy):
             self._runner = self._make_runner(capacity, graphs=graphs, runs_ahead=runs_ahead)
@@ -230,6 +233,7 @@ class Rank:
             graphs=graphs,
             runs_ahead=runs_ahead,
             has_adapters=bool(self._plan.adapters),
+            pooler=self._model.pooler,
         )
 
     def _launch_and_wait(self, runner: Runner, step: Step) -> None:
@@ -242,6 +246,8 @@ class Rank:
         gc.collect()
         torch.cuda.empty_cache()
         chunks = heaviest_chunks(wanted)
+        if self._plan.pooling:
+            chunks = [chunk._replace(samples=0) for chunk in chunks]
         longest = max(chunk.end for chunk in chunks)
         capacity = trial_capacity(wanted, longest)
         step = trial_step(capacity, [0] * longest, Sampling(max_tokens=1, min_p=0.1, logprobs=1), chunks)

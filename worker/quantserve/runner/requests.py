@@ -20,6 +20,7 @@ class RequestState:
         self.images = new.images
         self.wants_distributions = new.wants_distributions
         self.adapter_slot = new.adapter_slot
+        self.pooling = new.pooling
         self.scores_prompt = new.sampling.prompt_logprobs is not None
         self.positions: np.ndarray | None = None  # with images: [axes, the prompt and one more]
         self.image_shift = 0  # from its place to its position, for text after the prompt

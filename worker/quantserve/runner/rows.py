@@ -29,6 +29,7 @@ class Rows:
     image_positions: np.ndarray | None = None  # [axes, rows], in place of `positions` inside a prompt with images
     ahead: np.ndarray | None = None  # see `ModelInputs`
     adapter_slots: list[int] | None = None  # likewise
+    token_types: np.ndarray | None = None  # likewise
     sampled: Sequence[int]  # the rows that are sampled, which are the last ones of each chunk
 
     @classmethod

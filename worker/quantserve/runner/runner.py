@@ -13,10 +13,12 @@ from torch import Tensor
 from quantserve.collectives import Group
 from quantserve.engine.step import PENDING_TOKEN, Chunk, Step, StepResult
 from quantserve.models.interface import Model, Observer
+from quantserve.models.pooling.layer import Pooler
 from quantserve.plan.capacity import Capacity
 from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.runner.forward import Forward, Pass
 from quantserve.runner.images import ImageEncoder, shown_images, tokens_ahead
+from quantserve.runner.pooling import pool_prompts, token_types
 from quantserve.runner.positions import with_positions
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
@@ -42,7 +44,10 @@ class Runner:
         graphs: bool = False,
         runs_ahead: bool = False,
         has_adapters: bool = False,
+        pooler: Pooler | None = None,
     ) -> None:
+        self._pooler = pooler
+        self._may_have_pairs = capacity.whole_prompts
         self._model = model
         self._ops = ops
         self._group = group
@@ -82,6 +87,8 @@ class Runner:
             hidden = self._run(rows, forward, result)
             if is_scored:
                 self._score(step.chunks, hidden, result)
+            if self._pooler is not None:
+                result.pooled = pool_prompts(self._pooler, hidden, step.chunks, self._requests.running)
             tokens = None
             if sample is not None:
                 tokens = sample(self._logits(rows, hidden, result), result)
@@ -114,6 +121,8 @@ class Runner:
         if not self._requests.adapted.isdisjoint(rows.request_indexes):
             running = self._requests.running
             rows = replace(rows, adapter_slots=[running[owner].adapter_slot for owner in rows.owners])
+        if self._may_have_pairs and self._is_first:
+            rows = replace(rows, token_types=token_types(step.chunks, self._requests.running, len(rows)))
         images = None
         if not self._requests.shifted.isdisjoint(rows.request_indexes):
             rows = with_positions(rows, step.chunks, self._requests)

@@ -69,6 +69,14 @@ class ChatTemplate:
         check_length(self._tokenizer, marks.unescape(text), max_tokens, "messages")
         return marks.encode(text)
 
+    def encode_pair(self, query: str, document: str, instruction: str, *, add_generation_prompt: bool) -> list[int]:
+        """For a reranker's template, which takes the roles that sentence-transformers gives it."""
+        texts = {"system": instruction} if instruction else {}
+        texts |= {"query": query, "document": document}
+        messages = [{"role": role, "content": self._marks.escape(text)} for role, text in texts.items()]
+        text = self._render({"add_generation_prompt": add_generation_prompt}, Conversation(messages, []))
+        return self._marks.encode(text)
+
     def reads(self, variable: str) -> bool:
         return variable in self._plain.variables or variable in self._with_tools.variables
 

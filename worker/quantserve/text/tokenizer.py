@@ -32,6 +32,15 @@ class Token(NamedTuple):
     end: int
 
 
+class PairFrame(NamedTuple):
+    """The special tokens around two texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type_at: int | None  # so many tokens after the first text, if the second has a type of its own
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -72,10 +81,36 @@ class Tokenizer:
         """As the vocabulary spells it."""
         return None if token in self._unused else self._inner.id_to_token(token)
 
+    def token_id(self, name: str) -> int | None:
+        return self._inner.token_to_id(name)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run.
         ids = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return self._with_needed_bos(ids) if add_special_tokens else ids
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """With no special token added."""
+        return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """What `encode` puts before a text, and after it."""
+        ids = self.with_special_tokens([-1])
+        return ids[: ids.index(-1)], ids[ids.index(-1) + 1 :]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        probe = self._inner.encode("a", "a")
+        owners = probe.sequence_ids
+        first, second = owners.index(0), owners.index(1)
+        between, after = first + owners.count(0), second + owners.count(1)
+        return PairFrame(
+            before=probe.ids[:first],
+            between=probe.ids[between:second],
+            after=probe.ids[after:],
+            second_type_at=probe.type_ids.index(1) - between if 1 in probe.type_ids[between:] else None,
+        )
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with no special token added, and the characters that each came from."""

@@ -20,6 +20,12 @@ from quantserve.vllm_flags.table import (
 )
 
 _OLD_LIMITS = re.compile(r"\w+=\d+(, ?\w+=\d+)*")
+_TASKS = {
+    "auto": {},
+    "generate": {"runner": "generate"},
+    **{name: {"convert": "embed"} for name in ("embed", "embedding")},
+    **{name: {"convert": "classify"} for name in ("score", "classify")},
+}
 
 
 def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +34,7 @@ def carry_over(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in given:
         if name in VLLM_FLAGS and (value := values.pop(name)) is not None:
             ignore_or_refuse(name, value)
-    for translate in (_data_parallel, _rope, _image_limit, _example_template, _speculation):
+    for translate in (_data_parallel, _task, _rope, _image_limit, _example_template, _speculation):
         translate(values)
     return values
 
@@ -58,6 +64,16 @@ def _data_parallel(values: dict[str, Any]) -> None:
     tensor = _take(values, "tensor_parallel_size", parse_count)
     ranks = values["tensor_parallel_size"] = copies * (1 if tensor is None else tensor)
     _say(f"--data-parallel-size {copies} is served as one replica on the same devices: --tensor-parallel-size {ranks}.")
+
+
+def _task(values: dict[str, Any]) -> None:
+    task = (_take(values, "task", str) or "auto").lower()
+    if task not in _TASKS:
+        raise OptionError(f"--task must be one of {', '.join(_TASKS)}, not {task!r:.80}.")
+    for name, value in _TASKS[task].items():
+        if values.get(name) not in (None, "auto", "none", value):
+            raise OptionError(f"--task {task} means {flag_name(name)} {value}. Give one of the two.")
+        values[name] = value
 
 
 def _rope(values: dict[str, Any]) -> None:

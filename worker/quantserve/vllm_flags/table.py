@@ -39,6 +39,7 @@ TRANSLATED: dict[str, Takes] = {
     "limit_mm_per_prompt": "json",
     "rope_scaling": "json",
     "rope_theta": "value",
+    "task": "value",
 }
 
 # JSON flags: the keys that have no effect, why, and the remedy for any other key.
@@ -121,9 +122,6 @@ _IGNORED_WITH = {
     "tool_parser_plugin": ("nemotron_toolcall_parser_no_streaming.py", _BUILT_IN, _NO_PLUGINS),
     "tool_call_parser_plugin": ("nemotron_toolcall_parser_no_streaming.py", _BUILT_IN, _NO_PLUGINS),
     "model_impl": ("auto vllm", "each family has one implementation", "Leave it out"),
-    "runner": ("auto generate", "models generate text", "Serve a model that generates text"),
-    "task": ("auto generate", "models generate text", "Serve a model that generates text"),
-    "convert": ("auto none", "models generate text", "Serve a model that generates text"),
     "logprobs_mode": ("raw_logprobs", "log-probabilities are the model's own", "Leave it out"),
     "response_role": ("assistant", "that is the role of every answer", "Leave it out"),
 }
@@ -136,7 +134,7 @@ _REFUSED = {
         logits_processors logits_processor_pattern""",
     "No code of your own is run. Put a proxy in front of the server": "middleware root_path uds",
     "Have the client run its tools": "tool_server",
-    "Serve a model that generates text": "pooler_config override_pooler_config",
+    "Say it in the model's sentence-transformers files": "pooler_config override_pooler_config",
     "To span machines, use --ray-address or a QuantModel": """
         nnodes node_rank master_addr master_port headless data_parallel_address data_parallel_rpc_port
         data_parallel_size_local data_parallel_start_rank data_parallel_rank data_parallel_backend

@@ -43,7 +43,8 @@
     X(penalize, Penalize) \
     X(sample, Sample) \
     X(add_low_rank, AddLowRank) \
-    X(look_up_low_rank, LookUpLowRank)
+    X(look_up_low_rank, LookUpLowRank) \
+    X(layer_norm, LayerNorm)
 
 // NULL, or what went wrong.
 typedef const char *Fault;

@@ -1,6 +1,7 @@
 """One file for each architecture, found by listing this package. Each has `NAMES`, `MODEL_TYPES` and `describe`.
 
 One that reads `per_layer_config`, which is refused in the others, also sets `READS_PER_LAYER_CONFIG`.
+One that cannot generate sets `IS_ENCODER`.
 """
 
 from __future__ import annotations
@@ -28,12 +29,21 @@ _WRAPPERS = (
 )
 
 
+def is_encoder(config: Config) -> bool:
+    model_type = str(config.values.get("model_type") or "").lower()
+    return any(model_type in module.MODEL_TYPES for module in _modules() if hasattr(module, "IS_ENCODER"))
+
+
+def _modules() -> list[ModuleType]:
+    return [importlib.import_module(f"{__name__}.{entry.name}") for entry in pkgutil.iter_modules(__path__)]
+
+
 def find_architecture(config: Config, tensors: Iterable[str] = ()) -> ModuleType:
     """`model_type` decides, as in transformers. `architectures` tells a language model from, say, a classifier.
 
     The tensors' names serve only to explain a refusal.
     """
-    modules = [importlib.import_module(f"{__name__}.{entry.name}") for entry in pkgutil.iter_modules(__path__)]
+    modules = _modules()
     by_name = {name.lower(): module for module in modules for name in module.NAMES}
     by_type = {model_type: module for module in modules for model_type in module.MODEL_TYPES}
 
@@ -43,7 +53,7 @@ def find_architecture(config: Config, tensors: Iterable[str] = ()) -> ModuleType
     model_type = str(config.values.get("model_type") or "").lower()
     if model_type in by_type and (named or not names):
         return by_type[model_type]
-    if named and not model_type:
+    if named and not model_type and not hasattr(named[0], "IS_ENCODER"):
         return named[0]
 
     if not names and not model_type:
@@ -55,6 +65,10 @@ def find_architecture(config: Config, tensors: Iterable[str] = ()) -> ModuleType
     comparison = compare(config.values, tensors, by_type)
     if model_type in by_type:
         raise _unsupported(f"{subject}, {_another_head(comparison, by_type[model_type].NAMES[0])}")
+    is_only_an_encoder = "an encoder" in comparison.lacking and "cross-attention" not in comparison.lacking
+    if is_only_an_encoder or "bert" in model_type:
+        remedy = "Choose a model from docs/embeddings.md."
+        raise _unsupported(f"{subject}, an encoder of another kind than BERT and XLM-RoBERTa. {remedy}")
     explanation = _needs_and_nearest(comparison, by_type[comparison.nearest].NAMES[0])
     if named and not comparison.lacking:
         explanation += (

@@ -94,10 +94,13 @@ class Decoder:
             unserved_tower=MMPROJ if self.inventory.checkpoint.gguf_keys else None,
         )
 
-    def _embedding_and_head(self, vocab_size: int) -> tuple[Matrix, Matrix]:
+    def _embedding_and_head(self, vocab_size: int) -> tuple[Matrix, Matrix | None]:
         """A stored head is used even if the config ties it: it may have been quantized or trained apart."""
         inventory, module = self.inventory, f"{self.prefix}.{self.embedding_name}"
         shape = vocab_size, self.hidden_size
+        if inventory.wanted_head != "language":
+            inventory.skip(self.head_module)
+            return inventory.table(module, *shape), None
         tied = self.config.flag("tie_word_embeddings")
         if tied and (not inventory.holds(self.head_module) or inventory.skip_copied_scales(self.head_module, module)):
             embedding = inventory.table(module, *shape)

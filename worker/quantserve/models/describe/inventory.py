@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from quantserve.checkpoint import Checkpoint
 from quantserve.checkpoint.gguf.stored_model import CONVERT_AGAIN
@@ -19,6 +19,8 @@ from quantserve.models.describe.tensors import Matrix, Vector
 
 _RECOMPUTED = ("rotary_emb.inv_freq", "rotary_pos_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _SAMPLE_BYTES = 4096
+
+Head = Literal["language", "classifier", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,9 @@ class Inventory:
         vision: bool,
         mtp: bool,
         expert_parallel: bool | None = None,
+        head: Head = "language",
     ) -> None:
+        self.wanted_head = head
         self.checkpoint = checkpoint
         self.wants_vision = vision
         self.wants_mtp = mtp
@@ -144,6 +148,9 @@ class Inventory:
 
     def skip(self, module: str) -> None:
         self._used.update(f"{module}.{suffix}" for suffix in self.checkpoint.under(module))
+
+    def skip_tensor(self, name: str) -> None:
+        self._used.add(name)
 
     def skip_copied_scales(self, head: str, embedding: str) -> bool:
         """Whether a tied head holds only a copy of its embedding's scales: transformers ties the codes alone."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.rope import RopeSpec
-from quantserve.models.describe.tensors import Matrix, Norm, Vector, bytes_of, views
+from quantserve.models.describe.tensors import LayerNorm, Matrix, Norm, Vector, bytes_of, views
 
 if TYPE_CHECKING:
     from quantserve.models.run.block import Block
@@ -62,6 +62,11 @@ class BlockSpec(ABC):
         return False
 
     @property
+    def sees_whole_prompts(self) -> bool:
+        """Whether every token sees all the others. No later step reads its cache, so such blocks share one."""
+        return False
+
+    @property
     @abstractmethod
     def workspace_elements(self) -> int:
         """The activations that it holds at once for one token."""
@@ -104,6 +109,7 @@ class SublayerSpec:
     norm_after: Norm | None = None
     branch: BranchSpec | None = None
     residual_scale: float = 1.0
+    residual_norm: LayerNorm | None = None  # then replaces the residual with its norm, as in BERT
 
     def shard(self, rank: int, ranks: int) -> SublayerSpec:
         branch = self.branch and replace(self.branch, block=self.branch.block.shard(rank, ranks))

@@ -10,10 +10,12 @@ from itertools import pairwise
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.describe.layer import BlockSpec, LayerSpec
 from quantserve.models.describe.layer_embeddings import LayerEmbeddingsSpec
+from quantserve.models.describe.learned_positions import LearnedPositionsSpec
 from quantserve.models.describe.mtp import MtpSpec
 from quantserve.models.describe.rope import RopeSpec
 from quantserve.models.describe.split import split_width
 from quantserve.models.describe.tensors import Matrix, Norm, bytes_of
+from quantserve.models.pooling.spec import PoolerSpec
 from quantserve.models.vision.spec import VisionSpec
 
 MMPROJ = "mmproj"  # the `unserved_tower` of every GGUF model: if it has a tower, that is a file of this name
@@ -26,11 +28,13 @@ class ModelSpec:
     max_positions: int
     embedding: Matrix | None
     embedding_scale: float = 1.0  # of tokens' embeddings, not of images'
+    learned_positions: LearnedPositionsSpec | None = None
     layer_embeddings: LayerEmbeddingsSpec | None = None
     carried_width: int = 0  # of the per-layer embeddings, which pass from stage to stage beside the residual
     layers: tuple[LayerSpec, ...]
     norm: Norm | None
     head: Matrix | None
+    pooler: PoolerSpec | None = None  # in place of the head
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None  # the scaled logits become cap * tanh(logits / cap)
     mtp: MtpSpec | None = None
@@ -48,6 +52,10 @@ class ModelSpec:
                 raise ValueError(f"{stored.module} is a lookup table, which takes no bias, rotation or adaptor.")
         if self.layer_embeddings and len(self.layer_embeddings.table.columns) != self.carried_width:
             raise ValueError(f"{self.layer_embeddings.table.stored.module} is not {self.carried_width} wide.")
+        if self.head and self.pooler:
+            raise ValueError("A model has a head or a pooler, not both.")
+        if self.is_encoder and not self._shares_one_cache:
+            raise ValueError("Attention that is two-way must be so in every layer, with the same heads.")
         self._loans()  # it raises if a block has no cache to borrow
         if self.logit_soft_cap is not None and self.logit_soft_cap <= 0:
             raise ValueError(f"A soft cap must be positive, not {self.logit_soft_cap}.")
@@ -79,6 +87,20 @@ class ModelSpec:
     def looks_ahead(self) -> bool:
         """Whether a step must hold all that is left of any image that it shows."""
         return self.vision is not None and any(block.looks_ahead for block in self.blocks)
+
+    @cached_property
+    def is_encoder(self) -> bool:
+        return any(block.sees_whole_prompts for block in self.blocks)
+
+    @property
+    def _shares_one_cache(self) -> bool:
+        keepers = [block for block in self.blocks if block.cache_kind is not None]
+        return all(block.sees_whole_prompts and block.sizes == keepers[0].sizes for block in keepers)
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether each prompt must be computed in one step, from its first token."""
+        return self.is_encoder or (self.pooler is not None and self.pooler.reads_every_row)
 
     @property
     def uncut_runs(self) -> list[range]:
@@ -113,7 +135,7 @@ class ModelSpec:
         """For each kind of cache, the values of one token, or of one recurrent state, over all layers."""
         elements: Counter[CacheKind] = Counter()
         for block in self.blocks:
-            if block.cache_kind is not None:
+            if block.cache_kind is not None and not (block.sees_whole_prompts and elements):
                 elements[block.cache_kind] += block.cache_elements
         return dict(elements)
 
@@ -127,7 +149,8 @@ class ModelSpec:
         layers = sum(layer.weight_bytes for layer in self.layers)
         if self.layer_embeddings:
             layers += self.layer_embeddings.weight_bytes
-        return self._embedding_bytes + layers + bytes_of((self.norm, self.head, self.mtp, self.vision))
+        others = (self.learned_positions, self.norm, self.head, self.pooler, self.mtp, self.vision)
+        return self._embedding_bytes + layers + bytes_of(others)
 
     @property
     def _embedding_bytes(self) -> int:
@@ -139,10 +162,10 @@ class ModelSpec:
         """A pipeline stage: these layers, and what comes before the first layer or after the last."""
         stage = replace(self, layers=self.layers[layers.start : layers.stop])
         if layers.stop < len(self.layers):
-            stage = replace(stage, norm=None, head=None, mtp=None)
+            stage = replace(stage, norm=None, head=None, pooler=None, mtp=None)
         if layers.start > 0:
-            # An MTP head embeds the tokens that it drafts.
-            stage = replace(stage, vision=None, layer_embeddings=None, embedding=self.embedding if stage.mtp else None)
+            embedding = self.embedding if stage.mtp else None  # an MTP head embeds the tokens that it drafts
+            stage = replace(stage, vision=None, learned_positions=None, layer_embeddings=None, embedding=embedding)
         return stage
 
     def shard(self, rank: int, ranks: int) -> ModelSpec:

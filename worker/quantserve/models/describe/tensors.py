@@ -144,6 +144,13 @@ class Norm:
     factor: float = 1.0  # the norm multiplies by (weight + offset) * factor
 
 
+@dataclass(frozen=True, kw_only=True)
+class LayerNorm:
+    weight: Vector
+    bias: Vector
+    eps: float
+
+
 def views(spec: object) -> Iterator[Matrix | Matrices | Vector]:
     """Every view that a description holds, however deep."""
     if isinstance(spec, Vector | Matrices):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from quantserve.errors import InvalidRequest
 from quantserve.models.adapters.targets import EMBEDDING, HEAD, targets_of
-from quantserve.models.describe.caches import CacheKind
+from quantserve.models.describe.caches import FULL, CacheKind
 from quantserve.models.describe.model import ModelSpec
 from quantserve.models.interface import ImageSpan, ModelInputs, Observer, Stage
+from quantserve.models.pooling.layer import Pooler
 from quantserve.models.run.layer_embeddings import LayerEmbeddings
+from quantserve.models.run.learned_positions import LearnedPositions
 from quantserve.models.run.loader import Loader
 from quantserve.models.run.mtp import MtpHead
 from quantserve.models.run.stack import Stack
@@ -33,11 +36,13 @@ class LanguageModel:
         self.group = loader.group
         self.input_width = spec.hidden_size + spec.carried_width
         self.embedding = loader.embedding(spec.embedding) if spec.embedding else None
+        self.learned_positions = LearnedPositions(spec.learned_positions, loader) if spec.learned_positions else None
         self.layer_embeddings = LayerEmbeddings(spec.layer_embeddings, loader) if spec.layer_embeddings else None
         self.stack = Stack(spec.layers, spec.norm, loader)
         self.cache_kinds = self.stack.cache_kinds
         tied_to = self.embedding if spec.tied else None
         self.head = loader.head(spec.head, tied_to, may_round=may_round_head) if spec.head else None
+        self.pooler = Pooler(spec.pooler, loader) if spec.pooler else None
         self.vision = vision or spec.vision
         self.tower = spec.vision.build(loader) if spec.vision else None
         self.mtp: Stage | None = MtpHead(spec.mtp, loader, self._embed_tokens, self.logits) if spec.mtp else None
@@ -63,8 +68,12 @@ class LanguageModel:
         width = self.spec.hidden_size
         carried = None
         deep_features: list[Tensor] = []
+        if self.spec.is_encoder:
+            inputs = replace(inputs, ahead=_rest_of_prompts(inputs))
         if hidden is None:
             hidden = self._embed_tokens(inputs.token_ids)
+            if self.learned_positions:
+                hidden = self.learned_positions(inputs, hidden)
             if inputs.image_rows is not None and inputs.image_embeddings is not None:
                 hidden[inputs.image_rows], *deep_features = inputs.image_embeddings.split(width, 1)
             if self.layer_embeddings:
@@ -73,7 +82,7 @@ class LanguageModel:
             hidden, carried = hidden[:, :width], hidden[:, width:]
 
         hidden = self.stack(hidden, inputs, cache, observe, layer_embeddings=carried, deep_features=deep_features)
-        if carried is None or self.head:
+        if carried is None or self.head or self.pooler:
             return hidden
         both = self.ops.empty(len(hidden), self.input_width)
         self.ops.copy(both[:, :width], hidden)
@@ -113,3 +122,10 @@ class LanguageModel:
         if self.spec.embedding_scale != 1:
             self.ops.scale(embedded, self.spec.embedding_scale)
         return embedded
+
+
+def _rest_of_prompts(inputs: ModelInputs) -> Tensor:
+    """How many tokens follow each. An encoder's step is never recorded, so plain torch may compute it."""
+    batch = inputs.batches[FULL]
+    lengths = batch.context_lengths.repeat_interleave(batch.query_starts.diff(), output_size=len(inputs.positions))
+    return lengths - 1 - inputs.positions

@@ -1,10 +1,10 @@
-"""The RMS norm."""
+"""The RMS norm and LayerNorm."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from quantserve.models.describe.tensors import Norm
+from quantserve.models.describe.tensors import LayerNorm, Norm
 from quantserve.models.run.loader import Loader
 
 
@@ -28,3 +28,14 @@ class RmsNorm:
         if self.adapt:
             self.adapt(normed, normed)
         return normed
+
+
+class LayerNormOfSum:
+    def __init__(self, spec: LayerNorm, loader: Loader) -> None:
+        self.ops = loader.ops
+        self.weight = loader.vector(spec.weight)
+        self.bias = loader.vector(spec.bias)
+        self.eps = spec.eps
+
+    def __call__(self, x: Tensor, addend: Tensor) -> Tensor:
+        return self.ops.layer_norm_of_sum(x, addend, self.weight, self.bias, self.eps)

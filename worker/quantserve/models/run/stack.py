@@ -13,7 +13,7 @@ from quantserve.models.describe.tensors import Norm
 from quantserve.models.interface import ModelInputs, Observer
 from quantserve.models.run.block import Block, StepContext
 from quantserve.models.run.loader import Loader
-from quantserve.models.run.norm import RmsNorm
+from quantserve.models.run.norm import LayerNormOfSum, RmsNorm
 from quantserve.models.run.rope import StepRows
 from quantserve_kernels.ops import Ops
 
@@ -40,8 +40,11 @@ class Sublayer:
         self.block = spec.block.build(loader)
         self.norm_after = RmsNorm(spec.norm_after, loader) if spec.norm_after else None
         self.branch = Branch(spec.branch, loader) if spec.branch else None
+        self.residual_norm = LayerNormOfSum(spec.residual_norm, loader) if spec.residual_norm else None
 
-    def __call__(self, residual: Tensor, update: Tensor | None, cache: Any, step: StepContext) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, residual: Tensor, update: Tensor | None, cache: Any, step: StepContext
+    ) -> tuple[Tensor, Tensor | None]:
         """An update is left for the next norm to add to the residual, in the same kernel."""
         if self.norm_before:
             residual, x = self.norm_before.of_sum(residual, update)
@@ -54,6 +57,8 @@ class Sublayer:
             update = self.branch(residual, update, step)
         if self.spec.residual_scale != 1:
             self.ops.scale(update, self.spec.residual_scale)
+        if self.residual_norm:
+            return self.residual_norm(residual, update), None
         return residual, update
 
 
@@ -92,7 +97,8 @@ class Stack:
         latest: dict[CacheKind | None, Any] = {None: None}
         for sublayer in self.sublayers:
             block = sublayer.spec.block
-            if block.cache_kind is not None and not block.borrows_cache:
+            reuses = block.borrows_cache or (block.sees_whole_prompts and block.cache_kind in latest)
+            if block.cache_kind is not None and not reuses:
                 latest[block.cache_kind] = sublayer.block.new_cache(sizes[block.cache_kind])
             caches.append(latest[block.cache_kind])
         return caches

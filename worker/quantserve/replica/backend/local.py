@@ -6,11 +6,11 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
@@ -22,6 +22,7 @@ from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
+from quantserve.replica.backend import pooling
 from quantserve.replica.backend.choice import Choice
 from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.backend.events import EventFeed
@@ -30,6 +31,7 @@ from quantserve.replica.backend.mailbox import AsyncMailbox
 from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
 from quantserve.replica.backend.prepare import CompletionMaker, CompletionMakers
 from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, check_characters
+from quantserve.replica.pooling.results import check_task
 from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import Progress, RelayRequest, ResumeState
@@ -45,6 +47,8 @@ class LocalBackend:
         self, replica: Replica, served_names: Sequence[str], options: ChatOptions, registry: CollectorRegistry
     ) -> None:
         self._engine = replica.engine
+        self._plan = replica.plan
+        self._pooling_prompts = replica.pooling_prompts
         self._variants = replica.variants
         self._names = list(served_names)
         self._max_queued = options.max_queued_requests
@@ -52,15 +56,16 @@ class LocalBackend:
         self._tokenize_limit = max(LONGEST_TOKENIZED, replica.engine.max_model_len)
         self._tokenizer = replica.tokenizer
         self._makers = CompletionMakers(replica, options, replica.generation)
-        self._makers[None].index_vocabulary()
+        if self._pooling_prompts is None:
+            self._makers[None].index_vocabulary()
         self._images = self._makers[None].images
         self._image_memory = ImageMemory(options)
         self._metrics = ReplicaMetrics(registry, replica.engine, self._names[0])
-        self._feeds: dict[EventFeed, bytes] = {}  # with their tenants
+        self._feeds: dict[EventFeed | pooling.TimedBatch, bytes] = {}  # with their tenants
         self._preparing: Counter[bytes] = Counter()  # choices, by tenant
         if replica.tokenizer is None:
             log.warning("The model has no tokenizer, so it takes only token ids. --tokenizer names one.")
-        elif replica.template is None:
+        elif replica.template is None and self._pooling_prompts is None:
             log.warning("The model has no chat template, so chat requests will fail. --chat-template gives one.")
 
     @cached_property
@@ -72,11 +77,14 @@ class LocalBackend:
 
     def relay(self, request: RelayRequest, caller: Caller) -> Events:
         state = self._read_state(request) if request.resume_state else None
-        # The caller's own salt goes first, so that no key can name its way into another's cache.
-        caller = replace(caller, cache_salt=caller.cache_salt + request.cache_salt)
-        if not caller.tenant:  # one key of several must not pose as many tenants
-            caller = replace(caller, tenant=request.cache_salt, priority=request.key_priority)
+        caller = caller.on_behalf_of(request.cache_salt, request.key_priority)
         return self._stream(request.request, state, request.progress if state else {}, caller, resumable=True)
+
+    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        return await self._pool("embed", request, caller, pooling.embed_prompts, pooling.embed_response)
+
+    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+        return await self._pool("rerank", request, caller, pooling.rerank_prompts, pooling.rerank_response)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         maker = self._maker_for(request.model)
@@ -107,9 +115,34 @@ class LocalBackend:
                 fingerprint=self._variants[adapter].fingerprint,
                 features=own_features(),
                 parent=self._names[0] if adapter else "",
+                task=self._plan.task,
             )
             for name, adapter in names.items()
         ]
+
+    async def _pool(
+        self,
+        task: str,
+        request: pb.EmbedRequest | pb.RerankRequest,
+        caller: Caller,
+        make_prompts: Callable[..., Any],
+        make_response: Callable[..., Any],
+    ) -> Any:
+        self._maker_for(request.model)
+        check_task(self._plan, task)
+        stopwatch = Stopwatch(self._metrics)
+        with self._place_in_queue(1, caller.tenant):
+            prompts = await in_thread(make_prompts, request, self._plan, self._pooling_prompts)
+        batch = pooling.TimedBatch(self._mailbox, prompts, caller, request.priority, stopwatch)
+        self._feeds[batch] = caller.tenant
+        try:
+            pooled = await batch.run()
+        finally:
+            del self._feeds[batch]
+        response = await in_thread(make_response, request, self._plan, pooled)
+        response.model = request.model or self._names[0]
+        response.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        return response
 
     async def _stream(
         self,
@@ -120,6 +153,7 @@ class LocalBackend:
         resumable: bool,
     ) -> Events:
         maker = self._maker_for(request.model)
+        check_task(self._plan, "generate")
         stopwatch = Stopwatch(self._metrics)
         with ImageLease(self._image_memory) as lease:
             with self._place_in_queue(request.n or 1, caller.tenant):

@@ -20,3 +20,15 @@ RANDOM_WORDS = (
 LIST_HEADING = "List:"
 
 CHAT = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+
+# A question shares no telling word with its answer, since even random weights match equal tokens.
+ANSWERED_QUESTIONS = (
+    ("Which animal makes a good pet?", "Dogs and cats are loyal companions at home."),
+    ("How do I cook pasta?", "Boil the spaghetti in salted water for ten minutes."),
+    ("What helps against a headache?", "Aspirin and ibuprofen relieve pain."),
+    ("Will it rain tomorrow?", "The weather forecast promises showers and storms."),
+    ("Who won the football match?", "Brazil scored two goals and beat Germany."),
+    ("Where should I invest my money?", "Stocks and bonds earn more than a savings account."),
+    ("Why does my car not start?", "An engine fails when the battery is dead."),
+    ("Who composed famous symphonies?", "Beethoven and Mozart wrote music for the orchestra."),
+)

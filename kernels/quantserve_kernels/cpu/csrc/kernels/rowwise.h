@@ -104,3 +104,31 @@ static Fault rms_norm(Pool *pool, const RmsNorm *op) {
     pool_run(pool, norm_row, op, op->rows, op->heads * op->columns);
     return NULL;
 }
+
+// Of x + addend.
+typedef struct { Rows x, addend, out; const float *weight, *bias; int64_t rows, columns; double eps; } LayerNorm;
+
+static void layer_norm_row(const void *job, int64_t row, int thread) {
+    const LayerNorm op = *(const LayerNorm *)job;
+    const float *x = row_of(op.x, row), *addend = row_of(op.addend, row);
+    float *out = row_of(op.out, row);
+    int64_t count = op.columns;
+    Floats total = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats sum = load_some(x + i, count - i) + load_some(addend + i, count - i);
+        store_some(out + i, sum, count - i);
+        total += sum;
+    }
+    float mean = total_of(total) / count;
+    for (int64_t i = 0; i < count; i += LANES) store_some(out + i, load_some(out + i, count - i) - mean, count - i);
+    float factor = 1 / sqrtf(sum_of_squares(out, count) / count + (float)op.eps);
+    for (int64_t i = 0; i < count; i += LANES) {
+        Floats weight = load_some(op.weight + i, count - i), bias = load_some(op.bias + i, count - i);
+        store_some(out + i, multiply_add(load_some(out + i, count - i) * factor, weight, bias), count - i);
+    }
+}
+
+static Fault layer_norm(Pool *pool, const LayerNorm *op) {
+    pool_run(pool, layer_norm_row, op, op->rows, 2 * op->columns);
+    return NULL;
+}

@@ -9,12 +9,15 @@ from quantserve.api.http.answering import answer
 from quantserve.api.http.bodies import Body
 from quantserve.api.http.exchange import parse_body
 from quantserve.api.http.framing import JsonReply
-from quantserve.api.http.openai import convert, schema
+from quantserve.api.http.openai import convert, pooling, schema
 from quantserve.api.http.openai.replies import ChatReply, CompletionReply
+from quantserve.api.offload import in_thread
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": schema.ChatRequest,
     "/v1/completions": schema.CompletionRequest,
+    "/v1/embeddings": pooling.EmbeddingRequest,
+    "/v1/rerank": pooling.RerankRequest,
     "/tokenize": schema.TokenizeRequest,
     "/detokenize": schema.DetokenizeRequest,
 }
@@ -29,6 +32,23 @@ async def chat_completions(request: Request) -> Response:
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
     return await answer(request, convert.read_completion, CompletionReply)
+
+
+@router.post("/v1/embeddings")
+async def embeddings(request: Request) -> Response:
+    call: CallContext = request.state.call
+    asked, as_base64 = await parse_body(request, pooling.read_embedding)
+    found = await call.backend.embed(asked, call.caller)
+    return JsonReply(await in_thread(pooling.embedding_reply, found, call.caller.request_id, as_base64))
+
+
+@router.post("/v1/rerank")
+async def rerank(request: Request) -> Response:
+    call: CallContext = request.state.call
+    asked, returns_documents = await parse_body(request, pooling.read_rerank)
+    found = await call.backend.rerank(asked, call.caller)
+    documents = list(asked.documents) if returns_documents else None
+    return JsonReply(await in_thread(pooling.rerank_reply, found, call.caller.request_id, documents))
 
 
 @router.post("/tokenize")

@@ -43,7 +43,7 @@ class Attention(Block):
             self.ops.scale_rows(q.flatten(1), step.at_positions[self.rope.query_scale])
         angles = step.at_positions[self.rope] if self.rope else None
         self.ops.rope_and_cache(q, k, v, angles, cache, batch)
-        ahead = step.ahead if spec.sees_whole_images else None
+        ahead = step.ahead if spec.sees_whole_images or spec.two_way else None
         mixed = self.ops.attention(q, cache, batch, spec.scale, spec.window, sinks=self.sinks, ahead=ahead)
         if spec.gated:
             mixed = self.ops.activate(Activation.SIGMOID, gate.flatten(1), mixed)

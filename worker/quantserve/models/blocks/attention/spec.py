@@ -35,6 +35,7 @@ class AttentionSpec(BlockSpec):
     v_norm_eps: float | None = None  # each head of v passes a norm that has no weight
     sinks: Vector | None = None  # for each head, a logit in its softmax that has no value
     sees_whole_images: bool = False  # an image's tokens attend to its later ones too
+    two_way: bool = False  # every token attends to its whole prompt
     kv_copies: int = 1  # how many ranks hold these KV heads; `shard` sets it
     window: int | None = None  # how many tokens a token sees, its own included
     gated: bool = False  # each head's rows of q are followed by as many that gate its output
@@ -53,6 +54,8 @@ class AttentionSpec(BlockSpec):
             raise ValueError(f"The RoPE of {self.module} is wider than its heads.")
         if self.window is not None and self.window < 1:
             raise ValueError(f"The window of {self.module} holds no token.")
+        if self.two_way and self.window is not None:
+            raise ValueError(f"{self.module} attends both ways, so it takes no window.")
 
     @property
     def _norms_fit(self) -> bool:
@@ -106,6 +109,10 @@ class AttentionSpec(BlockSpec):
     @property
     def looks_ahead(self) -> bool:
         return self.sees_whole_images
+
+    @property
+    def sees_whole_prompts(self) -> bool:
+        return self.two_way
 
     @property
     def workspace_elements(self) -> int:

@@ -1,0 +1,1 @@
+"""Embedding and reranking, for the server, `Engine` and verification alike."""

@@ -1,0 +1,43 @@
+"""A step of a model that embeds or reranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from quantserve.engine.step import Chunk
+from quantserve.models.interface import PooledRows
+from quantserve.models.pooling.layer import Pooler
+from quantserve.runner.requests import RequestState
+
+
+def token_types(chunks: Sequence[Chunk], running: Mapping[int, RequestState], rows: int) -> np.ndarray | None:
+    """None unless some prompt is a pair of texts with a type each."""
+    types = np.zeros(rows, np.int32)
+    end = 0
+    for chunk in chunks:
+        end += chunk.end - chunk.start
+        pooling = running[chunk.request_index].pooling
+        if pooling and pooling.second_text is not None:
+            types[end - (chunk.end - pooling.second_text) : end] = 1
+    return types if types.any() else None
+
+
+def pool_prompts(
+    pooler: Pooler, hidden: Tensor, chunks: Sequence[Chunk], running: Mapping[int, RequestState]
+) -> dict[int, np.ndarray]:
+    """Those that end in this step, by request index."""
+    ending = {}
+    end = 0
+    for chunk in chunks:
+        end += chunk.end - chunk.start
+        request = running[chunk.request_index]
+        if request.pooling and chunk.end == request.prompt_length:
+            first = max(request.pooling.first_pooled, chunk.start)
+            ending[chunk.request_index] = PooledRows(end - (chunk.end - first), end, first)
+    if not ending:
+        return {}
+    pooled = pooler(hidden, list(ending.values())).cpu().numpy().copy()  # the kernels reuse their memory
+    return dict(zip(ending, pooled, strict=True))

@@ -8,6 +8,7 @@ from quantserve.checkpoint.files import side_files_among
 from quantserve.errors import OptionError
 from quantserve.options import TextOptions, make_options
 from quantserve.plan.verdict import judge
+from quantserve.quality.model import open_model
 from quantserve.vllm_flags.carry import carry_over
 from tests.support.pooling import add_modules, edit_json, save_cross_encoder, save_decoder, save_encoder
 
@@ -96,6 +97,11 @@ def test_vllms_flags_choose_a_decoders_task(tmp_path):
     assert "roles query and document" in problems(tmp_path, convert="classify", chat_template="{{ messages[0] }}")
     with pytest.raises(OptionError, match="--task must be one of"):
         planned(tmp_path, task="reward")
+
+
+def test_compare_and_quantize_need_a_head(saved):
+    with pytest.raises(OptionError, match="embeds, but this command"):
+        open_model(make_options(saved))
 
 
 def test_the_files_that_are_read_are_downloaded(saved):

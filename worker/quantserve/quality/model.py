@@ -37,6 +37,9 @@ def open_model(options: EngineOptions, name: str | None = None) -> Model:
     """From headers alone: no weight is downloaded."""
     plan, text = judge(options, TextOptions(generation_config="vllm"))
     plan.raise_problems()
+    if plan.pooling:
+        cause = f"{name or options.model} {plan.task}s, but this command takes a model that generates text."
+        raise OptionError(f"{cause} To quantize it, serve it with --quantization int8.")
     for warning in plan.warnings:
         log.warning("%s", warning.message)
     assert text is not None

@@ -96,7 +96,7 @@ def test_unknown_models_and_routes_get_openai_errors(scripted):
         scripted.http.post(COMPLETIONS, json={"prompt": "a", "model": "no"}),
     ):
         assert (reply.status_code, reply.json()["error"]["code"]) == (404, "model_not_found")
-    assert "/v1/embeddings" in scripted.http.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/moderations" in scripted.http.post("/v1/moderations").json()["error"]["message"]
     assert scripted.http.get(CHAT).status_code == 405
 
 

@@ -85,7 +85,7 @@ def test_a_heartbeat_can_be_cancelled_while_its_replica_is_in_doubt(monkeypatch,
     monkeypatch.setattr(gateway_replica, "RETRY_SECONDS", 0)
 
     async def cancel_after_turns():
-        replica = gateway_replica.Replica(Endpoint("replica", "127.0.0.1:1"), 10, lambda: None)
+        replica = gateway_replica.Replica(Endpoint("replica", "127.0.0.1:1"), 10, lambda: None, lambda: None)
         watching = asyncio.create_task(replica.watch())
         for _ in range(turns):
             await asyncio.sleep(0)

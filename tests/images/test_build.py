@@ -59,5 +59,7 @@ def test_requirements_leave_out_what_is_named():
 def test_no_dependency_may_rise_to_a_major_version_that_was_not_tested():
     for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         needed = Requirement(line)
+        if needed.name == "certifi":  # its version is a date, and a cap would keep revoked roots
+            continue
         tested = Version(version(needed.name))
         assert tested in needed.specifier and str(tested.major + 1) not in needed.specifier, line

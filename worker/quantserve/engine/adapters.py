@@ -100,16 +100,8 @@ class AdapterQueue:
                 slot.successor = None
         for name in self._queues:
             # One that is being drained waits until it has lost its slot, so that it is never in two.
-            if any(slot.adapter == name for slot in self._slots):
-                continue
-            open_slots = [slot for slot in self._slots if not slot.successor and slot.adapter not in self._queues]
-            best = min(open_slots, key=_cost_of_taking, default=None)
-            promised = next((slot for slot in self._slots if slot.successor == name), None)
-            if best is None or (promised and (best.users or not promised.users)):
-                continue
-            if promised:  # another has become idle sooner
-                promised.successor = None
-            best.successor = name
+            if all(slot.adapter != name for slot in self._slots):
+                self._promise_slot(name)
         drained = [slot for slot in self._slots if slot.successor and not slot.users]
         for slot in drained:
             slot.adapter = slot.successor
@@ -117,6 +109,19 @@ class AdapterQueue:
             slot.is_loaded = False
         if drained:
             self._assign_slots()  # for those that have just lost a slot
+
+    def _promise_slot(self, name: str) -> None:
+        """The cheapest that is open. A promise moves only from a busy slot to one that has become idle."""
+        open_slots = [slot for slot in self._slots if not slot.successor and slot.adapter not in self._queues]
+        if not open_slots:
+            return
+        best = min(open_slots, key=_cost_of_taking)
+        promised = next((slot for slot in self._slots if slot.successor == name), None)
+        if promised is None:
+            best.successor = name
+        elif promised.users and not best.users:
+            promised.successor = None
+            best.successor = name
 
     def _take_queue(self, name: str) -> list[Sequence]:
         sequences = list(self._queues.pop(name))

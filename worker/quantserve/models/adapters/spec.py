@@ -28,8 +28,12 @@ class Change:
     def elements(self) -> int:
         """About how many a slot needs."""
         if self.weight:
-            return self.weight.numel + self.weight.shape[-1] ** (len(self.weight.shape))
-        return sum(tensor.numel for tensor in (self.a, self.b, self.magnitude, self.magnitude) if tensor)
+            width = self.weight.shape[-1]
+            is_norm = len(self.weight.shape) == 1
+            # A norm has a shift beside its gain, and an embedding an identity for `up`.
+            return self.weight.numel + (width if is_norm else width * width)
+        gain_and_shift = 2 * self.magnitude.numel if self.magnitude else 0
+        return sum(tensor.numel for tensor in (self.a, self.b) if tensor) + gain_and_shift
 
 
 @dataclass(frozen=True, kw_only=True)

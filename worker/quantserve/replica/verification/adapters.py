@@ -61,9 +61,8 @@ class _Checker:
         return findings
 
     def _logprobs(self, name: str) -> np.ndarray:
-        prompt, answer = self._text[: -_DECODED or None], self._text[-_DECODED:]
-        if not prompt:
-            prompt, answer = self._text, []
+        prompt = self._text[: max(1, len(self._text) - _DECODED)]
+        answer = self._text[len(prompt) :]
         sampling = Sampling(len(answer), temperature=0)
         request = Request(
             prompt=prompt, sampling=sampling, forced_answer=answer, wants_distributions=True, adapter=name

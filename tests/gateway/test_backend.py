@@ -14,6 +14,7 @@ from quantserve.api.features import own_features
 from quantserve.api.options import ServerOptions
 from quantserve.api.server import Server
 from quantserve.errors import InvalidRequest, RankFailure
+from quantserve.gateway import placement
 from quantserve.gateway.discovery import Endpoint, Listing
 from quantserve_proto import inference_pb2 as pb
 from tests.support.gateway import chat_model, gateway_for, in_loop, until
@@ -88,14 +89,17 @@ class Counting:
 
 @asynccontextmanager
 async def replicas(*backends):
-    async with AsyncExitStack() as stack:
+    stacks = [AsyncExitStack() for _ in backends]
+    try:
         endpoints = []
-        for backend in backends:
+        for stack, backend in zip(stacks, backends, strict=True):
             server = Server(ServerOptions(port=0, grpc_port=0, api_key=("worker",)))
             await stack.enter_async_context(server)
             server.serve(backend)
             endpoints.append(Endpoint(str(len(endpoints)), f"127.0.0.1:{server.grpc_port}", "worker"))
         yield endpoints
+    finally:
+        await asyncio.gather(*(stack.aclose() for stack in stacks))  # uvicorn takes 0.2 s to stop
 
 
 async def count(front, n=1, model="chat", prompt="Count"):
@@ -163,7 +167,8 @@ async def test_an_answer_passes_over_replicas_that_refuse_it_or_may_cut_it_short
 
 
 @in_loop
-async def test_an_answer_waits_for_a_full_replica_rather_than_take_a_shorter_context():
+async def test_an_answer_waits_for_a_full_replica_rather_than_take_a_shorter_context(monkeypatch):
+    monkeypatch.setattr(placement, "HEARTBEAT_SECONDS", 0.05)
     first = Counting(dies_after=2, pauses_after=2)
     full, shorter = Counting(refusal=ApiError(429, "Full.", retry_after=1)), Counting(max_model_len=48)
     async with replicas(first, full, shorter) as (one, *others), gateway_for(chat_model(one)) as front:
@@ -401,7 +406,10 @@ async def test_grpc_clients_see_neither_resume_state_nor_resuming():
 @in_loop
 async def test_a_stopping_gateway_finishes_streams_and_moves_connections_off():
     replica = Counting(pauses_after=2)
-    async with replicas(replica) as [one], gateway_for(chat_model(one), drain_delay_seconds=1) as front:
+    async with (
+        replicas(replica) as [one],
+        gateway_for(chat_model(one), drain_delay_seconds=1, drain_seconds=300) as front,
+    ):
         answer = await begin(front, replica)
         front.stop.set()
         await asyncio.sleep(0.05)

@@ -34,7 +34,7 @@ def gateways(tmp_path, monkeypatch):
     async def start(replica, pods=1, more_peers=(), **limits):
         (tmp_path / ".limits").write_text(json.dumps({"team": limits}))
         ports = free_ports(pods)
-        options = {"api_keys_dir": str(tmp_path), "key_limits_file": str(tmp_path / ".limits"), "drain_seconds": 0}
+        options = {"api_keys_dir": str(tmp_path), "key_limits_file": str(tmp_path / ".limits")}
         options["peer"] = tuple(f"127.0.0.1:{port}" for port in (*ports, *more_peers))
         async with replicas(replica) as [endpoint], AsyncExitStack() as stack:
             fronts = [

@@ -3,18 +3,21 @@
 import asyncio
 import functools
 import queue
+import ssl
 import threading
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
 from grpc import aio
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from quantserve.api.options import ServerOptions
 from quantserve.gateway.discovery import Endpoint, Listing
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.service import Gateway
 from quantserve_proto.inference_pb2_grpc import InferenceStub
+
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read the CA bundle
 
 
 def in_loop(test):
@@ -64,7 +67,8 @@ class ListedGateway:
 
 @asynccontextmanager
 async def gateway_for(*listings, synced=True, **options):
-    options = GatewayOptions(**{"internal_port": 0, "drain_delay_seconds": 0} | options)
+    """A gateway that drains waits a second for its clients' next requests, so this one drains only if told to."""
+    options = GatewayOptions(**{"internal_port": 0, "drain_delay_seconds": 0, "drain_seconds": 0} | options)
     front = ListedGateway(listings if synced else None, options)
     front.running = asyncio.create_task(front.gateway.run(front.stop))
     await until(lambda: front.publish or front.running.done())
@@ -72,8 +76,14 @@ async def gateway_for(*listings, synced=True, **options):
     url = f"http://127.0.0.1:{server.http_port}"
     try:
         async with (
-            httpx.AsyncClient(base_url=url, timeout=60) as front.http,
-            AsyncOpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, timeout=60) as front.openai,
+            httpx.AsyncClient(base_url=url, timeout=60, verify=NO_TLS) as front.http,
+            AsyncOpenAI(
+                base_url=f"{url}/v1",
+                api_key="key",
+                max_retries=0,
+                timeout=60,
+                http_client=DefaultAsyncHttpxClient(verify=NO_TLS),
+            ) as front.openai,
             aio.insecure_channel(f"127.0.0.1:{server.grpc_port}") as channel,
         ):
             front.grpc = InferenceStub(channel)
@@ -90,7 +100,7 @@ def gateway_thread(*listings, **options):
     started, stop = queue.SimpleQueue(), threading.Event()
 
     async def run():
-        async with gateway_for(*listings, drain_seconds=0, **options) as front:
+        async with gateway_for(*listings, **options) as front:
             front.url = str(front.http.base_url).rstrip("/")
             front.target = f"127.0.0.1:{front.gateway.server.grpc_port}"
             started.put(front)

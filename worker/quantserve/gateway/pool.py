@@ -37,7 +37,7 @@ class Pool:
         self.listing = listing
         before = self.replicas
         self.replicas = {
-            endpoint: before.get(endpoint) or self._connect(endpoint, self.wake, self._key_refusals.inc)
+            endpoint: before.get(endpoint) or self._connect(endpoint, self.wake, self._on_refused_key)
             for endpoint in listing.endpoints
         }
         for endpoint in before.keys() - self.replicas.keys():
@@ -71,3 +71,7 @@ class Pool:
     def wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _on_refused_key(self) -> None:
+        self._key_refusals.inc()
+        self.wake()  # held requests may have nothing left to wait for

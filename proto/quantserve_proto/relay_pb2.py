@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quantserve_proto import inference_pb2 as quantserve__proto_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquantserve_proto/relay.proto\x12\x13quantserve.internal\x1a quantserve_proto/inference.proto\"\x92\x02\n\x0cRelayRequest\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.quantserve.v1.GenerateRequest\x12\x14\n\x0cresume_state\x18\x02 \x01(\x0c\x12\x41\n\x08progress\x18\x03 \x03(\x0b\x32/.quantserve.internal.RelayRequest.ProgressEntry\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\x12\x14\n\x0ckey_priority\x18\x05 \x01(\x03\x1aN\n\rProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.quantserve.internal.Progress:\x02\x38\x01\"/\n\x08Progress\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"t\n\x0bResumeState\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12\x30\n\x08\x64\x65\x66\x61ults\x18\x04 \x01(\x0b\x32\x1e.quantserve.v1.GenerateRequest2V\n\x05Relay\x12M\n\x08Generate\x12!.quantserve.internal.RelayRequest\x1a\x1c.quantserve.v1.GenerateEvent0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cquantserve_proto/relay.proto\x12\x13quantserve.internal\x1a quantserve_proto/inference.proto\"\xaf\x02\n\x0cRelayRequest\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.quantserve.v1.GenerateRequest\x12\x14\n\x0cresume_state\x18\x02 \x01(\x0c\x12\x41\n\x08progress\x18\x03 \x03(\x0b\x32/.quantserve.internal.RelayRequest.ProgressEntry\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\x12\x14\n\x0ckey_priority\x18\x05 \x01(\x03\x12\x1b\n\x13\x61llow_other_weights\x18\x06 \x01(\x08\x1aN\n\rProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.quantserve.internal.Progress:\x02\x38\x01\"/\n\x08Progress\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"\x88\x01\n\x0bResumeState\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12\x30\n\x08\x64\x65\x66\x61ults\x18\x04 \x01(\x0b\x32\x1e.quantserve.v1.GenerateRequest\x12\x12\n\nvocabulary\x18\x05 \x01(\t2V\n\x05Relay\x12M\n\x08Generate\x12!.quantserve.internal.RelayRequest\x1a\x1c.quantserve.v1.GenerateEvent0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,13 +35,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELAYREQUEST_PROGRESSENTRY']._loaded_options = None
   _globals['_RELAYREQUEST_PROGRESSENTRY']._serialized_options = b'8\001'
   _globals['_RELAYREQUEST']._serialized_start=88
-  _globals['_RELAYREQUEST']._serialized_end=362
-  _globals['_RELAYREQUEST_PROGRESSENTRY']._serialized_start=284
-  _globals['_RELAYREQUEST_PROGRESSENTRY']._serialized_end=362
-  _globals['_PROGRESS']._serialized_start=364
-  _globals['_PROGRESS']._serialized_end=411
-  _globals['_RESUMESTATE']._serialized_start=413
-  _globals['_RESUMESTATE']._serialized_end=529
-  _globals['_RELAY']._serialized_start=531
-  _globals['_RELAY']._serialized_end=617
+  _globals['_RELAYREQUEST']._serialized_end=391
+  _globals['_RELAYREQUEST_PROGRESSENTRY']._serialized_start=313
+  _globals['_RELAYREQUEST_PROGRESSENTRY']._serialized_end=391
+  _globals['_PROGRESS']._serialized_start=393
+  _globals['_PROGRESS']._serialized_end=440
+  _globals['_RESUMESTATE']._serialized_start=443
+  _globals['_RESUMESTATE']._serialized_end=579
+  _globals['_RELAY']._serialized_start=581
+  _globals['_RELAY']._serialized_end=667
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RelayRequest(_message.Message):
-    __slots__ = ("request", "resume_state", "progress", "cache_salt", "key_priority")
+    __slots__ = ("request", "resume_state", "progress", "cache_salt", "key_priority", "allow_other_weights")
     class ProgressEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -21,12 +21,14 @@ class RelayRequest(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     KEY_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_OTHER_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     resume_state: bytes
     progress: _containers.MessageMap[int, Progress]
     cache_salt: bytes
     key_priority: int
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., resume_state: _Optional[bytes] = ..., progress: _Optional[_Mapping[int, Progress]] = ..., cache_salt: _Optional[bytes] = ..., key_priority: _Optional[int] = ...) -> None: ...
+    allow_other_weights: bool
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., resume_state: _Optional[bytes] = ..., progress: _Optional[_Mapping[int, Progress]] = ..., cache_salt: _Optional[bytes] = ..., key_priority: _Optional[int] = ..., allow_other_weights: _Optional[bool] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("token_ids", "finished")
@@ -37,13 +39,15 @@ class Progress(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., finished: _Optional[bool] = ...) -> None: ...
 
 class ResumeState(_message.Message):
-    __slots__ = ("fingerprint", "id", "prompt_ids", "defaults")
+    __slots__ = ("fingerprint", "id", "prompt_ids", "defaults", "vocabulary")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     fingerprint: str
     id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     defaults: _inference_pb2.GenerateRequest
-    def __init__(self, fingerprint: _Optional[str] = ..., id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ...) -> None: ...
+    vocabulary: str
+    def __init__(self, fingerprint: _Optional[str] = ..., id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., defaults: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., vocabulary: _Optional[str] = ...) -> None: ...

@@ -25,6 +25,7 @@ class Caller:
     cache_salt: bytes = field(default=b"", repr=False)  # callers share cached prefixes only if these are equal
     tenant: bytes = field(default=b"", repr=False)  # who gets a fair share. Empty where there is only one key
     priority: int = 0  # the tenant's; lower goes first
+    reads_whole: bool = False  # the client sees nothing of an answer before its end
 
     def on_behalf_of(self, cache_salt: bytes, priority: int) -> Caller:
         """The gateway, as the client that it calls for."""

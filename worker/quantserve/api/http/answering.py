@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request
@@ -129,10 +129,11 @@ async def answer(
 ) -> Response:
     call: CallContext = request.state.call
     question = await parse_body(request, read)
+    caller = replace(call.caller, reads_whole=not question.stream)
     streams, starts = [], []
     with renaming(question.field_names):
         for each in question.requests():
-            streams.append(await call.own(call.backend.generate(each, call.caller)))
+            streams.append(await call.own(call.backend.generate(each, caller)))
             starts.append((await anext(streams[-1])).start)  # a refusal until here is an HTTP status
     reply = reply_type(question, starts[0], streams)
     if question.stream:

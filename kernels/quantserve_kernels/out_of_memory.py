@@ -11,6 +11,7 @@ _WORDING = re.compile(
     r"|_STATUS_ALLOC_FAILED"  # cuBLAS, cuSPARSE and cuSOLVER
     r"|_ALLOCATION_FAILED"  # cuDNN
     r"|Failed to CUDA (host )?c?alloc"  # NCCL
+    r"|NVML_SUCCESS == r INTERNAL ASSERT"  # torch on a MIG slice, which fails while it words the usual error
     r"|can't allocate memory"  # torch on a CPU
 )
 

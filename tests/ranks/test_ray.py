@@ -21,14 +21,58 @@ with Engine(sys.argv[1], kernels="reference", dtype="float32", device="cpu", ten
     assert error.abs().max() < 2e-3
 """
 
+# A user's cluster, which pretends to have GPUs and has none of our settings. Its leader has no GPU.
+CLUSTER = """
+import os, subprocess, sys
+from quantserve.options import make_options
+from quantserve.ranks.ray_sandbox import ALL_CORES, ALL_GPUS, OBJECT_STORE_BYTES, RaySandbox
+from quantserve.ranks.start import choose_device
+
+sandbox = RaySandbox("127.0.0.1")
+for name in [*ALL_CORES, *ALL_GPUS, "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"]:
+    os.environ.pop(name, None)
+import ray
+
+try:
+    sizes = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": OBJECT_STORE_BYTES}
+    head = ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
+    address = head.address_info["gcs_address"]
+    print("device:", choose_device(make_options("m", ray_address=address)), flush=True)
+    subprocess.run([sys.executable, "-c", sys.argv[1], address])
+finally:
+    sandbox.leave(0)
+"""
+RANK = """
+import os, sys
+from quantserve.ranks import ray_driver
+
+sandbox = ray_driver.RaySandbox("127.0.0.1", own_cluster=False)
+import ray
+
+try:
+    ray_driver._connect({"address": sys.argv[1], "ranks": 2})
+    limits = ray.remote(num_gpus=1)(lambda: [os.getenv(name) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")])
+    print("limits:", ray.get(limits.remote()), flush=True)
+finally:
+    sandbox.leave(0)
+"""
+# In a network of its own, so that a failure of a test still reaches nobody.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
+def test_a_users_cluster_is_asked_for_its_gpus_and_shows_a_rank_all_gpus_and_cores():
+    command = [*ISOLATED, sys.executable, "-c", CLUSTER, RANK]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
+        said = cluster.stdout.read()  # it lives while its input is open
+    assert "device: cuda\n" in said and "limits: [None, None]\n" in said
+
 
 @pytest.mark.skipif(not (shutil.which("strace") and shutil.which("ip")), reason="needs strace and iproute2")
 def test_ray_ranks_are_right_and_use_loopback_only(tmp_path):
     trace = tmp_path / "trace"
-    # In a network of its own, so that a failure of this test still reaches nobody.
-    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     traced = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind", "-e", "signal=none", "-o", trace]
-    subprocess.run([*isolated, *traced, sys.executable, "-c", SCRIPT, TINY / "gptq-4bit"], check=True)
+    subprocess.run([*ISOLATED, *traced, sys.executable, "-c", SCRIPT, TINY / "gptq-4bit"], check=True)
     found = re.findall(r'(connect|bind)\(.*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
     assert len(found) > 10
 

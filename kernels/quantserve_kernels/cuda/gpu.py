@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton
 
+from quantserve_kernels.cuda.toolchain import start_triton
 from quantserve_kernels.ops import Unusable
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -56,11 +57,12 @@ def find_gpu(device: torch.device) -> Gpu:
     found = torch.cuda.get_device_properties(index)
     capability = 10 * found.major + found.minor
     if capability < _OLDEST:
+        # A rank has already seen that torch itself has code for this chip.
         raise Unusable(
             f"{found.name} is sm_{capability}, and the Triton kernels need sm_{_OLDEST} (T4) or later. "
-            "Use --device cpu, or --kernels reference."
+            "Use --kernels reference, or --device cpu."
         )
-    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+    shared_bytes = start_triton().utils.get_device_properties(index)["max_shared_mem"]
     return Gpu(torch.device("cuda", index), found.name, capability, found.multi_processor_count, shared_bytes)
 
 

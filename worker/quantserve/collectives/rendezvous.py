@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import ipaddress
 import os
+import resource
 import socket
 import struct
 import tempfile
@@ -17,9 +18,11 @@ import torch.distributed as dist
 
 from quantserve.collectives.group import Group
 from quantserve.errors import RankFailure
+from quantserve_kernels.out_of_memory import is_out_of_memory
 
 _TIMEOUT = timedelta(minutes=10)  # a lost rank is noticed far sooner, by its heartbeat
 _SIOCGIFADDR = 0x8915
+_RDMA_DEVICES = Path("/dev/infiniband")
 
 
 Place = str | tuple[str, int]
@@ -45,6 +48,9 @@ def join(place: Place, own_address: str, rank: int, tensor: int, pipeline: int, 
     if interface := interface_of(own_address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if device.type == "cuda":  # RDMA locks NCCL's buffers in memory
+        _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=dist.FileStore(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=_TIMEOUT),
@@ -52,6 +58,8 @@ def join(place: Place, own_address: str, rank: int, tensor: int, pipeline: int, 
         world_size=tensor * pipeline,
         timeout=_TIMEOUT,
     )
+    if pipeline == 1:
+        return Group(tensor=dist.group.WORLD if tensor > 1 else None)  # another group would take as much memory again
     stage = rank // tensor
     # Every rank has to take part in making every group.
     stages = [dist.new_group(range(s * tensor, (s + 1) * tensor), _TIMEOUT) for s in range(pipeline) if tensor > 1]
@@ -66,7 +74,12 @@ def time_all_reduce(device: torch.device) -> float:
     """Gigabytes a second over all ranks, as NCCL's tests count bus bandwidth."""
     size = dist.get_world_size()
     data = torch.ones(2**24 if device.type == "cuda" else 2**18, device=device)
-    dist.all_reduce(data)
+    try:
+        dist.all_reduce(data)  # NCCL connects only now
+    except dist.DistBackendError as error:
+        if is_out_of_memory(error):
+            raise
+        raise RankFailure(f"The ranks could not connect. {_connection_remedy()} The cause: {error}") from error
     first = data[0].item()
     began = time.perf_counter()
     dist.all_reduce(data)
@@ -75,6 +88,16 @@ def time_all_reduce(device: torch.device) -> float:
     if (first, last) != (size, size * size):
         raise RankFailure("A test all-reduce gave a wrong sum. Check the interconnect, or set NCCL_P2P_DISABLE=1.")
     return data.nbytes * 2 * (size - 1) / size / seconds / 1e9
+
+
+def _connection_remedy() -> str:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if limit == resource.RLIM_INFINITY or not _RDMA_DEVICES.exists():
+        return "Set NCCL_DEBUG=INFO to see more."
+    return (
+        f"RDMA locks memory, and RLIMIT_MEMLOCK allows only {limit // 1024} KiB. IPC_LOCK lifts that only for root: "
+        "set LimitMEMLOCK=infinity for the node's container runtime, or do without RDMA by NCCL_IB_DISABLE=1."
+    )
 
 
 def interface_of(address: str) -> str | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from typing import Any, Protocol
 from quantserve.errors import RankFailure
 
 _EXIT_SECONDS = 10
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -130,3 +132,20 @@ class RayLauncher(Helper):
 
     def start(self, spec: LaunchSpec) -> None:
         self.send({**asdict(spec), **self._cluster})
+
+
+def count_cluster_gpus(address: str, own_address: str) -> float:
+    replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    helper = Helper("quantserve.ranks.ray_survey", replies.put)
+    try:
+        helper.send({"address": address, "own_address": own_address})
+        while True:
+            try:
+                helper.check()
+            except RankFailure:
+                if replies.empty():  # it ends once it has answered
+                    raise
+            with contextlib.suppress(queue.Empty):
+                return replies.get(timeout=_POLL_SECONDS)["gpus"]
+    finally:
+        helper.stop()

@@ -14,6 +14,7 @@ from quantserve.engine.ranks import Arguments, RankCalls, Reply
 from quantserve.engine.step import Step, StepResult
 from quantserve.errors import RankFailure
 from quantserve.plan import Plan
+from quantserve.runner.device import advising
 from quantserve.runner.rank import Rank
 from quantserve.runner.runner import Wait
 
@@ -46,7 +47,8 @@ class LocalRanks:
         **keywords: Arguments.kwargs,
     ) -> list[Reply]:
         rank: RankCalls = self._open_rank()
-        return [getattr(rank, method.__name__)(*arguments, **keywords)]
+        with advising(f"in a rank's {method.__name__}"):
+            return [getattr(rank, method.__name__)(*arguments, **keywords)]
 
     def expert_counts(self) -> dict[int, np.ndarray]:
         rank = self._rank

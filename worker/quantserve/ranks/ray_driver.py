@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from quantserve.ranks.launcher import read_from_parent, tell_parent
-from quantserve.ranks.ray_sandbox import OBJECT_STORE_BYTES, RaySandbox
+from quantserve.ranks.ray_sandbox import ALL_CORES, ALL_GPUS, OBJECT_STORE_BYTES, RaySandbox
 
 _PLACEMENT_SECONDS = 120
 _POD_ARRIVAL_SECONDS = 3600  # other pods may still be waiting for a node, or pulling their image
@@ -46,7 +46,9 @@ def _connect(spec: dict[str, Any]) -> None:
     import ray
 
     if spec["address"]:
-        ray.init(spec["address"], logging_level=logging.ERROR)
+        # A lone rank sees only its own device, since torch can number only one of a node's MIG slices.
+        variables = ALL_CORES | ALL_GPUS if spec["ranks"] > 1 else ALL_CORES
+        ray.init(spec["address"], logging_level=logging.ERROR, runtime_env={"env_vars": variables})
         return
     own_ranks = spec["ranks"] // spec["nodes"]
     on_gpu = spec["device"] == "cuda"

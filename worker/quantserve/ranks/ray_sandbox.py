@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 OBJECT_STORE_BYTES = 80 * 2**20  # near Ray's minimum: no tensor goes through it
+# Ray's workers read these. On our own cluster they inherit them, and on a user's they get them in `runtime_env`.
+ALL_CORES = {"RAY_NUM_THREADS_ENV_VARS": ""}  # or Ray sets OMP_NUM_THREADS to the one CPU that a rank reserves
+ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # NCCL's fast paths need to see the other GPUs
 
 
 class RaySandbox:
@@ -25,9 +28,9 @@ class RaySandbox:
         self.user_home = str(Path.home())
         self._leaving = threading.Lock()
         os.environ.update(
+            ALL_CORES | ALL_GPUS,
             RAY_USAGE_STATS_ENABLED="0",
             RAY_USAGE_STATS_REPORT_URL="disabled",  # one report is sent even when they are off
-            RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1",  # NCCL's fast paths need to see the other GPUs
             RAY_memory_monitor_refresh_ms="0",  # the kernel's limit decides, not Ray's guess at it
         )
         if own_cluster:

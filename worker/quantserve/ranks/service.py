@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 
 from quantserve.engine.step import Step
 from quantserve.errors import QuantServeError, RankFailure
@@ -19,6 +20,7 @@ from quantserve.escaping import EscapingFormatter
 from quantserve.plan.fetch import fetch_weights
 from quantserve.ranks.channel import Channel
 from quantserve.ranks.orders import Assignment, Heartbeat, Hello, MethodCall, Returned
+from quantserve.runner.device import advising, check_can_join
 from quantserve.runner.rank import Rank
 from quantserve.runner.runner import Wait
 
@@ -71,7 +73,9 @@ class _Service:
                     self._launched.put(wait)
             case MethodCall():
                 method = getattr(self._rank, order.method)
-                self._channel.send(Returned(method(*order.arguments, **order.keywords)))
+                with advising(f"in a rank's {order.method}"):
+                    reply = method(*order.arguments, **order.keywords)
+                self._channel.send(Returned(reply))
             case Assignment():
                 self._become(order)
                 self._channel.send(Returned(None))
@@ -79,6 +83,7 @@ class _Service:
     def _become(self, assignment: Assignment) -> None:
         host = assignment.hosts[self._index]
         plan = assignment.plan
+        check_can_join(torch.device(self._device), len(plan.ranks))
         if host != assignment.leader_host:  # the leader's paths mean nothing here
             fetch_weights(plan, [self._index])
         neighbours = assignment.hosts.count(host)

@@ -3,23 +3,46 @@
 from __future__ import annotations
 
 import importlib.util
+import logging
 import socket
 
 from quantserve.engine.ranks import Ranks
 from quantserve.errors import OptionError
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan
-from quantserve.ranks.launcher import Launcher, ProcessLauncher, RayLauncher
+from quantserve.ranks.launcher import Launcher, ProcessLauncher, RayLauncher, count_cluster_gpus
 from quantserve.ranks.pods import Members
 from quantserve.ranks.remote import RemoteRanks
 
+log = logging.getLogger(__name__)
+
 
 def choose_device(options: EngineOptions) -> str:
-    if options.device != "auto":
-        return options.device
+    """Raises, before anything is downloaded, if there is a GPU or one was asked for, and it cannot be used."""
+    if options.device == "cpu":
+        return "cpu"
+    if options.ray_address:
+        return _choose_cluster_device(options, options.ray_address)
     import torch
 
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    from quantserve.runner import device, driver
+
+    if options.device == "auto" and not driver.has_gpu() and not driver.seems_to_have_gpu():
+        return "cpu"
+    driver.require_gpu()
+    device.check_can_join(torch.device("cuda"), options.tensor_parallel_size * options.pipeline_parallel_size)
+    return "cuda"
+
+
+def _choose_cluster_device(options: EngineOptions, address: str) -> str:
+    """This machine says nothing of the cluster: a head node seldom has a GPU."""
+    if options.device != "auto":
+        return options.device
+    _require_ray(options)
+    if count_cluster_gpus(address, _address_towards(address)):
+        return "cuda"
+    log.warning("The Ray cluster has no GPU, so the ranks use CPUs. If it adds GPUs on demand, give --device cuda.")
+    return "cpu"
 
 
 def start_ranks(plan: Plan, members: Members | None) -> Ranks:
@@ -39,17 +62,25 @@ def start_ranks(plan: Plan, members: Members | None) -> Ranks:
 
 
 def _launcher(options: EngineOptions, members: Members | None) -> Launcher:
-    backend, has_ray = options.distributed_executor_backend, importlib.util.find_spec("ray") is not None
-    if not (members or options.ray_address) and (backend == "mp" or (backend == "auto" and not has_ray)):
+    backend = options.distributed_executor_backend
+    if not (members or options.ray_address) and (backend == "mp" or (backend == "auto" and not _has_ray())):
         return ProcessLauncher()
-    if backend == "mp" or not has_ray:
-        raise OptionError("These ranks need Ray. Install it, and leave --distributed-executor-backend at auto.")
+    _require_ray(options)
 
     def announce(address: str) -> None:
         if members is not None:
             members.ray_address = address
 
     return RayLauncher(options.ray_address, members.group.size if members else 1, announce)
+
+
+def _has_ray() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def _require_ray(options: EngineOptions) -> None:
+    if options.distributed_executor_backend == "mp" or not _has_ray():
+        raise OptionError("These ranks need Ray. Install it, and leave --distributed-executor-backend at auto.")
 
 
 def _address_towards(ray_address: str | None) -> str:

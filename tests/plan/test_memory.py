@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quantserve.plan.memory import CUDA_CONTEXT_BYTES, assess_fit
 from quantserve_kernels.cpu.ops import NativeOps
 from tests.support.checkpoints import encode, random_llama, save
 from tests.support.encoders import FORMATS
@@ -31,3 +32,14 @@ def test_floats_are_planned_in_the_type_that_is_served_and_not_the_stored_one(ll
     plan = plan_for(tmp_path, **options)
     assert plan.ranks[0].weight_bytes == pytest.approx(size * llama.num_parameters(), rel=0.01)
     assert plan.cache_value_bytes == size
+
+
+@pytest.mark.parametrize(("tensor", "pipeline", "groups"), [(1, 1, 0), (2, 1, 1), (1, 2, 2), (2, 3, 4)])
+def test_ranks_on_gpus_leave_room_for_nccl(tmp_path, tensor, pipeline, groups):
+    model = random_llama(num_hidden_layers=3)
+    save(tmp_path, model.config.to_diff_dict(), model.state_dict())
+    small = {"max_num_seqs": 1, "max_model_len": 16, "enforce_eager": True, "gpu_memory_utilization": 1}
+    plan = plan_for(tmp_path, tensor, pipeline, device="cuda", **small)
+    taken = CUDA_CONTEXT_BYTES + groups * 2**29
+    assert not assess_fit(plan, taken, 8).fits
+    assert assess_fit(plan, taken + 2**26, 8).fits

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from quantserve.errors import Problem
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL, RECURRENT, CacheKind
 from quantserve.models.describe.model import ModelSpec
-from quantserve.plan.capacity import CacheCosts, Capacity, fit_capacity, needed_context, wanted_capacity
+from quantserve.plan.capacity import GRAPH_ROWS, CacheCosts, Capacity, fit_capacity, needed_context, wanted_capacity
 from quantserve.plan.layout import RankPlan, lay_out
 from quantserve.plan.plan import Plan
 
@@ -16,6 +16,7 @@ CUDA_CONTEXT_BYTES = 512 * 2**20  # about what CUDA itself holds before we can m
 DRAFT_STATE_SLOTS = 2  # a draft model's state after a request's known tokens, and after its guesses
 
 _CUDA_GRAPH_BYTES = 512 * 2**20
+_NCCL_GROUP_BYTES = 512 * 2**20  # an allowance for one communicator's buffers; `serve` measures them
 _STATE_BYTES = 4  # recurrent state is float32
 _COUNT_BYTES = 4  # of a token's count for penalties
 _CPU_BYTES_A_LOGIT = 8
@@ -88,7 +89,10 @@ def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     """What a GPU allocates beside its cache, and no trial step shows: graphs, and the counts for penalties."""
     if plan.options.device == "cpu":
         return 0
-    graphs = 0 if plan.options.enforce_eager or plan.pooling else _CUDA_GRAPH_BYTES
+    graphs = 0
+    if not (plan.options.enforce_eager or plan.pooling):
+        activations = min(wanted.most_rows, GRAPH_ROWS) * spec.workspace_elements * plan.dtype_bytes
+        graphs = _CUDA_GRAPH_BYTES + activations  # the graphs' pool has its own copy of them
     counts = wanted.max_requests * spec.vocab_size * _COUNT_BYTES if spec.head else 0
     return graphs + counts
 
@@ -151,6 +155,7 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
     usable = device_memory
     if options.device != "cpu":
         usable = int(device_memory * options.gpu_memory_utilization) - CUDA_CONTEXT_BYTES
+        usable -= _nccl_groups(ranks) * _NCCL_GROUP_BYTES
     free_bytes = []
     for rank in ranks:
         taken = rank.weight_bytes + _workspace_bytes(plan, rank.spec, wanted) + set_aside_bytes(plan, rank.spec, wanted)
@@ -161,6 +166,17 @@ def _estimate_capacity(plan: Plan, ranks: list[RankPlan], device_memory: int) ->
             taken += draft.weight_bytes
         free_bytes.append(usable - taken)
     return fit_capacity(wanted, costs, free_bytes, options)
+
+
+def _nccl_groups(ranks: list[RankPlan]) -> int:
+    """The most that a rank is in: one of all ranks, and with stages, its own stage's and one for each neighbour."""
+    stages = ranks[-1].stage + 1
+    if len(ranks) == 1:
+        return 0
+    if stages == 1:
+        return 1
+    neighbours = min(stages - 1, 2)
+    return 1 + neighbours if len(ranks) == stages else 2 + neighbours
 
 
 def _workspace_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:

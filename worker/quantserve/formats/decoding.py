@@ -14,6 +14,8 @@ from quantserve.errors import CheckpointError
 from quantserve.formats.module import ceil_div, widened
 from quantserve_kernels.weight import Codes, QuantWeight, standard_table
 
+CPU = torch.device("cpu")
+
 
 def covering(span: range, size: int) -> range:
     """The blocks of this size that a span touches."""
@@ -38,7 +40,8 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
         return data
     if bits == 4:
         pairs = data.short()
-        for part in pairs.view(-1).split(1 << 19):  # keeps the shifted copy small
+        at_once = 1 << 19 if pairs.is_cpu else 1 << 25  # keeps the shifted copy small, and a GPU's launches few
+        for part in pairs.view(-1).split(at_once):
             part.bitwise_or_(part << 4).bitwise_and_(0x0F0F)
         return pairs.view(torch.uint8)
     runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))  # of eight fields
@@ -52,14 +55,20 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     return fields.bitwise_and_(2**bits - 1).flatten(-2)
 
 
-def read_fields(checkpoint: Checkpoint, info: TensorInfo, bits: int, rows: range, columns: range) -> Tensor:
+def read_fields(
+    checkpoint: Checkpoint, info: TensorInfo, bits: int, rows: range, columns: range, device: torch.device
+) -> Tensor:
     """A rectangle of a matrix whose rows are packed into 32-bit words."""
-    return trim(unpack(checkpoint.read(info, rows, words_of(columns, bits, info.shape[1])), bits), columns, 32)
+    words = checkpoint.read(info, rows, words_of(columns, bits, info.shape[1])).to(device)
+    return trim(unpack(words, bits), columns, 32)
 
 
-def read_fields_transposed(checkpoint: Checkpoint, info: TensorInfo, bits: int, rows: range, columns: range) -> Tensor:
+def read_fields_transposed(
+    checkpoint: Checkpoint, info: TensorInfo, bits: int, rows: range, columns: range, device: torch.device
+) -> Tensor:
     """As `read_fields`, where the words are stored transposed."""
-    return trim(unpack(checkpoint.read(info, words_of(columns, bits, info.shape[0]), rows).T, bits), columns, 32)
+    words = checkpoint.read(info, words_of(columns, bits, info.shape[0]), rows).to(device)
+    return trim(unpack(words.T, bits), columns, 32)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from quantserve.checkpoint.tensors import check_range
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from quantserve_kernels.weight import Weight
@@ -20,6 +21,8 @@ class StoredWeight:
 
     decoder: ClassVar[str]
     """`module:function`, called with the weight, rows and columns. It is named, not imported, since it needs torch."""
+    unpacks_anywhere: ClassVar[bool] = False
+    """Its decoder also takes a device, to which it sends the codes while they are still packed."""
 
     module: str
     shape: tuple[int, int]  # outputs, inputs
@@ -37,6 +40,14 @@ class StoredWeight:
         check_range(rows, self.shape[0])
         check_range(columns, self.shape[1])
         return pkgutil.resolve_name(self.decoder)(self, rows, columns)
+
+    def load_onto(self, rows: range, columns: range, device: torch.device) -> Weight:
+        """As `load`. A GPU unpacks codes far sooner than its host, and they travel in half the bytes."""
+        if device.type == "cpu" or not self.unpacks_anywhere:
+            return self.load(rows, columns).to(device)
+        check_range(rows, self.shape[0])
+        check_range(columns, self.shape[1])
+        return pkgutil.resolve_name(self.decoder)(self, rows, columns, device).to(device)
 
     def load_low_rank(self, rows: range, columns: range) -> tuple[Tensor, Tensor]:
         """A [rank, columns] and B [rows, rank], scaled so that the layer adds `B @ A @ x`."""

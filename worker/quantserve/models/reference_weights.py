@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from quantserve.models.run.reading import read_vector, row_chunks, to_dense
 from quantserve_kernels.reference.ops import ReferenceOps
 
 _CHUNK_ELEMENTS = 1 << 22
+_GPU_CHUNK_ELEMENTS = 1 << 25  # there a chunk costs launches, not cache misses
 _LARGE_ELEMENTS = 1 << 18  # oneDNN compiles a kernel for each shape, which a smaller matrix does not repay
 _HAS_FAST_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -25,7 +26,7 @@ class Weights:
 
     checkpoint: Checkpoint
     device: torch.device
-    readers: Readers | None = None  # each reads and multiplies some of a matrix's rows
+    readers: Readers | None = None  # each reads some of a matrix's rows, and on a CPU multiplies them too
 
     def vector(self, vector: Vector) -> Tensor:
         return read_vector(self.checkpoint, vector, self.device)
@@ -48,9 +49,13 @@ class Weights:
         out = x.new_empty(len(x), len(matrix.rows))
         elements = len(matrix.rows) * len(matrix.columns)
         readers = self.readers if elements >= 2 * _LARGE_ELEMENTS else None
-        chunks = row_chunks(matrix, min(elements // readers.count, _CHUNK_ELEMENTS) if readers else _CHUNK_ELEMENTS)
-        apply = readers.executor.map if readers else map
-        products = apply(lambda rows: matmul(rotated, self._rows(matrix, rows)), chunks)
+        most = _CHUNK_ELEMENTS if self.device.type == "cpu" else _GPU_CHUNK_ELEMENTS
+        chunks = row_chunks(matrix, min(elements // readers.count, most) if readers else most)
+        if readers and self.device.type != "cpu":
+            products: Iterator[Tensor] = (matmul(rotated, part) for part in self._read_by(readers, matrix, chunks))
+        else:
+            apply = readers.executor.map if readers else map
+            products = apply(lambda rows: matmul(rotated, self._rows(matrix, rows)), chunks)
         for product, outputs in zip(products, out.split([len(rows) for rows in chunks], 1), strict=True):
             outputs.copy_(product)
         if stored.has_low_rank:
@@ -65,7 +70,18 @@ class Weights:
         return torch.cat([self.linear(matrix, x) for matrix in matrices], 1)
 
     def _rows(self, matrix: Matrix, rows: range) -> Tensor:
-        return to_dense(matrix.stored.load(rows, matrix.columns), self.device).float()
+        return to_dense(matrix.stored.load_onto(rows, matrix.columns, self.device), self.device).float()
+
+    def _read_by(self, readers: Readers, matrix: Matrix, chunks: list[range]) -> Iterator[Tensor]:
+        """A GPU holds a chunk for each reader at once. They do not multiply, since cuBLAS keeps memory for each."""
+
+        def read(rows: range) -> Tensor:
+            if self.device.index is not None:
+                torch.cuda.set_device(self.device)  # or a new thread would open a context on GPU 0
+            return self._rows(matrix, rows)
+
+        for first in range(0, len(chunks), readers.count):
+            yield from readers.executor.map(read, chunks[first : first + readers.count])
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from quantserve.formats.stored import StoredWeight
 @dataclass(frozen=True, kw_only=True)
 class AwqWeight(StoredWeight):
     decoder = "quantserve.formats.awq.decode:decode"
+    unpacks_anywhere = True
 
     checkpoint: Checkpoint
     columns_per_group: int

@@ -20,6 +20,7 @@ BLOCK_SIZES = (64, 128, 32, 256, 512, 1024, 2048, 4096)  # the usual ones first
 @dataclass(frozen=True, kw_only=True)
 class FourBitWeight(StoredWeight):
     decoder = "quantserve.formats.bitsandbytes.decode:decode_four_bit"
+    unpacks_anywhere = True
 
     checkpoint: Checkpoint
     state_name: str
@@ -29,6 +30,7 @@ class FourBitWeight(StoredWeight):
 @dataclass(frozen=True, kw_only=True)
 class Int8Weight(ScaledWeight):
     decoder = "quantserve.formats.bitsandbytes.decode:decode_int8"
+    unpacks_anywhere = True
 
 
 def describe(module: Module) -> StoredWeight | None:

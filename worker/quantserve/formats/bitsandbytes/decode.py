@@ -6,11 +6,12 @@ import json
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantserve.checkpoint import TensorInfo
 from quantserve.formats.bitsandbytes import BLOCK_SIZES, FourBitWeight, Int8Weight, check_layout
-from quantserve.formats.decoding import block_weight, corrupt, covering, finite, trim, unpack
+from quantserve.formats.decoding import CPU, block_weight, corrupt, covering, finite, trim, unpack
 from quantserve.formats.module import ceil_div
 from quantserve.formats.scaled.decode import decode as decode_scaled
 from quantserve_kernels.weight import QuantWeight
@@ -18,29 +19,29 @@ from quantserve_kernels.weight import QuantWeight
 _MAX_STATE_BYTES = 4096
 
 
-def decode_int8(weight: Int8Weight, rows: range, columns: range) -> QuantWeight:
+def decode_int8(weight: Int8Weight, rows: range, columns: range, device: torch.device = CPU) -> QuantWeight:
     check_layout(weight.checkpoint, weight.module)
-    return decode_scaled(weight, rows, columns)
+    return decode_scaled(weight, rows, columns, device)
 
 
-def decode_four_bit(weight: FourBitWeight, rows: range, columns: range) -> QuantWeight:
+def decode_four_bit(weight: FourBitWeight, rows: range, columns: range, device: torch.device = CPU) -> QuantWeight:
     state = _read_state(weight)
     width = weight.shape[1]
     blocks = covering(range(rows.start * width, rows.stop * width), state["blocksize"])
     scales = finite(_read_absmax(weight, blocks, state), f"{weight.module}.weight.absmax")
     table = _read(weight, "quant_map")
-    codes = _read_codes(weight, rows, columns)
+    codes = _read_codes(weight, rows, columns, device)
     return block_weight(codes, table, scales, state["blocksize"], rows, columns, width)
 
 
-def _read_codes(weight: FourBitWeight, rows: range, columns: range) -> Tensor:
+def _read_codes(weight: FourBitWeight, rows: range, columns: range, device: torch.device) -> Tensor:
     height, width = weight.shape
     if width % 2 == 0:
-        packed = weight.checkpoint.read(weight.packed.view(height, width // 2), rows, covering(columns, 2))
+        packed = weight.checkpoint.read(weight.packed.view(height, width // 2), rows, covering(columns, 2)).to(device)
         return trim(_unpack_high_nibble_first(packed), columns, 2)
     # Every other row starts in the middle of a byte, so whole rows are read.
     flat = range(rows.start * width, rows.stop * width)
-    packed = weight.checkpoint.read(weight.packed, covering(flat, 2))
+    packed = weight.checkpoint.read(weight.packed, covering(flat, 2)).to(device)
     codes = trim(_unpack_high_nibble_first(packed), flat, 2)
     return codes.view(-1, width)[:, columns.start : columns.stop].contiguous()
 

@@ -28,6 +28,7 @@ _SAMPLED_ZEROS = 256
 @dataclass(frozen=True, kw_only=True)
 class GptqWeight(StoredWeight):
     decoder = "quantserve.formats.gptq.decode:decode"
+    unpacks_anywhere = True
 
     checkpoint: Checkpoint
     dialect: Dialect

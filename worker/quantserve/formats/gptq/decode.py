@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from quantserve.formats.decoding import Groups, finite, integer_weight, read_fields_transposed, unpack
+from quantserve.formats.decoding import CPU, Groups, finite, integer_weight, read_fields_transposed, unpack
 from quantserve.formats.gptq import GptqWeight
 from quantserve_kernels.weight import QuantWeight
 
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
-def decode(weight: GptqWeight, rows: range, columns: range) -> QuantWeight:
+def decode(weight: GptqWeight, rows: range, columns: range, device: torch.device = CPU) -> QuantWeight:
     groups = _read_groups(weight, columns)
-    codes = read_fields_transposed(weight.checkpoint, weight.qweight, weight.bits, rows, columns)
+    codes = read_fields_transposed(weight.checkpoint, weight.qweight, weight.bits, rows, columns, device)
     scales = finite(weight.checkpoint.read(weight.scales, groups.stored, rows).T, f"{weight.module}.scales")
     zeros = _read_zeros(weight, rows, groups.stored)
     return integer_weight(codes, weight.bits, scales, zeros, groups)

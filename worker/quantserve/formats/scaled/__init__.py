@@ -51,6 +51,7 @@ class Activations:
 @dataclass(frozen=True, kw_only=True)
 class ScaledWeight(StoredWeight):
     decoder = "quantserve.formats.scaled.decode:decode"
+    unpacks_anywhere = True
 
     checkpoint: Checkpoint
     codes: TensorInfo  # I32: packed integers; I8: integers; U8: pairs of E2M1; F8_E4M3

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantserve.checkpoint import TensorInfo
 from quantserve.formats.decoding import (
+    CPU,
     Groups,
     corrupt,
     covering,
@@ -26,9 +27,9 @@ from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight
 _INTEGERS = ("I32", "I8")
 
 
-def decode(weight: ScaledWeight, rows: range, columns: range) -> QuantWeight:
+def decode(weight: ScaledWeight, rows: range, columns: range, device: torch.device = CPU) -> QuantWeight:
     groups = _read_groups(weight, columns)
-    codes = _read_codes(weight, rows, columns)
+    codes = _read_codes(weight, rows, columns, device)
     scales = _read_scales(weight, rows, groups.stored)
     zeros = _read_zeros(weight, rows, groups.stored)
     rest: dict[str, Any] = {"row_scale": _read_row_scale(weight, len(rows)), "activations": _activations(weight)}
@@ -47,14 +48,14 @@ def _read_groups(weight: ScaledWeight, columns: range) -> Groups:
     return Groups.consecutive(columns, size)
 
 
-def _read_codes(weight: ScaledWeight, rows: range, columns: range) -> Tensor:
+def _read_codes(weight: ScaledWeight, rows: range, columns: range, device: torch.device) -> Tensor:
     checkpoint = weight.checkpoint
     if weight.codes.dtype == "I32":
-        return read_fields(checkpoint, weight.codes, weight.bits, rows, columns)
+        return read_fields(checkpoint, weight.codes, weight.bits, rows, columns, device)
     if weight.codes.dtype == "U8":
-        pairs = checkpoint.read(weight.codes, rows, covering(columns, 2))
+        pairs = checkpoint.read(weight.codes, rows, covering(columns, 2)).to(device)
         return trim(unpack(pairs, 4), columns, 2)
-    codes = checkpoint.read(weight.codes.view(*weight.shape, dtype="U8"), rows, columns)
+    codes = checkpoint.read(weight.codes.view(*weight.shape, dtype="U8"), rows, columns).to(device)
     if weight.codes.dtype == "I8":
         codes += 2 ** (weight.bits - 1)
         if weight.bits < 8 and int(codes.max()) >= 2**weight.bits:
@@ -74,7 +75,7 @@ def _read_zeros(weight: ScaledWeight, rows: range, groups: range) -> Tensor | No
     if weight.zeros is None:
         return None
     if weight.zeros.dtype == "I32":
-        return read_fields_transposed(weight.checkpoint, weight.zeros, weight.bits, groups, rows).T
+        return read_fields_transposed(weight.checkpoint, weight.zeros, weight.bits, groups, rows, CPU).T
     zeros = _read_for_each_row(weight, weight.zeros, rows, groups).float()
     if not zeros.any():
         return None

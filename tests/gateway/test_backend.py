@@ -2,120 +2,21 @@
 
 import asyncio
 import hashlib
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import openai
 import pytest
 from grpc import StatusCode, aio
 
 from quantserve.api.errors import ApiError
-from quantserve.api.features import own_features
-from quantserve.api.options import ServerOptions
-from quantserve.api.server import Server
-from quantserve.errors import InvalidRequest, RankFailure
+from quantserve.errors import InvalidRequest
 from quantserve.gateway import placement
-from quantserve.gateway.discovery import Endpoint, Listing
+from quantserve.gateway.discovery import Listing
 from quantserve_proto import inference_pb2 as pb
+from tests.support.counting import WHOLE, Counting, begin, count, replicas
 from tests.support.gateway import chat_model, gateway_for, in_loop, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of /v1/completions
-
-WHOLE = "0 1 2 3 4 5 "
-
-
-@dataclass
-class Counting:
-    fingerprint: str = "same"
-    refusal: Exception | None = None
-    dies_after: int | None = None  # deltas
-    pauses_after: int | None = None
-    go_on: asyncio.Event = field(default_factory=asyncio.Event)
-    silent: bool = False
-    max_model_len: int = 64
-    features: list[str] = field(default_factory=own_features)
-    token_seconds: float = 0
-    requests: int = 0
-    open: int = 0
-    salts: list[bytes] = field(default_factory=list)
-    priorities: list[int] = field(default_factory=list)
-    key_priorities: list[int] = field(default_factory=list)
-
-    async def relay(self, relayed, caller):
-        self.requests += 1
-        self.salts.append(relayed.cache_salt)
-        self.priorities.append(relayed.request.priority)
-        self.key_priorities.append(relayed.key_priority)
-        if self.refusal:
-            raise self.refusal
-        assert relayed.resume_state in (b"", self.fingerprint.encode())
-        self.open += 1
-        try:
-            start = pb.Start(id="id", fingerprint=self.fingerprint, resume_state=self.fingerprint.encode())
-            start.prompt_tokens = 1
-            yield pb.GenerateEvent(start=start)
-            request = relayed.request
-            todo = [
-                (token, choice)
-                for token in range(request.max_tokens)
-                for choice in range(request.n or 1)
-                if token >= len(relayed.progress[choice].token_ids)
-            ]
-            for sent, (token, choice) in enumerate([*todo, (None, None)]):
-                if sent == self.pauses_after:
-                    await self.go_on.wait()
-                if sent == self.dies_after:
-                    raise RankFailure("A rank died.")
-                if token is not None:
-                    await asyncio.sleep(self.token_seconds)
-                    reason = "length" if token == request.max_tokens - 1 else ""
-                    delta = pb.Delta(choice=choice, text=f"{token} ", token_ids=[token], finish_reason=reason)
-                    yield pb.GenerateEvent(delta=delta)
-            yield pb.GenerateEvent(usage=pb.Usage(prompt_tokens=1, completion_tokens=request.max_tokens))
-        finally:
-            self.open -= 1
-
-    async def list_models(self, caller):
-        if self.silent:
-            await self.go_on.wait()
-        return [
-            pb.Model(name="own", fingerprint=self.fingerprint, max_model_len=self.max_model_len, features=self.features)
-        ]
-
-    async def tokenize(self, request, caller):
-        assert not request.model
-        return pb.TokenizeResponse(token_ids=request.prompt.encode())
-
-
-@asynccontextmanager
-async def replicas(*backends):
-    stacks = [AsyncExitStack() for _ in backends]
-    try:
-        endpoints = []
-        for stack, backend in zip(stacks, backends, strict=True):
-            server = Server(ServerOptions(port=0, grpc_port=0, api_key=("worker",)))
-            await stack.enter_async_context(server)
-            server.serve(backend)
-            endpoints.append(Endpoint(str(len(endpoints)), f"127.0.0.1:{server.grpc_port}", "worker"))
-        yield endpoints
-    finally:
-        await asyncio.gather(*(stack.aclose() for stack in stacks))  # uvicorn takes 0.2 s to stop
-
-
-async def count(front, n=1, model="chat", prompt="Count"):
-    texts = [""] * n
-    stream = await front.openai.completions.create(model=model, prompt=prompt, max_tokens=6, n=n, stream=True)
-    async for chunk in stream:
-        assert chunk.model == model
-        texts[chunk.choices[0].index] += chunk.choices[0].text
-    return texts
-
-
-async def begin(front, replica, **request):
-    """A stream that `replica` has taken and paused."""
-    answer = asyncio.create_task(count(front, **request))
-    await until(lambda: replica.open and front.metric("time_to_first_token_seconds_count"))
-    return answer
 
 
 @pytest.mark.parametrize("dies_after", [0, 1, 5, 11, 12])
@@ -325,17 +226,16 @@ async def test_a_client_that_leaves_frees_its_replica():
 @in_loop
 async def test_a_sleeping_model_is_listed_and_its_requests_are_held():
     async with replicas(Counting()) as [one], gateway_for(chat_model(), max_held_requests=2) as front:
-        demand = f"http://127.0.0.1:{front.gateway.server.internal_port}/internal/demand"
         assert [model.id async for model in front.openai.models.list()] == ["chat"]
-        assert (await front.http.get(demand)).json() == {}
+        assert await front.demand() == {}
         held = asyncio.gather(count(front), front.grpc.Tokenize(pb.TokenizeRequest(model="chat", prompt="a")))
         await until(lambda: front.metric("requests_held") == 2)
-        assert (await front.http.get(demand)).json() == {"team/chat": {"active": 2, "idle_seconds": 0}}
+        assert await front.demand() == {"team/chat": {"active": 2, "idle_seconds": 0}}
         with pytest.raises(openai.InternalServerError, match="2 requests wait"):
             await count(front)
         await front.list(one)
         assert await held == [[WHOLE], pb.TokenizeResponse(token_ids=[97])]
-        assert (await front.http.get(demand)).json()["team/chat"]["idle_seconds"] > 0
+        assert (await front.demand())["team/chat"]["idle_seconds"] > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

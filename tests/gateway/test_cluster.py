@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from quantserve.gateway.cluster import ClusterDiscovery
+from quantserve.gateway.discovery import Canary
 from quantserve.kube import Kube
 from tests.support.gateway import in_loop, until
 
@@ -102,6 +103,33 @@ async def test_only_ready_leaders_that_the_model_owns_get_requests(discovering):
     assert (listing.names, listing.local_names) == (("won",), ("won", "lost"))
     assert [endpoint.address for endpoint in listing.endpoints] == ["127.0.0.1:8001", "[::1]:8001"]
     assert listing.endpoints[0].key == hmac.new(b"master", b"a/chat", "sha256").hexdigest()
+
+
+@in_loop
+async def test_a_revision_that_is_not_routed_gets_no_request(discovering):
+    pods = [pod(revision, labels={"quantserve.dev/revision": revision}) for revision in ("gated", "new", "old")]
+    canary = {"revision": "new", "percent": 10, "startedAt": "then"}
+    api = Api([model("chat", routedRevisions=["old", "new"], canary=canary)], pods)
+    async with discovering(api):
+        [[listing]] = api.published
+        assert [endpoint.revision for endpoint in listing.endpoints] == ["new", "old"]
+        assert listing.canary == Canary(revision="new", percent=10, started_at="then")
+        api.events["quantmodels"].put_nowait({"type": "MODIFIED", "object": model("chat", routedRevisions=[])})
+        await until(lambda: api.replicas() == [])
+
+
+@in_loop
+async def test_adapters_are_names_of_their_model(discovering):
+    adapters = [
+        {"name": "held", "state": "Loading"},
+        {"name": "bad", "state": "Refused", "message": "It is another base's."},
+        {"name": "badly-replaced", "state": "Refused", "message": "It is damaged.", "previous": {}},
+    ]
+    api = Api([model("chat", servedNames=["chat"], adapterNames=["held", "removed"], adapters=adapters)], [])
+    async with discovering(api):
+        [[listing]] = api.published
+    assert (listing.names, listing.local_names) == (("chat", "held"), ("chat", "held", "bad", "badly-replaced"))
+    assert [adapter.refusal for adapter in listing.adapters.values()] == ["", "It is another base's.", ""]
 
 
 @in_loop

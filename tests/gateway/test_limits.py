@@ -12,7 +12,7 @@ from grpc import StatusCode, aio
 from quantserve.bench.serving import free_ports
 from quantserve.gateway import keys, peers, usage
 from quantserve_proto import inference_pb2 as pb
-from tests.gateway.test_backend import Counting, replicas
+from tests.support.counting import Counting, replicas
 from tests.support.gateway import chat_model, gateway_for, gateway_thread, in_loop, listing_of, until
 from tests.support.scripted import scripted_server
 from tests.support.tokenizers import save_tokenizer

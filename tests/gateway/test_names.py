@@ -11,7 +11,7 @@ from quantserve.gateway import directory as directory_module
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.discovery import Listing
 from quantserve.gateway.metrics import Metrics
-from tests.gateway.test_backend import WHOLE, Counting, count, replicas
+from tests.support.counting import WHOLE, Counting, count, replicas
 from tests.support.gateway import chat_model, gateway_for, in_loop, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

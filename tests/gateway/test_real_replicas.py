@@ -27,8 +27,8 @@ FLAGS = ["--kernels", "reference", "--dtype", "float32", "--no-verify", "--kv-ca
 
 
 @contextmanager
-def serving(folder):
-    with serve_process(folder, *FLAGS, "--served-model-name", "chat", "--api-key", "key") as replica:
+def serving(folder, *flags):
+    with serve_process(folder, *FLAGS, *flags, "--served-model-name", "chat", "--api-key", "key") as replica:
         replica.endpoint = Endpoint(replica.target, replica.target, "key")
         try:
             yield replica

@@ -35,7 +35,8 @@ async def until(condition, seconds=30):
 
 
 def chat_model(*endpoints, **more):
-    return Listing("chat", "team", names=("chat",), local_names=("chat",), endpoints=endpoints, **more)
+    names = ("chat", *more.get("adapters", ()))
+    return Listing("chat", "team", names=names, local_names=names, endpoints=endpoints, **more)
 
 
 class ListedGateway:
@@ -60,8 +61,11 @@ class ListedGateway:
             f"quantserve_gateway_{name}", {"model": "chat@team"} | labels
         )
 
-    async def list(self, *endpoints):
-        self.publish([chat_model(*endpoints)])
+    async def demand(self):
+        return (await self.http.get(f"http://127.0.0.1:{self.gateway.server.internal_port}/internal/demand")).json()
+
+    async def list(self, *endpoints, **more):
+        self.publish([chat_model(*endpoints, **more)])
         await until(lambda: self.metric("replicas") == len(endpoints))
 
 

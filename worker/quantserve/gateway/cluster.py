@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from quantserve.gateway.discovery import Endpoint, Listing
+from quantserve.gateway.discovery import Adapter, Canary, Endpoint, Listing
 from quantserve.gateway.key_secrets import SECRETS
 from quantserve.gateway.watch import Mirror
 from quantserve.gateway.worker_keys import CURRENT, WorkerKeys, key_id_of
@@ -20,6 +20,7 @@ from quantserve.kube import MODELS, PODS, Kube, Object
 log = logging.getLogger(__name__)
 
 LEADERS = {"labelSelector": "quantserve.dev/role=leader"}
+REVISION_LABEL = "quantserve.dev/revision"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class _Leader:
     namespace: str
     address: str
     key_id: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class _Model:
+    listing: Listing  # without its endpoints
+    routed_revisions: list[str] | None  # None, from an older operator, means all
 
 
 class ClusterDiscovery:
@@ -39,7 +47,7 @@ class ClusterDiscovery:
         self._secret_name = key_secret
         self._keys = WorkerKeys()
         scopes = namespaces or [""]
-        self._models = [Mirror(api, MODELS.path(scope), {}, _listing, watch_seconds) for scope in scopes]
+        self._models = [Mirror(api, MODELS.path(scope), {}, _model, watch_seconds) for scope in scopes]
         self._leaders = [Mirror(api, PODS.path(scope), LEADERS, _leader, watch_seconds) for scope in scopes]
         self._mirrors: list[Mirror] = [*self._models, *self._leaders, self._secret]
 
@@ -67,23 +75,30 @@ class ClusterDiscovery:
         for mirror in self._leaders:
             for uid, leader in mirror.items.items():
                 if leader:
-                    owned[leader.namespace, leader.owner].append((uid, leader.address, leader.key_id))
+                    owned[leader.namespace, leader.owner].append((uid, leader))
         salt_key = self._keys.salt_key
-        return [
-            replace(listing, endpoints=self._endpoints(listing, owned[listing.namespace, uid]), salt_key=salt_key)
-            for mirror in self._models
-            for uid, listing in mirror.items.items()
-        ]
+        listings = []
+        for models in self._models:
+            for uid, model in models.items.items():
+                endpoints = self._endpoints(model, owned[model.listing.namespace, uid])
+                listings.append(replace(model.listing, endpoints=endpoints, salt_key=salt_key))
+        return listings
 
-    def _endpoints(self, listing: Listing, leaders: list[tuple[str, str, str]]) -> tuple[Endpoint, ...]:
+    def _endpoints(self, model: _Model, leaders: list[tuple[str, _Leader]]) -> tuple[Endpoint, ...]:
+        namespace, name = model.listing.namespace, model.listing.name
         return tuple(
-            Endpoint(uid, address, self._keys.api_key(key_id, listing.namespace, listing.name))
-            for uid, address, key_id in sorted(leaders)
+            Endpoint(uid, leader.address, self._keys.api_key(leader.key_id, namespace, name), leader.revision)
+            for uid, leader in sorted(leaders)
+            if model.routed_revisions is None or leader.revision in model.routed_revisions
         )
 
 
 def _entries(secret: Object) -> dict[str, bytes]:
     return {entry: base64.b64decode(value or "") for entry, value in secret.get("data", {}).items()}
+
+
+def _model(model: Object) -> _Model:
+    return _Model(_listing(model), (model.get("status") or {}).get("routedRevisions"))
 
 
 def _listing(model: Object) -> Listing:
@@ -102,16 +117,32 @@ def _listing(model: Object) -> Listing:
         state = f"it is not Ready ({ready.get('reason')})"
     else:
         state = ""
+    adapters = {entry["name"]: _adapter(entry) for entry in status.get("adapters") or ()}
+    # A name that is held for an adapter which is gone must not lead to the base.
+    adapter_names = [name for name in status.get("adapterNames") or () if name in adapters]
     return Listing(
         metadata["name"],
         metadata["namespace"],
         created=int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()),
-        names=tuple(status.get("servedNames") or ()),
-        local_names=tuple(spec.get("servedNames") or [metadata["name"]]),
+        names=(*(status.get("servedNames") or ()), *adapter_names),
+        local_names=(*(spec.get("servedNames") or [metadata["name"]]), *adapters),
         state=state,
         hopeless=stopped or unusable,
         ready=ready.get("status") == "True",
+        adapters=adapters,
+        canary=_canary(status["canary"]) if status.get("canary") else None,
     )
+
+
+def _adapter(entry: Object) -> Adapter:
+    """After a refused replacement, the previous version is still loaded."""
+    if entry.get("state") in ("Refused", "Unsupported") and "previous" not in entry:
+        return Adapter(refusal=entry.get("message") or "See the model's status.")
+    return Adapter()
+
+
+def _canary(entry: Object) -> Canary:
+    return Canary(revision=entry["revision"], percent=entry["percent"], started_at=entry["startedAt"])
 
 
 def _leader(pod: Object) -> _Leader | None:
@@ -122,7 +153,13 @@ def _leader(pod: Object) -> _Leader | None:
     if not (ready and ip and port and metadata.get("ownerReferences")) or metadata.get("deletionTimestamp"):
         return None
     host = f"[{ip}]" if ":" in ip else ip
-    return _Leader(metadata["ownerReferences"][0]["uid"], metadata["namespace"], f"{host}:{port}", key_id_of(pod))
+    return _Leader(
+        owner=metadata["ownerReferences"][0]["uid"],
+        namespace=metadata["namespace"],
+        address=f"{host}:{port}",
+        key_id=key_id_of(pod),
+        revision=metadata.get("labels", {}).get(REVISION_LABEL, ""),
+    )
 
 
 def _conditions(item: Object) -> dict[str, Object]:

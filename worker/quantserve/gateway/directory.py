@@ -82,13 +82,13 @@ class Directory:
             if not _may_use(caller, pool):
                 continue
             held = [name for name in _bare_names(pool.listing) if self.look_up(name, caller) is pool]
-            for name in held or [pool.listing.id]:
-                model = pb.Model()
-                for replica in pool.answering()[:1]:
-                    model.CopyFrom(replica.info)
-                    model.features[:] = sorted({name for each in pool.answering() for name in each.info.features})
-                model.name, model.created = name, pool.listing.created
-                models.append(model)
+            bases = [name for name in held if name not in pool.listing.adapters] or [pool.listing.id]
+            models += [_described(pool, name) for name in bases]
+            for name, adapter in pool.listing.adapters.items():
+                reachable = name if name in held else f"{name}@{pool.listing.namespace}"
+                is_served = not adapter.refusal or any(replica.model(name) for replica in pool.answering())
+                if is_served and self.look_up(reachable, caller) is pool:
+                    models.append(_described(pool, reachable, adapter=name, parent=bases[0]))
         return models
 
     def demand(self) -> dict[str, dict[str, float]]:
@@ -98,6 +98,7 @@ class Directory:
             f"{pool.listing.namespace}/{pool.listing.name}": {
                 "active": pool.active,
                 "idle_seconds": 0 if pool.active else now - (pool.last_used or now),
+                **pool.revisions.report(),
             }
             for pool in self._pools.values()
             if pool.active or pool.last_used
@@ -118,7 +119,11 @@ class Directory:
                 self._claims.setdefault(name, []).append(pool)
                 self._claims[name].sort(key=partial(_weakness, name))
         best = {(name, pool.listing.namespace): pool for name, pools in self._claims.items() for pool in pools[::-1]}
-        self._answering = {key: pool for key, pool in best.items() if key[0] not in pool.listing.names}
+        self._answering = {
+            (name, namespace): pool
+            for (name, namespace), pool in best.items()
+            if name not in pool.listing.names and name not in pool.listing.adapters  # that would lead to the base
+        }
 
     def _holders_of(self, claims: dict[str, list[Pool]]) -> dict[str, Pool]:
         """Between a holder's end and the operator's choice of an heir, a name stays within the holder's namespace."""
@@ -139,6 +144,23 @@ class Directory:
         replica = Replica(endpoint, self._heartbeat_timeout, on_answering, on_refused_key)
         self._spawn(replica.watch())
         return replica
+
+
+def adapter_named(name: str, pool: Pool) -> str:
+    """Of a name that leads to the pool. Empty if it means the base."""
+    bare = name.partition("@")[0]
+    return bare if bare in pool.listing.adapters else ""
+
+
+def _described(pool: Pool, name: str, *, adapter: str = "", parent: str = "") -> pb.Model:
+    model = pb.Model()
+    if held := [found for replica in pool.answering() if (found := replica.model(adapter))]:
+        model.CopyFrom(held[0])
+        model.features[:] = sorted({feature for each in held for feature in each.features})
+    model.name = name
+    model.parent = parent
+    model.created = pool.listing.created
+    return model
 
 
 def _may_use(caller: Caller, pool: Pool) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -14,6 +14,19 @@ class Endpoint:
     id: str  # the same on every gateway, and never reused
     address: str  # host:port of its gRPC service
     key: str = field(default="", repr=False)
+    revision: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    refusal: str = ""  # why no replica will load it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Canary:
+    revision: str
+    percent: int
+    started_at: str  # as the operator wrote it
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,8 @@ class Listing:
     hopeless: bool = False  # no replica will come until somebody edits the model
     ready: bool = False  # also while it sleeps
     salt_key: bytes = field(default=b"", repr=False)  # a secret that every gateway has, and no worker
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # which of its names are adapters'
+    canary: Canary | None = None
 
     @property
     def id(self) -> str:

@@ -30,6 +30,25 @@ class Metrics:
             "From arrival to first output, holding included.",
             buckets=_SECONDS,
         )
+        by_revision = ("model", "revision")
+        self.revision_requests = make(Counter, "revision_requests", "Attempts that ended.", by_revision)
+        self.revision_errors = make(Counter, "revision_errors", "Those that failed, retried or not.", by_revision)
+        self.revision_first_token = make(
+            Histogram,
+            "revision_time_to_first_token_seconds",
+            "From an attempt's start to its first output.",
+            by_revision,
+            buckets=_SECONDS,
+        )
+        self.revision_duration = make(
+            Histogram, "revision_request_duration_seconds", "Of attempts that succeeded.", by_revision, buckets=_SECONDS
+        )
+        self._by_revision = (
+            self.revision_requests,
+            self.revision_errors,
+            self.revision_first_token,
+            self.revision_duration,
+        )
         self.discovery_age = make(Gauge, "discovery_age_seconds", "Time since Kubernetes was last heard from.", ())
         self.key_requests = make(Counter, "key_requests", "A key's requests that ended.", ("key", "result"))
         self.key_active = make(Gauge, "key_requests_active", "A key's requests in flight.", ("key",))
@@ -40,8 +59,12 @@ class Metrics:
     def forget(self, model: str) -> None:
         for metric in (self.resumes, self.key_refusals, self.active, self.held, self.replicas, self.first_token):
             metric.remove(model)
-        for metric in (self.requests, self.key_model_tokens):
+        for metric in (self.requests, self.key_model_tokens, *self._by_revision):
             metric.remove_by_labels({"model": model})
+
+    def forget_revision(self, model: str, revision: str) -> None:
+        for metric in self._by_revision:
+            metric.remove(model, revision)
 
     def forget_key(self, name: str) -> None:
         for metric in (self.key_requests, self.key_active, self.key_tokens, self.key_model_tokens):

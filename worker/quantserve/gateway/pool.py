@@ -11,6 +11,7 @@ from contextlib import suppress
 from quantserve.gateway.discovery import Endpoint, Listing
 from quantserve.gateway.metrics import RESULTS, Metrics
 from quantserve.gateway.replica import Replica
+from quantserve.gateway.revisions import Revisions
 
 Connect = Callable[[Endpoint, Callable[[], None], Callable[[], None]], Replica]
 
@@ -31,10 +32,12 @@ class Pool:
         metrics.active.labels(listing.id).set_function(lambda: self.active)
         metrics.held.labels(listing.id).set_function(self.held.total)
         metrics.replicas.labels(listing.id).set_function(lambda: len(self.answering()))
+        self.revisions = Revisions(listing.id, metrics)
         self.update(listing)
 
     def update(self, listing: Listing) -> None:
         self.listing = listing
+        self.revisions.update(listing)
         before = self.replicas
         self.replicas = {
             endpoint: before.get(endpoint) or self._connect(endpoint, self.wake, self._on_refused_key)

@@ -36,6 +36,7 @@ class Replica:
     ) -> None:
         self.endpoint = endpoint
         self.info = pb.Model()  # from its latest heartbeat
+        self._adapters: dict[str, pb.Model] = {}
         self.listed = True
         self.answering = False
         self.refuses_key = False
@@ -46,6 +47,10 @@ class Replica:
         self._on_refused_key = on_refused_key
         self._doubted = asyncio.Event()
         self._connect()
+
+    def model(self, adapter: str) -> pb.Model | None:
+        """What it holds under an adapter's name; with no name, its base."""
+        return self._adapters.get(adapter) if adapter else self.info
 
     def metadata(self, caller: Caller) -> tuple[tuple[str, str], ...]:
         return ("authorization", f"Bearer {self.endpoint.key}"), ("x-request-id", caller.request_id)
@@ -95,8 +100,11 @@ class Replica:
             self.doubt()
             return True
         self.info = reply.models[0]
+        # It would answer to one of its base's names with the base, even if an adapter had that name too.
+        base_names = {model.name for model in reply.models if not model.parent}
+        before, self._adapters = self._adapters, {m.name: m for m in reply.models if m.name not in base_names}
         self._doubted.clear()
-        if not self.answering:
+        if not self.answering or self._adapters.keys() != before.keys():
             self.answering = True
             self._on_answering()
         return True

@@ -12,8 +12,6 @@ from quantserve import Engine
 from quantserve.engine.adapters import AdapterQueue
 from quantserve.engine.messages import EngineStats, Request
 from quantserve.errors import CheckpointError, InvalidRequest
-from quantserve.options import make_options
-from quantserve.plan import make_plan
 from quantserve.replica.offline import run_requests
 from quantserve.runner.adapter_loader import AdapterLoader
 from quantserve.sampling import Sampling
@@ -82,7 +80,7 @@ class SlowRanks:
     def __init__(self, noise):
         self.noise, self.held = noise, {}
 
-    def call(self, _, name, slot, __):
+    def call(self, _, __, name, slot, ___):
         if self.noise.random() < 0.05:
             self.held[slot] = None
             return [True, CheckpointError.of("missing_file", "Gone.")]
@@ -107,13 +105,13 @@ def test_a_request_takes_whichever_slot_is_idle_first():
     assert set(queue.load(may_wait=False)[0]) == {third, again}
 
 
-def test_reads_that_nobody_waits_for_are_dropped(adapters, monkeypatch):
+def test_reads_that_nobody_waits_for_are_dropped():
     may_read, read = threading.Event(), []
-    monkeypatch.setattr(AdapterLoader, "_read", lambda _, name: may_read.wait() and read.append(name))
-    loader = AdapterLoader(make_plan(make_options(BASE, lora_modules=adapters)), SimpleNamespace(fill=lambda *_: None))
-    assert not any(loader.load(name, 0, 0) for name in [*adapters] * 5)
+    readers = [SimpleNamespace(read=lambda: may_read.wait() and read.append(1)) for _ in range(5)]
+    loader = AdapterLoader(SimpleNamespace(fill=lambda *_: None))
+    assert not any(loader.load(reader, 0, 0) for reader in readers * 5)
     may_read.set()
-    assert loader.load("dora", 0, None) is True
+    assert loader.load(readers[-1], 0, None) is True
     assert len(read) <= 2
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from quantserve.engine.adapter_calls import AdapterCalls, name_of
 from quantserve.engine.messages import EngineStats
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.sequence import Sequence
 from quantserve.errors import AdapterUnavailable, CheckpointError
 
+_LOAD = AdapterCalls.load.__name__
 _IDLE_WAIT_SECONDS = 0.02  # for a read, between two looks at the inbox
 
 
@@ -69,6 +71,20 @@ class AdapterQueue:
         self._assign_slots()
         return is_scheduled
 
+    def resize(self, slots: int) -> None:
+        """Any slot that goes must be empty."""
+        del self._slots[slots:]
+        self._slots += [_Slot(index=index) for index in range(len(self._slots), slots)]
+        self._assign_slots()
+
+    def forget(self, name: str) -> None:
+        """Empty the slot of an adapter that no request names."""
+        for slot in self._slots:
+            if slot.adapter == name:
+                slot.adapter = None
+                slot.is_loaded = False
+        self._assign_slots()
+
     def load(self, *, may_wait: bool) -> tuple[list[Sequence], dict[Sequence, AdapterUnavailable]]:
         """Returns the sequences that may now be scheduled, and those that have failed. No step may be in flight."""
         ready: list[Sequence] = []
@@ -79,9 +95,9 @@ class AdapterQueue:
                 continue
             if not slot.is_loaded:
                 wait_seconds = _IDLE_WAIT_SECONDS if may_wait and not ready else 0.0
-                replies = self._ranks.call(RankCalls.load_adapter, name, slot.index, wait_seconds)
+                replies = self._ranks.call(RankCalls.on_adapters, _LOAD, name, slot.index, wait_seconds)
                 if error := next((each for each in replies if isinstance(each, CheckpointError)), None):
-                    failed |= dict.fromkeys(self._take_queue(name), AdapterUnavailable(name, str(error)))
+                    failed |= dict.fromkeys(self._take_queue(name), AdapterUnavailable(name_of(name), str(error)))
                     slot.adapter = None
                     continue
                 if not all(replies):

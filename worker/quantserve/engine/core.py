@@ -47,7 +47,7 @@ class EngineCore:
         self._has_short_context = scheduler.capacity.short_context > 0
         self._writer = StepWriter(scheduler.cache)
         self._slow_masks = SlowMasks()
-        self._adapters = AdapterQueue(ranks, adapter_slots, stats)
+        self.adapters = AdapterQueue(ranks, adapter_slots, stats)
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._in_flight: deque[_InFlight] = deque()
         self._outputs: list[Output] = []
@@ -59,14 +59,14 @@ class EngineCore:
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         sequence = Sequence.of(request, self.scheduler.capacity, constraint)
         self._sequences[request.id] = sequence
-        if self._adapters.add(sequence):
+        if self.adapters.add(sequence):
             self.scheduler.add(sequence)
         self._count()
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
             sequence.ended = True
-            if self._adapters.remove(sequence):
+            if self.adapters.remove(sequence):
                 self.scheduler.remove(sequence)
             self._writer.forget(sequence)
             self._slow_masks.forget(sequence)
@@ -82,7 +82,7 @@ class EngineCore:
         if self._slow_masks.pending:
             self._slow_masks.release_ready()
         depth = self._depth
-        if self._adapters.has_work:
+        if self.adapters.has_work:
             depth = 1  # the ranks take a call only while no step is in flight
             if not self._in_flight:
                 self.flush(publish)
@@ -93,9 +93,15 @@ class EngineCore:
             self._submit({}, publish)
         self._count()
         self.flush(publish)
-        if not self._in_flight:
-            return
+        if self._in_flight:
+            self._collect(began)
 
+    def collect_all(self) -> None:
+        """Take in every step that is in flight, so that the ranks can be called."""
+        while self._in_flight:
+            self._collect(time.perf_counter())
+
+    def _collect(self, began: float) -> None:
         step, sequences = self._in_flight.popleft()
         self._take_in(step, sequences, self.ranks.result())
         if self._has_short_context:
@@ -114,7 +120,7 @@ class EngineCore:
 
     def _load_adapters(self) -> None:
         is_idle = not (self.scheduler.running or self.scheduler.waiting)
-        ready, failed = self._adapters.load(may_wait=is_idle)
+        ready, failed = self.adapters.load(may_wait=is_idle)
         for sequence in ready:
             self.scheduler.add(sequence)
         for sequence, error in failed.items():
@@ -194,5 +200,5 @@ class EngineCore:
 
     def _count(self) -> None:
         self.stats.running = len(self.scheduler.running)
-        self.stats.waiting = len(self.scheduler.waiting) + self._adapters.waiting
+        self.stats.waiting = len(self.scheduler.waiting) + self.adapters.waiting
         self.stats.used_blocks = self._cache.used_blocks

@@ -8,12 +8,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from typing import Concatenate
 
 from quantserve.engine.constraints import Constraint, ForcedAnswer
 from quantserve.engine.core import EngineCore
 from quantserve.engine.messages import Outbox, Output, Request
+from quantserve.engine.ranks import Arguments, RankCalls, Reply
 from quantserve.engine.token_rules import RuledAnswer
 from quantserve.errors import InvalidRequest, QuantServeError, RankFailure
 from quantserve.text.grammar_cache import Grammar
@@ -71,12 +73,42 @@ class EngineLoop:
             if self.failure is not None:
                 raise RankFailure(str(self.failure))
 
+    def call_ranks(
+        self,
+        method: Callable[Concatenate[RankCalls, Arguments], Reply],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> list[Reply]:
+        """As `Ranks.call`, while requests run. They wait for it, so it must be quick."""
+        return self._between_steps(lambda: self._core.ranks.call(method, *arguments, **keywords))
+
+    def resize_adapters(self, slots: int) -> None:
+        self._between_steps(lambda: self._core.adapters.resize(slots))
+
+    def forget_adapter(self, key: str) -> None:
+        self._between_steps(lambda: self._core.adapters.forget(key))
+
     def close(self) -> None:
         self._fail(RankFailure("The engine has been shut down."))
         self._inbox.put(lambda: None)
         self._core.ranks.close()
         if threading.current_thread() is not self._thread:  # the garbage collector may close us from any thread
             self._thread.join()
+
+    def _between_steps(self, action: Callable[[], Reply]) -> Reply:
+        """On the engine's thread, after all that is in the inbox, and with no step in flight."""
+        result: Future[Reply] = Future()
+
+        def act() -> None:
+            if self.failure is None:
+                self._core.collect_all()
+                result.set_result(action())
+
+        self._inbox.put(act)
+        while not wait([result], _IDLE_CHECK_SECONDS).done:
+            if self.failure is not None:
+                raise RankFailure(str(self.failure))
+        return result.result()
 
     def _run(self) -> None:
         try:

@@ -45,7 +45,7 @@ class Request:
     priority: int = 0  # lower goes first, among one tenant's requests
     tenant: bytes = b""  # stands for the client's key. Tenants share the engine fairly
     tenant_priority: int = 0  # a tenant with a lower one goes before the others
-    adapter: str | None = None  # by its name in the plan
+    adapter: str | None = None  # by its key: see `adapter_calls.new_key`
     resumed: Sequence[int] = ()  # the answer so far, from another replica
     grammar: Grammar | None = None
     rules: TokenRules | None = None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
 from quantserve.engine.step import Step, StepResult
-from quantserve.errors import CheckpointError
 from quantserve.models.blocks.experts.faults import Reading, TrueReading
 from quantserve.plan.capacity import Capacity
 
@@ -65,13 +64,8 @@ class RankCalls(Protocol):
 
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None: ...
 
-    def load_adapter(self, name: str, slot: int, wait_seconds: float) -> bool | CheckpointError:
-        """Read an adapter in the background. True once it is in the slot. An error is returned, not raised."""
-
-    def adapter_reference(
-        self, stage: int, names: list[str], prompt: list[int], hidden: np.ndarray | None
-    ) -> ReferencePart | None:
-        """As `reference`, for one prompt under each of these adapters."""
+    def on_adapters(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """Call a method of `AdapterCalls`."""
 
     def time_step(self, rows: int) -> StepSeconds:
         """Only for use before the first request."""

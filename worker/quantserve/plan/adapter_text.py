@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from quantserve.checkpoint import side_files
 from quantserve.errors import CheckpointError
+from quantserve.models.adapters.spec import AdapterSpec
 from quantserve.plan.adapters import about_adapter
 from quantserve.plan.plan import Plan
 from quantserve.text.template import ChatTemplate, find_templates, load_chat_template
@@ -22,25 +25,38 @@ class AdapterText:
     end_ids: frozenset[int]  # beside the base's
 
 
+class AdapterTexts:
+    """`tokenizer` and `template` are the base's."""
+
+    def __init__(
+        self, plan: Plan, tokenizer: Tokenizer | None, template: ChatTemplate | None, *, keeps_template: bool
+    ) -> None:
+        self._read = partial(_read, plan=plan, tokenizer=tokenizer, template=template, keeps_template=keeps_template)
+        # A team's adapters mostly have the same files, which take a second to read.
+        self._known: WeakValueDictionary[bytes, AdapterText] = WeakValueDictionary()
+
+    def read(self, adapter: AdapterSpec) -> AdapterText:
+        folder = side_files(adapter.checkpoint.name, adapter.checkpoint.commit)
+        digest = digest_of_text_files(folder)
+        text = self._known[digest] = self._known.get(digest) or self._read(folder)
+        return text
+
+
 def load_adapter_texts(
     plan: Plan, tokenizer: Tokenizer | None, template: ChatTemplate | None, *, keeps_template: bool
 ) -> dict[str, AdapterText]:
-    """`tokenizer` and `template` are the base's. Faults end in the plan's `problems`."""
+    """Those of the plan's adapters. Faults end in its `problems`."""
+    reader = AdapterTexts(plan, tokenizer, template, keeps_template=keeps_template)
     texts = {}
-    read: dict[bytes, AdapterText] = {}  # a team's adapters mostly have the same files, which take a second to read
     for name, adapter in plan.adapters.items():
         try:
-            folder = side_files(adapter.checkpoint.name, adapter.checkpoint.commit)
-            digest = _digest(folder)
-            if digest not in read:
-                read[digest] = _read(folder, plan, tokenizer, template, keeps_template)
-            texts[name] = read[digest]
+            texts[name] = reader.read(adapter)
         except CheckpointError as error:
             plan.problems += about_adapter(name, error.problems)
     return texts
 
 
-def _digest(folder: Path) -> bytes:
+def digest_of_text_files(folder: Path) -> bytes:
     digest = hashlib.sha256()
     for path in sorted({path for pattern in _TEXT_FILES for path in folder.glob(pattern) if path.is_file()}):
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import replace
 
-from quantserve.checkpoint import open_adapter
+from quantserve.checkpoint import Checkpoint, open_adapter
 from quantserve.errors import CheckpointError, Problem
 from quantserve.models.adapters.read import read_adapter
 from quantserve.models.adapters.spec import AdapterSpec
@@ -34,25 +34,35 @@ def with_base_of_adapter(options: EngineOptions) -> EngineOptions:
 
 def add_adapter(plan: Plan, name: str, source: str, revision: str | None = None) -> None:
     try:
-        adapter = read_adapter(open_adapter(source, revision), plan.model)
-        _check_rank(adapter, plan.options.max_lora_rank)
+        plan.adapters[name], warnings = match_adapter(plan, open_adapter(source, revision))
     except CheckpointError as error:
         plan.problems += about_adapter(name, error.problems)
         return
-    plan.adapters[name] = adapter
-    plan.warnings += about_adapter(name, adapter.checkpoint.warnings)
-    base = adapter.checkpoint.config.get("base_model_name_or_path")
+    plan.warnings += about_adapter(name, warnings)
+
+
+def match_adapter(plan: Plan, checkpoint: Checkpoint) -> tuple[AdapterSpec, list[Problem]]:
+    """With its warnings. Raises CheckpointError if the plan's model cannot take it."""
+    adapter = read_adapter(checkpoint, plan.model)
+    _check_rank(adapter, plan.options.max_lora_rank)
+    warnings = list(checkpoint.warnings)
+    base = checkpoint.config.get("base_model_name_or_path")
     if isinstance(base, str) and not _may_be_one_model(base, plan.options.model):
         message = (
             f"It was trained on {base!r:.200}, and is served on {plan.options.model}. "
             "Its shapes fit, but if that is not the same model, or a quantization of it, its answers will be poor."
         )
-        plan.warnings += about_adapter(name, [Problem("other_base", message)])
+        warnings.append(Problem("other_base", message))
+    return adapter, warnings
 
 
 def about_adapter(name: str, problems: list[Problem]) -> list[Problem]:
+    return [Problem(each.code, f"The adapter {name}: {each.message}") for each in folded(problems)]
+
+
+def folded(problems: list[Problem]) -> list[Problem]:
     distinct = list(dict.fromkeys(problems))
-    shown = [Problem(each.code, f"The adapter {name}: {each.message}") for each in distinct[:_PROBLEMS_SHOWN]]
+    shown = distinct[:_PROBLEMS_SHOWN]
     if more := len(distinct) - len(shown):
         shown[-1] = Problem(shown[-1].code, f"{shown[-1].message} It has {more} more such problems.")
     return shown

@@ -202,7 +202,7 @@ class Engine:
     def _adapter(self, name: Any) -> str | None:
         variants = self._replica.variants
         if name is not None and not (isinstance(name, str) and name in variants):
-            known = f"Choose from {', '.join(variants.names):.400}." if variants.names else "Name it in lora_modules."
+            known = f"Choose from {', '.join(variants.served):.400}." if variants.served else "Name it in lora_modules."
             raise InvalidRequest(f"There is no adapter {name!r:.200}. {known}", "adapter")
         return variants[name].adapter
 

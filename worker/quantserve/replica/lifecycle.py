@@ -10,13 +10,17 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantserve.api.logs import configure_logging
 from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.errors import OptionError
 from quantserve.options import EngineOptions
 from quantserve.ranks.pods import Members, PodGroup, follow_leader
+from quantserve.replica.adapters.wanted import WantedFile
+
+if TYPE_CHECKING:
+    from quantserve.replica.adapters.live import LiveAdapters
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +104,12 @@ class _LeaderPod:
         self._server = Server(server, internal={"status": self._status, "live": self._live})
         self._phase = "Loading"
         self._replica: Any = None
+        self._adapters: LiveAdapters | None = None
 
     def run(self, members: Members | None) -> None:
         with _importing():
             from quantserve.api.thread import ServerThread
+            from quantserve.replica.adapters.live import LiveAdapters
             from quantserve.replica.backend.expert_metrics import ExpertMetrics
             from quantserve.replica.backend.local import LocalBackend
             from quantserve.replica.replica import Replica
@@ -120,17 +126,27 @@ class _LeaderPod:
             gc.collect()
             gc.freeze()
             self._signals.abandons = False
+            if wanted_file := WantedFile.from_environment():
+                self._adapters = LiveAdapters(replica, self._names)
+            self._follow(wanted_file)
             self._phase = "Serving"
             front.serve(backend)
             self._announce()
             while self._signals.received is None and replica.engine.failure is None:
                 time.sleep(_POLL_SECONDS)
+                self._follow(wanted_file)
+            if self._adapters:
+                self._adapters.stop()
             self._phase = "Draining"
             if replica.engine.failure is not None:
                 front.drain(_ERROR_DRAIN_SECONDS)
                 raise replica.engine.failure
             log.info("Stopping, with %d requests in flight.", self._server.in_flight)
             front.drain(self._drain_seconds, cut_short=lambda: self._signals.received == signal.SIGINT)
+
+    def _follow(self, file: WantedFile | None) -> None:
+        if file and self._adapters and (wanted := file.read_if_changed()) is not None:
+            self._adapters.want(wanted)
 
     def _announce(self) -> None:
         options = self._server_options
@@ -156,6 +172,7 @@ class _LeaderPod:
             "fingerprint": replica and replica.fingerprint,
             "all_reduce_gbps": replica and replica.all_reduce_gbps,
             "verification": replica and replica.report and replica.report.summary(),
+            "adapters": self._adapters.status() if self._adapters else [],
         }
 
     def _live(self) -> tuple[int, dict[str, Any]]:

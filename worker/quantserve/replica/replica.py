@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
 from quantserve.engine.ranks import RankCalls
+from quantserve.heap import trim_heap
 from quantserve.options import EngineOptions, TextOptions
+from quantserve.plan.adapter_text import AdapterTexts
 from quantserve.plan.fetch import fetch_weights
 from quantserve.plan.verdict import TextFiles, judge
 from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
+from quantserve.replica.adapters.pool import AdapterPool
 from quantserve.replica.assemble import assemble
 from quantserve.replica.pooling.prompts import PoolingPrompts
-from quantserve.replica.variants import Variant, Variants
+from quantserve.replica.variants import Variant, Variants, digest_of
 from quantserve.replica.verification import Report, Verification
 from quantserve.replica.verification.adapters import verify_adapters
 from quantserve.replica.verification.pooling import PoolingVerification
@@ -38,7 +40,8 @@ class Replica:
     ) -> None:
         """`wants_report` verifies without acting on the result."""
         options = replace(options, device=choose_device(options))
-        plan, text = judge(options, text_options or TextOptions())
+        text_options = text_options or TextOptions()
+        plan, text = judge(options, text_options)
         for warning in plan.warnings:
             log.warning("%s", warning.message)
         plan.raise_problems()  # from headers alone, before any weight is downloaded
@@ -57,9 +60,16 @@ class Replica:
             options.tokenizer,
             options.tokenizer_revision,
         )
-        fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-        base = Variant(adapter=None, fingerprint=fingerprint, template=text.template)
+        vocabulary = ""
+        if self.tokenizer and not plan.pooling:
+            vocabulary = digest_of(repr(list(map(self.tokenizer.token_name, range(plan.vocab_size)))))
+        base = Variant(
+            adapter=None, fingerprint=digest_of(repr(identity)), vocabulary=vocabulary, template=text.template
+        )
         self.variants = Variants(plan, base, text.adapters)
+        self.adapter_texts = AdapterTexts(
+            plan, text.tokenizer, text.template, keeps_template=bool(text_options.chat_template)
+        )
         self.fingerprint = self.variants[None].fingerprint
         self.template = self.variants[None].template
         self.all_reduce_gbps: float | None = None
@@ -84,6 +94,7 @@ class Replica:
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
             self.engine = assemble(plan, ranks, self.grammars)
             self.close = self.engine.close
+            self.adapter_pool = AdapterPool(plan, self.engine)
             self.pooling_prompts = self._make_pooling_prompts(text)
             if verification is not None:
                 on_verifying()
@@ -93,9 +104,10 @@ class Replica:
                 else:
                     self.report = verification.run(self.engine)
                 if not self.report.failures or options.verify_warn_only:
-                    adapter_findings = verify_adapters(plan, ranks, self.engine, self.tokenizer)
+                    adapter_findings = verify_adapters(plan, self.adapter_pool, self.engine, self.tokenizer)
                 self.engine.wait_until_idle()
                 self.engine.stats.restart()
+                trim_heap()
             ranks.call(RankCalls.count_experts)
             self.expert_counts = ranks.expert_counts
             if self.report is not None and options.verify:

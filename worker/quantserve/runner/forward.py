@@ -110,6 +110,10 @@ class Forward:
 
         return Pass(inputs.token_ids, run)
 
+    def forget_adapted_steps(self) -> None:
+        """The adapters' slots have moved. Each size is recorded again when it is next met."""
+        self._graphs = {(size, is_adapted): each for (size, is_adapted), each in self._graphs.items() if not is_adapted}
+
     def _prepare_graph(self, rows: Rows, size: int) -> Pass:
         key = size, rows.adapter_slots is not None
         if key not in self._graphs:

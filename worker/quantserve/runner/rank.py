@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +16,22 @@ from torch import Tensor
 from quantserve.collectives import Group, rendezvous
 from quantserve.engine.ranks import Loaded, ReferencePart, StepSeconds, StoreAddress
 from quantserve.engine.step import Step
-from quantserve.errors import CheckpointError, OutOfMemory
+from quantserve.errors import OutOfMemory
 from quantserve.heap import trim_heap
-from quantserve.models.adapters.reference import AdaptedWeights
 from quantserve.models.blocks.experts.counts import CountReader
 from quantserve.models.blocks.experts.faults import Reading
 from quantserve.models.blocks.experts.layer import experts_among
 from quantserve.models.blocks.experts.probe import ReferenceProbe, probe_experts
-from quantserve.models.reference import run_reference, run_with_weights
+from quantserve.models.reference import run_reference
 from quantserve.models.run.read_ahead import reading_threads
 from quantserve.plan import Plan
 from quantserve.plan.capacity import Capacity
 from quantserve.plan.load import load_model
 from quantserve.plan.memory import CUDA_CONTEXT_BYTES, set_aside_bytes
 from quantserve.runner import host
-from quantserve.runner.adapter_loader import AdapterLoader
 from quantserve.runner.cache_toucher import CacheToucher
 from quantserve.runner.device import advising, claim_gpu, dtype_on
+from quantserve.runner.rank_adapters import RankAdapters
 from quantserve.runner.runner import Runner, Wait
 from quantserve.runner.stamp import stamp_of
 from quantserve.runner.trials import TRIAL_ID, heaviest_chunks, prefill, trial_capacity, trial_step
@@ -112,7 +112,6 @@ class Rank:
         plan = self._plan
         with advising("loading weights", "Raise --tensor-parallel-size, or use a checkpoint with fewer bits"):
             self._model = load_model(plan, self._index, self._ops, self._group)
-            self._adapter_loader = AdapterLoader(plan, self._model.adapters)
             self._fallbacks = self._model.fallbacks
             self._draft_model = None
             if plan.draft and self.is_last:
@@ -136,6 +135,13 @@ class Rank:
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
         with advising("allocating the KV cache and graphs", remedy):
             self._runner = self._make_runner(capacity, graphs=graphs, runs_ahead=runs_ahead)
+        self._adapters = RankAdapters(
+            self._plan,
+            self._index,
+            self._model.adapters,
+            neighbours=self._neighbours,
+            forget_steps=self._runner.forget_adapted_steps,
+        )
         self._capacity = capacity
         self._is_allocated = True
         if self._ops.promised_bytes():
@@ -156,31 +162,8 @@ class Rank:
         with advising("drafting", _STEP_REMEDY):
             return self._runner.draft(step, length)
 
-    def load_adapter(self, name: str, slot: int, wait_seconds: float) -> bool | CheckpointError:
-        return self._adapter_loader.load(name, slot, wait_seconds)
-
-    def adapter_reference(
-        self, stage: int, names: list[str], prompt: list[int], hidden: np.ndarray | None
-    ) -> ReferencePart | None:
-        if self._share.stage != stage or self._share.tensor_index:
-            return None
-        spec = self._plan.model.stage(self._share.layers)
-        with (
-            advising("verifying adapters", "Lower --gpu-memory-utilization, or skip verification with --no-verify"),
-            reading_threads() if self._device.type == "cpu" else nullcontext() as readers,
-        ):
-            weights = AdaptedWeights(
-                checkpoint=self._plan.checkpoint,
-                device=self._device,
-                readers=readers,
-                stage=spec,
-                adapters=[self._plan.adapters[name] for name in names],
-                lengths=[len(prompt)] * len(names),
-            )
-            before = None if hidden is None else torch.from_numpy(hidden)
-            found = run_with_weights(weights, spec, [prompt] * len(names), before)
-        logprobs = [rows.numpy() for rows in found.logprobs]
-        return ReferencePart(hidden=found.hidden.numpy(), logprobs=logprobs, residuals={}, experts={})
+    def on_adapters(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(self._adapters, method)(*arguments, **keywords)
 
     def time_step(self, rows: int) -> StepSeconds:
         first = prefill(1, samples=1)
@@ -232,7 +215,7 @@ class Rank:
             draft_model=self._draft_model,
             graphs=graphs,
             runs_ahead=runs_ahead,
-            has_adapters=bool(self._plan.adapters),
+            has_adapters=self._plan.adapter_slots > 0,
             pooler=self._model.pooler,
         )
 

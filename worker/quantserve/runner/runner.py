@@ -106,6 +106,9 @@ class Runner:
             return []
         return self._drafter.draft(step.chunks, length, self._sampler)
 
+    def forget_adapted_steps(self) -> None:
+        self._forward.forget_adapted_steps()
+
     def _take_news(self, step: Step) -> None:
         self._requests.take_news(step)
         self._images.drop(step.dropped_pixels)

@@ -48,3 +48,19 @@ class AdapterSpec:
     @property
     def elements(self) -> int:
         return sum(change.elements for change in self.changes.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What one rank's slots must provide, so that each can hold any of some adapters."""
+
+    slot_bytes: int = 0
+    modules: frozenset[str] = frozenset()  # the keys of those that are changed
+    rank: int = 0
+
+    def __or__(self, other: Footprint) -> Footprint:
+        return Footprint(
+            slot_bytes=max(self.slot_bytes, other.slot_bytes),
+            modules=self.modules | other.modules,
+            rank=max(self.rank, other.rank),
+        )

@@ -32,6 +32,7 @@ from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
 from quantserve.replica.backend.prepare import CompletionMaker, CompletionMakers
 from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, check_characters
 from quantserve.replica.pooling.results import check_task
+from quantserve.replica.variants import Variant
 from quantserve.sampling import PARAMETERS
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import Progress, RelayRequest, ResumeState
@@ -73,12 +74,11 @@ class LocalBackend:
         return AsyncMailbox(self._engine)  # on first use, because it belongs to the event loop
 
     def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
-        return self._stream(request, None, {}, caller, resumable=False)
+        return self._stream(request, caller, relayed=None)
 
     def relay(self, request: RelayRequest, caller: Caller) -> Events:
-        state = self._read_state(request) if request.resume_state else None
         caller = caller.on_behalf_of(request.cache_salt, request.key_priority)
-        return self._stream(request.request, state, request.progress if state else {}, caller, resumable=True)
+        return self._stream(request.request, caller, relayed=request)
 
     async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         return await self._pool("embed", request, caller, pooling.embed_prompts, pooling.embed_response)
@@ -106,18 +106,18 @@ class LocalBackend:
         return pb.DetokenizeResponse(text=await in_thread(tokenizer.decode, request.token_ids, False))
 
     async def list_models(self, caller: Caller) -> list[pb.Model]:
-        names = dict.fromkeys(self._names) | {name: name for name in self._variants.names}
+        variants = dict.fromkeys(self._names, self._variants[None]) | self._variants.served
         return [
             pb.Model(
                 name=name,
                 created=self._created,
                 max_model_len=self._engine.max_model_len,
-                fingerprint=self._variants[adapter].fingerprint,
+                fingerprint=variant.fingerprint,
                 features=own_features(),
-                parent=self._names[0] if adapter else "",
+                parent="" if name in self._names else self._names[0],
                 task=self._plan.task,
             )
-            for name, adapter in names.items()
+            for name, variant in variants.items()
         ]
 
     async def _pool(
@@ -144,18 +144,15 @@ class LocalBackend:
         response.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         return response
 
-    async def _stream(
-        self,
-        request: pb.GenerateRequest,
-        state: ResumeState | None,
-        progress: Mapping[int, Progress],
-        caller: Caller,
-        resumable: bool,
-    ) -> Events:
-        maker = self._maker_for(request.model)
-        check_task(self._plan, "generate")
+    async def _stream(self, request: pb.GenerateRequest, caller: Caller, *, relayed: RelayRequest | None) -> Events:
         stopwatch = Stopwatch(self._metrics)
-        with ImageLease(self._image_memory) as lease:
+        with self._using(request.model) as maker, ImageLease(self._image_memory) as lease:
+            check_task(self._plan, "generate")
+            state = None
+            progress: Mapping[int, Progress] = {}
+            if relayed is not None and relayed.resume_state:
+                state = _read_state(relayed, maker.variant)
+                progress = relayed.progress
             with self._place_in_queue(request.n or 1, caller.tenant):
                 files = await self._images.load(request.messages, lease.count_file_bytes)
                 completion, choices = await in_thread(self._prepare, maker, request, files, state, progress, caller)
@@ -181,7 +178,7 @@ class LocalBackend:
                 start = pb.Start(id=completion.id, model=request.model or self._names[0])
                 start.fingerprint = maker.variant.fingerprint
                 start.prompt_tokens = len(completion.prompt_ids)
-                if resumable:
+                if relayed is not None:
                     start.resume_state = completion.resume_state
                 yield pb.GenerateEvent(start=start)
                 async with aclosing(feed.events()) as events:
@@ -241,25 +238,32 @@ class LocalBackend:
             choices[owner] += feed.unfinished
         return choices[tenant] >= self._max_queued / len({tenant, *choices})
 
-    def _maker_for(self, name: str) -> CompletionMaker:
-        if not name or name in self._names:
-            return self._makers[None]
-        if name not in self._variants:
-            raise model_not_found(name)
-        return self._makers[name]
+    @contextmanager
+    def _using(self, name: str) -> Iterator[CompletionMaker]:
+        """An adapter that is replaced or removed meanwhile goes on serving this request."""
+        with self._variants.using(None if not name or name in self._names else name) as variant:
+            if variant is None:
+                raise model_not_found(name)
+            yield self._makers.of(variant)
 
-    def _read_state(self, relayed: RelayRequest) -> ResumeState:
-        try:
-            state = ResumeState.FromString(relayed.resume_state)
-        except DecodeError:
-            raise InvalidRequest("The resume state is damaged.", "resume_state") from None
-        if state.fingerprint != self._maker_for(relayed.request.model).variant.fingerprint:
-            raise ApiError(409, "This replica holds another model than the one that began the answer.")
-        # A model's own defaults may lie beyond what the API lets a client ask for.
-        for name, parameter in PARAMETERS.items():
-            if state.defaults.HasField(name):  # type: ignore[arg-type]
-                parameter.checked(name, getattr(state.defaults, name))
-        return state
+    def _maker_for(self, name: str) -> CompletionMaker:
+        with self._using(name) as maker:
+            return maker
+
+
+def _read_state(relayed: RelayRequest, variant: Variant) -> ResumeState:
+    try:
+        state = ResumeState.FromString(relayed.resume_state)
+    except DecodeError:
+        raise InvalidRequest("The resume state is damaged.", "resume_state") from None
+    may_take_over = relayed.allow_other_weights and state.vocabulary and state.vocabulary == variant.vocabulary
+    if state.fingerprint != variant.fingerprint and not may_take_over:
+        raise ApiError(409, "This replica holds another model than the one that began the answer.")
+    # A model's own defaults may lie beyond what the API lets a client ask for.
+    for name, parameter in PARAMETERS.items():
+        if state.defaults.HasField(name):  # type: ignore[arg-type]
+            parameter.checked(name, getattr(state.defaults, name))
+    return state
 
 
 async def _wait_for_room(lease: ImageLease, pixel_bytes: int) -> Events:

@@ -33,6 +33,7 @@ from quantserve_proto.relay_pb2 import ResumeState
 if TYPE_CHECKING:
     from quantserve.replica.replica import Replica
 
+_MOST_MAKERS = 512  # so that those of replaced adapters do not pile up
 _MAX_ECHOED_LOGPROBS = 1 << 20
 _ANNOTATIONS = {"type", "title", "description", "$schema"}
 # For a tool that nobody asked to have enforced. Even listing its properties would fix their order.
@@ -136,6 +137,7 @@ class CompletionMaker:
         defaults["seed"] = random_seed()
         return ResumeState(
             fingerprint=self.variant.fingerprint,
+            vocabulary=self.variant.vocabulary,
             id=secrets.token_hex(12),
             prompt_ids=template_ids,
             defaults=pb.GenerateRequest(**defaults),
@@ -228,14 +230,14 @@ class CompletionMaker:
 
 
 class CompletionMakers:
-    """One for each adapter, made when it is first asked for."""
+    """One for each version of an adapter, made when it is first asked for."""
 
     def __init__(self, replica: Replica, options: ChatOptions, generation: GenerationDefaults) -> None:
         self._variants = replica.variants
-        self._make = functools.cache(functools.partial(CompletionMaker, replica, options, generation))
+        self.of = functools.lru_cache(_MOST_MAKERS)(functools.partial(CompletionMaker, replica, options, generation))
 
     def __getitem__(self, adapter: str | None) -> CompletionMaker:
-        return self._make(self._variants[adapter])
+        return self.of(self._variants[adapter])
 
 
 def _with_own_salt(callers: bytes, own: str) -> bytes:

@@ -46,8 +46,9 @@ class Packed(Protocol):
 class Batch:
     """Where one step's T tokens, from S sequences, sit in the caches.
 
-    Rows that pad a captured step are one-token sequences with slot -1, context length 0 and no
-    state. What is computed for them is never read.
+    Rows that pad a captured step have slot -1 and no state. What is computed for them is finite, and never read.
+    Each may be a one-token sequence with context length 0. Except for the C kernels, they may also follow the last
+    sequence and belong to none, and a sequence may have no rows.
     """
 
     slots: Tensor  # [T] block * block_size + offset, where each token's key and value go
@@ -56,7 +57,7 @@ class Batch:
     block_tables: Tensor  # [S, most blocks]; entries past the context or before a window hold any valid block
     state_reads: Tensor  # [S] the recurrent state to start from; -1 for zeros
     state_writes: Tensor  # [T] where the state after each token is kept; -1 for nowhere
-    longest_query: int
+    longest_query: int  # no sequence has more rows
 
 
 @dataclass(frozen=True)

@@ -157,8 +157,7 @@ def run_mamba(ops):
         xbc, states = ops.empty(40, 128 * head_dim + 16 * state_size), floats(2, 128, state_size, head_dim)
         ops.selective_scan(xbc, ops.empty(40, 128), each_head, each_head, each_head, states, batch)
     channels = xbc.shape[1]
-    for step in batch, make_batch([(1, 1)] * 40, META):
-        ops.causal_conv(xbc, floats(channels, 4), floats(2, 3, channels), step, floats(channels))
+    ops.causal_conv(xbc, floats(channels, 4), floats(2, 3, channels), batch, floats(channels))
 
 
 def run_adapters(ops):
@@ -185,8 +184,7 @@ def run_the_rest(ops):
     ops.hadamard(x, 8192)
     noise.draw(ops.gpu, floats(40, 8192), batch.slots.long())
     ops.gated_delta(x, x[:, :32], x[:, :32], floats(32), floats(32), floats(2, 32, 128, 128), batch)
-    for step in batch, make_batch([(1, 1)] * 40, META):
-        ops.causal_conv(x, floats(8192, 4), floats(2, 3, 8192), step)
+    ops.causal_conv(x, floats(8192, 4), floats(2, 3, 8192), batch)
 
 
 def resources(binary):
@@ -205,6 +203,14 @@ def main_loop(ptx):
     return min((loop for loop in loops if re.search(_TENSOR_CORES, loop)), key=len, default="")
 
 
+def overlaps_loads(ir):
+    """Whether the loop with the products loads only asynchronously, and leaves a whole turn's copies in flight."""
+    loops = [found[0] for found in re.finditer(r"^( +)%.* scf\.for .*\n(?:\1 .*\n)+", ir, re.MULTILINE)]
+    (loop,) = [loop for loop in loops if re.search(r"tt\.dot |warp_group_dot |tc_gen5_mma ", loop)]
+    left_in_flight = [int(count) for count in re.findall(r"async_wait .*num = (\d+)", loop)]
+    return "tt.load" not in loop and min(left_in_flight, default=-1) >= loop.count("async_commit_group")
+
+
 def faults(name, binary, spilled, gpu):
     if binary.metadata.shared > gpu.shared_bytes:
         yield f"needs {binary.metadata.shared} bytes of shared memory"
@@ -219,6 +225,8 @@ def faults(name, binary, spilled, gpu):
         yield "has no tensor-core instruction in a loop"
     if not re.search(r"cp\.async\.cg.*, 0x10\b", loop):
         yield "has no 128-bit load in its loop"
+    if binary.name == "_attend" and not overlaps_loads(ir):
+        yield "waits for its loads instead of overlapping them with its products"
     if binary.name in _MATMULS and "unquantized" not in name:
         if not re.search(r"async_copy_global_to_local .*contiguity = 4 .*x(16|32)x!tt.ptr<i32>", ir):
             yield "does not prefetch its codes 128 bits at a time"
@@ -272,11 +280,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("capabilities", nargs="*", type=int)
     parser.add_argument("--verbose", action="store_true", help="print each kernel's registers and shared memory")
-    parser.add_argument("--only", choices=runs, help="compile only these kernels")
+    parser.add_argument("--only", choices=runs, action="append", help="compile only these kernels")
     options = parser.parse_args()
     if INTERPRETED:
         parser.error("unset TRITON_INTERPRET")
-    chosen = [runs[options.only]] if options.only else runs.values()
+    chosen = [runs[name] for name in options.only] if options.only else runs.values()
     jobs = [job for run in chosen for job in jobs_for(run, options.capabilities)]
     verdicts = []
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # for speed

@@ -38,16 +38,16 @@ def test_sliding_window(ops, reference, window):
     assert_attends(ops, reference, [(1, 150), (70, 140), (5, 7)], 2, 1, 32, window)
 
 
-@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("window", [None, 260])
 def test_a_split_context(ops, reference, window):
     ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=100))
-    assert_attends(ops, reference, [(1, 400), (2, 129), (1, 0), (10, 12)], 3, 1, 32, window)
+    assert_attends(ops, reference, [(1, 400), (2, 129), (1, 0), (10, 12), (7, 300)], 3, 1, 32, window)
 
 
-@pytest.mark.parametrize(("processors", "window"), [(1, 20), (100, 200)], ids=["whole", "split"])
+@pytest.mark.parametrize(("processors", "window"), [(1, 20), (100, 260)], ids=["whole", "split"])
 def test_blocks_before_the_window_do_not_matter(ops, reference, processors, window):
     ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=processors))
-    sequences = [(1, 250), (3, 240), (12, 262)]
+    sequences = [(1, 310), (3, 300), (12, 322)]
     batch = make_batch(sequences, ops.device)
     cache, q = filled_cache(ops, batch, 1, 32), strided(ops, len(batch.slots), 2, 32)
     wanted = reference.attention(q, cache, batch, 0.3, window)

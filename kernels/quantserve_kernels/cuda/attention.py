@@ -1,13 +1,14 @@
 """Paged causal attention for steps that mix prefill and decode.
 
 A tile's rows are (token, head) pairs that share a KV head, so keys and values are read once for a
-whole group. Short queries take narrow tiles and split their context among several programs; long
+whole group. Short queries take narrow tiles and split long contexts among several programs; long
 ones take wide tiles. Each launch skips the other's sequences, and no grid depends on device data.
 
 Latent attention is the case of one KV head whose values are its keys' first columns.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,16 +16,26 @@ import triton.language as tl
 from torch import Tensor
 
 from quantserve_kernels.cuda.attention_tiles import AttentionTile, Heads, long_tile, short_tile
+from quantserve_kernels.cuda.attention_work import LEAST_PIECE, MOST_SPLITS, find_piece, find_tile
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div, power_of_two_above
 from quantserve_kernels.cuda.numerics import dot, from_e4m3, load, narrow, store
+from quantserve_kernels.cuda.sequences import SHORT_QUERY, clear_padding, most_long, rows_of
 from quantserve_kernels.ops import Batch, KVCache, LatentCache
 
-SHORT_QUERY = tl.constexpr(8)  # decoding, with room for speculated tokens
-_MOST_SPLITS = tl.constexpr(32)
-_LEAST_SHARE = tl.constexpr(128)  # keys for one split; a multiple of every tile's
+_SPLITS_AT_ONCE = tl.constexpr(32)
+_LOG_ROOM = tl.constexpr(16)  # for one number, in a way that keeps rows aligned
 _ROWS_A_PROCESSOR = 64  # what splitting aims at
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class _Pieces(NamedTuple):
+    """Where the short launch leaves the pieces of split contexts."""
+
+    partials: Tensor | None = None  # for each piece, token and head: its normalized output, then the log of its weight
+    owners: Tensor | None = None  # for a context's first piece: its sequence, and how many pieces it has
+    pieces: int = 0
+    short_tokens: int = 0
 
 
 def attend(
@@ -53,44 +64,47 @@ def attend(
     sequences, group = batch.context_lengths.shape[0], heads // kv_heads
     columns = _columns(dim)
     shape = Heads(key_dim=key_dim, value_dim=dim, group=group, is_fp8=keys.element_size() == 1)
-    # Here ptxas would spill to fit two programs on a processor.
-    registers = 255 if gpu.capability == 80 and shape.is_wide else None
     # Steps with and without pictures share one kernel, so that neither is compiled while serving.
     rows_ahead = batch.slots if ahead is None else ahead
 
-    def launch(grid: tuple[int, ...], partials: Tensor | None, short_tokens: int, tile: AttentionTile) -> None:
+    def launch(programs: int, tile: AttentionTile, pieces: _Pieces) -> None:
         gpu.launch(
-            _attend, grid,
-            q, keys, values, sinks, out, partials, batch.query_starts, batch.context_lengths, batch.block_tables,
+            _attend, (programs * kv_heads,),
+            q, keys, values, sinks, out, batch.query_starts, batch.context_lengths, batch.block_tables,
             rows_ahead, int(ahead is not None), scale * key_scale * _LOG2_E.value, value_scale, window or _NO_WINDOW,
-            sequences, short_tokens, group, batch.block_tables.stride(0), q.stride(0), q.stride(1),
+            sequences, kv_heads, group, batch.block_tables.stride(0), q.stride(0), q.stride(1), *pieces,
             KEY_DIM=key_dim, DIM=dim, COLUMNS=columns, REST_COLUMNS=_columns(key_dim - dim), PAGE=cache.block_size,
             HALF=tl.bfloat16 if half == torch.bfloat16 else tl.float16, ROWS=tile.rows, KEYS=tile.keys,
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=registers,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=_registers(gpu, shape, tile),
         )  # fmt: skip
 
-    has_long = batch.longest_query > SHORT_QUERY.value
-    if has_long:
+    if long_queries := most_long(batch, tokens):
         tile = long_tile(gpu, shape)
-        launch((tokens * group // tile.rows + sequences, kv_heads, 1), None, 0, tile)
-    if sequences > 1 or not has_long:
-        tile = short_tile(gpu, shape)
-        short_tokens = min(batch.longest_query, SHORT_QUERY.value)
-        tiles = sequences * ceil_div(short_tokens * group, tile.rows)
-        longest = min(batch.block_tables.shape[1] * cache.block_size, window or _NO_WINDOW)
-        wanted = _ROWS_A_PROCESSOR * gpu.processors // (tiles * tile.rows * kv_heads)
-        splits = max(1, min(wanted, _MOST_SPLITS.value, ceil_div(longest, _LEAST_SHARE.value)))
-        # Each split of a row leaves its normalized output, then the log of its weight.
-        partials = gpu.empty(
-            sequences * short_tokens * heads if splits > 1 else 1, splits, dim + 16, dtype=torch.float32
-        )
-        launch((tiles, kv_heads, splits), partials, short_tokens, tile)
-        if splits > 1:
-            gpu.launch(
-                _combine, (sequences, short_tokens, heads),
-                partials, out, batch.query_starts, splits, DIM=dim, COLUMNS=columns,
-                num_warps=4 if columns <= 256 else 8,
-            )  # fmt: skip
+        launch(tokens * group // tile.rows + long_queries, tile, _Pieces())
+
+    tile = short_tile(gpu, shape)
+    short_tokens = min(batch.longest_query, SHORT_QUERY.value)
+    longest = min(batch.block_tables.shape[1] * cache.block_size, window or _NO_WINDOW)
+    wanted = _ROWS_A_PROCESSOR * gpu.processors // (ceil_div(group, tile.rows) * tile.rows * kv_heads)
+    count = max(1, min(wanted, sequences * min(longest // LEAST_PIECE.value, MOST_SPLITS.value)))
+    pieces = _Pieces(
+        partials=gpu.empty(count, short_tokens, heads, dim + _LOG_ROOM.value, dtype=torch.float32),
+        owners=gpu.empty(count, 2, dtype=torch.int32),
+        pieces=count,
+        short_tokens=short_tokens,
+    )
+    launch((count + sequences) * ceil_div(short_tokens * group, tile.rows), tile, pieces)
+    gpu.launch(
+        _combine, (count, heads),
+        out, batch.query_starts, sequences, tokens, pieces.partials, pieces.owners, short_tokens,
+        DIM=dim, COLUMNS=columns, num_warps=4 if columns <= 256 else 8,
+    )  # fmt: skip
+
+
+def _registers(gpu: Gpu, heads: Heads, tile: AttentionTile) -> int | None:
+    """Where ptxas would spill to fit one more program on a processor, it is told to take what it needs."""
+    is_near_128 = tile.rows == 16 and (heads.key_dim <= 64 or (heads.is_wide and not heads.is_latent))
+    return 255 if is_near_128 or (gpu.capability == 80 and heads.is_wide) else None
 
 
 def _readable(gpu: Gpu, pages: Tensor) -> Tensor:
@@ -104,15 +118,16 @@ def _columns(dim: int) -> int:
 
 @triton.jit(
     do_not_specialize=[
-        "starts", "lengths", "tables", "ahead", "has_ahead", "window", "sequences", "short_tokens", "group",
-        "table_stride",
+        "starts", "lengths", "tables", "ahead", "has_ahead", "window", "sequences", "kv_heads", "group", "table_stride",
+        "pieces", "short_tokens",
     ]
 )  # fmt: skip
 def _attend(
-    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor,
-    starts: tl.tensor, lengths: tl.tensor, tables: tl.tensor, ahead: tl.tensor, has_ahead: tl.tensor,
-    score_scale: tl.tensor, value_scale: tl.tensor, window: tl.tensor, sequences: tl.tensor, short_tokens: tl.tensor,
-    group: tl.tensor, table_stride: tl.tensor, q_stride: tl.tensor, q_head_stride: tl.tensor,
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, sinks: tl.tensor, out: tl.tensor, starts: tl.tensor,
+    lengths: tl.tensor, tables: tl.tensor, ahead: tl.tensor, has_ahead: tl.tensor, score_scale: tl.tensor,
+    value_scale: tl.tensor, window: tl.tensor, sequences: tl.tensor, kv_heads: tl.tensor, group: tl.tensor,
+    table_stride: tl.tensor, q_stride: tl.tensor, q_head_stride: tl.tensor, partials: tl.tensor, owners: tl.tensor,
+    pieces: tl.tensor, short_tokens: tl.tensor,
     KEY_DIM: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr, PAGE: tl.constexpr,
     HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,19 +135,27 @@ def _attend(
 
     A value has DIM columns. The rest of a wider key has a tile of its own, so that 576 is not padded to 1,024.
     """
-    kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
+    index, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     if partials is None:
-        sequence, tile = _find_tile(starts, sequences, group, ROWS)
+        # A prompt's last tiles take longest, so they start first.
+        sequence, tile = find_tile(tl.num_programs(0) // kv_heads - 1 - index, starts, sequences, group, ROWS)
+        split = 0
     else:
-        tiles_each = tl.num_programs(0) // sequences
-        sequence, tile = tl.program_id(0) // tiles_each, tl.program_id(0) % tiles_each
+        tiles_each = tl.cdiv(short_tokens * group, ROWS)
+        index, tile = index // tiles_each, index % tiles_each
+        sequence, split, splits = find_piece(index, starts, lengths, sequences, window, pieces)
+        if (index < pieces) & (tile == 0) & (kv_head == 0):
+            tl.store(owners + 2 * index, tl.where(split == 0, sequence, sequences))
+            tl.store(owners + 2 * index + 1, splits)
+    if sequence >= sequences:
+        return
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
-    length = tl.load(lengths + sequence)
     not_mine = count <= SHORT_QUERY if partials is None else count > SHORT_QUERY
     if not_mine | (tile * ROWS >= count * group):
         return
 
+    length = tl.load(lengths + sequence)
     row = tile * ROWS + tl.arange(0, ROWS)
     token, head = row // group, kv_head * group + row % group
     column = tl.arange(0, COLUMNS)[None, :]
@@ -150,9 +173,8 @@ def _attend(
     oldest = tl.maximum(length - count + tile * ROWS // group - window + 1, 0)
     begin = oldest // KEYS * KEYS
     end = tl.minimum(tl.max(newest) + 1, length)
-    split, splits = tl.program_id(2), tl.num_programs(2)
     if partials is not None:
-        share = tl.cdiv(end - begin, splits * _LEAST_SHARE) * _LEAST_SHARE
+        share = tl.cdiv(end - begin, splits * KEYS) * KEYS
         begin += split * share
         end = tl.minimum(end, begin + share)
 
@@ -186,9 +208,7 @@ def _attend(
     total *= (value_scale / weight)[:, None]
     heads = kv_heads * group
     if partials is not None and splits > 1:
-        results = partials + (((sequence.to(tl.int64) * short_tokens + token) * heads + head) * splits + split) * (
-            DIM + 16
-        )
+        results = partials + ((index.to(tl.int64) * short_tokens + token) * heads + head) * (DIM + _LOG_ROOM)
         tl.store(results[:, None] + column, total, inside)
         tl.store(results + DIM, most + tl.log2(weight), token < count)
     else:
@@ -207,31 +227,28 @@ def _cached(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tens
     return x if x.dtype == HALF else from_e4m3(x, HALF)
 
 
-@triton.jit
-def _find_tile(starts: tl.tensor, sequences: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Sequence s owns the tiles from `starts[s] * group // ROWS + s`, which leaves each one enough."""
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
-    sequence = -1
-    for first in range(0, sequences, 256):
-        s = first + tl.arange(0, 256)
-        first_tiles = tl.load(starts + s, s < sequences, other=0) * group // ROWS + s
-        sequence += tl.sum(((first_tiles <= tile) & (s < sequences)).to(tl.int32))
-    return sequence, tile - tl.load(starts + sequence) * group // ROWS - sequence
-
-
-@triton.jit(do_not_specialize=["starts", "splits"])
+@triton.jit(do_not_specialize=["starts", "sequences", "tokens", "short_tokens"])
 def _combine(
-    partials: tl.tensor, out: tl.tensor, starts: tl.tensor, splits: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    sequence, token, head = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    heads = tl.num_programs(2)
-    start = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - start
-    split, column = tl.arange(0, _MOST_SPLITS), tl.arange(0, COLUMNS)
-    results = partials + (((sequence * tl.num_programs(1) + token) * heads + head) * splits + split) * (DIM + 16)
-    logs = tl.load(results + DIM, split < splits, other=float("-inf"))
-    parts = load(results[:, None] + column[None, :], (split < splits)[:, None] & (column < DIM)[None, :])
-    if (token < count) & (count <= SHORT_QUERY):
-        weights = tl.exp2(logs - tl.max(logs))
-        total = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-        store(out + ((start + token).to(tl.int64) * heads + head) * DIM + column, total, column < DIM)
+    out: tl.tensor, starts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, partials: tl.tensor, owners: tl.tensor,
+    short_tokens: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The program of a context's first piece adds all of its pieces up, in order."""
+    piece, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    column = tl.arange(0, COLUMNS)
+    outputs = out + head * DIM + column
+    start, count = rows_of(starts, tl.load(owners + 2 * piece), sequences)
+    splits = tl.load(owners + 2 * piece + 1)
+    piece_stride = short_tokens * heads * (DIM + _LOG_ROOM)
+    for token in range(count):
+        results = partials + piece * piece_stride + (token * heads + head) * (DIM + _LOG_ROOM)
+        every = tl.arange(0, MOST_SPLITS)
+        logs = tl.load(results + every * piece_stride + DIM, every < splits, other=float("-inf"))
+        most = tl.max(logs)
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for first in range(0, splits, _SPLITS_AT_ONCE):
+            split = first + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
+            weights = tl.exp2(tl.load(results + split * piece_stride + DIM, split < splits, float("-inf")) - most)
+            parts = load(results + split * piece_stride + column[None, :], (split < splits) & (column < DIM)[None, :])
+            total += tl.sum(parts * weights, 0)
+        store(outputs + (start + token).to(tl.int64) * heads * DIM, total / tl.sum(tl.exp2(logs - most)), column < DIM)
+    clear_padding(outputs, column < DIM, heads * DIM, starts, sequences, tokens)

@@ -28,15 +28,22 @@ class AttentionTile(NamedTuple):
     rows: int
     keys: int
     warps: int = 8
-    stages: int = 3
+    # Triton shares the stages between the page table and the pages. Five keep a tile in flight; three keep none.
+    stages: int = 5
 
 
 def short_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
     if not gpu.has_tensor_cores:
         return AttentionTile(rows=8 if heads.is_wide else 16, keys=16, stages=1)
+    if heads.is_latent and heads.is_wide:
+        rows = 32 if heads.group > 16 else 16
+        return AttentionTile(rows=rows, keys=32 if rows == 16 or _has_room(gpu) else 16)
     if heads.is_wide:
-        return AttentionTile(rows=32 if heads.is_latent and heads.group > 16 else 16, keys=32)
-    return AttentionTile(rows=16, keys=64 if heads.key_dim <= 128 else 32, warps=4)
+        return AttentionTile(rows=16, keys=32 if heads.is_fp8 else 16)
+    # Two tiles of keys and values are in shared memory, and a processor should hold two programs or more.
+    keys = 64 if heads.key_dim <= 128 else 32
+    is_small = heads.key_dim <= 64 or heads.is_fp8
+    return AttentionTile(rows=16, keys=keys if is_small or _has_room(gpu) else keys // 2, warps=4)
 
 
 def long_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
@@ -45,8 +52,13 @@ def long_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
     if heads.is_wide:
         # Hopper's wgmma needs 64 rows. With 512 columns, that leaves no registers for widening fp8.
         takes_wgmma = gpu.capability == 90 and not (heads.is_fp8 and heads.value_dim > 256)
-        return AttentionTile(rows=64 if takes_wgmma else 32, keys=32 if heads.is_latent else 16)
+        return AttentionTile(rows=64 if takes_wgmma else 32, keys=32 if heads.is_latent and _has_room(gpu) else 16)
     keys_in_registers = gpu.capability not in (90, 100)  # where larger tiles would spill
     if heads.key_dim > 128:
         return AttentionTile(rows=64, keys=16 if keys_in_registers else 32)
     return AttentionTile(rows=64 if keys_in_registers and heads.key_dim > 64 else 128, keys=64)
+
+
+def _has_room(gpu: Gpu) -> bool:
+    """A100, Hopper and B200 have 163 KB of shared memory or more. The others have 99."""
+    return gpu.shared_bytes > 128 * 1024

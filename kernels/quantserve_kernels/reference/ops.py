@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -141,7 +142,9 @@ class ReferenceOps(Ops):
         ahead: Tensor | None = None,
     ) -> Tensor:
         out = torch.zeros(*q.shape[:2], cache.values.shape[-1], device=self.device)
-        for (sequence, rows), length in zip(_sequences(batch), batch.context_lengths.tolist(), strict=True):
+        lengths = batch.context_lengths.tolist()
+        for sequence, rows in _sequences(batch):
+            length = lengths[sequence]
             if length == 0:
                 continue
             first_query = length - (rows.stop - rows.start)
@@ -173,11 +176,12 @@ class ReferenceOps(Ops):
         width, writes = weight.shape[1], batch.state_writes.tolist()
         for sequence, rows in _sequences(batch):
             history = torch.cat([_initial_state(states, batch, sequence), x[rows].float()])
-            out[rows] = (history.unfold(0, width, 1) * weight).sum(-1)
+            mixed = (history.unfold(0, width, 1) * weight).sum(-1)
+            out[rows] = F.silu(mixed if bias is None else mixed + bias)
             for done, slot in enumerate(writes[rows], 1):
                 if slot >= 0:
                     states[slot] = history[done : done + width - 1]
-        return self._result(F.silu(out if bias is None else out + bias))
+        return self._result(out)
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor, states: Tensor, batch: Batch
@@ -210,13 +214,13 @@ class ReferenceOps(Ops):
         b, c = bc.repeat_interleave(heads // bc.shape[2], 2)[..., None].unbind(1)
         step = F.softplus(dt.float() + dt_bias)[..., None, None]
         decay = (-a_log.exp()[:, None, None] * step).exp()
-        out = x[:, :, 0] * skip[:, None]
+        out = torch.zeros(len(xbc), heads, head_dim, device=self.device)
         writes = batch.state_writes.tolist()
         for sequence, rows in _sequences(batch):
             state = _initial_state(states, batch, sequence)
             for t in range(rows.start, rows.stop):
                 state = state * decay[t] + step[t] * b[t] * x[t]
-                out[t] += (state * c[t]).sum(1)
+                out[t] = (state * c[t]).sum(1) + x[t, :, 0] * skip[:, None]
                 if writes[t] >= 0:
                     states[writes[t]] = state
         return self._result(out.flatten(1))
@@ -255,7 +259,7 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: flo
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
     starts = batch.query_starts.tolist()
-    return enumerate(map(slice, starts, starts[1:]))
+    return ((sequence, slice(start, end)) for sequence, (start, end) in enumerate(pairwise(starts)) if start < end)
 
 
 def _initial_state(states: Tensor, batch: Batch, sequence: int) -> Tensor:

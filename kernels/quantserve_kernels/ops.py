@@ -20,7 +20,7 @@ from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.routing import Routing
-from quantserve_kernels.sampling import SamplingRows, sample
+from quantserve_kernels.sampling import SamplingRows, forbid, sample
 from quantserve_kernels.weight import Weight
 
 
@@ -322,6 +322,10 @@ class Ops(ABC):
     def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
         """As `penalties.penalize` defines it."""
         penalize(logits, counts, penalized)
+
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """As `sampling.forbid` defines it."""
+        forbid(logits, rows, allowed)
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         """One token for each row of float32 logits, as `sampling.sample` defines it."""

@@ -14,7 +14,7 @@ IN_ANSWER = 2
 
 @dataclass(frozen=True, kw_only=True)
 class PenalizedRows:
-    rows: Tensor  # int32 [P], distinct rows of the logits
+    rows: Tensor  # int32 [P], distinct rows of the logits; -1 pads a step that Triton's kernel captures
     request_indexes: Tensor  # int32 [P], their distinct rows of the counts
     new_tokens: Tensor  # int32 [P], each counted into its answer first; negative for none
     repetition: Tensor  # float32 [P]; 1 changes nothing

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 NO_TOKEN = -1
+LEAST_TEMPERATURE = 1e-6
 _LOW_32 = 0xFFFFFFFF
 
 
@@ -22,16 +23,27 @@ class SamplingRows:
     truncates: bool  # whether any row sets top_k, top_p or min_p
 
 
+def forbid(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """Add minus infinity, so that a NaN stays one, to each logit that is not allowed.
+
+    int32 `rows` [M] are distinct, or -1 for none. In uint8 `allowed` [M, bytes], token t is bit t % 8 of byte t // 8.
+    """
+    for row, mask in zip(rows.tolist(), allowed.cpu().numpy(), strict=True):
+        if row >= 0:
+            bits = torch.from_numpy(np.unpackbits(mask, count=logits.shape[1], bitorder="little").view(np.bool_))
+            logits[row] += torch.where(bits.to(logits.device), 0.0, -torch.inf)
+
+
 def draw(scaled: Tensor, keys: Tensor) -> Tensor:
     """For each row, a token with probability `softmax(scaled)`."""
     return (scaled - exponential_noise(keys, scaled.shape[1]).log()).argmax(-1)
 
 
-def sample(logits: Tensor, rows: SamplingRows | None, draw: Callable[[Tensor, Tensor], Tensor] = draw) -> Tensor:
+def sample(logits: Tensor, rows: SamplingRows | None) -> Tensor:
     """int32 [R] tokens, all greedy if `rows` is None. A row whose maximum is NaN or infinite gets NO_TOKEN."""
     best, tokens = logits.max(-1)
     if rows is not None:
-        scaled = (logits - best[:, None]) / rows.temperature.clamp(min=1e-6)[:, None]
+        scaled = (logits - best[:, None]) / rows.temperature.clamp(min=LEAST_TEMPERATURE)[:, None]
         if rows.truncates:
             scaled = scaled.masked_fill(scaled < _lowest_kept(scaled, rows), -torch.inf)
         tokens = torch.where(rows.temperature > 0, draw(scaled, rows.keys), tokens)

@@ -23,9 +23,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
-from quantserve_kernels.cuda import TritonOps, grouped, matmul, noise, vendor
+from quantserve_kernels.cuda import TritonOps, grouped, matmul, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
+from quantserve_kernels.penalties import PenalizedRows
+from quantserve_kernels.sampling import SamplingRows
 from tests.support.gpu_inputs import (
     BLOCK_SCHEMES,
     PAGE,
@@ -168,6 +170,17 @@ def run_adapters(ops):
     ops.look_up_low_rank(slots, x, layer, slots)
 
 
+def run_sampling(ops):
+    logits, counts = ops.empty(40, 151936, torch.float32), ops.empty(40, 151936, torch.int32)
+    floats, ints = logits[0, :40], counts[0, :40]
+    penalties = dict.fromkeys(["repetition", "presence", "frequency"], floats)
+    ops.penalize(logits, counts, PenalizedRows(rows=ints, request_indexes=ints, new_tokens=ints, **penalties))
+    ops.forbid(logits, ints, ops.empty(40, 151936 // 8, torch.uint8))
+    ops.sample(logits, None)
+    for truncates in False, True:
+        ops.sample(logits, SamplingRows(floats, ints, floats, floats, ints.long(), truncates))
+
+
 def run_the_rest(ops):
     floats = partial(ops.gpu.empty, dtype=torch.float32)
     x, batch = ops.empty(40, 8192), make_batch([(39, 39), (1, 2000)], META)
@@ -182,7 +195,6 @@ def run_the_rest(ops):
         ops.activate(activation, x, x)
     ops.activate(Activation.GELU, x)
     ops.hadamard(x, 8192)
-    noise.draw(ops.gpu, floats(40, 8192), batch.slots.long())
     ops.gated_delta(x, x[:, :32], x[:, :32], floats(32), floats(32), floats(2, 32, 128, 128), batch)
     ops.causal_conv(x, floats(8192, 4), floats(2, 3, 8192), batch)
 
@@ -275,6 +287,7 @@ def main():
         "latent": run_latent_attention,
         "mamba": run_mamba,
         "adapters": run_adapters,
+        "sampling": run_sampling,
         "rest": run_the_rest,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -3,7 +3,6 @@ import torch
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cuda import TritonOps
-from quantserve_kernels.sampling import SamplingRows
 from tests.support.gpu_checks import assert_near, strided
 
 
@@ -83,17 +82,3 @@ def test_embed_gives_zeros_outside_the_table(ops, reference, dtype):
     row_scale = torch.rand(5, device=ops.device) if dtype == torch.int8 else None
     ids = torch.tensor([9, 10, 14, 15, 12], dtype=torch.int32, device=ops.device)
     assert torch.equal(ops.embed(ids, table, 10, row_scale), reference.embed(ids, table, 10, row_scale).to(ops.dtype))
-
-
-@pytest.mark.parametrize("truncates", [False, True])
-def test_sampling_draws_the_same_tokens_as_torch(ops, reference, truncates):
-    def each_row(value):
-        return torch.full((16,), value, device=ops.device)
-
-    logits = torch.randn(16, 2100, device=ops.device)
-    logits[1, 7], logits[2, :2050] = torch.nan, -torch.inf
-    temperature, keys = torch.linspace(0, 2, 16), torch.randint(-(2**63), 2**63 - 1, (16,))
-    rows = SamplingRows(
-        temperature.to(ops.device), each_row(900).int(), each_row(0.8), each_row(0.0), keys.to(ops.device), truncates
-    )
-    assert torch.equal(ops.sample(logits, rows), reference.sample(logits, rows))

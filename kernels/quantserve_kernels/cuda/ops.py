@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
-from quantserve_kernels.cuda import attention, grouped, low_rank, mamba, noise, recurrent, rope, router, rowwise, vendor
+from quantserve_kernels.cuda import (
+    attention,
+    grouped,
+    low_rank,
+    mamba,
+    recurrent,
+    rope,
+    router,
+    rowwise,
+    sampling,
+    vendor,
+)
 from quantserve_kernels.cuda.bank_selection import BankSelector
 from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
@@ -23,8 +33,9 @@ from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
+from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
-from quantserve_kernels.sampling import SamplingRows, sample
+from quantserve_kernels.sampling import SamplingRows
 from quantserve_kernels.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -217,8 +228,14 @@ class TritonOps(Ops):
         mamba.selective_scan(self.gpu, xbc, dt, a_log, dt_bias, skip, states, batch, out)
         return out
 
+    def penalize(self, logits: Tensor, counts: Tensor, penalized: PenalizedRows) -> None:
+        sampling.penalize(self.gpu, logits, counts, penalized)
+
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        sampling.forbid(self.gpu, logits, rows, allowed)
+
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
-        return sample(logits, rows, partial(noise.draw, self.gpu))
+        return sampling.sample(self.gpu, logits, rows)
 
     def _like(self, x: Tensor) -> Tensor:
         return self.gpu.empty(*x.shape, dtype=self.dtype)

@@ -37,6 +37,8 @@ USER 65532:65532
 FROM control-dependencies AS cpu
 # Ray starts its workers through bash. An index with torch's CPU build saves the gigabytes of the CUDA libraries.
 ARG TORCH_CPU_INDEX
+# Or `--device auto` would refuse to start on a machine that has a GPU.
+ENV CUDA_VISIBLE_DEVICES=""
 RUN apt-install bash \
     && pip install --constraint constraints.txt --requirement worker.txt ${TORCH_CPU_INDEX:+--extra-index-url $TORCH_CPU_INDEX}
 COPY --from=wheel /wheel .
@@ -47,9 +49,13 @@ USER 65532:65532
 FROM control-dependencies AS cuda
 # Triton compiles its launchers at run time. NCCL loads the verbs libraries where there is RDMA.
 # torch's wheels carry CUDA itself, and the node supplies the driver.
+# The default build is for CUDA 13 and needs driver 580. An index with a CUDA 12 build serves drivers from 525.
+ARG TORCH_CUDA_INDEX
 RUN apt-install --compiler bash libibverbs1 ibverbs-providers \
-    && pip install --constraint constraints.txt --requirement worker.txt \
-    && python -c 'import torch, triton; assert torch.version.cuda, "pip chose a CPU build of torch"'
+    && pip install --constraint constraints.txt --requirement worker.txt ${TORCH_CUDA_INDEX:+--extra-index-url $TORCH_CUDA_INDEX} \
+    && python -c 'import torch, triton; assert torch.version.cuda, "pip chose a CPU build of torch"' \
+    && { [ -z "$TORCH_CUDA_INDEX" ] || pip show torch | grep -q '^Version: .*+cu' \
+         || { echo "TORCH_CUDA_INDEX has no CUDA build of the pinned torch." >&2; exit 1; }; }
 COPY --from=wheel /wheel .
 RUN pip install --no-deps ./*.whl
 ENV TRITON_CACHE_DIR=/tmp/triton NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

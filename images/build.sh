@@ -6,6 +6,7 @@
 #   TARGETS          default: "control cpu cuda"
 #   BASE_IMAGE       default: the Dockerfile's
 #   TORCH_CPU_INDEX  a package index with torch's CPU build, for a much smaller cpu image
+#   TORCH_CUDA_INDEX a package index with a CUDA 12 build of torch, for NVIDIA drivers older than 580
 #   BUILDER          docker, podman or buildah; default: the first that works
 #   BUILD_FLAGS      more flags for the builder, such as "--platform linux/amd64"
 set -euo pipefail
@@ -49,6 +50,7 @@ build=("$builder" build)
 [[ $builder != *buildah ]] || build+=(--layers)
 [[ -z ${BASE_IMAGE:-} ]] || build+=(--build-arg "BASE_IMAGE=$BASE_IMAGE")
 [[ -z ${TORCH_CPU_INDEX:-} ]] || build+=(--build-arg "TORCH_CPU_INDEX=$TORCH_CPU_INDEX")
+[[ -z ${TORCH_CUDA_INDEX:-} ]] || build+=(--build-arg "TORCH_CUDA_INDEX=$TORCH_CUDA_INDEX")
 # shellcheck disable=SC2206  # split on purpose
 build+=(${BUILD_FLAGS:-})
 

@@ -36,6 +36,12 @@ def test_push_builds_pushes_and_prints_the_helm_command(build):
     assert "--set image.registry=example.com/team --set-string image.tag=7" in said
 
 
+@pytest.mark.parametrize("variable", ["TORCH_CPU_INDEX", "TORCH_CUDA_INDEX"])
+def test_an_index_for_torch_reaches_pip(build, variable):
+    assert f"--build-arg {variable}=index " in build("build", **{variable: "index"}).stdout
+    assert re.search(rf"ARG {variable}\n[\s\S]*--extra-index-url \${variable}", (ROOT / "Dockerfile").read_text())
+
+
 def test_the_default_tag_names_the_commit_and_the_charts_default_exists_too(build):
     said = build("push", REGISTRY="r", TARGETS="cpu").stdout
     unique, plain = re.findall(r"push r/quantserve-cpu:(.*)", said)

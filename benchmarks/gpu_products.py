@@ -4,12 +4,13 @@ from functools import partial
 
 import torch
 
+from benchmarks.gpu_results import BASELINE
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.timing import BEYOND_CACHE, seconds_each
 from tests.support.gpu_inputs import SCHEMES, random_weight
 from tests.support.gpu_model import layer_shapes
 
-UNQUANTIZED, TORCH_INT4 = "unquantized", "torch int4"
+TORCH_INT4 = "torch int4"
 _TORCH_GROUP = 128
 
 
@@ -34,7 +35,7 @@ def torch_int4(ops, outputs, columns):
 def product(ops, name, outputs, columns):
     if name == TORCH_INT4:
         return torch_int4(ops, outputs, columns)
-    if name == UNQUANTIZED:
+    if name == BASELINE:
         packed = ops.pack(ops.empty(outputs, columns).normal_(std=columns**-0.5))
     else:
         packed = ops.pack(random_weight(SCHEMES[name], outputs, columns, ops.device))
@@ -42,7 +43,7 @@ def product(ops, name, outputs, columns):
 
 
 def time_layer(device, name, config, row_counts):
-    """A layer's bytes, and its seconds at each number of rows."""
+    """For each number of rows, a layer's bytes and its seconds."""
     ops, shapes = TritonOps(device, torch.bfloat16), fused_shapes(config)
     layers = [[product(ops, name, *shape) for shape in shapes]]
     nbytes = sum(size for size, _ in layers[0])
@@ -54,4 +55,4 @@ def time_layer(device, name, config, row_counts):
         inputs = [ops.empty(rows, columns).normal_() for _, columns in shapes]
         calls = [partial(run, x) for layer in layers for (_, run), x in zip(layer, inputs, strict=True)]
         seconds.append(len(shapes) * seconds_each(device, calls, rounds=5 if device.type == "cuda" else 1))
-    return nbytes, seconds
+    return [nbytes] * len(seconds), seconds

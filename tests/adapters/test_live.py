@@ -237,6 +237,16 @@ def test_with_room_for_one_slot_adapters_take_turns(adapters, answers, monkeypat
         assert served.rank._slots.count == 1
 
 
+def test_enable_lora_sets_the_slots_aside_at_the_start(adapters, answers, monkeypatch):
+    monkeypatch.setattr(RankAdapters, "spare_bytes", lambda _: 0)
+    with serving(enable_lora=True, max_loras=2) as served:
+        pool = served.rank._slots._pool
+        assert pool.nbytes == pytest.approx(served.replica.plan.adapter_bytes, rel=0.15)
+        served.want(plain=adapters["plain"], dora=adapters["dora"])
+        assert [served.answer(name) for name in ("plain", "dora")] == [answers["plain"], answers["dora"]]
+        assert served.rank._slots._pool is pool
+
+
 def test_a_name_is_taken_once(adapters, answers):
     with serving(lora_modules={"first": adapters["plain"]}) as served:
         statuses = served.want(base=adapters["dora"], first=adapters["dora"])

@@ -175,7 +175,7 @@ class EngineOptions:
     speculative_config: Speculation | None = option(
         None, 'JSON: {"model": DRAFT}, {"method": "mtp"} or {"method": "ngram"}.', parse=_parse_speculation
     )
-    enable_lora: bool = option(False, "Take LoRA adapters. --lora-modules implies it.")
+    enable_lora: bool = option(False, "Without --lora-modules: set slots aside for adapters that come later.")
     lora_modules: tuple[str, ...] = option(
         (), "NAME=SOURCE: a LoRA adapter that clients ask for by NAME; may repeat.", parse=_parse_adapters
     )

@@ -6,13 +6,16 @@ import os
 import re
 from dataclasses import replace
 
-from quantserve.checkpoint import Checkpoint, open_adapter
+from quantserve.checkpoint import Checkpoint, TensorInfo, open_adapter
 from quantserve.errors import CheckpointError, Problem
 from quantserve.models.adapters.read import read_adapter
-from quantserve.models.adapters.spec import AdapterSpec
+from quantserve.models.adapters.spec import AdapterSpec, Change
+from quantserve.models.adapters.targets import EMBEDDING, HEAD, targets_of
+from quantserve.models.describe.tensors import Matrix
 from quantserve.options import EngineOptions
 from quantserve.plan.plan import Plan
 
+_RESERVED_RANK = 16  # as in vLLM
 _PROBLEMS_SHOWN = 4  # of one adapter. That of another base has one in every module
 
 
@@ -56,6 +59,20 @@ def match_adapter(plan: Plan, checkpoint: Checkpoint) -> tuple[AdapterSpec, list
     return adapter, warnings
 
 
+def reserve_slots(plan: Plan) -> None:
+    """--enable-lora with no adapter named: room for those that come later, on every linear layer."""
+    options = plan.options
+    if not options.enable_lora or options.lora_modules:
+        return
+    rank = options.max_lora_rank or _RESERVED_RANK
+    changes = {}
+    for key, target in targets_of(plan.model).items():
+        if isinstance(target.view, Matrix) and key not in (EMBEDDING, HEAD):
+            outputs, inputs = target.shape
+            changes[key] = Change(a=_stand_in(rank, inputs), b=_stand_in(outputs, rank))
+    plan.reserved_adapter = AdapterSpec(checkpoint=plan.checkpoint, changes=changes)
+
+
 def about_adapter(name: str, problems: list[Problem]) -> list[Problem]:
     return [Problem(each.code, f"The adapter {name}: {each.message}") for each in folded(problems)]
 
@@ -66,6 +83,10 @@ def folded(problems: list[Problem]) -> list[Problem]:
     if more := len(distinct) - len(shown):
         shown[-1] = Problem(shown[-1].code, f"{shown[-1].message} It has {more} more such problems.")
     return shown
+
+
+def _stand_in(*shape: int) -> TensorInfo:
+    return TensorInfo("F32", shape, file="", offset=0)
 
 
 def _check_rank(adapter: AdapterSpec, most: int | None) -> None:

@@ -22,7 +22,7 @@ def load_model(plan: Plan, rank: int, ops: Ops, group: Group) -> LanguageModel:
         group,
         positions=plan.max_model_len + _DRAFT_OVERSHOOT,
         fp8_cache=plan.options.kv_cache_dtype == "fp8",
-        adapters=AdapterSlots(ops, plan.adapters.values(), plan.adapter_slots),
+        adapters=AdapterSlots(ops, plan.slotted_adapters, plan.adapter_slots),
     )
     quantized = any(matrix.stored.resident_bits < 16 for matrix in matrices_of(plan.model.layers))
     spec = plan.ranks[rank].spec

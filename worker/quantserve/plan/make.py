@@ -17,7 +17,7 @@ from quantserve.models.describe.inventory import Inventory
 from quantserve.models.describe.shared_keys import check_shared_keys
 from quantserve.models.pooling.settings import read_pooling
 from quantserve.options import EngineOptions, Speculation
-from quantserve.plan.adapters import add_adapter, with_base_of_adapter
+from quantserve.plan.adapters import add_adapter, reserve_slots, with_base_of_adapter
 from quantserve.plan.layout import lay_out
 from quantserve.plan.plan import Plan
 from quantserve.plan.pooling import as_language_model, wanted_head, with_pooler
@@ -34,6 +34,7 @@ def make_plan(options: EngineOptions) -> Plan:
     if plan.described is not None and plan.pooling is None:
         for name, source in options.adapter_sources.items():
             add_adapter(plan, name, source)
+        reserve_slots(plan)
     return plan
 
 

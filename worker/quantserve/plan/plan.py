@@ -33,6 +33,7 @@ class Plan:
     ranks: list[RankPlan] = field(default_factory=list)
     draft: Plan | None = None
     adapters: dict[str, AdapterSpec] = field(default_factory=dict)  # by name
+    reserved_adapter: AdapterSpec | None = None  # of no files: the slots have room for one like it
     default_adapter: str | None = None  # if MODEL named an adapter. `options.model` is then its base
 
     def raise_problems(self) -> None:
@@ -57,12 +58,19 @@ class Plan:
 
     @property
     def adapter_slots(self) -> int:
+        if self.reserved_adapter:
+            return self.options.max_loras
         return min(self.options.max_loras, len(self.adapters))
+
+    @property
+    def slotted_adapters(self) -> list[AdapterSpec]:
+        """Those that a slot has room for, at the start."""
+        return [each for each in (*self.adapters.values(), self.reserved_adapter) if each]
 
     @property
     def adapter_bytes(self) -> int:
         """Of all the slots on all the ranks. Each has room for the largest adapter."""
-        largest = max((adapter.elements for adapter in self.adapters.values()), default=0)
+        largest = max((adapter.elements for adapter in self.slotted_adapters), default=0)
         return self.adapter_slots * largest * self.dtype_bytes
 
     @property

@@ -57,11 +57,10 @@ def _overview(plan: Plan) -> Table:
     table.add_row("Context", f"{plan.max_model_len} tokens")
     if plan.draft and plan.draft.ranks:
         table.add_row("Draft", f"{plan.draft.options.model}, {format_bytes(plan.draft.ranks[0].weight_bytes)}")
-    if plan.adapters:
+    if plan.adapter_slots:
+        rank = max(adapter.rank for adapter in plan.slotted_adapters)
         room = f"{plan.adapter_slots} loaded at once, in about {format_bytes(plan.adapter_bytes)}"
-        table.add_row(
-            "Adapters", f"{len(plan.adapters)} of ranks up to {max(a.rank for a in plan.adapters.values())}; {room}"
-        )
+        table.add_row("Adapters", f"{len(plan.adapters) or 'To come,'} of ranks up to {rank}; {room}")
     return table
 
 

@@ -9,6 +9,7 @@ from tests.support.operator import stored_models
 
 pytestmark = [pytest.mark.anywhere, pytest.mark.usefixtures("release")]
 
+ADAPTER = {"name": "a", "source": "file:///lora"}
 INVALID = [
     ({"model": None}, "spec.model: Required value"),
     ({"model": "HuggingFaceTB/SmolLM2-135M"}, "must be hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH"),
@@ -26,6 +27,12 @@ INVALID = [
     ({"engine": {"extraArgs": ["--tensor_parallel_size", "2"]}}, "use spec.parallelism"),
     ({"speculative": {"method": "Draft"}}, "method Draft needs a model"),
     ({"verification": {"checks": [{"contains": "Paris"}]}}, "either a prompt or messages"),
+    ({"verification": {"maxRegression": "5"}}, "maxRegression in body should match"),
+    ({"rollout": {"canary": {"percent": 100}}}, "percent in body should be less than or equal to 99"),
+    ({"adapters": [ADAPTER, ADAPTER]}, "Duplicate value"),
+    ({"adapters": [ADAPTER | {"name": "invalid"}]}, "an adapter's name must differ from the model's"),
+    ({"adapters": [ADAPTER], "servedNames": ["a"]}, "must not be among servedNames"),
+    ({"adapters": [ADAPTER | {"revision": "main"}]}, "revision applies only to an adapter from the hub"),
     ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "minReplicas must not exceed maxReplicas"),
     ({"podTemplate": {"tolerations": []}}, 'unknown field "spec.podTemplate.tolerations"'),
 ]

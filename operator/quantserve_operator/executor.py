@@ -18,6 +18,7 @@ from quantserve_operator.decision.actions import (
     MarkServing,
     RecordName,
     RetireGroup,
+    SetAdapters,
     StartGroup,
     StartInspection,
 )
@@ -25,7 +26,7 @@ from quantserve_operator.decision.observed import Refusal
 from quantserve_operator.decision.revisions import QUOTA_EXCEEDED
 from quantserve_operator.kinds import CONFIG_MAPS, EVENTS, JOBS, SECRETS, SUPPORT
 from quantserve_operator.metrics import Metrics
-from quantserve_operator.model import SERVING, Key, Model
+from quantserve_operator.model import ADAPTERS, SERVING, Key, Model
 from quantserve_operator.slots import InspectionSlots
 from quantserve_operator.status import Cause
 
@@ -70,6 +71,8 @@ class Executor:
                 for pod in action.pods:
                     await self._kube.patch(PODS, *pod, {"metadata": {"labels": {SERVING: "true"}}})
                 self._metrics.start_seconds.labels(str(model.key)).observe(action.start_seconds)
+            case SetAdapters():
+                await self._kube.patch(PODS, *action.pod, {"metadata": {"annotations": {ADAPTERS: action.text}}})
             case CreateKeys():
                 await self._create_keys(action.secret)
             case StartGroup():

@@ -21,9 +21,10 @@ from quantserve_operator.cluster import Cluster
 from quantserve_operator.election import Election
 from quantserve_operator.executor import Executor
 from quantserve_operator.metrics import Metrics
-from quantserve_operator.model import Key
+from quantserve_operator.model import HTTP_PORT, Key
 from quantserve_operator.reconcile import Reconciler
 from quantserve_operator.scaling import Autoscaler
+from quantserve_operator.scoring import Scorer
 from quantserve_operator.settings import Settings
 from quantserve_operator.workqueue import WorkQueue
 
@@ -49,6 +50,7 @@ class Term:
             cluster=self.cluster,
             executor=Executor(kube, Key(settings.namespace, settings.names_config_map), self.cluster.slots, metrics),
             autoscaler=Autoscaler(http, settings.demand_host, self._models.wake, metrics),
+            scorer=Scorer(http, HTTP_PORT, self._models.wake),
             metrics=metrics,
         )
 
@@ -58,6 +60,7 @@ class Term:
             await self.cluster.listed()
             self._read_key(key_file)
             tasks.create_task(self.reconciler.autoscaler.run())
+            tasks.create_task(self.reconciler.scorer.run())
             tasks.create_task(self._held_pods.work(self._stop_sidecars))
             for _ in range(_WORKERS):
                 tasks.create_task(self._models.work(self.reconciler))

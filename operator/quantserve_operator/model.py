@@ -16,6 +16,7 @@ GROUP = "quantserve.dev/group"
 ROLE = "quantserve.dev/role"  # leader, member or inspect
 SERVING = "quantserve.dev/serving"  # on every pod of a group that has been ready
 CLAIMS = "quantserve.dev/claims"  # a digest, on pods that must share a node because of them
+ADAPTERS = "quantserve.dev/adapters"  # an annotation of a leader: those that it should hold
 RESTARTED_AT = "quantserve.dev/restartedAt"
 
 HTTP_PORT = 8000

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import random
 import secrets
 from dataclasses import dataclass, field, replace
@@ -16,26 +15,27 @@ from datetime import UTC, datetime
 
 import aiohttp
 
-from quantserve.kube import MODELS, PODS, Kube, Object
-from quantserve_operator.builders import command
+from quantserve.kube import MODELS, PODS, ApiError, Kube, Object
+from quantserve_operator.builders import adapter_list, command
 from quantserve_operator.cluster import Cluster
 from quantserve_operator.decision import inspection
-from quantserve_operator.decision.actions import Recheck, StartGroup
+from quantserve_operator.decision.actions import Recheck, ScoreTexts, StartGroup
 from quantserve_operator.decision.decide import decide
 from quantserve_operator.decision.groups import find_groups
-from quantserve_operator.decision.observed import Inspection, Observed, Refusal, Report
+from quantserve_operator.decision.observed import AdapterReport, Inspection, Observed, Refusal, Report
 from quantserve_operator.executor import Executor
-from quantserve_operator.kinds import CLAIMS, JOBS
+from quantserve_operator.kinds import CLAIMS, CONFIG_MAPS, JOBS
+from quantserve_operator.leaders import fetch_report
 from quantserve_operator.metrics import Metrics
 from quantserve_operator.model import HTTP_PORT, MODEL, Key, Model
-from quantserve_operator.scaling import Autoscaler, pod_url
+from quantserve_operator.scaling import Autoscaler
+from quantserve_operator.scoring import Scorer
 from quantserve_operator.settings import Settings
 from quantserve_operator.spec import SpecError
-
-log = logging.getLogger(__name__)
+from quantserve_operator.status import Cause
+from quantserve_operator.texts import Texts, built_in_texts, read_config_map
 
 _RESYNC_SECONDS = 120
-_REPORT_BYTES = 1 << 16
 _MOST_PODS_BY_NAME = 16
 
 
@@ -47,9 +47,11 @@ class Reconciler:
     cluster: Cluster
     executor: Executor
     autoscaler: Autoscaler
+    scorer: Scorer
     metrics: Metrics
     _refusals: dict[Key, Refusal] = field(default_factory=dict)
     _pod_names: dict[Key, set[str]] = field(default_factory=dict)  # read or made by the last pass; the watch may lag
+    _adapter_reports: dict[Key, dict[str, list[AdapterReport] | None]] = field(default_factory=dict)  # by group
 
     async def __call__(self, key: Key) -> float | None:
         """Returns the seconds until the next pass, should no event come sooner."""
@@ -67,16 +69,24 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"]:  # owner references do the rest
             self.autoscaler.forget(key)
             self.metrics.forget(key)
+            self.scorer.keep(key, [])
             self._pod_names.pop(key, None)
+            self._adapter_reports.pop(key, None)
             return None
 
         model = Model.parse(body)
         observed = self._observe(body, model, await self._worker_pods(model))
+        reports = await self._ask_leaders(observed)
         observed = replace(
             observed,
             inspection=await self._inspection(model, observed.now),
-            reports=await self._reports(observed),
+            reports=reports,
             refusal=refusal,
+            adapter_reports=self._adapter_reports.get(key, {}),
+            adapter_claims=await self._adapter_claims(model),
+            texts=await self._texts(model),
+            scores=self.scorer.results(key),
+            canary_counts=await self.autoscaler.canary_counts(key) if model.status.canary else (),
         )
         status, actions = decide(observed)
 
@@ -86,6 +96,7 @@ class Reconciler:
             self.metrics.writes.inc()
             await self.kube.call("PUT", MODELS.path(*key) + "/status", body | {"status": status.to_json()})
         self.metrics.show(key, status)
+        self.scorer.keep(key, [action for action in actions if isinstance(action, ScoreTexts)])
         started = [pod for action in actions if isinstance(action, StartGroup) for pod in action.pods]
         self._pod_names[key] = _names([*observed.pods, *started])
         if refusal := await self.executor.run(model, actions, observed.now):
@@ -98,6 +109,8 @@ class Reconciler:
         if body is None or "deletionTimestamp" in body["metadata"] or key in self._refusals:
             return False
         model = Model.parse(body)
+        if model.spec.verification.max_regression is not None:  # its texts are not watched
+            return False
         if self.metrics.statuses.get(key, model.status) != model.status:  # the watch has yet to show our last write
             return False
         status, actions = decide(self._observe(body, model, self.cluster.pods(model.uid)))
@@ -118,6 +131,7 @@ class Reconciler:
             removal_taints=self.cluster.removal_taints(pods),
             pods_awaiting_nodes=self.cluster.pods_awaiting_nodes(pods),
             names=self.cluster.names(body),
+            adapter_reports=self._adapter_reports.get(model.key, {}),
         )
 
     async def _worker_pods(self, model: Model) -> list[Object]:
@@ -163,29 +177,43 @@ class Reconciler:
             slot_is_free=job is not None or self.cluster.slots.is_free(now),
         )
 
-    async def _reports(self, observed: Observed) -> dict[str, Report]:
-        """Asks one ready leader of each revision that has not reported."""
-        unreported = {revision.name for revision in observed.model.status.revisions if revision.verification is None}
-        leaders = {group.revision: group.pods[0] for group in find_groups(observed) if group.ready}
-        reports = {}
-        for revision in unreported & leaders.keys():
-            if report := await fetch_report(self.http, leaders[revision]["status"]["podIP"], HTTP_PORT):
-                reports[revision] = report
-        return reports
+    async def _ask_leaders(self, observed: Observed) -> dict[str, Report]:
+        """Returns a report of each revision that has made none. With adapters, notes every replica's too."""
+        model = observed.model
+        unreported = {revision.name for revision in model.status.revisions if revision.verification is None}
+        ready = [group for group in find_groups(observed) if group.ready]
+        first = {group.revision: group for group in ready if group.revision in unreported}
+        asked = ready if model.spec.adapters else list(first.values())
+        hosts = [group.pods[0]["status"]["podIP"] for group in asked]
+        replies = await asyncio.gather(*(fetch_report(self.http, host, HTTP_PORT) for host in hosts))
+        answered = [(group, report) for group, report in zip(asked, replies, strict=True) if report]
 
+        known = self._adapter_reports.pop(model.key, {})  # a missed answer is no news
+        if model.spec.adapters:
+            known |= {group.name: report.adapters for group, report in answered}
+            self._adapter_reports[model.key] = {group.name: known[group.name] for group in ready if group.name in known}
+        return {group.revision: report for group, report in answered if group.revision in unreported}
 
-async def fetch_report(http: aiohttp.ClientSession, host: str, port: int) -> Report | None:
-    """A model's author chooses its image, which must not be able to send the operator elsewhere or fill its memory."""
-    try:
-        async with http.get(pod_url(host, port, "/internal/status"), allow_redirects=False) as response:
-            try:
-                text = await response.content.readexactly(_REPORT_BYTES)
-            except asyncio.IncompleteReadError as whole:
-                text = whole.partial
-        return Report.model_validate_json(text)
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        log.warning("The leader at %s gave no report: %r", host, error)
-        return None
+    async def _adapter_claims(self, model: Model) -> list[str]:
+        previous = [adapter.previous for adapter in model.status.adapters or [] if adapter.previous]
+        names = adapter_list.claims([*model.spec.adapters, *previous])
+        claims = [await self.kube.get(CLAIMS, model.key.namespace, name) for name in names]
+        return [claim["metadata"]["name"] for claim in claims if claim and adapter_list.is_harmless(claim)]
+
+    async def _texts(self, model: Model) -> Texts | Cause | None:
+        verification = model.spec.verification
+        if verification.max_regression is None:
+            return None
+        if verification.texts_from is None:
+            return built_in_texts()
+        name = verification.texts_from.config_map_name
+        try:
+            return read_config_map(name, await self.kube.get(CONFIG_MAPS, model.key.namespace, name))
+        except ApiError as error:
+            if error.reason != "Forbidden":
+                raise
+            message = f"The operator may not read the ConfigMap {name}. Grant it the chart's rights. {error}"
+            return Cause(reason="TextsForbidden", message=message)
 
 
 def _names(pods: list[Object]) -> set[str]:

@@ -14,6 +14,7 @@ from typing import Annotated
 import aiohttp
 from pydantic import Field, TypeAdapter
 
+from quantserve_operator.decision.observed import CanaryCounts
 from quantserve_operator.metrics import Metrics
 from quantserve_operator.model import Key, Model
 from quantserve_operator.spec import Autoscaling
@@ -27,6 +28,7 @@ _DEMAND_PORT = 9090
 class Demand:
     active: Annotated[int, Field(ge=0, lt=2**31)]  # in flight, or held at the gateway
     idle_seconds: Annotated[float, Field(ge=0)]
+    canary: CanaryCounts | None = None
 
     def __add__(self, other: Demand) -> Demand:
         return Demand(self.active + other.active, min(self.idle_seconds, other.idle_seconds))
@@ -103,6 +105,14 @@ class Autoscaler:
                 scaler.need(self._granted[key], now)
             if scaler.replicas(now) != self._granted[key]:
                 self._wake(key)
+
+    async def canary_counts(self, key: Key) -> list[CanaryCounts | None]:
+        """Of each gateway, or None if it is silent."""
+        name = f"{key.namespace}/{key.name}"
+        return [
+            None if answer is None else answer.get(name, NO_DEMAND).canary or CanaryCounts()
+            for answer in await self._ask_gateways()
+        ]
 
     async def _ask_gateways(self) -> list[Answer]:
         try:

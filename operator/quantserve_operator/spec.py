@@ -52,6 +52,7 @@ _SERVED_NAME_RULES = {
     )
 }
 _RANKS = "(has({0}.tensor) ? {0}.tensor : 1) * (has({0}.pipeline) ? {0}.pipeline : 1)"
+_SHARE = r"^(0(\.[0-9]*)?|\.[0-9]+|1(\.0*)?)$"
 _DECIMAL = r"^[0-9]*\.?[0-9]+([eE]-?[0-9]+)?$"
 
 # 0.9 or "0.9". A CRD has no such union, so the field has no type: `pattern` checks a string and `minimum` a number.
@@ -169,6 +170,36 @@ class Verification(Record):
     checks: list[Check] = about("Questions whose greedy answer must contain a given text.", [], maxItems=32)
 
 
+class TextsFrom(Record):
+    config_map_name: str = about(
+        "A ConfigMap in this namespace. Each of its entries is a text.", maxLength=253, pattern="^[a-z0-9][a-z0-9.-]*$"
+    )
+
+
+class GatedVerification(Verification):
+    """These fields are the operator's own business, so they shape no pod."""
+
+    max_regression: Decimal | None = about(
+        "A new revision gets no traffic if its bits per byte exceed the serving revision's by more than this share: "
+        "0.05 is 5%. Changing it restarts nothing.",
+        None,
+        minimum=0,
+        maximum=1,
+        pattern=_SHARE,
+    )
+    texts_from: TextsFrom | None = about("The texts for maxRegression; by default a built-in English text.", None)
+
+
+class Canary(Record):
+    percent: int = about("The share of conversations that a new revision gets.", minimum=1, maximum=99)
+    seconds: int | None = about(
+        "How long it gets them before it is promoted. Without this, until canary is removed.",
+        None,
+        minimum=1,
+        maximum=10**8,
+    )
+
+
 class Rollout(Record):
     allow_downtime: bool = about(
         "Permit taking the only replica down, for a rollout on a full cluster or for an eviction.", False
@@ -176,6 +207,29 @@ class Rollout(Record):
     drain_seconds: int = about("How long a retiring replica may take to finish its requests.", 300, minimum=0)
     progress_deadline_seconds: int = about(
         "How long a new revision may load before it is given up. Waiting for room does not count.", 3600, minimum=1
+    )
+    canary: Canary | None = about(
+        "Try a new revision on a share of the traffic, and roll it back on errors or a failed replica.", None
+    )
+
+
+class Adapter(Record):
+    model_config = ruled(
+        {
+            "!has(self.revision) || self.source.matches('^(hf|s3|gs|az)://')": (
+                "revision applies only to an adapter from the hub (hf://) or an object store"
+            )
+        }
+    )
+
+    # The lengths keep the longest list within the 256 KiB of a pod's annotations.
+    name: str = about("The model name that clients ask for.", maxLength=128, rules=_SERVED_NAME_RULES)
+    source: str = about("What PEFT saved, written like spec.model.", maxLength=512, rules=_SOURCE_RULES)
+    revision: str | None = about(
+        "The hub's branch, tag or commit, or a store's digest. It is pinned when the adapter is first loaded.",
+        None,
+        minLength=1,
+        maxLength=128,
     )
 
 
@@ -262,7 +316,7 @@ class _PodFields(Record):
     accelerator: Accelerator = about("What each rank computes on.", Accelerator(), stored={})
     engine: Engine = about("Flags of `quantserve serve`.", Engine())
     speculative: Speculative | None = about("Speculative decoding. It changes speed, never output.", None)
-    verification: Verification = about("What each replica must prove before it gets traffic.", Verification())
+    verification: Verification = Verification()
     cache: Cache | None = about("Download the checkpoint once, into a volume that every pod shares.", None)
     token_secret_ref: SecretRef | None = about("The Secret that holds a hub token, for gated and private models.", None)
     pod_template: Annotated[Object, WithJsonSchema(_POD_TEMPLATE)] = about(
@@ -297,6 +351,9 @@ class Spec(_PodFields):
             "!has(self.modelRevision) || self.model.matches('^(hf|s3|gs|az)://')": (
                 "modelRevision applies only to a model from the hub (hf://) or an object store"
             ),
+            "!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))": (
+                "an adapter's name must not be among servedNames, which are the base's"
+            ),
             "!has(self.parallelism) || !has(self.parallelism.pods) || self.accelerator.type == 'CPU' || "
             f"{_RANKS.format('self.parallelism')} <= self.parallelism.pods * self.accelerator.perNode": (
                 "a pod would need more GPUs than accelerator.perNode; raise parallelism.pods or leave it out"
@@ -304,6 +361,10 @@ class Spec(_PodFields):
         }
     )
 
+    verification: GatedVerification = about("What a revision must prove before it gets traffic.", GatedVerification())
+    adapters: list[Adapter] = about(
+        "LoRA adapters to serve on this model. Changing them restarts nothing.", [], maxItems=256, key="name"
+    )
     served_names: list[ServedName] = about(
         "The names that clients ask for; by default metadata.name. NAME@NAMESPACE always works too.",
         [],
@@ -328,4 +389,6 @@ class Spec(_PodFields):
 
     def template(self, restarted_at: str | None) -> Template:
         shared = {name: getattr(self, name) for name in _PodFields.model_fields}
+        own = {name: getattr(self.verification, name) for name in Verification.model_fields}
+        shared["verification"] = Verification(**own)
         return Template(**shared, drain_seconds=self.rollout.drain_seconds, restarted_at=restarted_at)

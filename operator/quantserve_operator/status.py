@@ -32,10 +32,23 @@ class Verdict(Record):
     message: Printable = about("The verdict in full.")
 
 
+class Score(Record):
+    texts: str = about("A digest of the texts.")
+    bits_per_byte: str = about("What they cost it; lower is better.")
+
+
+class Comparison(Record):
+    texts: str = about("Which texts both revisions scored.")
+    bits_per_byte: str = about("What they cost this revision.")
+    serving_revision: str = about("The revision that served at the time.")
+    serving_bits_per_byte: str = about("What they cost that one.")
+
+
 class Revision(Record):
     name: str = about("A hash of what shapes the pods.")
     state: Literal["Unproven", "Good", "Failed"] = about(
-        "Unproven until a replica is ready, then Good; or Failed, and not tried again.", "Unproven"
+        "Unproven until a replica is ready and any gate and canary are passed, then Good; or Failed, and given up.",
+        "Unproven",
     )
     image: str = about("The pinned worker image.")
     command: list[str] | None = about("The pinned command, so that a later operator gives the image no new flag.", None)
@@ -53,6 +66,9 @@ class Revision(Record):
     verification: Verdict | None = about("What its first replica measured.", None)
     bits_per_byte: str | None = about("What plain English costs this revision; lower is better.", None)
     all_reduce_gbps: str | None = about("The measured all-reduce bandwidth between its ranks.", None)
+    score: Score | None = about("Its latest figure on the regression gate's texts.", None)
+    comparison: Comparison | None = about("The two figures by which the gate judged it.", None)
+    awaits_baseline: bool | None = about("It starts once the serving revision has scored the gate's texts.", None)
     last_failure: Failure | None = about(
         "The latest failure of one of its replicas, until another becomes ready.", None
     )
@@ -76,6 +92,42 @@ class Revision(Record):
         return f"tp{self.tensor} pp{self.pipeline} on {self.pods} pod{'s' * (self.pods > 1)}"
 
 
+class CanaryStatus(Record):
+    revision: str = about("The revision on trial.")
+    percent: int = about("Its share of the conversations.")
+    started_at: datetime = about("Since when it has had a share.")
+    ends_at: datetime | None = about("When it is due for promotion.", None)
+    requests: int = about("The requests that the gateways have sent it.", 0, format="int64")
+    errors: int = about("Those of them that it failed, even if another replica then answered.", 0, format="int64")
+    other_requests: int = about("The serving revision's requests meanwhile.", 0, format="int64")
+    other_errors: int = about("Its errors.", 0, format="int64")
+
+
+class AdapterVersion(Record):
+    id: str = about("A hash of its source and revision.")
+    source: str = about("As in the spec.")
+    revision: str | None = about("As in the spec.", None)
+    version: Printable | None = about("The pinned hub commit, or the digest of its files.", None)
+
+
+class AdapterRefusal(Cause):
+    time: datetime = about("When.")
+    replicas: list[str] = about("Those that refused it, as REVISION/GROUP.")
+
+
+class AdapterStatus(AdapterVersion):
+    name: str = about("The adapter's name.")
+    state: Literal["Pending", "Loading", "Ready", "Refused", "Unsupported"] = about(
+        "Pending while no replica is ready. Unsupported if the replicas are of an older release.", "Pending"
+    )
+    ready_replicas: int = about("Replicas that serve this version of it.", 0)
+    reason: Printable | None = about("Why a replica does not, in a word.", None)
+    message: Printable = about("How it stands, in full.", "")
+    verified: bool = about("A replica has verified this version.", False)
+    refusal: AdapterRefusal | None = about("The latest refusal of this version.", None)
+    previous: AdapterVersion | None = about("The version that is served until this one has replaced it.", None)
+
+
 class Condition(Cause):
     type: str = about("The condition's name.")
     status: Truth = about("Whether it holds.")
@@ -89,7 +141,8 @@ class Status(Record):
     observed_generation: int | None = about("The generation of the spec that this status describes.", None)
     restarted_at: str | None = about("The annotation quantserve.dev/restartedAt that this status describes.", None)
     conditions: list[Condition] = about(
-        "CheckpointValid, Scheduled, Verified, Progressing, Ready, and kstatus's Reconciling and Stalled.",
+        "CheckpointValid, Scheduled, Verified, Progressing, Ready, and kstatus's Reconciling and Stalled. "
+        "With those features, also RegressionGate and AdaptersReady.",
         [],
         key="type",
     )
@@ -98,6 +151,7 @@ class Status(Record):
     desired_replicas: int = about("Replicas that spec.replicas or autoscaling asks for.", 0)
     selector: str | None = about("Selects one pod, the leader, of each replica; for autoscalers.", None)
     served_names: list[str] = about("The names that this model holds at the gateway.", [])
+    adapter_names: list[str] | None = about("The names that its adapters hold at the gateway.", None)
     given_up_names: list[str] | None = about(
         "Served names that it dropped, and takes back if it claims them again.", None
     )
@@ -105,7 +159,11 @@ class Status(Record):
     format: str | None = about("The commonest weight format.", None)
     layout: str | None = about("Ranks and pods of one replica.", None)
     current_revision: str | None = about("The revision that the spec describes.", None)
-    last_good_revision: str | None = about("The latest revision that became ready.", None)
+    last_good_revision: str | None = about("The latest revision that became Good.", None)
+    routed_revisions: list[str] | None = about("The revisions whose replicas the gateway may send requests to.", None)
+    canary: CanaryStatus | None = about("The canary, while one runs.", None)
+    ready_adapters: str | None = about("Adapters that are ready, of those in the spec.", None)
+    adapters: list[AdapterStatus] | None = about("How each adapter of the spec stands.", None, key="name")
     revisions: list[Revision] = about(
         "The current and the last good revision, any other that still has pods, and a few before them.", [], key="name"
     )
@@ -128,4 +186,11 @@ class Status(Record):
     @property
     def wanted(self) -> Revision | None:
         """The revision that every replica should come to run."""
-        return self.current if self.current and self.current.state != "Failed" else self.last_good
+        current = self.current
+        return current if current and current.state != "Failed" and not current.awaits_baseline else self.last_good
+
+    @property
+    def on_trial(self) -> Revision | None:
+        """The current revision, while it has yet to take over from a good one."""
+        current = self.current
+        return current if current and current.state == "Unproven" and self.last_good else None

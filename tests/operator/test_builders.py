@@ -93,7 +93,7 @@ def test_templates_are_laid_over_each_other_but_not_over_the_pods_identity():
 def test_one_claim_can_hold_both_the_model_and_the_cache():
     draft = {"method": "Draft", "model": "pvc://drafts"}
     (pod,) = pods(model(model="pvc://store/llama/", cache={"claimName": "store"}, speculative=draft))
-    claims = [volume["persistentVolumeClaim"] for volume in pod["spec"]["volumes"][2:]]
+    claims = [volume["persistentVolumeClaim"] for volume in pod["spec"]["volumes"] if "claim" in volume["name"]]
     assert claims == [{"claimName": "drafts", "readOnly": True}, {"claimName": "store", "readOnly": False}]
     assert container(pod)["command"][2] == "/claims/store/llama"
     assert '--speculative-config={"method": "draft_model", "model": "/claims/drafts"}' in container(pod)["command"]

@@ -31,7 +31,7 @@ def only(kind, decision):
 
 
 def claim_names(pod):
-    return [each["persistentVolumeClaim"]["claimName"] for each in pod["spec"]["volumes"] if len(each["name"]) > 3]
+    return [each["persistentVolumeClaim"]["claimName"] for each in pod["spec"]["volumes"] if "claim" in each["name"]]
 
 
 @pytest.mark.parametrize(

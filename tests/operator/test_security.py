@@ -16,7 +16,7 @@ from aiohttp.test_utils import TestServer
 from quantserve.cli.operator import operator
 from quantserve.errors import OptionError
 from quantserve_operator.decision import pod_state
-from quantserve_operator.reconcile import fetch_report
+from quantserve_operator.leaders import fetch_report
 from tests.support.operator import settings
 
 CHART = Path(__file__).parents[2] / "charts/quantserve"

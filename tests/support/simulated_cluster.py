@@ -5,13 +5,22 @@ The operator gets a pass only when something has changed or it asked for one, so
 
 import itertools
 import json
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from quantserve_operator.decision import actions
 from quantserve_operator.decision.decide import decide
-from quantserve_operator.decision.observed import Inspection, Observed, Refusal, Report
-from quantserve_operator.model import GROUP, REVISION, ROLE, SERVING, Key, Model
-from quantserve_operator.status import Cause
+from quantserve_operator.decision.observed import (
+    AdapterReport,
+    CanaryCounts,
+    Inspection,
+    Observed,
+    Refusal,
+    Report,
+    Tally,
+)
+from quantserve_operator.model import ADAPTERS, GROUP, REVISION, ROLE, SERVING, Key, Model
+from quantserve_operator.status import Cause, Score
+from quantserve_operator.texts import built_in_texts, read_config_map
 from tests.support.operator import NOW, settings, summary
 
 TICK = timedelta(seconds=10)
@@ -19,7 +28,12 @@ FULL = "0/9 nodes are available: 9 Insufficient nvidia.com/gpu."
 GARBAGE = {"reason": "VerificationFailed", "message": "It costs 4 bits per byte."}
 CRASH = {"reason": "RankFailed", "message": "Rank 1 died."}
 OUTAGE = {"reason": "HubUnreachable", "message": "No answer."}
+MISMATCH = {"reason": "InvalidCheckpoint", "message": "It matches no module."}
 PASSED = Report(verification={"passed": True, "message": "Passed."})
+
+
+def gate(limit):
+    return {"maxRegression": limit, "textsFrom": {"configMapName": "texts"}}
 
 
 def is_ready(pod):
@@ -32,6 +46,10 @@ def has_ended(pod):
 
 def label(pod, name):
     return pod["metadata"]["labels"].get(name)
+
+
+def _parsed(reports):
+    return [AdapterReport(**report) for report in reports]
 
 
 class SimulatedCluster:
@@ -50,6 +68,15 @@ class SimulatedCluster:
         self.quota = None  # of pods
         self.demand = 1  # replicas, if it autoscales
         self.verified = set()  # revisions of which a pod has proved its output
+        self.texts = {"a.txt": "Some words."}  # the ConfigMap's entries, or None
+        self.costs = {}  # revision -> its bits per byte as a multiple of the usual, or why it cannot score
+        self.error_rates = {}  # revision -> the share of its requests that fail
+        self.counts = CanaryCounts()  # the gateway's
+        self.gateway_is_silent = False
+        self.branches = {}  # adapter's source -> the commit that it now leads to
+        self.adapter_fates = {}  # a source, or one with a revision or a pod's name -> why it is refused, or OUTAGE
+        self.too_old = set()  # revisions whose image takes no adapters
+        self.events = []
         self.started = []
         self.base_spec = {"model": "hf://org/model"} | spec
         self.body = {"metadata": {"name": "chat", "namespace": "team", "uid": "uid", "generation": 0}, "status": {}}
@@ -66,6 +93,7 @@ class SimulatedCluster:
 
     def restart_operator(self):
         self._refusal, self._last_seen, self._recheck = None, None, False
+        self._scorings, self._scores = [], {}
 
     def delete(self, pod):
         pod["metadata"].setdefault("deletionTimestamp", (self.now + TICK).isoformat())
@@ -102,7 +130,17 @@ class SimulatedCluster:
     @property
     def serving(self):
         """The revision of each replica that the gateway would route to."""
-        return [label(pods[0], REVISION) for pods in self.groups if all(map(is_ready, pods))]
+        return [label(leader, REVISION) for leader in self.leaders]
+
+    @property
+    def leaders(self):
+        """Those that the gateway would route to."""
+        routed = self.body["status"].get("routedRevisions", [])
+        return [pods[0] for pods in self.groups if all(map(is_ready, pods)) and label(pods[0], REVISION) in routed]
+
+    def versions(self, adapter):
+        """What each routed replica would answer with."""
+        return [leader["held"].get(adapter) for leader in self.leaders]
 
     def run(self, ticks=120):
         self.ready_counts, self.live_counts, self.started = [], [], []
@@ -114,7 +152,7 @@ class SimulatedCluster:
 
     def snapshot(self):
         world = [self.body, self.pods, [*self.support.values()], self.nodes, sorted(self.jobs)]
-        return json.dumps([*world, self.demand, self.settings.worker_key.get_secret_value()])
+        return json.dumps([*world, self.demand, self.texts, self.settings.worker_key.get_secret_value()])
 
     def reconcile(self, snapshot=None, stop_after=None):
         """A pass over `snapshot`, or the present. The operator dies after `stop_after` steps, a pod being one."""
@@ -130,6 +168,8 @@ class SimulatedCluster:
                 self._recheck = True
                 return decision
             self.body["status"] = status
+        self._scorings = [action for action in decision.actions if isinstance(action, actions.ScoreTexts)]
+        self.events += [action.cause for action in decision.actions if isinstance(action, actions.Announce)]
         steps = (step for action in decision.actions for step in self._perform(action))
         for _ in itertools.islice(steps, stop_after):
             if self._refusal:
@@ -140,7 +180,11 @@ class SimulatedCluster:
     def advance(self):
         self.now += TICK
         self.pods = [pod for pod in self.pods if pod["metadata"].get("deletionTimestamp", "9") >= self.now.isoformat()]
+        self._score()
+        self._send_requests()
         for pod in self.pods:
+            if is_ready(pod) and label(pod, REVISION) not in self.too_old:
+                self._load_adapters(pod)
             if "deletionTimestamp" in pod["metadata"] or has_ended(pod) or is_ready(pod):
                 continue
             if "nodeName" not in pod["spec"]:
@@ -172,7 +216,62 @@ class SimulatedCluster:
                 label(pod, REVISION): PASSED for pod in pods if is_ready(pod) and label(pod, REVISION) in unreported
             },
             refusal=self._refusal,
+            adapter_reports={
+                label(pod, GROUP): None if label(pod, REVISION) in self.too_old else _parsed(pod["reports"])
+                for pod in pods
+                if is_ready(pod) and label(pod, ROLE) == "leader"
+            },
+            texts=self._texts(model.spec.verification),
+            scores=self._scores,
+            canary_counts=[None if self.gateway_is_silent else self.counts],
         )
+
+    def _texts(self, verification):
+        if verification.max_regression is None:
+            return None
+        if verification.texts_from is None:
+            return built_in_texts()
+        return read_config_map("texts", None if self.texts is None else {"data": self.texts})
+
+    def _score(self):
+        """Longer texts cost more, so figures of different texts are far apart."""
+        self._scores = {}
+        for order in self._scorings:
+            cost, usual = self.costs.get(order.revision, 1), len(order.texts.passages[0]) / 10
+            if not isinstance(cost, Cause):
+                cost = Score(texts=order.texts.digest, bits_per_byte=f"{usual * cost:.5g}")
+            self._scores[order.revision] = cost
+            self._recheck = True
+
+    def _send_requests(self):
+        if canary := self.body["status"].get("canary"):
+            started_at = datetime.fromisoformat(canary["startedAt"])
+            if self.counts.started_at != started_at:
+                self.counts = CanaryCounts(started_at=started_at)
+            for revision in set(self.serving):
+                tally = self.counts.revisions.get(revision, Tally())
+                errors = int((tally.requests + 10) * self.error_rates.get(revision, 0))
+                self.counts.revisions[revision] = Tally(tally.requests + 10, errors)
+
+    def _load_adapters(self, pod):
+        """An entry takes one tick to resolve, and another to load."""
+        entries = json.loads(pod["metadata"]["annotations"].get(ADAPTERS, "{}")).get("adapters", [])
+        before, pod["reports"] = {(each["name"], each["id"]): each for each in pod["reports"]}, []
+        pod["held"] = {each["name"]: pod["held"][each["name"]] for each in entries if each["name"] in pod["held"]}
+        for entry in entries:
+            name, source = entry["name"], entry["source"]
+            report = before.get((name, entry["id"]))
+            keys = (source, (source, label(pod, REVISION)), (source, pod["metadata"]["name"]))
+            fate = next(filter(None, map(self.adapter_fates.get, keys)), None)
+            if report is None or entry.get("version", report["version"]) != report["version"]:
+                version = entry.get("version") or self.branches.get(source, source)
+                report = {"name": name, "id": entry["id"], "state": "loading", "version": version}
+            elif report["state"] == "loading" and fate:
+                report |= fate | {"state": "loading" if fate == OUTAGE else "refused"}
+            elif report["state"] == "loading":
+                report |= {"state": "ready", "reason": None, "message": None}
+                pod["held"][name] = report["version"]
+            pod["reports"].append(report)
 
     def _perform(self, action):
         """Yields after each call to the API server."""
@@ -193,6 +292,10 @@ class SimulatedCluster:
                 for pod in self._find(action.pods):
                     pod["metadata"]["labels"][SERVING] = "true"
                     yield
+            case actions.SetAdapters():
+                for pod in self._find([action.pod]):
+                    pod["metadata"]["annotations"][ADAPTERS] = action.text
+                yield
             case actions.StartGroup() if self.quota is not None and len(self.pods + action.pods) > self.quota:
                 cause = Cause(reason="QuotaExceeded", message="exceeded quota: gpus")
                 self._refusal = Refusal(cause=cause, revision=action.revision)
@@ -213,7 +316,12 @@ class SimulatedCluster:
         stored = {
             "metadata": {name: metadata[name] for name in ("name", "namespace", "labels")},
             "spec": {"containers": [{"name": "proxy"}, {"name": "worker", "env": env}]},
-            "status": {"conditions": []},
+            "status": {"conditions": [], "podIP": metadata["name"]},
+            "reports": [],  # its process's, of adapters
+            "held": {},
+        }
+        stored["metadata"]["annotations"] = {
+            name: text for name, text in metadata["annotations"].items() if name == ADAPTERS
         }
         stored["spec"]["probe"] = worker.get("readinessProbe", {}).get("httpGet", {}).get("path")
         stored["metadata"] |= {"uid": metadata["name"], "creationTimestamp": self.now.isoformat()}

@@ -6,6 +6,8 @@ required:
 x-kubernetes-validations:
 - message: modelRevision applies only to a model from the hub (hf://) or an object store
   rule: '!has(self.modelRevision) || self.model.matches(''^(hf|s3|gs|az)://'')'
+- message: an adapter's name must not be among servedNames, which are the base's
+  rule: '!has(self.adapters) || !has(self.servedNames) || self.adapters.all(a, !(a.name in self.servedNames))'
 - message: a pod would need more GPUs than accelerator.perNode; raise parallelism.pods or leave it out
   rule: '!has(self.parallelism) || !has(self.parallelism.pods) || self.accelerator.type == ''CPU'' || (has(self.parallelism.tensor)
     ? self.parallelism.tensor : 1) * (has(self.parallelism.pipeline) ? self.parallelism.pipeline : 1) <= self.parallelism.pods
@@ -195,7 +197,7 @@ properties:
         maximum: 16
         minimum: 1
   verification:
-    description: What each replica must prove before it gets traffic.
+    description: What a revision must prove before it gets traffic.
     type: object
     properties:
       mode:
@@ -263,6 +265,28 @@ properties:
               type: integer
               minimum: 1
         maxItems: 32
+      maxRegression:
+        description: 'A new revision gets no traffic if its bits per byte exceed the serving revision''s by more than this
+          share: 0.05 is 5%. Changing it restarts nothing.'
+        not:
+          enum:
+          - true
+          - false
+        x-kubernetes-preserve-unknown-fields: true
+        maximum: 1
+        minimum: 0
+        pattern: ^(0(\.[0-9]*)?|\.[0-9]+|1(\.0*)?)$
+      textsFrom:
+        description: The texts for maxRegression; by default a built-in English text.
+        type: object
+        required:
+        - configMapName
+        properties:
+          configMapName:
+            description: A ConfigMap in this namespace. Each of its entries is a text.
+            type: string
+            maxLength: 253
+            pattern: ^[a-z0-9][a-z0-9.-]*$
   cache:
     description: Download the checkpoint once, into a volume that every pod shares.
     type: object
@@ -330,6 +354,41 @@ properties:
             items:
               type: object
               x-kubernetes-preserve-unknown-fields: true
+  adapters:
+    description: LoRA adapters to serve on this model. Changing them restarts nothing.
+    type: array
+    items:
+      type: object
+      required:
+      - name
+      - source
+      x-kubernetes-validations:
+      - message: revision applies only to an adapter from the hub (hf://) or an object store
+        rule: '!has(self.revision) || self.source.matches(''^(hf|s3|gs|az)://'')'
+      properties:
+        name:
+          description: The model name that clients ask for.
+          type: string
+          maxLength: 128
+          x-kubernetes-validations:
+          - message: 'a served name holds letters, digits and . _ : / - and begins with a letter or digit'
+            rule: self.matches('^[A-Za-z0-9][A-Za-z0-9._:/-]*$')
+        source:
+          description: What PEFT saved, written like spec.model.
+          type: string
+          maxLength: 512
+          x-kubernetes-validations:
+          - message: must be hf://OWNER/NAME, pvc://CLAIM/PATH or file:///PATH, or start with s3://, gs:// or az://
+            rule: self.matches('^(hf://\\w[\\w.-]*(/[\\w.-]+)?(:[\\w.+-]+(/[\\w.+-]+)*)?|pvc://[a-z0-9][a-z0-9.-]*(/.*)?|file:///.+|(s3|gs|az)://[a-z0-9][a-z0-9._-]*(/[^?#]*)?)$')
+        revision:
+          description: The hub's branch, tag or commit, or a store's digest. It is pinned when the adapter is first loaded.
+          type: string
+          maxLength: 128
+          minLength: 1
+    maxItems: 256
+    x-kubernetes-list-map-keys:
+    - name
+    x-kubernetes-list-type: map
   servedNames:
     description: The names that clients ask for; by default metadata.name. NAME@NAMESPACE always works too.
     type: array
@@ -362,6 +421,22 @@ properties:
         description: How long a new revision may load before it is given up. Waiting for room does not count.
         type: integer
         minimum: 1
+      canary:
+        description: Try a new revision on a share of the traffic, and roll it back on errors or a failed replica.
+        type: object
+        required:
+        - percent
+        properties:
+          percent:
+            description: The share of conversations that a new revision gets.
+            type: integer
+            maximum: 99
+            minimum: 1
+          seconds:
+            description: How long it gets them before it is promoted. Without this, until canary is removed.
+            type: integer
+            maximum: 100000000
+            minimum: 1
   autoscaling:
     description: Scale on requests in flight. When set, spec.replicas is neither read nor written.
     type: object

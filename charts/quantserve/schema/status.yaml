@@ -9,7 +9,8 @@ properties:
     description: The annotation quantserve.dev/restartedAt that this status describes.
     type: string
   conditions:
-    description: CheckpointValid, Scheduled, Verified, Progressing, Ready, and kstatus's Reconciling and Stalled.
+    description: CheckpointValid, Scheduled, Verified, Progressing, Ready, and kstatus's Reconciling and Stalled. With those
+      features, also RegressionGate and AdaptersReady.
     type: array
     items:
       type: object
@@ -64,6 +65,11 @@ properties:
     type: array
     items:
       type: string
+  adapterNames:
+    description: The names that its adapters hold at the gateway.
+    type: array
+    items:
+      type: string
   givenUpNames:
     description: Served names that it dropped, and takes back if it claims them again.
     type: array
@@ -83,8 +89,146 @@ properties:
     description: The revision that the spec describes.
     type: string
   lastGoodRevision:
-    description: The latest revision that became ready.
+    description: The latest revision that became Good.
     type: string
+  routedRevisions:
+    description: The revisions whose replicas the gateway may send requests to.
+    type: array
+    items:
+      type: string
+  canary:
+    description: The canary, while one runs.
+    type: object
+    required:
+    - revision
+    - percent
+    - startedAt
+    properties:
+      revision:
+        description: The revision on trial.
+        type: string
+      percent:
+        description: Its share of the conversations.
+        type: integer
+      startedAt:
+        description: Since when it has had a share.
+        type: string
+        format: date-time
+      endsAt:
+        description: When it is due for promotion.
+        type: string
+        format: date-time
+      requests:
+        description: The requests that the gateways have sent it.
+        type: integer
+        format: int64
+      errors:
+        description: Those of them that it failed, even if another replica then answered.
+        type: integer
+        format: int64
+      otherRequests:
+        description: The serving revision's requests meanwhile.
+        type: integer
+        format: int64
+      otherErrors:
+        description: Its errors.
+        type: integer
+        format: int64
+  readyAdapters:
+    description: Adapters that are ready, of those in the spec.
+    type: string
+  adapters:
+    description: How each adapter of the spec stands.
+    type: array
+    items:
+      type: object
+      required:
+      - id
+      - source
+      - name
+      properties:
+        id:
+          description: A hash of its source and revision.
+          type: string
+        source:
+          description: As in the spec.
+          type: string
+        revision:
+          description: As in the spec.
+          type: string
+        version:
+          description: The pinned hub commit, or the digest of its files.
+          type: string
+        name:
+          description: The adapter's name.
+          type: string
+        state:
+          description: Pending while no replica is ready. Unsupported if the replicas are of an older release.
+          type: string
+          enum:
+          - Pending
+          - Loading
+          - Ready
+          - Refused
+          - Unsupported
+        readyReplicas:
+          description: Replicas that serve this version of it.
+          type: integer
+        reason:
+          description: Why a replica does not, in a word.
+          type: string
+        message:
+          description: How it stands, in full.
+          type: string
+        verified:
+          description: A replica has verified this version.
+          type: boolean
+        refusal:
+          description: The latest refusal of this version.
+          type: object
+          required:
+          - reason
+          - message
+          - time
+          - replicas
+          properties:
+            reason:
+              description: Why, in a word.
+              type: string
+            message:
+              description: Why, in full.
+              type: string
+            time:
+              description: When.
+              type: string
+              format: date-time
+            replicas:
+              description: Those that refused it, as REVISION/GROUP.
+              type: array
+              items:
+                type: string
+        previous:
+          description: The version that is served until this one has replaced it.
+          type: object
+          required:
+          - id
+          - source
+          properties:
+            id:
+              description: A hash of its source and revision.
+              type: string
+            source:
+              description: As in the spec.
+              type: string
+            revision:
+              description: As in the spec.
+              type: string
+            version:
+              description: The pinned hub commit, or the digest of its files.
+              type: string
+    x-kubernetes-list-map-keys:
+    - name
+    x-kubernetes-list-type: map
   revisions:
     description: The current and the last good revision, any other that still has pods, and a few before them.
     type: array
@@ -104,7 +248,8 @@ properties:
           description: A hash of what shapes the pods.
           type: string
         state:
-          description: Unproven until a replica is ready, then Good; or Failed, and not tried again.
+          description: Unproven until a replica is ready and any gate and canary are passed, then Good; or Failed, and given
+            up.
           type: string
           enum:
           - Unproven
@@ -168,6 +313,43 @@ properties:
         allReduceGbps:
           description: The measured all-reduce bandwidth between its ranks.
           type: string
+        score:
+          description: Its latest figure on the regression gate's texts.
+          type: object
+          required:
+          - texts
+          - bitsPerByte
+          properties:
+            texts:
+              description: A digest of the texts.
+              type: string
+            bitsPerByte:
+              description: What they cost it; lower is better.
+              type: string
+        comparison:
+          description: The two figures by which the gate judged it.
+          type: object
+          required:
+          - texts
+          - bitsPerByte
+          - servingRevision
+          - servingBitsPerByte
+          properties:
+            texts:
+              description: Which texts both revisions scored.
+              type: string
+            bitsPerByte:
+              description: What they cost this revision.
+              type: string
+            servingRevision:
+              description: The revision that served at the time.
+              type: string
+            servingBitsPerByte:
+              description: What they cost that one.
+              type: string
+        awaitsBaseline:
+          description: It starts once the serving revision has scored the gate's texts.
+          type: boolean
         lastFailure:
           description: The latest failure of one of its replicas, until another becomes ready.
           type: object

@@ -23,6 +23,8 @@ spec:
         - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
         - {name: Rollout, type: string, jsonPath: '.status.conditions[?(@.type=="Progressing")].reason'}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Canary, type: integer, jsonPath: .status.canary.percent, priority: 1}
+        - {name: Adapters, type: string, jsonPath: .status.readyAdapters, priority: 1}
         - {name: Model, type: string, jsonPath: .spec.model, priority: 1}
         - {name: Revision, type: string, jsonPath: .status.currentRevision, priority: 1}
       schema:
@@ -32,6 +34,8 @@ spec:
           required: [spec]
           x-kubernetes-validations:
             - {rule: size(self.metadata.name) <= 63, message: the name must have at most 63 characters}
+            - rule: "!has(self.spec.adapters) || self.spec.adapters.all(a, a.name != self.metadata.name)"
+              message: an adapter's name must differ from the model's
           properties:
             apiVersion: {type: string}
             kind: {type: string}

@@ -57,7 +57,7 @@ def check_extra_args(template: Template) -> None:
             raise SpecError("InvalidSpec", message)
 
 
-def _locate(source: str) -> str:
+def locate(source: str) -> str:
     scheme, _, rest = source.partition("://")
     if scheme == "pvc":
         return posixpath.normpath(claim_path(rest))
@@ -68,7 +68,7 @@ def _engine_flags(template: Template, tensor: int, pipeline: int, commits: Mappi
     engine = template.engine
     return {
         "revision": commits.get("model", template.model_revision),
-        "tokenizer": engine.tokenizer and _locate(engine.tokenizer),
+        "tokenizer": engine.tokenizer and locate(engine.tokenizer),
         "tokenizer-revision": engine.tokenizer and commits.get("tokenizer"),
         "quantization": template.quantization,
         "device": "cuda" if template.accelerator.type == "GPU" else "cpu",
@@ -92,7 +92,7 @@ def _speculative_config(template: Template, commit: str | None) -> str | None:
         return None
     config = {
         "method": _METHODS[speculative.method],
-        "model": speculative.model and _locate(speculative.model),
+        "model": speculative.model and locate(speculative.model),
         "revision": commit,
         "num_speculative_tokens": speculative.tokens,
     }
@@ -124,5 +124,5 @@ def _verdict_flags(template: Template) -> Flags:
 def _command(verb: str, template: Template, flags: Flags) -> list[str]:
     given = {name: value for name, value in flags.items() if value is not None and value is not False}
     words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
-    words = ["quantserve", verb, _locate(template.model), *template.engine.extra_args, *words]
+    words = ["quantserve", verb, locate(template.model), *template.engine.extra_args, *words]
     return [word.replace("$", "$$") for word in words]  # or the kubelet would expand $(NAME)

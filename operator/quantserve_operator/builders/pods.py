@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Collection
 
 from quantserve.kube import Object
-from quantserve_operator.builders import command, platforms
+from quantserve_operator.builders import adapter_list, command, platforms
 from quantserve_operator.builders.overlay import main_container, overlay, pod_template
 from quantserve_operator.builders.policy import NETWORK_ANNOTATIONS, check_pod_template
 from quantserve_operator.builders.support import keys_secret_name
@@ -41,7 +42,15 @@ def worker_image(template: Template, settings: Settings) -> str:
     return main_container(template.pod_template).get("image") or default
 
 
-def group_pods(model: Model, revision: Revision, group: str, settings: Settings) -> list[Object]:
+def group_pods(
+    model: Model,
+    revision: Revision,
+    group: str,
+    settings: Settings,
+    *,
+    adapters: str = adapter_list.text({}),
+    adapter_claims: Collection[str] = (),
+) -> list[Object]:
     """The pods of one replica, leader first. `group` is new each time, so no old member can find a new leader."""
     template = revision.spec
     check_pod_template(template, settings.allow)
@@ -74,10 +83,12 @@ def group_pods(model: Model, revision: Revision, group: str, settings: Settings)
         pod = overlay(
             _defaults(template, settings),
             _placement(template, revision.one_node),
+            adapter_list.claims_layer(set(adapter_claims) - set(command.claims(template))),
             {} if index else _leader(model),
             platforms.ranks_outside_the_mesh() if revision.pods > 1 else {},
             settings.pod_template,
             template.pod_template,
+            {} if index else adapter_list.leader_layer(adapters),
             identity | {"metadata": metadata},
         )
         pod = overlay(pod, _accelerators(revision, pod), platforms.gang(pod, group_name, revision.pods))
@@ -148,6 +159,8 @@ def _defaults(template: Template, settings: Settings) -> Object:
     if cache:
         folder = command.claim_path(cache)
         env += _env(HF_HUB_CACHE=f"{folder}/hub", QUANTSERVE_REFERENCE_CACHE=f"{folder}/references")
+        if template.accelerator.type == "GPU":  # for compiled kernels, and the choices among them
+            env += _env(TRITON_CACHE_DIR=f"{folder}/triton", XDG_CACHE_HOME=f"{folder}/cache")
     if template.token_secret_ref:
         env += _env(HF_TOKEN={"secretKeyRef": template.token_secret_ref.to_json()})
     user = {} if settings.openshift else {"runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}

@@ -49,10 +49,14 @@ def keys_secret(model: Model, settings: Settings) -> Object:
         "metadata": model.child_metadata(keys_secret_name(model, settings)),
         "immutable": True,
         "stringData": {
-            "api-key": _derive(settings, f"{model.key.namespace}/{model.key.name}"),
+            "api-key": api_key(model, settings),
             "ray-token": _derive(settings, f"ray:{model.uid}"),
         },
     }
+
+
+def api_key(model: Model, settings: Settings) -> str:
+    return _derive(settings, f"{model.key.namespace}/{model.key.name}")
 
 
 def keys_secret_name(model: Model, settings: Settings) -> str:

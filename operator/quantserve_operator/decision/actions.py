@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantserve.kube import Object
 from quantserve_operator.model import Key
 from quantserve_operator.status import Cause
+from quantserve_operator.texts import Texts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,24 @@ class MarkServing:
 
     pods: list[Key]
     start_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetAdapters:
+    """Rewrites the list of adapters in a leader's annotation."""
+
+    pod: Key
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreTexts:
+    """It goes on in the background, for as long as each decision asks for it."""
+
+    revision: str
+    host: str  # of a ready leader
+    api_key: str = field(repr=False)
+    texts: Texts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +103,8 @@ Action = (
     | RetireGroup
     | Apply
     | MarkServing
+    | SetAdapters
+    | ScoreTexts
     | CreateKeys
     | StartGroup
     | StartInspection

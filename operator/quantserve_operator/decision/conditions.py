@@ -17,6 +17,12 @@ from quantserve_operator.decision.served_names import Settlement
 from quantserve_operator.model import RESTARTED_AT, Model
 from quantserve_operator.status import Cause, Condition, Status, Truth
 
+SCORING = "Scoring"
+LOADING_ADAPTERS = "LoadingAdapters"
+ADAPTER_REFUSED = "AdapterRefused"
+REPLICA_TOO_OLD = "ReplicaTooOld"
+_ADAPTERS_UNDONE = (LOADING_ADAPTERS, ADAPTER_REFUSED, REPLICA_TOO_OLD)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -35,6 +41,9 @@ class Situation:
     status: Status
     groups: list[Group]  # the live ones
     inspection: Finding | None  # None once the current revision has passed
+    gate: Finding | None  # None without one, as are the next two
+    canary: Finding | None
+    adapters: Finding | None
     blocked: bool
     names: Settlement
     now: datetime
@@ -44,11 +53,13 @@ class Situation:
             "CheckpointValid": self._checkpoint_valid(),
             "Scheduled": self._scheduled(),
             "Verified": self._verified(),
+            "RegressionGate": self.gate,
+            "AdaptersReady": self.adapters,
             "Progressing": self._progressing(),
             "Ready": self._with_names(self._ready()),
             **self._kstatus(),
         }
-        return [self._condition(kind, finding) for kind, finding in findings.items()]
+        return [self._condition(kind, finding) for kind, finding in findings.items() if finding]
 
     def _condition(self, kind: str, finding: Finding) -> Condition:
         before = self.model.status.condition(kind)
@@ -85,7 +96,7 @@ class Situation:
 
     def _verified(self) -> Finding:
         current = self.status.current
-        if current and current.state == "Good":
+        if current and (current.state == "Good" or current.verification):
             verdict = current.verification
             if current.spec.verification.mode == "Skip":
                 return Finding("Unknown", "Skipped", "verification.mode is Skip.")
@@ -111,6 +122,10 @@ class Situation:
             why = f"{current.last_failure.reason}: {current.last_failure.message.strip()}"
             retry = f"Change the spec, or the annotation {RESTARTED_AT}, to try again."
             return Finding("False", "RolloutFailed", f"Revision {current.name} is given up. {why} {retry}")
+        if held := self._held_by_gate():
+            return held
+        if self.canary and self.status.canary:
+            return self.canary
         if self.blocked:
             newcomer = "a replica with the new worker key"
             if any(group.revision != current.name for group in self.groups):
@@ -135,6 +150,16 @@ class Situation:
         rolling = current.state == "Unproven" or any(not group.can_stay_as(current.name) for group in self.groups)
         return Finding("True", "RollingOut" if rolling else "Scaling", message)
 
+    def _held_by_gate(self) -> Finding | None:
+        candidate = self.status.on_trial
+        if candidate is None or self.gate is None or self.model.spec.stopped:
+            return None
+        if self.gate.status == "False":
+            return Finding("False", "RolloutBlocked", f"Revision {candidate.name} gets no traffic. {self.gate.message}")
+        if self.gate.reason == SCORING or (candidate.awaits_baseline and not self.blocked):
+            return Finding("True", SCORING, self.gate.message)
+        return None
+
     def _kstatus(self) -> dict[str, Finding]:
         """The two conditions by which Flux and others tell work in progress, and work that has failed."""
         progress, wanted = self._progressing(), self.status.wanted
@@ -150,6 +175,10 @@ class Situation:
         elif self.names.won and not working and not stalled:
             cause = Cause(reason="TakingName", message=f"The name {self.names.won[0].name} is passing to this model.")
             working = True
+        elif self.adapters and self.adapters.reason in _ADAPTERS_UNDONE and not working and not stalled:
+            cause = Cause(reason=self.adapters.reason, message=self.adapters.message)
+            stalled = self.adapters.status == "False"
+            working = not stalled
 
         def finding(holds: bool) -> Finding:
             return Finding("True", cause.reason, cause.message) if holds else Finding("False", cause.reason, "")

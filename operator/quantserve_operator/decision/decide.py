@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from quantserve_operator.builders import support
 from quantserve_operator.builders.pods import group_pods
-from quantserve_operator.decision import inspection, revisions, rollout, served_names
+from quantserve_operator.decision import canary, gate, inspection, revisions, rollout, served_names, traffic
 from quantserve_operator.decision.actions import (
     Action,
     Announce,
@@ -20,6 +20,7 @@ from quantserve_operator.decision.actions import (
     RetireGroup,
     StartGroup,
 )
+from quantserve_operator.decision.adapters import Adapters
 from quantserve_operator.decision.conditions import Situation
 from quantserve_operator.decision.groups import KEYS_MISSING, Group, Phase, find_groups
 from quantserve_operator.decision.observed import Observed
@@ -27,11 +28,12 @@ from quantserve_operator.model import MODEL, ROLE, SERVING, Key, Model, digest
 from quantserve_operator.spec import SpecError
 from quantserve_operator.status import Cause, Condition, Failure, Revision, Status
 
+_LOADING_SECONDS = 1
 _UNSETTLED_SECONDS = 5
 _WAITING_SECONDS = 15
 _BRIEF_GRACE_SECONDS = 5
 _CALM_REASONS = {"Complete", "Stopped", "Starting", "Inspecting"}  # False, and no cause for alarm
-_RESTATED = {"Reconciling", "Stalled"}  # they repeat other conditions
+_RESTATED = {"Reconciling", "Stalled", "AdaptersReady"}  # they repeat other conditions, or the adapters' own news
 
 
 class Decision(NamedTuple):
@@ -45,20 +47,29 @@ def decide(observed: Observed) -> Decision:
     status = model.status.model_copy(deep=True)
     names = served_names.settle(model, observed.names, now)
     status.served_names, status.names_dropped_at = names.held, names.dropped_at
+    status.adapter_names = names.held_by_adapters or None
     status.given_up_names = names.given_up or None
 
     groups = find_groups(observed)
     revisions.select(status, model.revision_name, groups)
     finding, inspecting = inspection.advance(observed, status)
     groups = revisions.time_out(groups, status, model.spec.rollout, now)
-    status.desired_replicas = observed.needed_replicas
-    failures = _learn(observed, status, groups)
+
+    regression_gate = gate.advance(observed, status, groups)
+    adapters = Adapters(observed, status, groups)
+    groups = adapters.hold_back(groups)
+    trial = canary.advance(observed, status, groups, regression_gate.is_open)
+    status.desired_replicas = _desired_replicas(observed, status, regression_gate)
+    admitted = traffic.admitted(model, status, trial.is_passed)
+    failures = _learn(observed, status, groups, admitted)
+    groups = traffic.route(status, admitted, groups)
 
     step = rollout.next_step(
         groups,
         status.wanted,
         status.last_good,
         status.desired_replicas,
+        trial_replicas=canary.trial_replicas(status),
         stopped=model.spec.stopped,
         allow_downtime=model.spec.rollout.allow_downtime,
         room_wait_seconds=observed.settings.room_wait_seconds,
@@ -66,7 +77,7 @@ def decide(observed: Observed) -> Decision:
     )
     if step.displaces and status.wanted:
         status.wanted.displaced_at, status.wanted.displaced_group = now, step.retire[0].name
-    starts = _starts(observed, status, step.start)
+    starts = _starts(observed, status, step.start, adapters)
     staying = [group for group in groups if group.live and group not in step.retire]
 
     _summarize(status, model, staying)
@@ -75,28 +86,47 @@ def decide(observed: Observed) -> Decision:
         status=status,
         groups=staying,
         inspection=finding,
+        gate=regression_gate.finding,
+        canary=trial.progress,
+        adapters=adapters.finding(names.refused_to_adapters),
         blocked=step.blocked,
         names=names,
         now=now,
     ).conditions()
 
     actions: list[Action] = [*_news(model.status, status, failures), *(CountFailure() for _ in failures)]
+    actions += filter(None, [trial.news, *adapters.news()])
     actions += _retirements([group for group in groups if group not in staying])
     if groups or starts:
         actions += _support(observed, status, staying)
     actions += _marks(observed, staying)
+    actions += adapters.updates(staying)
+    actions += regression_gate.scorings
     if starts or any(group.trouble and group.trouble.reason == KEYS_MISSING for group in staying):
         actions.append(CreateKeys(secret=support.keys_secret(model, observed.settings)))
     actions += starts
     actions += inspecting
     actions += [RecordName(name=name.name, previous=name.recorded) for name in names.won]
-    if not _is_settled(model, status, groups):
+    if adapters.are_loading:
+        actions.append(Recheck(seconds=_LOADING_SECONDS))
+    elif not _is_settled(model, status, groups):
         actions.append(Recheck(seconds=_UNSETTLED_SECONDS if groups or status.wanted else _WAITING_SECONDS))
+    elif adapters.will_retry or (regression_gate.finding and regression_gate.finding.status == "False"):
+        actions.append(Recheck(seconds=_WAITING_SECONDS))
     return Decision(status, actions)
 
 
-def _learn(observed: Observed, status: Status, groups: list[Group]) -> list[Failure]:
-    failures = revisions.learn(status, groups, observed.now)
+def _desired_replicas(observed: Observed, status: Status, regression_gate: gate.Gate) -> int:
+    """A sleeping model wakes to be compared with."""
+    spec = observed.model.spec
+    is_compared = regression_gate.needs_baseline or (spec.rollout.canary and status.on_trial is status.wanted)
+    if is_compared and status.on_trial and not spec.stopped:
+        return max(1, observed.needed_replicas)
+    return observed.needed_replicas
+
+
+def _learn(observed: Observed, status: Status, groups: list[Group], admitted: set[str]) -> list[Failure]:
+    failures = revisions.learn(status, groups, admitted, observed.now)
     for name, report in observed.reports.items():
         if revision := status.revision(name):
             revisions.record_report(revision, report)
@@ -105,13 +135,20 @@ def _learn(observed: Observed, status: Status, groups: list[Group]) -> list[Fail
     return failures
 
 
-def _starts(observed: Observed, status: Status, wanted: list[Revision]) -> list[StartGroup]:
+def _starts(observed: Observed, status: Status, wanted: list[Revision], adapters: Adapters) -> list[StartGroup]:
     starts, forbidden = [], set()
     for index, revision in enumerate(wanted):
         if revision.name in forbidden:
             continue
         try:
-            pods = group_pods(observed.model, revision, digest(f"{observed.nonce}/{index}", 6), observed.settings)
+            pods = group_pods(
+                observed.model,
+                revision,
+                digest(f"{observed.nonce}/{index}", 6),
+                observed.settings,
+                adapters=adapters.list_at_start(revision.name),
+                adapter_claims=observed.adapter_claims,
+            )
         except SpecError as error:  # the chart allows less than it did at the inspection
             revisions.record_failure(status, revision, Cause(reason=error.reason, message=str(error)), "", observed.now)
             forbidden.add(revision.name)
@@ -165,7 +202,8 @@ def _marks(observed: Observed, groups: list[Group]) -> Iterator[MarkServing]:
 
 def _support(observed: Observed, status: Status, groups: list[Group]) -> Iterator[Apply]:
     model = observed.model
-    min_available = rollout.min_available(groups, status.desired_replicas, model.spec.rollout.allow_downtime)
+    on_trial = status.canary.revision if status.canary else None
+    min_available = rollout.min_available(groups, status.desired_replicas, model.spec.rollout.allow_downtime, on_trial)
     wanted = [support.disruption_budget(model, min_available), support.service(model)]
     if observed.settings.network_policies:
         wanted.append(support.network_policy(model, observed.settings))
@@ -184,7 +222,7 @@ def _holds(found: Any, wanted: Any) -> bool:
 
 def _is_settled(model: Model, status: Status, groups: list[Group]) -> bool:
     will_retry = status.wanted and status.wanted.last_failure and not model.spec.stopped
-    if status.current is None or status.names_dropped_at or will_retry:
+    if status.current is None or status.names_dropped_at or status.canary or will_retry:
         return False
     unreported = {revision.name for revision in status.revisions if revision.verification is None}
     return all(group.ready and group.revision not in unreported for group in groups)

@@ -118,7 +118,7 @@ def _phase(pods: list[Object], served: bool, now: datetime) -> tuple[Phase, Caus
     unready = [pod for pod in pods if not pod_state.is_ready(pod)]
     if not unready:
         return Phase.READY, None
-    if served and _unready_since(unready[0]) < now - _SILENCE:
+    if served and pod_state.ready_changed_at(unready[0]) < now - _SILENCE:
         message = f"Pod {unready[0]['metadata']['name']} on {unready[0]['spec']['nodeName']} stopped answering."
         return Phase.FAILED, Cause(reason="Unresponsive", message=message)
     unplaced = [pod for pod in pods if "nodeName" not in pod["spec"]]
@@ -143,7 +143,3 @@ def _variable(pod: Object, name: str) -> Object:
 def _finished(pod: Object) -> datetime:
     finished = (pod_state.ending(pod) or {}).get("finishedAt")
     return datetime.fromisoformat(finished) if finished else pod_state.created(pod)
-
-
-def _unready_since(pod: Object) -> datetime:
-    return datetime.fromisoformat(pod_state.condition(pod, "Ready")["lastTransitionTime"])

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Annotated
+
+from pydantic import Field
 
 from quantserve.kube import Object
 from quantserve_operator.decision.served_names import Name
 from quantserve_operator.model import Model
 from quantserve_operator.record import Record
 from quantserve_operator.settings import Settings
-from quantserve_operator.status import Cause
+from quantserve_operator.status import Cause, Score
+from quantserve_operator.texts import Texts
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 
 class Measurement(Record):
@@ -20,11 +26,38 @@ class Measurement(Record):
     bits_per_byte: float | None = None
 
 
+class AdapterReport(Record):
+    name: str
+    id: str
+    state: str  # loading, ready or refused
+    version: Annotated[str, Field(max_length=128)] | None = None
+    reason: str | None = None
+    message: str | None = None
+
+
 class Report(Record):
     """What a ready leader says at /internal/status."""
 
     verification: Measurement | None = None
     all_reduce_gbps: float | None = None
+    adapters: list[AdapterReport] | None = None  # None from a release that takes none
+
+
+@dataclass(frozen=True)
+class Tally:
+    requests: Count = 0
+    errors: Count = 0
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(self.requests + other.requests, self.errors + other.errors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CanaryCounts:
+    """What one gateway has counted since a canary started."""
+
+    started_at: datetime | None = None  # None if it has counted nothing
+    revisions: Mapping[str, Tally] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,3 +92,8 @@ class Observed:
     inspection: Inspection | None = None  # None if nobody looked
     reports: Mapping[str, Report] = field(default_factory=dict)  # by revision
     refusal: Refusal | None = None
+    adapter_reports: Mapping[str, list[AdapterReport] | None] = field(default_factory=dict)  # by group, if it answered
+    adapter_claims: Collection[str] = ()  # those that adapters name, and that any pod can mount
+    texts: Texts | Cause | None = None  # of the gate, if one is set
+    scores: Mapping[str, Score | Cause] = field(default_factory=dict)  # by revision
+    canary_counts: Sequence[CanaryCounts | None] = ()  # of each gateway; None if it is silent

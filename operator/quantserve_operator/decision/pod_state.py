@@ -30,6 +30,10 @@ def is_ready(pod: Object) -> bool:
     return condition(pod, "Ready").get("status") == "True"
 
 
+def ready_changed_at(pod: Object) -> datetime:
+    return datetime.fromisoformat(condition(pod, "Ready")["lastTransitionTime"])
+
+
 def created(body: Object) -> datetime:
     return datetime.fromisoformat(body["metadata"]["creationTimestamp"])
 

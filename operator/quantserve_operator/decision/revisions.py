@@ -41,6 +41,10 @@ def lacks_room(cause: Cause | None) -> bool:
     return cause is not None and cause.reason in UNPLACED and any(sign in cause.message for sign in _SIGNS_OF_NO_ROOM)
 
 
+def is_to_blame(cause: Cause) -> bool:
+    return cause.reason not in _BLAMELESS
+
+
 def is_exhausted(failure: Failure) -> bool:
     return failure.reason in _HOPELESS or failure.strikes >= _ATTEMPTS
 
@@ -62,7 +66,7 @@ def time_out(groups: list[Group], status: Status, rollout: Rollout, now: datetim
         if group.awaits_room:
             return None
         age = now - group.since
-        if _on_trial(status, group.revision):
+        if _on_trial(status, group.revision) and not group.served:
             if age.total_seconds() > rollout.progress_deadline_seconds and not lacks_room(group.trouble):
                 late = f"No replica was ready within {rollout.progress_deadline_seconds} seconds."
                 return Cause(
@@ -91,18 +95,22 @@ def select(status: Status, name: str, groups: list[Group]) -> None:
     status.current_revision = name
 
 
-def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
-    """Writes into `status` what the groups show. Returns the failures that it had not heard of."""
+def learn(status: Status, groups: list[Group], admitted: set[str], now: datetime) -> list[Failure]:
+    """Writes into `status` what the groups show. Returns the failures that it had not heard of.
+
+    Of the unproven revisions, only the `admitted` can become good.
+    """
     failures = []
     for revision in status.revisions:
         own = [group for group in groups if group.revision == revision.name]
-        if _has_recovered(revision, own, status.desired_replicas):
+        may_be_good = revision.state == "Good" or revision.name in admitted
+        if may_be_good and _has_recovered(revision, own, status.desired_replicas):
             revision.state, revision.last_failure, revision.displaced_at = "Good", None, None
         failed = [group for group in own if group.phase == Phase.FAILED]
         known = revision.last_failure and revision.last_failure.group in {group.name for group in failed}
-        if failed and failed[0].trouble and not known:
+        if failed and failed[0].trouble and not known and revision.state != "Failed":
             failures.append(record_failure(status, revision, failed[0].trouble, failed[0].name, now))
-            if revision.state == "Failed":
+            if revision.state == "Failed" and revision.verification is None:
                 revision.bits_per_byte = _figure(pod_state.termination_message(failed[0].pods[0]).get("bits_per_byte"))
         elif _displaced_in_vain(status, revision, groups, now):
             cause = Cause(reason=_NO_ROOM, message="It found no room even after an older replica was taken down.")
@@ -116,7 +124,7 @@ def learn(status: Status, groups: list[Group], now: datetime) -> list[Failure]:
 def record_failure(status: Status, revision: Revision, cause: Cause, group: str, now: datetime) -> Failure:
     before = revision.last_failure
     count, strikes = (before.count, before.strikes) if before else (0, 0)
-    if cause.reason not in _BLAMELESS:
+    if is_to_blame(cause):
         strikes += 1
     revision.last_failure = Failure(
         reason=cause.reason, message=cause.message, group=group, time=now, count=count + 1, strikes=strikes
@@ -125,6 +133,11 @@ def record_failure(status: Status, revision: Revision, cause: Cause, group: str,
     if wrong or (is_exhausted(revision.last_failure) and _on_trial(status, revision.name)):
         revision.state = "Failed"
     return revision.last_failure
+
+
+def give_up(revision: Revision, cause: Cause, now: datetime) -> None:
+    revision.state = "Failed"
+    revision.last_failure = Failure(reason=cause.reason, message=cause.message, group="", time=now, count=1)
 
 
 def record_report(revision: Revision, report: Report) -> None:
@@ -144,7 +157,8 @@ def _track_displacement(status: Status, groups: list[Group], now: datetime) -> N
             revision.displaced_at = None
             if wanted:
                 wanted.displaced_at = now
-    is_made_good = sum(group.ready for group in groups) >= status.desired_replicas
+    good = {revision.name for revision in status.revisions if revision.state == "Good"}  # so not a canary
+    is_made_good = sum(group.ready and group.revision in good for group in groups) >= status.desired_replicas
     for revision in status.revisions:
         if is_made_good or not revision.displaced_at:
             revision.displaced_at = revision.displaced_group = None

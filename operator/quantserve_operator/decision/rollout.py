@@ -1,6 +1,6 @@
 """Which groups to start and which to retire. Pure arithmetic.
 
-- A new revision is tried on one extra group, while the last good one is kept at full strength.
+- A new revision is tried on one extra group, or a canary on a few, while the last good one is kept at full strength.
 - Once proven it replaces the rest, one extra group at a time. An old group drains only when a new one is ready.
 - A group on a cordoned node or with an old key counts as old, so drains and rotations go the same way as a rollout.
 - With no room for the extra group, one old group is displaced first; never the last one, unless downtime is allowed.
@@ -35,6 +35,7 @@ def next_step(
     last_good: Revision | None,
     replicas: int,
     *,
+    trial_replicas: int,
     stopped: bool,
     allow_downtime: bool,
     room_wait_seconds: int,
@@ -54,11 +55,13 @@ def next_step(
     else:
         on_trial = [group for group in live if group.revision == wanted.name]
         others = [group for group in live if group.revision != wanted.name]
-        _converge(step, on_trial, wanted, 1, now)
+        _converge(step, on_trial, wanted, trial_replicas, now)
         if wanted.displaced_at and not any(group.phase >= Phase.STARTING for group in on_trial):
             step.retire += [group for group in others if not group.ready]  # they would take the room just made
         else:
             _converge(step, others, last_good, max(0, replicas - bool(wanted.displaced_at)), now)
+        if any(group.ready for group in on_trial):  # a canary that has one replica is worth no other's room
+            return step
 
     room_is_coming = step.retire or any(not group.live for group in groups)
     if not room_is_coming and not wanted.displaced_at and _waits_in_vain(live, wanted, room_wait_seconds, now):
@@ -71,10 +74,10 @@ def next_step(
     return step
 
 
-def min_available(groups: list[Group], replicas: int, allow_downtime: bool) -> int:
+def min_available(groups: list[Group], replicas: int, allow_downtime: bool, canary: str | None = None) -> int:
     """A disruption budget counts pods, and any one of them takes its group along: so spare one pod, or none."""
     ready = [group for group in groups if group.ready]
-    can_spare_a_group = len(ready) >= max(replicas, 1 if allow_downtime else 2)
+    can_spare_a_group = sum(group.revision != canary for group in ready) >= max(replicas, 1 if allow_downtime else 2)
     return sum(len(group.pods) for group in ready) - can_spare_a_group
 
 

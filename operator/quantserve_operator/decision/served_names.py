@@ -5,6 +5,8 @@ the same namespace, but to another namespace only when an admin removes the entr
 
 A name passes in three steps, so that some model lists it throughout: the heir, once ready, enters itself in the
 record; it lists the name in its status; the old holder stops listing it.
+
+An adapter's name is claimed and recorded like any other, but listed apart, so that no gateway takes it for the base's.
 """
 
 from __future__ import annotations
@@ -33,11 +35,12 @@ class Claimant:
     @classmethod
     def of(cls, model: Object) -> Claimant:
         metadata, status = model["metadata"], model.get("status", {})
+        adapters = [adapter["name"] for adapter in model["spec"].get("adapters", [])]
         return cls(
             key=Key.of(model),
             created=metadata["creationTimestamp"],
-            claimed=tuple(model["spec"].get("servedNames") or [metadata["name"]]),
-            listed=tuple(status.get("servedNames", [])),
+            claimed=(*(model["spec"].get("servedNames") or [metadata["name"]]), *adapters),
+            listed=(*status.get("servedNames", []), *status.get("adapterNames", [])),
             given_up=tuple(status.get("givenUpNames", [])),
             ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", [])),
         )
@@ -59,6 +62,8 @@ class Settlement:
     held: list[str] = field(default_factory=list)
     won: list[Name] = field(default_factory=list)  # to be recorded, and held from the next pass
     refused: list[str] = field(default_factory=list)  # a sentence for each
+    held_by_adapters: list[str] = field(default_factory=list)
+    refused_to_adapters: list[str] = field(default_factory=list)
     given_up: list[str] = field(default_factory=list)
     dropped_at: datetime | None = None
 
@@ -82,6 +87,7 @@ def rightful_holder(name: Name) -> Claimant | None:
 
 def settle(model: Model, names: Sequence[Name], now: datetime) -> Settlement:
     result = Settlement(given_up=list(model.status.given_up_names or []))
+    adapters = {adapter.name for adapter in model.spec.adapters}
     for name in names:
         own = next(claimant for claimant in name.claimants if claimant.key == model.key)
         holder = rightful_holder(name)
@@ -96,6 +102,8 @@ def settle(model: Model, names: Sequence[Name], now: datetime) -> Settlement:
             holds = name.recorded == model.key or name.name in own.listed
         elif name.name not in own.listed:
             holds = False
+        elif name.name not in own.claimed and name.name in (model.status.adapter_names or []):
+            holds = False  # the adapter is gone, and nothing may answer in its place
         elif holder is not None:
             taken_over = holder.key == name.recorded and name.name in holder.listed
             holds = holder.key.namespace == model.key.namespace and not taken_over
@@ -106,8 +114,14 @@ def settle(model: Model, names: Sequence[Name], now: datetime) -> Settlement:
                 result.dropped_at = dropped_at
 
         if holds:
-            result.held.append(name.name)
+            (result.held_by_adapters if name.name in adapters else result.held).append(name.name)
         elif holder is not own and name.name in own.claimed:
             owner = holder.key if holder else name.recorded
-            result.refused.append(f"The name {name.name} belongs to {owner}; clients can ask for {model.key}.")
+            taken = f"The name {name.name} belongs to {owner}"
+            if name.name not in adapters:
+                result.refused.append(f"{taken}; clients can ask for {model.key}.")
+            elif owner and owner.namespace == model.key.namespace:
+                result.refused_to_adapters.append(f"{taken}; give the adapter another.")
+            else:
+                result.refused_to_adapters.append(f"{taken}; clients can ask for {name.name}@{model.key.namespace}.")
     return result

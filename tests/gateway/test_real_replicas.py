@@ -7,16 +7,23 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import httpx
 import pydantic
 import pytest
 from openai import AsyncOpenAI
+from prometheus_client import CollectorRegistry
 
-from quantserve.gateway.discovery import Endpoint
+from quantserve import Engine
+from quantserve.api.options import ChatOptions
+from quantserve.errors import RankFailure
+from quantserve.gateway.discovery import Canary, Endpoint
+from quantserve.replica.backend.local import LocalBackend
 from quantserve_proto import inference_pb2 as pb
 from tests.support.answers import NO_THINKING, Answer, resumable_requests, save_talker
+from tests.support.counting import replicas
 from tests.support.dialects import MessageStream, ResponseStream
 from tests.support.gateway import chat_model, gateway_for, in_loop
 from tests.support.serve_process import serve_process
@@ -27,8 +34,8 @@ FLAGS = ["--kernels", "reference", "--dtype", "float32", "--no-verify", "--kv-ca
 
 
 @contextmanager
-def serving(folder, *flags):
-    with serve_process(folder, *FLAGS, *flags, "--served-model-name", "chat", "--api-key", "key") as replica:
+def serving(folder):
+    with serve_process(folder, *FLAGS, "--served-model-name", "chat", "--api-key", "key") as replica:
         replica.endpoint = Endpoint(replica.target, replica.target, "key")
         try:
             yield replica
@@ -149,6 +156,36 @@ async def test_answers_survive_a_frozen_replica_and_a_killed_one(folder, replica
                 front.publish([chat_model(victim.endpoint, replica.endpoint)])
                 assert await reading == undisturbed
                 assert front.metric("resumes_total") == len(requests)
+
+
+@in_loop
+async def test_the_stable_revision_goes_on_from_the_tokens_of_a_canary_with_other_weights(folder, replica):
+    class Dying(LocalBackend):
+        async def relay(self, request, caller):
+            request.request.max_tokens = 4
+            async for event in super().relay(request, caller):
+                if event.HasField("usage"):
+                    raise RankFailure("A rank died.")
+                if event.HasField("delta"):
+                    event.delta.finish_reason = ""
+                yield event
+
+    async def answer(prompt, length):
+        request = pb.GenerateRequest(model="chat", token_ids=prompt, max_tokens=length, temperature=0, ignore_eos=True)
+        events = [event async for event in front.grpc.Generate(request)]
+        return events[0].start.fingerprint, [token for event in events for token in event.delta.token_ids]
+
+    canary = Canary(revision="new", percent=100, started_at="")
+    with Engine(folder, quantization="int8", verify=False, kv_cache_memory_bytes=16 << 20) as engine:
+        async with (
+            replicas(Dying(engine._replica, ["chat"], ChatOptions(), CollectorRegistry())) as [new],
+            gateway_for(chat_model(replica.endpoint, replace(new, revision="new"), canary=canary)) as front,
+        ):
+            begun_by, tokens = await answer([5, 6, 7], 12)
+            await front.list(replica.endpoint)
+            stable, rest = await answer([5, 6, 7, *tokens[:4]], 8)
+            assert begun_by != stable
+            assert (tokens[4:], front.metric("resumes_total")) == (rest, 1)
 
 
 def test_bench_compares_a_url_with_a_model_that_it_starts(folder, replica):

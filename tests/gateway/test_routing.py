@@ -52,3 +52,10 @@ def test_overflow_is_spread_by_conversation():
     first = [choose(loads, chat(f"Question {i}")) for i in range(30)]
     assert len(set(first)) == 3
     assert first == [choose(loads, chat(f"Question {i}", "Answer", "More")) for i in range(30)]
+
+
+def test_batches_to_embed_leave_no_replica_idle():
+    loads = dict(IDLE)
+    for _ in range(2 * len(loads)):
+        loads[choose(loads, None)] += 1
+        assert max(loads.values()) - min(loads.values()) <= 1

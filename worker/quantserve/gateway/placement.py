@@ -31,7 +31,7 @@ class Placement:
         self.name = request.model  # as the client gave it
         self.pool = directory.find(self.name, caller)
         self.adapter = adapter_named(self.name, self.pool)  # empty for the base
-        self.affinity = Affinity()
+        self.affinity: Affinity | None = None
         self.tally = Tally()
         self.allows_other_weights = False  # a canary began the answer
         self._directory = directory

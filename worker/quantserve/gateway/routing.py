@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,12 +32,15 @@ class Affinity:
         return cls(cache_salt + opening[:HEAD_BYTES], _digest(cache_salt + opening))
 
 
-def choose(loads: Mapping[str, int], affinity: Affinity) -> str:
+def choose(loads: Mapping[str, int], affinity: Affinity | None) -> str:
     """Pick among replicas, given as id -> calls in flight, by rendezvous hashing.
 
     Prompts that begin alike share a replica while it has room. The overflow is spread by conversation, so that one
     system prompt for all traffic still leaves each conversation on the replica that has its history.
+    A request with no affinity, such as a batch to embed, goes to the least loaded.
     """
+    if affinity is None:
+        return min(loads, key=lambda replica: (loads[replica], random.random()))
     room = math.ceil(MAX_LOAD * (sum(loads.values()) + 1) / len(loads))
     home = max(loads, key=lambda replica: _digest(replica.encode() + affinity.head))
     if loads[home] < room:

@@ -99,6 +99,10 @@ class Ops(ABC):
         """As `pack`, for the output head. With `may_round` it may be narrowed within the accuracy bound."""
         return self.pack(weight)
 
+    def pack_embedding(self, weight: Weight) -> Packed:
+        """As `pack`, for `embed_packed`. A tied head multiplies by it too."""
+        return self.pack(weight)
+
     def pack_sensitive(self, weight: Weight) -> Packed:
         """As `pack`, for a small matrix whose errors count most. A backend that would round it again does not."""
         return self.pack(weight)
@@ -182,7 +186,7 @@ class Ops(ABC):
         """Rows `ids - first_id` of a float or int8 table, times their scale; zeros for ids outside it."""
 
     def embed_packed(self, ids: Tensor, weight: Any, first_id: int) -> Tensor:
-        """As `embed`, from what `pack` made of a `QuantWeight`."""
+        """As `embed`, from what `pack_embedding` made of a `QuantWeight`."""
         raise NotImplementedError
 
     @abstractmethod
@@ -230,6 +234,9 @@ class Ops(ABC):
     @abstractmethod
     def hadamard(self, x: Tensor, size: int) -> Tensor:
         """Multiply each run of `size` columns by the Sylvester Hadamard matrix over sqrt(size)."""
+
+    def expect_attention(self, heads: int, kv_heads: int, head_dim: int, block_size: int) -> None:  # noqa: B027
+        """Says, before `prepare`, that a layer has these sizes, a 16-bit cache, and neither a window nor sinks."""
 
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None

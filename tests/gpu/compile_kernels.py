@@ -65,13 +65,19 @@ class Compiler(Gpu):
         self.built[binary.hash] = f"{binary.name} {' '.join(fixed)}", binary
 
 
+def usual_dtype(capability):
+    return torch.bfloat16 if capability >= 80 else torch.float16
+
+
 def run_products(ops):
     x, out, bias = ops.empty(40, 1024), ops.empty(40, 1024), ops.empty(1, 1024, torch.float32)[0]
     for scheme in SCHEMES.values():
         weight = pack(ops.gpu, random_weight(scheme, 1024, 1024), ops.dtype)
         for tile in matmul.tiles(ops.gpu, weight.form):
             ops.methods.fused(tile, 2).run(x, weight, bias, out)
-        if scheme is SCHEMES["w8a8"]:  # as a quantized head, which gives float32
+        if scheme is SCHEMES["w8a8"] and ops.dtype == usual_dtype(
+            ops.gpu.capability
+        ):  # as a quantized head, which gives float32
             for tile in matmul.tiles(ops.gpu, weight.form):
                 ops.methods.fused(tile, 2).run(x, weight, None, ops.empty(40, 1024, torch.float32))
         vendor.dequantized(ops.gpu, x, weight, bias, out)
@@ -266,8 +272,7 @@ def jobs_for(run, capabilities):
     """To save time, further sizes take one type, and unless chips are named, one chip for each set of tiles."""
     if run is run_blocks:
         for capability in capabilities or _MMA_AND_WGMMA:
-            dtype = torch.bfloat16 if capability >= 80 else torch.float16
-            yield capability, dtype, partial(run, every_tile=bool(capabilities))
+            yield capability, usual_dtype(capability), partial(run, every_tile=bool(capabilities))
         return
     is_further = run in (run_other_heads, run_latent_attention, run_mamba)
     for capability in capabilities or (_ONE_OF_EACH_TILING if is_further else SHARED_KIB):

@@ -91,8 +91,9 @@ def test_more_heads_in_a_group_than_rows_in_a_tile(ops, reference):
     assert_attends(ops, reference, [(1, 20), (2, 5)], 20, 1, 16)
 
 
-def test_float32_queries(device, reference):
-    assert_attends(TritonOps(device, torch.float32), reference, [(10, 20), (1, 5)], 2, 1, 32)
+def test_more_pieces_than_are_added_up_at_once(ops, reference):
+    ops = TritonOps(ops.device, ops.dtype, replace(ops.gpu, processors=100))
+    assert_attends(ops, reference, [(1, 33 * 128)], 1, 1, 16)
 
 
 @pytest.mark.parametrize("from_bytes", [False, True])

@@ -151,8 +151,8 @@ def test_no_race_shows_when_the_gpu_is_full(ops, name):
         assert_every_tile_agrees(Case(ops, members, (1536, 2048), random_choices(tokens, 32, 8, "cpu"), 32), splits)
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(75, torch.float16), (80, torch.float32)])
-def test_other_chips_and_float32_activations(ops, capability, dtype):
+@pytest.mark.parametrize(("capability", "dtype"), [(75, torch.float16), (80, torch.bfloat16)])
+def test_other_chips(ops, capability, dtype):
     if capability > ops.gpu.capability:
         pytest.skip(f"{ops.gpu.name} has no bfloat16")
     ops = TritonOps(ops.device, dtype, replace(ops.gpu, capability=capability))

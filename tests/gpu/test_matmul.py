@@ -6,7 +6,7 @@ import torch
 from quantserve_kernels.cuda import TritonOps, matmul, vendor
 from quantserve_kernels.cuda.packing import FORMS, kernel_input
 from quantserve_kernels.cuda.truth import Truth
-from quantserve_kernels.ops import Declined
+from quantserve_kernels.ops import Declined, Unusable
 from quantserve_kernels.weight import Codes
 from tests.support.gpu_checks import assert_near, strided
 from tests.support.gpu_inputs import BLOCK_SCHEMES, KINDS, ODD_WIDTHS, SCHEMES, Scheme, act_order, random_weight
@@ -198,9 +198,12 @@ def test_8_bit_activations_are_rounded_row_by_row(ops, name, largest, outputs):
     assert_near(out, product((rounded * scale).to(ops.device), weight, bias), 1e-2)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_dense_weights_and_float32_results(device, dtype):
-    ops = TritonOps(device, dtype)
+def test_float32_activations_are_refused(device):
+    with pytest.raises(Unusable, match=r"--dtype float32.*--kernels reference"):
+        TritonOps(device, torch.float32)
+
+
+def test_dense_weights_and_float32_results(ops, device):
     x, bias, quantized = strided(ops, 3, 128), torch.randn(24, device=device), random_weight(SCHEMES["int4"], 24, 128)
     for weight in quantized, quantized.dequantize():
         for out in ops.empty(3, 40)[:, 8:32], ops.empty(3, 24, torch.float32):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
-from quantserve_kernels.cuda import TritonOps
+from quantserve_kernels.cuda import TritonOps, rowwise
 from tests.support.gpu_checks import assert_near, strided
 
 
@@ -64,10 +64,10 @@ def test_clamping_does_not_hide_nan(device, activation):
 
 
 @pytest.mark.parametrize("activation", [Activation.GELU, Activation.GELU_TANH])
-def test_the_two_gelus_are_told_apart(device, reference, activation):
-    ops = TritonOps(device, torch.float32)
-    x = strided(ops, 2, 100).mul_(2)
-    assert_near(ops.activate(activation, x), reference.activate(activation, x), 1e-5)
+def test_the_two_gelus_are_told_apart(ops, reference, activation):
+    x, out = strided(ops, 2, 100).mul_(2), ops.empty(2, 100, torch.float32)
+    rowwise.activate(ops.gpu, activation, x, None, out)
+    assert_near(out, reference.activate(activation, x), 1e-5)
 
 
 @pytest.mark.parametrize("size", [2, 32, 8192])

@@ -1,7 +1,10 @@
 import time
+from functools import partial
 
 import pytest
+import torch
 
+from quantserve_kernels.cuda import TritonOps, matmul
 from quantserve_kernels.cuda.choices import choices_file, read_choices
 from quantserve_kernels.cuda.methods import Method
 from quantserve_kernels.cuda.packing import pack
@@ -18,7 +21,7 @@ class Contest:
         weight = random_weight(SCHEMES["int4"], 300, 128)
         self.dense, self.packed = weight.dequantize().to(ops.device), pack(ops.gpu, weight, ops.dtype)
         self.methods = [Method(name, self.runner(name), rounds_inputs=name == "rough") for name in seconds]
-        self.selector = Selector(ops.gpu, self, self.timer)
+        self.selector = Selector(ops.gpu, self, ops.guard, self.timer)
         self.selector.add(weight, self.packed)
 
     def runner(self, name):
@@ -26,6 +29,8 @@ class Contest:
             self.last = name
             if name == "crashes":
                 raise RuntimeError("out of resources")
+            if name == "starves":
+                raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
             if name == "dawdles":
                 time.sleep(0.3)
             result = x.float() @ self.dense.t() * (1.1 if name == "wrong" or (name == "races" and len(x) > 2) else 1)
@@ -69,6 +74,12 @@ def test_the_fastest_right_candidate_wins(ops, path, caplog):
 def test_with_no_right_candidate_nothing_is_served(ops, path):
     with pytest.raises(Unusable, match="--kernels reference"):
         Contest(ops, wrong=1, crashes=1).selector.measure(1, path)
+
+
+def test_running_out_of_memory_drops_no_kernel(ops, path, caplog):
+    with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
+        Contest(ops, starves=1, slow=5).selector.measure(1, path)
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [(4.9, "exact"), (4, "rough")])
@@ -122,8 +133,24 @@ def test_timing_stops_at_the_deadline_and_checking_does_not(ops, path, caplog):
 def test_the_real_candidates_pass_their_own_check(ops, path, name, caplog, monkeypatch):
     on_gpu = ops.device.type == "cuda"
     if not on_gpu:
-        monkeypatch.setattr("quantserve_kernels.cuda.selection._Trial._turns", lambda *_: 1)
+        monkeypatch.setattr("quantserve_kernels.cuda.trial.Trial._turns", lambda *_: 1)
     ops.pack(random_weight(SCHEMES[name], *((1040, 2048) if on_gpu else (16, 128))))
     largest = 2048 if on_gpu else 1
     ops.selector.measure(largest, path)
     assert "Dropped" not in caplog.text and len(read_choices(path)) == largest.bit_length()
+
+
+@pytest.mark.parametrize("pack", [partial(TritonOps.pack_head, may_round=True), TritonOps.pack_embedding])
+def test_a_head_is_checked_with_its_float32_results(ops, path, pack, monkeypatch):
+    """A kernel that is wrong only for them is dropped at the start, and kept for a layer of the same shape."""
+    multiply = matmul.multiply
+
+    def wrong_in_float32(gpu, x, weight, bias, out, **settings):
+        multiply(gpu, x, weight, bias, out, **settings)
+        out *= 2 if out.dtype == torch.float32 else 1
+
+    monkeypatch.setattr(matmul, "multiply", wrong_in_float32)
+    weight = random_weight(SCHEMES["nf4"], 16, 128)
+    layer, head = ops.pack(weight), pack(ops, weight)
+    ops.selector.measure(1, path, budget_seconds=0)
+    assert [ops.selector.method(each, 1).name for each in (layer, head)] == ["tile 16, split 1", "dequantize"]

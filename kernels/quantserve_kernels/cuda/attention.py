@@ -44,7 +44,6 @@ def attend(
     cache: KVCache | LatentCache,
     batch: Batch,
     scale: float,
-    half: torch.dtype,
     out: Tensor,
     window: int | None = None,
     sinks: Tensor | None = None,
@@ -74,7 +73,7 @@ def attend(
             rows_ahead, int(ahead is not None), scale * key_scale * _LOG2_E.value, value_scale, window or _NO_WINDOW,
             sequences, kv_heads, group, batch.block_tables.stride(0), q.stride(0), q.stride(1), *pieces,
             KEY_DIM=key_dim, DIM=dim, COLUMNS=columns, REST_COLUMNS=_columns(key_dim - dim), PAGE=cache.block_size,
-            HALF=tl.bfloat16 if half == torch.bfloat16 else tl.float16, ROWS=tile.rows, KEYS=tile.keys,
+            ROWS=tile.rows, KEYS=tile.keys,
             num_warps=tile.warps, num_stages=tile.stages, maxnreg=_registers(gpu, shape, tile),
         )  # fmt: skip
 
@@ -129,12 +128,13 @@ def _attend(
     table_stride: tl.tensor, q_stride: tl.tensor, q_head_stride: tl.tensor, partials: tl.tensor, owners: tl.tensor,
     pieces: tl.tensor, short_tokens: tl.tensor,
     KEY_DIM: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr, REST_COLUMNS: tl.constexpr, PAGE: tl.constexpr,
-    HALF: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The short launch is the one that has `partials`.
 
     A value has DIM columns. The rest of a wider key has a tile of its own, so that 576 is not padded to 1,024.
     """
+    HALF: tl.constexpr = q.dtype.element_ty
     index, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     if partials is None:
         # A prompt's last tiles take longest, so they start first.
@@ -162,10 +162,10 @@ def _attend(
     inside = (token < count)[:, None] & (column < DIM)
     flat_token = (start + token).to(tl.int64)
     query_rows = q + (flat_token * q_stride + head * q_head_stride)[:, None]
-    queries = _queries(query_rows + column, inside, HALF)
+    queries = tl.load(query_rows + column, inside, other=0.0)
     if KEY_DIM > DIM:
         rest = DIM + tl.arange(0, REST_COLUMNS)[None, :]
-        rest_queries = _queries(query_rows + rest, (token < count)[:, None] & (rest < KEY_DIM), HALF)
+        rest_queries = tl.load(query_rows + rest, (token < count)[:, None] & (rest < KEY_DIM), other=0.0)
 
     later = tl.load(ahead + flat_token, (token < count) & (has_ahead != 0), other=0)
     newest = length - count + token + later
@@ -213,12 +213,6 @@ def _attend(
         tl.store(results + DIM, most + tl.log2(weight), token < count)
     else:
         store(out + ((flat_token * heads + head) * DIM)[:, None] + column, total, inside)
-
-
-@triton.jit
-def _queries(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    x = tl.load(pointers, mask, other=0.0)
-    return x if x.dtype == HALF else narrow(x, HALF)
 
 
 @triton.jit

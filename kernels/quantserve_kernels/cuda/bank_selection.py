@@ -12,11 +12,12 @@ import torch
 from quantserve_kernels.cuda import grouped
 from quantserve_kernels.cuda.banks import Bank, PackedGroup
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
+from quantserve_kernels.cuda.guard import SETTING, Guard
 from quantserve_kernels.cuda.matmul import OUTPUTS, Tile
 from quantserve_kernels.cuda.methods import Methods, split_counts
 from quantserve_kernels.cuda.packing import aligned_input
 from quantserve_kernels.cuda.router import group_choices
-from quantserve_kernels.cuda.truth import TOLERANCE, KnownProduct, Truth, why_wrong
+from quantserve_kernels.cuda.truth import TOLERANCE, KnownProduct, Truth
 from quantserve_kernels.grouped import Grouping
 from quantserve_kernels.ops import Unusable
 
@@ -38,8 +39,8 @@ class _Alike:
 class BankSelector:
     """Tiles are not timed: their speed depends on the routing, which random inputs do not imitate."""
 
-    def __init__(self, gpu: Gpu, methods: Methods) -> None:
-        self._gpu, self._methods = gpu, methods
+    def __init__(self, gpu: Gpu, methods: Methods, guard: Guard) -> None:
+        self._gpu, self._methods, self._guard = gpu, methods, guard
         self._alike: dict[str, _Alike] = {}
 
     def add(self, group: PackedGroup, truths: Sequence[Truth]) -> None:
@@ -65,13 +66,17 @@ class BankSelector:
             if not alike.tiles:
                 raise Unusable(
                     f"No kernel multiplies by {signature} correctly on {self._gpu.name}; "
-                    "the log says how each failed. Use --kernels reference, and report this."
+                    f"the log says how each failed, unless {SETTING} excludes it. "
+                    "Use --kernels reference, and report this."
                 )
 
     def _works(self, alike: _Alike, tile: Tile) -> bool:
-        reason = why_wrong(partial(self._error, alike, tile), TOLERANCE)
+        name = f"grouped tile {tile.rows}"
+        if not self._guard.allows(name):
+            return False
+        reason = self._guard.why_wrong(name, partial(self._error, alike, tile), TOLERANCE)
         if reason is not None:
-            log.warning("Dropped kernel 'grouped tile %d' for %s: %s", tile.rows, alike.bank.signature, reason)
+            log.warning("Dropped kernel '%s' for %s: %s", name, alike.bank.signature, reason)
             self._methods.forget_failure()
         return reason is None
 

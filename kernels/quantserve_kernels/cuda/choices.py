@@ -23,8 +23,10 @@ class Choice:
     slowdown: float  # its time over an unquantized product's
 
 
-def choices_file(gpu: Gpu) -> Path:
-    digest = hashlib.sha256(f"{gpu.name} {gpu.processors} {torch.__version__} {triton.__version__}".encode())
+def choices_file(gpu: Gpu, *circumstances: str) -> Path:
+    """`circumstances` are whatever else changes the candidates."""
+    facts = gpu.name, str(gpu.processors), torch.__version__, triton.__version__, *circumstances
+    digest = hashlib.sha256(" ".join(facts).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -14,6 +14,7 @@ from quantserve_kernels.cuda.packing import Form, PackedWeight, adjacent_pairs
 
 OUTPUTS = 128  # of one program
 _DEQUANTIZED_ROWS = 64
+_VARYING = ["rows", "has_bias", "steps", "steps_each", "group_shift"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def multiply(
     grid = down, across, ceil_div(steps, steps_each)
     partials = gpu.empty(grid[2], rows, padded_rows, dtype=torch.float32) if grid[2] > 1 else weight.row_scale
     gpu.launch(
-        _multiply, grid,
+        _multiply_logits if out.dtype == torch.float32 else _multiply, grid,
         x, out, weight.row_scale if bias is None else bias, partials, arrivals,
         rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
         *weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
@@ -85,7 +86,7 @@ def weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows", "has_bias", "steps", "steps_each", "group_shift"])
+@triton.jit(do_not_specialize=_VARYING)
 def _multiply(
     x: tl.tensor, out: tl.tensor, bias: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, rows: tl.tensor,
     outputs: tl.tensor, columns: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor, has_bias: tl.tensor,
@@ -102,6 +103,10 @@ def _multiply(
         steps, steps_each, words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
         KIND, BITS, SPAN, ADJACENT, TABLE, CAN_SPLIT, STAGES,
     )  # fmt: skip
+
+
+# A head's parts write to slices of a vocabulary of any width. One kernel serves them all: the one that was checked.
+_multiply_logits = triton.jit(_multiply.fn, do_not_specialize=[*_VARYING, "out", "out_stride"])
 
 
 @triton.jit

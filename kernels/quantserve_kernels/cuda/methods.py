@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantserve_kernels.cuda import matmul, vendor
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
+from quantserve_kernels.cuda.guard import Guard
 from quantserve_kernels.cuda.packing import PackedWeight
+from quantserve_kernels.cuda.timing import NOTABLE
 from quantserve_kernels.cuda.truth import TOLERANCE
 
 _PROGRAMS_A_PROCESSOR = (2, 1, 3, 4)  # what splitting aims at, the likeliest first
@@ -24,7 +27,7 @@ _DEQUANTIZE_FROM_ON_TURING = 16  # whose tile has one row
 @dataclass(frozen=True)
 class Method:
     name: str
-    run: Callable[[Tensor, PackedWeight, Tensor | None, Tensor], None]  # x, weight, bias, out
+    run: Callable[[Tensor, Any, Tensor | None, Tensor], None]  # x, weight, bias, out
     rounds_inputs: bool = False  # to 8 bits
 
     @property
@@ -32,28 +35,33 @@ class Method:
         """The largest error that rounding explains, in standard deviations of the result."""
         return 0.4 if self.rounds_inputs else TOLERANCE
 
+    @property
+    def handicap(self) -> float:
+        """A factor on its time, so that precision is lost only for a notable gain."""
+        return NOTABLE if self.rounds_inputs else 1.0
+
 
 class Methods:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, guard: Guard) -> None:
+        self._gpu, self._guard = gpu, guard
         self.arrivals = torch.zeros(max(_PROGRAMS_A_PROCESSOR) * gpu.processors, dtype=torch.int32, device=gpu.device)
 
     def candidates(self, weight: PackedWeight, rows: int) -> list[Method]:
         """Methods for up to `rows` rows, the best guess first. That one never rounds activations to 8 bits."""
         gpu = self._gpu
-        tiles = matmul.tiles(gpu, weight.form)
-        fitting = [tile for tile in tiles if tile.rows < 2 * rows][-2:] or [tiles[0]]
+        tiles = [tile for tile in matmul.tiles(gpu, weight.form) if self._guard.allows(f"tile {tile.rows}")]
+        fitting = [tile for tile in tiles if tile.rows < 2 * rows][-2:] or tiles[:1]
         fused = [self.fused(tile, splits) for tile in fitting[::-1] for splits in self._splits(weight, rows, tile)]
         dequantized = Method("dequantize", partial(vendor.dequantized, gpu))
         if rows < (_DEQUANTIZE_FROM if gpu.has_tensor_cores else _DEQUANTIZE_FROM_ON_TURING):
             found = [*fused, dequantized]
-        elif gpu.has_tensor_cores or rows < 4 * _DEQUANTIZE_FROM_ON_TURING:
+        elif gpu.has_tensor_cores or rows < 4 * _DEQUANTIZE_FROM_ON_TURING or not self._guard.allows(dequantized.name):
             found = [dequantized, *fused]
         else:
             found = [dequantized]
         if vendor.takes_8_bit_activations(gpu, weight):
             found.append(Method("8-bit activations", partial(vendor.eight_bit, gpu), rounds_inputs=True))
-        return found
+        return [method for method in found if self._guard.allows(method.name)]
 
     def fused(self, tile: matmul.Tile, splits: int) -> Method:
         run = partial(matmul.multiply, self._gpu, tile=tile, splits=splits, arrivals=self.arrivals)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -27,12 +28,13 @@ from quantserve_kernels.cuda.choices import choices_file
 from quantserve_kernels.cuda.embedding import embed_packed
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
 from quantserve_kernels.cuda.graphs import Graphs
+from quantserve_kernels.cuda.guard import Guard
 from quantserve_kernels.cuda.methods import Methods
 from quantserve_kernels.cuda.packing import PackedWeight, aligned_input, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.low_rank import LowRank
-from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
+from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops, Unusable
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows
@@ -42,30 +44,43 @@ log = logging.getLogger(__name__)
 
 
 class TritonOps(Ops):
-    """Tensor cores take 16-bit floats: with float32 activations, weights and the cache still have 16 bits."""
-
     name = "triton"
     embeds_packed = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+        if dtype == torch.float32:
+            raise Unusable(
+                "The Triton kernels multiply 16-bit floats, so they cannot honour --dtype float32. "
+                "Leave --dtype out, or add --kernels reference."
+            )
         self.gpu = gpu or find_gpu(device)
         self.device = self.gpu.device
         if dtype == torch.bfloat16 and not self.gpu.has_bfloat16:
             log.warning("%s has no bfloat16, so activations are float16.", self.gpu.name)
             dtype = torch.float16
-        self.dtype = dtype
-        self.cache_dtype = torch.bfloat16 if dtype != torch.float16 and self.gpu.has_bfloat16 else torch.float16
-        self.methods = Methods(self.gpu)
-        self.selector = Selector(self.gpu, self.methods)
-        self.bank_selector = BankSelector(self.gpu, self.methods)
+        self.dtype = self.cache_dtype = dtype
+        self.guard = Guard(self.gpu)
+        self.methods = Methods(self.gpu, self.guard)
+        self.selector = Selector(self.gpu, self.methods, self.guard)
+        self.bank_selector = BankSelector(self.gpu, self.methods, self.guard)
         self._graphs = Graphs(self.device) if self.device.type == "cuda" and not INTERPRETED else None
 
     def pack(self, weight: Weight) -> PackedWeight | Tensor:
         if isinstance(weight, Tensor):
             return weight.to(self.device, self.dtype).contiguous()
-        packed = pack(self.gpu, weight, self.cache_dtype)
+        packed = pack(self.gpu, weight, self.dtype)
         self.selector.add(weight, packed)
         return packed
+
+    def pack_head(self, weight: Weight, *, may_round: bool) -> PackedWeight | Tensor:
+        if isinstance(weight, Tensor):
+            return self.pack(weight)
+        packed = replace(pack(self.gpu, weight, self.dtype), is_head=True)
+        self.selector.add(weight, packed)
+        return packed
+
+    def pack_embedding(self, weight: Weight) -> PackedWeight | Tensor:
+        return self.pack_head(weight, may_round=False)
 
     def pack_exact(self, weight: Tensor) -> Tensor:
         # Tensor cores multiply 16-bit floats exactly, so a matrix of the activations' type can stay in it.
@@ -76,14 +91,14 @@ class TritonOps(Ops):
         return weight.to(self.device, self.dtype).contiguous()
 
     def pack_group(self, members: Iterable[Member[Weight]], shape: tuple[int, int]) -> PackedGroup:
-        group, truths = pack_group(self.gpu, members, shape, self.cache_dtype)
+        group, truths = pack_group(self.gpu, members, shape, self.dtype)
         self.bank_selector.add(group, truths)
         return group
 
     def prepare(self, largest_step: int) -> None:
         if not INTERPRETED:  # whose times mean nothing
             self.bank_selector.check()
-            self.selector.measure(largest_step, choices_file(self.gpu))
+            self.selector.measure(largest_step, choices_file(self.gpu, *sorted(self.guard.excluded)))
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         return None if self._graphs is None else self._graphs.capture(step)
@@ -120,7 +135,7 @@ class TritonOps(Ops):
         group.check_operands(x, grouping)
         out = self.empty(grouping.pairs.shape[0], group.shape[0])
         if x.shape[0]:
-            x = aligned_input(self.gpu, x, self.cache_dtype)
+            x = aligned_input(self.gpu, x, self.dtype)
             for bank in group.banks:
                 tile, splits = self.bank_selector.choose(bank, grouping)
                 grouped.multiply(self.gpu, x, bank, grouping, out, tile, splits, self.methods.arrivals)
@@ -196,7 +211,7 @@ class TritonOps(Ops):
         ahead: Tensor | None = None,
     ) -> Tensor:
         out = self.empty(q.shape[0], q.shape[1] * q.shape[2])
-        attention.attend(self.gpu, q, cache, batch, scale, self.cache_dtype, out, window, sinks, ahead)
+        attention.attend(self.gpu, q, cache, batch, scale, out, window, sinks, ahead)
         return out
 
     def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
@@ -204,7 +219,7 @@ class TritonOps(Ops):
 
     def latent_attention(self, q: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
         out = self.gpu.empty(q.shape[0], q.shape[1], cache.value_width, dtype=self.dtype)
-        attention.attend(self.gpu, q, cache, batch, scale, self.cache_dtype, out)
+        attention.attend(self.gpu, q, cache, batch, scale, out)
         return out
 
     def causal_conv(

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
 from quantserve_kernels.cuda.rowwise import take_columns
-from quantserve_kernels.ops import Declined
+from quantserve_kernels.ops import Declined, Packed
 from quantserve_kernels.weight import ActivationScheme, Codes, QuantWeight
 
 STEP = 128
@@ -73,6 +74,16 @@ FORMS = (
 UNQUANTIZED = Form(None, 16, STEP)
 
 
+class Layout(Packed, Protocol):
+    """Ours, or a library's."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def source(self) -> Tensor | None: ...
+
+
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
     shape: tuple[int, int]
@@ -86,6 +97,7 @@ class PackedWeight:
     columns: int  # of the input, after `source`
     source: Tensor | None  # int32 [columns]: the input column that each one reads; -1 for zero
     activations: ActivationScheme | None  # only if the codes and `row_scale` are the whole weight
+    is_head: bool = False  # whose results are float32
 
     @property
     def nbytes(self) -> int:
@@ -100,6 +112,7 @@ class PackedWeight:
         details += [f"groups of {1 << self.group_shift}"] if len(self.scales) > 1 else []
         details += ["zeros"] if form.has_zeros else []
         details += [f"{scheme.dtype} inputs"] if scheme else []
+        details += ["into float32"] if self.is_head else []
         return " ".join(details).replace("torch.", "")
 
 
@@ -173,7 +186,7 @@ def pack_unquantized(gpu: Gpu, weight: Tensor, dtype: torch.dtype) -> PackedWeig
     )
 
 
-def kernel_input(gpu: Gpu, x: Tensor, weight: PackedWeight) -> Tensor:
+def kernel_input(gpu: Gpu, x: Tensor, weight: Layout) -> Tensor:
     """x in the weight's column order and type, aligned for 16-byte loads. Usually that is x itself."""
     if weight.source is None:
         return aligned_input(gpu, x, weight.dtype)

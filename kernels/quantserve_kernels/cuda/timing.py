@@ -9,6 +9,9 @@ import torch
 
 BEYOND_CACHE = 192 * 2**20  # reading this many bytes in turn leaves none of them in any GPU's L2
 _HOLD_CYCLES = 400_000  # for each call: about 0.2 ms, longer than the host takes to queue it
+NOTABLE = 1.1  # a smaller ratio between two times is not worth a warning, a library, or a loss of precision
+
+Timer = Callable[[torch.device, Sequence[Callable[[], object]]], float]
 
 
 def seconds_each(device: torch.device, calls: Sequence[Callable[[], object]], rounds: int = 3) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,14 +48,3 @@ class KnownProduct:
         if out.isnan().any():
             return torch.inf
         return float(((out[:, self._outputs] - self._expected).abs() / self._deviation).max())
-
-
-def why_wrong(measure_error: Callable[[], float], tolerance: float) -> str | None:
-    """None if the kernel that `measure_error` runs is right."""
-    try:
-        error = measure_error()
-    except torch.OutOfMemoryError:
-        raise  # says nothing of the kernel, and the engine knows what to lower
-    except Exception as failure:
-        return f"{type(failure).__name__}: {failure}"
-    return None if error <= tolerance else f"it differs from the reference by {error:.2g} standard deviations"

@@ -110,7 +110,7 @@ def _round_rows(
         tl.store(rounded + row * padded_width + first + offsets, codes, first + offsets < padded_width)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["out", "out_stride"])
 def _rescale(
     sums: tl.tensor, x_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor,
     sums_stride: tl.tensor, out_stride: tl.tensor,

@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
 """The host's time a step, outside the kernels, while a server on this machine decodes 256 HTTP streams; print JSON.
 
-    host_time.py PORT
+    python -m benchmarks.host_time PORT
+    python -m benchmarks.host_time --pretend-gpu
 
+The second starts its own server, on the tests' pretend GPU, where no kernel runs and a step takes 10 ms.
 The streams share their context through the prefix cache, so that it fits and is read once. Times come from /metrics.
 """
 
@@ -10,6 +12,8 @@ import asyncio
 import json
 import random
 import sys
+import tempfile
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +21,13 @@ from prometheus_client.parser import text_string_to_metric_families
 STREAMS = 256
 SETTLING_STEPS = 3  # the first step of a size records its graph
 TIMED_STEPS = 32  # a multiple of a block, since a step that begins one costs more
+PRETENDED_STEP_SECONDS = 0.01  # about an 8B model's, for 256 streams on an H100
+# Its kernels write nothing, so it is given a token that is text.
+SAMPLING_TEXT = """
+from quantserve_kernels.cuda import TritonOps
+sample = TritonOps.sample
+TritonOps.sample = lambda *given: sample(*given).fill_(1000)
+"""
 
 
 async def counters(client: httpx.AsyncClient) -> dict[str, float]:
@@ -24,7 +35,9 @@ async def counters(client: httpx.AsyncClient) -> dict[str, float]:
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
-async def host_ms(client: httpx.AsyncClient, model: str, context: int, settings: dict[str, float]) -> float:
+async def time_steps(
+    client: httpx.AsyncClient, model: str, context: int, settings: dict[str, float]
+) -> dict[str, float]:
     prefix = random.Random(0).choices(range(300, 30000), k=context)
     events = [0] * STREAMS
 
@@ -56,19 +69,37 @@ async def host_ms(client: httpx.AsyncClient, model: str, context: int, settings:
     def grown(name: str) -> float:
         return after[f"quantserve_engine_{name}_total"] - before[f"quantserve_engine_{name}_total"]
 
-    return round(1000 * (grown("step_seconds") - grown("kernel_seconds")) / grown("steps"), 2)
+    return {
+        "step_ms": round(1000 * grown("step_seconds") / grown("steps"), 2),
+        "host_ms": round(1000 * (grown("step_seconds") - grown("kernel_seconds")) / grown("steps"), 2),
+    }
 
 
-async def measure(port: int) -> None:
+async def measure(url: str) -> None:
     limits = httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits) as client:
+    async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits) as client:
         model = (await client.get("/v1/models")).json()["data"][0]["id"]
         for context in (400, 4000):
             for penalty in (1.0, 1.1):
                 settings = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": penalty}
-                found = await host_ms(client, model, context, settings)
-                print(json.dumps({"context": context, "repetition_penalty": penalty, "host_ms": found}), flush=True)
+                found = await time_steps(client, model, context, settings)
+                print(json.dumps({"context": context, "repetition_penalty": penalty, **found}), flush=True)
+
+
+def measure_on_pretend_gpu() -> None:
+    from tests.support import pretend_cuda
+    from tests.support.fixtures import SMOL
+    from tests.support.serve_process import serve_process
+
+    flags = ["--device", "cuda", "--quantization", "int4", "--no-verify", "--kv-cache-memory-bytes", "8Gi"]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = pretend_cuda.environment(Path(folder), replay_seconds=PRETENDED_STEP_SECONDS, more=SAMPLING_TEXT)
+        with serve_process(SMOL, *flags, env=environment) as server:
+            asyncio.run(measure(server.url))
 
 
 if __name__ == "__main__":
-    asyncio.run(measure(int(sys.argv[1])))
+    if sys.argv[1] == "--pretend-gpu":
+        measure_on_pretend_gpu()
+    else:
+        asyncio.run(measure(f"http://127.0.0.1:{sys.argv[1]}"))

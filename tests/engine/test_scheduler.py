@@ -13,7 +13,8 @@ from quantserve.engine.cache import recurrent
 from quantserve.errors import InvalidRequest
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
 from quantserve.plan.capacity import window_blocks
-from tests.support.simulated_ranks import COSTLY, DRAFTS, FREE, MODES, VOCABULARY, Simulation, blank_image
+from quantserve.text.grammar_cache import Grammar
+from tests.support.simulated_ranks import COSTLY, DRAFTS, FREE, MODES, VOCABULARY, Simulation, Witness, blank_image
 
 LONGEST = 128
 STOP = 6
@@ -86,6 +87,7 @@ def test_every_answer_is_right_and_no_block_is_leaked_or_owned_twice(setup, arri
             fields = {"priority": priority, "images": pictures(length, family, setup["image_tokens"])}
             fields["group"] = family or None
             fields["tenant"], fields["tenant_priority"] = tenant
+            fields["constraint"] = Witness() if length % 3 == 0 else None
             clients.append(simulation.send(noise(length, family), max_tokens, [STOP] * stops, **fields))
             simulation.turn(turns)
             if leaver is not None and leaver < len(clients):
@@ -285,6 +287,45 @@ def test_pipeline_stages_get_different_micro_batches():
         simulation.send([first], 5)
     simulation.turn()
     assert simulation.rows() == [[1, 1]] * 3
+
+
+def test_a_grammar_has_a_row_in_every_step_while_the_host_is_a_step_ahead():
+    simulation = Simulation("ahead")
+    clients = [simulation.send([1], 9, constraint=Witness()), simulation.send([2], 9)]
+    simulation.drain()
+    assert all(map(simulation.is_right, clients))
+    assert simulation.rows() == [[1, 1]] * 9
+    assert [step.awaits_masks for step in simulation.ranks.steps if step.chunks] == [False] + [True] * 8
+    assert simulation.ranks.masks_checked == 9
+
+
+@pytest.mark.parametrize("after", range(4))
+def test_no_step_waits_for_a_grammar_that_has_turned_slow(after):
+    class Slowing(Witness):
+        @property
+        def is_slow(self):
+            return len(self.answer) >= after
+
+    simulation, grammar = Simulation("ahead"), Grammar(lark="", end_ids=frozenset(), param="")
+    clients = [simulation.send([1], 9, constraint=Slowing(), grammar=grammar), simulation.send([2], 9)]
+    simulation.drain()
+    assert all(map(simulation.is_right, clients))
+    assert sum(step.awaits_masks for step in simulation.ranks.steps) == after
+    assert simulation.ranks.masks_checked == 9
+
+
+@pytest.mark.parametrize("method", ["allowed", "advance"])
+def test_a_grammar_that_fails_a_step_ahead_ends_only_its_own_request(method):
+    def fail(self, *token):
+        if len(self.answer) == 3:
+            raise InvalidRequest("too complex")
+        return getattr(Witness, method)(self, *token)
+
+    simulation, failing = Simulation("ahead"), type("Failing", (Witness,), {method: fail})()
+    first, second = simulation.send([1], 9, constraint=failing), simulation.send([2], 9, constraint=Witness())
+    simulation.drain()
+    assert isinstance(first.error, InvalidRequest) and first.tokens == simulation.truth(first)[:3]
+    assert simulation.is_right(second)
 
 
 def test_a_grammar_that_fails_spoils_no_block_that_another_shares():

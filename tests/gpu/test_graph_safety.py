@@ -1,4 +1,4 @@
-"""What a CUDA graph would freeze or refuse, found by tracing decode steps on the meta device."""
+"""What a CUDA graph would freeze or refuse, found by tracing steps on the meta device."""
 
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -92,6 +92,7 @@ class TracingOps(TritonOps):
         return result, list(self.gpu.calls)
 
     def capture(self, step):
+        self.trace(step)  # as on a GPU, a first run is not recorded
         _, captured = self.trace(step)
 
         def replay():
@@ -120,7 +121,7 @@ def on_meta(bank):
 
 
 def decode(model, ops, **settings):
-    """Steps that differ in all that a graph's inputs can. Returns the kernels that were launched."""
+    """Steps that differ in all that a graph's inputs can. Returns the kernels that decoding launched."""
     cache = {FULL: 100, RECURRENT: 4}
     capacity = Capacity(cache=cache, max_requests=4, step_chunks=4, step_tokens=16, max_model_len=400)
     tables = PageTables(capacity)
@@ -132,7 +133,13 @@ def decode(model, ops, **settings):
         states = [StateSlots(index, {0: index}) for index in range(streams)]
         forward.prepare(Rows.of(chunks, [position] * streams, states)).run()
     assert ops.replays == 3
-    return {what for what, _ in ops.gpu.calls if isinstance(what, str)}
+    decoding = {what for what, _ in ops.gpu.calls if isinstance(what, str)}
+    for lengths in (9, 1, 1), (2, 14), (1, 1, 3, 8):
+        chunks = [Chunk(index, 40, 40 + length, [], 1) for index, length in enumerate(lengths)]
+        states = [StateSlots(index, {length - 1: index}) for index, length in enumerate(lengths)]
+        forward.prepare(Rows.of(chunks, [0] * sum(lengths), states)).run()
+    assert ops.replays == 6
+    return decoding
 
 
 @pytest.mark.parametrize("name", ["int4", "nf4", "fp8"])

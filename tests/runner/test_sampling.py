@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers as tf
 
-from quantserve.engine.step import Chunk, NewRequest, Step, StepResult
+from quantserve.engine.step import Chunk, NewRequest, Step
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
@@ -37,17 +38,20 @@ class LastStage:
         for request in new:
             self.sampler.admit(request.id)
 
-    def sample(self, logits, chunks, masks=(), result=None):
+    def sample(self, logits, chunks, masks=()):
         rows = Rows.of(chunks, self.requests.read_chunks(chunks))
-        return self.sampler.prepare(rows, masks)(logits, result or StepResult())
+        self.read_back = ReadBack(logits.device)
+        return self.sampler.prepare(rows)(logits, masks, self.read_back)
 
 
 def test_each_request_gets_its_own_rows_and_number_of_alternatives_before_any_bias():
     counts = [None, 3, 0, 20] * 8  # two rows each, which are more than are reported at once
     samplings = [Sampling(max_tokens=1, temperature=0, logprobs=count, logit_bias={7: 100}) for count in counts]
-    logits, result = torch.randn(64, len(LOGITS), generator=torch.Generator().manual_seed(0)), StepResult()
+    logits = torch.randn(64, len(LOGITS), generator=torch.Generator().manual_seed(0))
     truth = logits.log_softmax(-1).view(32, 2, -1)
-    LastStage(samplings, [0, 0]).sample(logits, [Chunk(index, 0, 2, [], 2) for index in range(32)], result=result)
+    stage = LastStage(samplings, [0, 0])
+    stage.sample(logits, [Chunk(index, 0, 2, [], 2) for index in range(32)])
+    result = stage.read_back.result
     assert list(result.logprobs) == [index for index, count in enumerate(counts) if count is not None]
     for index, entries in result.logprobs.items():
         for entry, row in zip(entries, truth[index], strict=True):

@@ -15,7 +15,7 @@ from quantserve.engine.messages import EngineStats, Image, Request
 from quantserve.engine.pacer import StepCosts
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
-from quantserve.engine.step import PENDING_TOKEN, StepResult
+from quantserve.engine.step import PENDING_TOKEN, Step, StepResult
 from quantserve.engine.work import Work
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL
 from quantserve.options import Speculation
@@ -65,6 +65,24 @@ def true_answer(request, longest, short_context=0):
     return answer
 
 
+class Witness:
+    """A constraint whose mask is the answer that it has seen, so that the ranks can tell a stale one."""
+
+    is_slow = False
+
+    def __init__(self):
+        self.answer = []
+
+    def allowed(self):
+        return bytes([0xFF, *self.answer])
+
+    def advance(self, token):
+        self.answer.append(token)
+
+    def rollback(self, tokens):
+        del self.answer[-tokens:]
+
+
 class SimulatedRanks:
     def __init__(self, capacity):
         self.capacity = capacity
@@ -80,9 +98,17 @@ class SimulatedRanks:
             for kind, tables in self.requests.page_tables.items()
         }
         self._results = deque()
+        self._awaiting_masks = None
+        self.masks_checked = 0
         self._luck = random.Random(0)
 
     def submit(self, step):
+        if self._awaiting_masks:
+            (chunks, result), self._awaiting_masks = self._awaiting_masks, None
+            assert step == Step(masks=step.masks)
+            self._check_masks(chunks, step.masks)
+            self._results.append(result)
+            return
         self.steps.append(step)
         self.requests.take_news(step)
         self.requests.read_chunks(step.chunks)
@@ -97,7 +123,10 @@ class SimulatedRanks:
             sampled += [prefix % VOCABULARY for prefix in context[chunk.end - chunk.samples :]]
             if chunk.samples:
                 self._last_samples[chunk.request_index] = sampled[-1]
-        self._results.append(StepResult(tokens=sampled))
+        self._check_masks(step.chunks, step.masks)
+        if step.awaits_masks:
+            self._awaiting_masks = step.chunks, StepResult(tokens=sampled)
+        self._results.append(StepResult(tokens=[] if step.awaits_masks else sampled))
 
     def result(self):
         return self._results.popleft()
@@ -114,6 +143,15 @@ class SimulatedRanks:
                 prefix = extend(prefix, guesses[-1])
             drafts.append(guesses)
         return [drafts]
+
+    def _check_masks(self, chunks, masks):
+        for chunk in chunks:
+            request = self.requests.running[chunk.request_index]
+            if chunk.request_index in masks:
+                ends = range(chunk.end - chunk.samples + 1, chunk.end + 1)
+                answers = [request.tokens[request.prompt_length : end] for end in ends]
+                assert [list(mask[1:]) for mask in masks[chunk.request_index]] == answers
+                self.masks_checked += len(answers)
 
     def _check_size(self, chunks):
         """Only a whole image may overfill a step, and each of its rows is told of all those after it."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.cache_memory import CacheMemory, promised_bytes
-from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs
+from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs, as_tensor, huge_pages
 from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedHeads, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
@@ -103,7 +103,8 @@ class NativeOps(Ops):
         self._call("head_linear", *weight.fields, heads, *matrices, tokens)
 
     def new_adapter_pool(self, elements: int) -> Tensor:
-        return self._slabs.take(elements * self.cache_dtype.itemsize).zero_().view(self.cache_dtype)
+        # Not from a slab, which would keep it when a larger pool takes its place.
+        return as_tensor(huge_pages(max(elements, 1) * self.cache_dtype.itemsize), self.cache_dtype).zero_()
 
     def add_low_rank(self, x: Tensor, out: Tensor, layer: LowRank, slots: Tensor) -> None:
         tokens, inputs = x.shape

@@ -15,7 +15,7 @@ class Graphs:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # the pool would die with the last of them
+        self._first: torch.cuda.CUDAGraph | None = None  # the pool would die with the last graph that is dropped
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # A first run, on the stream that will record, compiles kernels and lets cuBLAS and NCCL allocate.
@@ -28,7 +28,8 @@ class Graphs:
         recording = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
         with _no_collection(), recording:
             result = step()
-        self._graphs.append(graph)
+        if self._first is None:
+            self._first = graph
 
         def replay() -> Tensor:
             graph.replay()

@@ -22,6 +22,7 @@ from quantserve.errors import NonFiniteLogits, QuantServeError
 class _InFlight(NamedTuple):
     step: Step
     sequences: list[Sequence]  # of its chunks
+    constrained: list[Sequence]  # those that sample under a mask
 
 
 class EngineCore:
@@ -102,8 +103,13 @@ class EngineCore:
             self._collect(time.perf_counter())
 
     def _collect(self, began: float) -> None:
-        step, sequences = self._in_flight.popleft()
-        self._take_in(step, sequences, self.ranks.result())
+        step, sequences, _ = self._in_flight.popleft()
+        result = self.ranks.result()
+        if step.awaits_masks:
+            result = self.ranks.result()
+        self._take_in(step, sequences, result)
+        if self._in_flight and self._in_flight[0].step.awaits_masks:
+            self._send_masks(self._in_flight[0])
         if self._has_short_context:
             self.scheduler.note_outgrown(sequences)
         if sequences:
@@ -130,23 +136,37 @@ class EngineCore:
         drafts = {}
         if self._speculator is not None:
             drafts = self._speculator.propose(rows, self._writer, before_waiting=lambda: self.flush(publish))
-        masks, errors = self._follow_constraints(rows, drafts)
+        constrained = [
+            sequence
+            for sequence, count in rows.items()
+            if sequence.constraint and len(sequence.tokens) <= sequence.scheduled + count < sequence.max_length
+        ]
+        masks = None
+        errors: dict[Sequence, QuantServeError] = {}
+        if all(each.scheduled + rows[each] == len(each.tokens) for each in constrained):  # no token is pending
+            masks, errors = self._follow_constraints(constrained, drafts)
         step = self._writer.write(rows, drafts, masks)
         self.ranks.submit(step)
-        self._in_flight.append(_InFlight(step, list(rows)))
+        self._in_flight.append(_InFlight(step, list(rows), constrained))
         # They stayed in the step, because other sequences may already share the blocks that it fills for them.
         for sequence, error in errors.items():
             self._fail(sequence, error)
 
+    def _send_masks(self, waiting: _InFlight) -> None:
+        """The tokens that they follow have just come, and the ranks are running the step's layers meanwhile."""
+        masks, errors = self._follow_constraints([each for each in waiting.constrained if not each.ended], drafts={})
+        self.ranks.submit(Step(masks=masks))
+        for sequence, error in errors.items():
+            self._fail(sequence, error)
+
     def _follow_constraints(
-        self, rows: dict[Sequence, int], drafts: dict[Sequence, list[int]]
+        self, sequences: list[Sequence], drafts: dict[Sequence, list[int]]
     ) -> tuple[dict[int, list[bytes]], dict[Sequence, QuantServeError]]:
         """The masks of the rows that will be sampled. Drafts are cut off at the first that a grammar forbids."""
         masks = {}
         errors = {}
-        for sequence, count in rows.items():
-            if sequence.constraint is None or sequence.scheduled + count < len(sequence.tokens):
-                continue
+        for sequence in sequences:
+            assert sequence.constraint is not None
             own_drafts = drafts.get(sequence, [])
             try:
                 if mask := self._slow_masks.take(sequence):
@@ -183,7 +203,7 @@ class EngineCore:
                 self._accept_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
             if output.finish_reason:
                 self.cancel(output.request_id)
-            elif sequence.constraint is not None and sequence.constraint.is_slow:
+            elif sequence.constraint is not None and sequence.constraint.is_slow and not sequence.samples_in_flight:
                 self._slow_masks.start(sequence)
             self._outputs.append(output)
 

@@ -101,7 +101,7 @@ class Pacer:
         return offer.unread * self._seconds_to_read + self._draft(1) + checking - saved
 
     def _attention_seconds(self, offer: Offer) -> float:
-        """Of one row. Each draft is a chunk of its own in a recorded step, and reads the whole context."""
+        """Of one row. On a CPU each draft is a chunk of its own, and reads the whole context."""
         work = self._work
         return (work.of_row(offer.context) - work.row + work.of_chunk(offer.context)) * self._seconds_a_multiply
 

@@ -134,7 +134,9 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens it from the end
             if not sequence.samples_in_flight:
                 ready = len(sequence.tokens) - sequence.scheduled
-            elif self._runs_ahead and not sequence.needs_last_token and sequence.scheduled + 1 < sequence.pause_length:
+            elif self._runs_ahead and sequence.scheduled + 1 < sequence.pause_length:
+                if sequence.constraint is not None and sequence.constraint.is_slow:  # no step may wait for its mask
+                    continue
                 ready = 1
             else:
                 continue

@@ -14,7 +14,7 @@ from quantserve.engine.constraints import Constraint
 from quantserve.engine.messages import Image, Output, Request
 from quantserve.engine.ngram import NgramLookup
 from quantserve.engine.scores import Scores
-from quantserve.engine.step import Chunk, StepResult, has_penalties
+from quantserve.engine.step import Chunk, StepResult
 from quantserve.errors import GenerationError, NonFiniteLogits
 from quantserve.plan.capacity import Capacity
 
@@ -36,7 +36,6 @@ class Sequence:
     pause_length: int  # at which it cannot simply go on: `max_length`, or one past LongRoPE's short context
     stop_token_ids: frozenset[int]
     constraint: Constraint | None
-    needs_last_token: bool  # whether its next step can be written only once the last one's token is known
     scores: Scores | None
     whole_images: tuple[Image, ...]  # whose tokens see each other, so that no chunk may end inside one
     is_uncut: bool = False  # its prompt is one chunk
@@ -91,7 +90,6 @@ class Sequence:
             pause_length=min(max_length, capacity.short_context + 1) if is_short else max_length,
             stop_token_ids=sampling.stop_token_ids,
             constraint=constraint,
-            needs_last_token=has_penalties(sampling) or constraint is not None,
             scores=Scores(request) if Scores.are_wanted(request) else None,
             whole_images=tuple(request.images) if capacity.image_tokens else (),
             is_uncut=capacity.whole_prompts,

@@ -15,12 +15,7 @@ from quantserve.engine.messages import Logprobs, Pooling
 from quantserve.models.describe.caches import CacheKind
 from quantserve.sampling import Sampling
 
-PENDING_TOKEN = -1  # stands for the token that the step before is still sampling
-
-
-def has_penalties(sampling: Sampling) -> bool:
-    """Whether the ranks count its tokens, which the leader must then know before it writes the next step."""
-    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
+PENDING_TOKEN = -2  # stands for the token that the step before is still sampling. To the kernels, -1 is no token
 
 
 class PlacedImage(NamedTuple):
@@ -75,11 +70,14 @@ class Step:
     new_requests: Sequence[NewRequest] = ()
     pixels: Mapping[bytes, np.ndarray] = field(default_factory=dict)  # by digest; only the first stage gets them
     admitted: Mapping[int, int] = field(default_factory=dict)  # request ids, by their new index
-    lengths: Mapping[int, int] = field(default_factory=dict)  # of those admitted, if longer than their `NewRequest`
+    answers: Mapping[int, Sequence[int]] = field(default_factory=dict)  # of those admitted again: all after the prompt
     new_blocks: Sequence[NewBlocks] = ()
     chunks: Sequence[Chunk] = ()
     states: Sequence[StateSlots] = ()  # for each chunk, if the model is recurrent
     masks: Mapping[int, Sequence[bytes]] = field(default_factory=dict)  # by request index, one for each sampled row
+    # Its masks depend on tokens that are still pending. So it stops at the logits, and its result is empty. The next
+    # step brings nothing but those masks, and has the result.
+    awaits_masks: bool = False
 
 
 @dataclass(slots=True, kw_only=True)

@@ -38,9 +38,15 @@ class StepWriter:
         self._dropped_pixels += unused
 
     def write(
-        self, rows: Mapping[Sequence, int], drafts: Mapping[Sequence, list[int]], masks: Mapping[int, list[bytes]]
+        self,
+        rows: Mapping[Sequence, int],
+        drafts: Mapping[Sequence, list[int]],
+        masks: Mapping[int, list[bytes]] | None,
     ) -> Step:
-        """A step of so many rows of each sequence, followed by its drafts. The sequences move past them."""
+        """A step of so many rows of each sequence, followed by its drafts. The sequences move past them.
+
+        With `masks` of None, the step awaits them.
+        """
         chunks = [self._advance(sequence, count, drafts.get(sequence)) for sequence, count in rows.items()]
         states = self._cache.assign_states(rows, chunks)
         step = self._with_news(list(rows), chunks, states, masks)
@@ -78,11 +84,15 @@ class StepWriter:
         return Chunk(sequence.index, start, end, new_tokens, samples)
 
     def _with_news(
-        self, sequences: list[Sequence], chunks: list[Chunk], states: list[StateSlots], masks: Mapping[int, list[bytes]]
+        self,
+        sequences: list[Sequence],
+        chunks: list[Chunk],
+        states: list[StateSlots],
+        masks: Mapping[int, list[bytes]] | None,
     ) -> Step:
         new_requests = []
         admitted = {}
-        lengths = {}
+        answers = {}
         pixels: dict[bytes, np.ndarray] = {}
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if not sequence.is_announced:
@@ -90,7 +100,7 @@ class StepWriter:
                 sequence.drafter_length = 0
                 admitted[sequence.index] = sequence.id
                 if len(sequence.tokens) > sequence.given_length:
-                    lengths[sequence.index] = len(sequence.tokens)
+                    answers[sequence.index] = sequence.tokens[sequence.prompt_length :]
                 if sequence.id not in self._sent_requests:
                     new_requests.append(self._new_request(sequence))
             if chunk.start < sequence.prompt_length:
@@ -101,11 +111,12 @@ class StepWriter:
             new_requests=new_requests,
             pixels=pixels,
             admitted=admitted,
-            lengths=lengths,
+            answers=answers,
             new_blocks=self._cache.take_new_blocks(),
             chunks=chunks,
             states=states,
-            masks=masks,
+            masks=masks or {},
+            awaits_masks=masks is None,
         )
         self._ended_requests = []
         self._dropped_pixels = []

@@ -21,6 +21,7 @@ class ModelInputs:
     token_ids: Tensor  # int32 [T]
     positions: Tensor  # int32 [T]; [axes, T] in a step that holds image tokens
     batches: Mapping[CacheKind, Batch]  # for each kind of cache, where the step's tokens sit in it
+    live: Tensor | None = None  # int32 [T]: 0 in the rows that pad a recorded step
     image_rows: Tensor | None = None  # int64 [I]: the rows whose embeddings are replaced
     image_embeddings: Tensor | None = None  # [I, hidden], and beside that the features for each of the deep layers
     ahead: Tensor | None = None  # int32 [T]: for an image's token, how many of that image's follow it; otherwise 0

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from quantserve.runner.positions import with_positions
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
-from quantserve.runner.upload import upload
+from quantserve.runner.upload import upload, upload_rows
 from quantserve_kernels.ops import Ops
 
 
@@ -136,30 +137,38 @@ class MtpDrafter(Drafter):
     ) -> None:
         forward = Forward(head, ops, capacity, requests.page_tables, graphs=graphs, takes_hidden=True)
         super().__init__(forward, ops, requests, vocab_size)
-        self._outputs: dict[int, tuple[int, Tensor]] = {}  # by request index: a position, and the outputs from there on
+        # For each request, the outputs at its last chunk's sampled rows. Any of them may be the last that is accepted.
+        self._most_kept = capacity.draft_tokens + 1
+        self._outputs = ops.empty(capacity.max_requests * self._most_kept, head.input_width)
+        self._first_kept = [0] * capacity.max_requests  # the position of each request's first
 
     def follow(self, chunks: Sequence[Chunk], rows: Rows, hidden: Tensor, sampled: Tensor | None) -> None:
-        samples = iter([] if sampled is None else sampled.clamp(min=0).tolist())
         following = []
         for index, start, end, _, count in chunks:
             known = self._requests.running[index].tokens[start + 1 : end - count + 1]
-            following += known
-            if count:
-                following += [next(samples) for _ in range(count)]
-            elif len(known) < end - start:  # a prompt that is only scored
-                following.append(0)
+            following += known + [0] * (end - start - len(known))
         self._forward.hidden_input(len(hidden)).copy_(hidden)
-        outputs = self._forward.prepare(replace(rows, token_ids=following)).run()
-        for chunk, output in zip(chunks, outputs.split(rows.counts), strict=True):
-            kept = max(chunk.samples, 1)
-            self._outputs[chunk.request_index] = chunk.end - kept, output[-kept:].clone()
+        head = self._forward.prepare(replace(rows, token_ids=following))
+        if sampled is not None:
+            head.token_ids.index_copy_(0, upload(rows.sampled, torch.int64, self._ops.device), sampled.clamp(min=0))
+        self._keep_outputs(chunks, head.run())
+
+    def _keep_outputs(self, chunks: Sequence[Chunk], outputs: Tensor) -> None:
+        sources: list[int] = []
+        places: list[int] = []
+        last_row = 0
+        for index, start, end, _, samples in chunks:
+            kept = max(samples, 1)
+            last_row += end - start
+            sources += range(last_row - kept, last_row)
+            places += range(index * self._most_kept, index * self._most_kept + kept)
+            self._first_kept[index] = end - kept
+        on_device = upload_rows(np.array([sources, places]), self._ops.device)
+        self._outputs.index_copy_(0, on_device[1], outputs.index_select(0, on_device[0]))
 
     def _last_hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        found = []
-        for chunk in chunks:
-            first, outputs = self._outputs[chunk.request_index]
-            found.append(outputs[chunk.start - 1 - first])
-        return torch.stack(found)
+        places = [index * self._most_kept + start - 1 - self._first_kept[index] for index, start, _, _, _ in chunks]
+        return self._outputs.index_select(0, upload(places, torch.int64, self._ops.device))
 
     def _guess_rows(self, chunks: Sequence[Chunk], hidden: Tensor, *, is_first: bool) -> Rows:
         self._forward.hidden_input(len(chunks)).copy_(hidden)

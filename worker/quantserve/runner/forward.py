@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor
 from quantserve.models.describe.caches import CacheKind
 from quantserve.models.interface import ModelInputs, Observer, Stage
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.graph_shapes import GraphShapes, Shape
 from quantserve.runner.inputs import InputBuffers
 from quantserve.runner.page_tables import PageTables
 from quantserve.runner.rows import Rows
 from quantserve.runner.upload import upload
 from quantserve_kernels.ops import Ops
-
-_LARGEST_GRAPH = 256
 
 
 class ImageRows(NamedTuple):
@@ -32,14 +31,6 @@ class Pass(NamedTuple):
 
     token_ids: Tensor  # on the device, where the caller may still change them
     run: Callable[[], Tensor]  # gives [rows, hidden], good until any model on this rank runs again
-
-
-def graph_sizes(largest: int, device: torch.device) -> list[int]:
-    """A padding row is nearly free on a GPU, and costs as much as any other on a CPU."""
-    if device.type == "cpu":
-        return list(range(1, largest + 1))
-    usual = (1, 2, 4, 8, 16, 24, *range(32, _LARGEST_GRAPH, 16))
-    return [*(rows for rows in usual if rows < largest), largest]
 
 
 class Forward:
@@ -61,19 +52,12 @@ class Forward:
         tables = {kind: page_tables[group] for kind, group in groups.items() if not kind.recurrent}
         self._buffers = InputBuffers(model.cache_kinds, tables, capacity, ops.device)
         self._hidden = ops.empty(capacity.most_rows, model.input_width).zero_() if takes_hidden else None
-
-        # Decode graphs also check drafts, a chunk for each, unless a state passes from row to row.
-        self._longest_in_graph = capacity.draft_tokens + 1
-        if any(kind.recurrent for kind in model.cache_kinds):
-            self._longest_in_graph = 1
-        largest = min(capacity.max_requests * self._longest_in_graph, capacity.step_chunks, _LARGEST_GRAPH)
-        self._sizes = graph_sizes(largest, ops.device) if graphs else []
-        self._graphs: dict[tuple[int, bool], Pass] = {}  # by size, and whether any row has an adapter
-        # Largest first, so that the others fit in its memory. The CPU records each size when it first meets it.
-        at_start = self._sizes if ops.device.type == "cuda" else self._sizes[:1]
-        kinds = (True, False) if has_adapters else (False,)
-        if not all(self._capture(size, is_adapted) for size in reversed(at_start) for is_adapted in kinds):
-            self._sizes = []
+        self._mixed_output: Tensor | None = None
+        self._graphs: dict[tuple[Shape, bool], Pass] = {}  # by shape, and whether any row has an adapter
+        self._shapes: GraphShapes | None = None
+        if graphs:
+            is_recurrent = any(kind.recurrent for kind in model.cache_kinds)
+            self._capture_at_start(GraphShapes(capacity, ops.device, is_recurrent=is_recurrent), has_adapters)
 
     def hidden_input(self, rows: int) -> Tensor:
         """Where the caller puts what the stage before, or the MTP head's target, produced."""
@@ -84,17 +68,13 @@ class Forward:
         self, rows: Rows, *, images: Callable[[], ImageRows] | None = None, observe: Observer | None = None
     ) -> Pass:
         """`images` is called when the pass runs."""
-        longest = max(rows.counts)
+        exact = Shape(len(rows), len(rows.counts), max(rows.counts))
         shows_image = rows.image_positions is not None
-        place = bisect_left(self._sizes, len(rows))
-        if place < len(self._sizes) and longest <= self._longest_in_graph and not shows_image and not observe:
-            return self._prepare_graph(rows if longest == 1 else rows.one_chunk_each(), self._sizes[place])
+        if self._shapes is not None and not shows_image and not observe and (shape := self._shapes.holding(exact)):
+            return self._prepare_graph(rows, shape)
 
-        self._buffers.write(rows)
-        is_adapted = rows.adapter_slots is not None
-        inputs = self._buffers.view(
-            rows=len(rows), chunks=len(rows.counts), longest_query=longest, is_adapted=is_adapted
-        )
+        self._buffers.write(rows, exact)
+        inputs = self._buffers.view(exact, is_adapted=rows.adapter_slots is not None)
         if shows_image:
             inputs = replace(inputs, positions=upload(rows.image_positions, torch.int32, self._ops.device))
         if rows.ahead is not None:
@@ -111,17 +91,19 @@ class Forward:
         return Pass(inputs.token_ids, run)
 
     def forget_adapted_steps(self) -> None:
-        """The adapters' slots have moved. Each size is recorded again when it is next met."""
-        self._graphs = {(size, is_adapted): each for (size, is_adapted), each in self._graphs.items() if not is_adapted}
+        """The adapters' slots have moved. Each shape is recorded again when it is next met."""
+        self._graphs = {(shape, adapted): each for (shape, adapted), each in self._graphs.items() if not adapted}
 
-    def _prepare_graph(self, rows: Rows, size: int) -> Pass:
-        key = size, rows.adapter_slots is not None
+    def _prepare_graph(self, rows: Rows, shape: Shape) -> Pass:
+        key = shape, rows.adapter_slots is not None
         if key not in self._graphs:
             self._capture(*key)
         graph = self._graphs[key]
         count = len(rows)
-        self._buffers.write(rows, padding=size - count)
-        if size == count:
+        if shape.is_decode and count > len(rows.counts):
+            rows = rows.one_chunk_each()
+        self._buffers.write(rows, shape)
+        if count == shape.rows:
             return graph
         return Pass(graph.token_ids[:count], lambda: graph.run()[:count])
 
@@ -129,11 +111,27 @@ class Forward:
         hidden = None if self._hidden is None else self._hidden[: len(inputs.token_ids)]
         return self.model.forward(inputs, self._cache, hidden, observe=observe)
 
-    def _capture(self, size: int, is_adapted: bool) -> bool:
+    def _mixed(self, inputs: ModelInputs) -> Tensor:
+        """A graph holds on to its result, and the mixed ones' would add up to hundreds of megabytes. They share one."""
+        hidden = self._eager(inputs)
+        if self._mixed_output is None:  # in the first run of the largest, which is not recorded
+            self._mixed_output = torch.empty_like(hidden)
+        return self._mixed_output[: len(hidden)].copy_(hidden)
+
+    def _capture_at_start(self, shapes: GraphShapes, has_adapters: bool) -> None:
+        """Largest first, so that the others fit in its memory. A CPU records each shape when it first meets it."""
+        at_start = shapes.decode[:1]
+        if self._ops.device.type != "cpu":
+            at_start = sorted(shapes.decode + shapes.mixed, reverse=True)
+        kinds = (True, False) if has_adapters else (False,)
+        if all(self._capture(shape, is_adapted) for shape in at_start for is_adapted in kinds):
+            self._shapes = shapes
+
+    def _capture(self, shape: Shape, is_adapted: bool) -> bool:
         # Recording may run the step, so it is given padding alone.
-        self._buffers.write(replace(Rows.of([], []), adapter_slots=[]), padding=size)
-        inputs = self._buffers.view(rows=size, chunks=size, longest_query=1, is_adapted=is_adapted)
-        replay = self._ops.capture(lambda: self._eager(inputs))
+        self._buffers.write(replace(Rows.of([], []), adapter_slots=[]), shape)
+        inputs = self._buffers.view(shape, is_adapted=is_adapted)
+        replay = self._ops.capture(partial(self._eager if shape.is_decode else self._mixed, inputs))
         if replay is not None:
-            self._graphs[size, is_adapted] = Pass(inputs.token_ids, replay)
+            self._graphs[shape, is_adapted] = Pass(inputs.token_ids, replay)
         return replay is not None

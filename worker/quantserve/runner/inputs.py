@@ -13,6 +13,7 @@ from torch import Tensor
 from quantserve.models.describe.caches import BLOCK_SIZE, CacheKind
 from quantserve.models.interface import ModelInputs
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.graph_shapes import Shape
 from quantserve.runner.page_tables import PageTables, StepTables
 from quantserve.runner.rows import Rows
 from quantserve_kernels.ops import Batch
@@ -25,11 +26,11 @@ class _Buffer(NamedTuple):
     host: np.ndarray
     device: Tensor  # the same memory, on a CPU
 
-    def write(self, values: list[int], *, padding: int, filler: int) -> None:
+    def write(self, values: list[int], *, length: int, filler: int) -> None:
         count = len(values)
         self.host[:count] = values
-        if padding:
-            self.host[count : count + padding] = filler
+        if count < length:
+            self.host[count:length] = filler
 
 
 class _Pages(NamedTuple):
@@ -57,11 +58,12 @@ class InputBuffers:
         # The small buffers are rows of one tensor, which a single copy takes to the device.
         longest = max(capacity.most_rows, capacity.step_chunks + 1)
         width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        self._host = torch.zeros(7 + len(page_tables), width, dtype=torch.int32)
+        self._host = torch.zeros(8 + len(page_tables), width, dtype=torch.int32)
         self._resident = self._host.to(device)
         buffers = map(_Buffer, self._host.numpy(), self._resident)
         self._token_ids = next(buffers)
         self._positions = next(buffers)
+        self._live = next(buffers)
         self._query_starts = next(buffers)
         self._context_lengths = next(buffers)
         self._state_reads = next(buffers)
@@ -72,7 +74,8 @@ class InputBuffers:
             self._pages[kind] = _Pages(next(buffers), StepTables(source, capacity.step_chunks, device))
         self._no_pages = torch.empty(0, dtype=torch.int32, device=device)
 
-    def view(self, *, rows: int, chunks: int, longest_query: int, is_adapted: bool = False) -> ModelInputs:
+    def view(self, shape: Shape, *, is_adapted: bool = False) -> ModelInputs:
+        rows, chunks, longest_query = shape
         batches = {}
         for kind in self._kinds:
             pages = self._pages.get(kind)
@@ -89,41 +92,47 @@ class InputBuffers:
             token_ids=self._token_ids.device[:rows],
             positions=self._positions.device[:rows],
             batches=batches,
+            live=self._live.device[:rows],
             adapter_slots=self._adapter_slots.device[:rows] if is_adapted else None,
         )
 
-    def write(self, rows: Rows, padding: int = 0) -> None:
-        """`padding` adds chunks of one row that touch no cache."""
-        self._token_ids.write(rows.token_ids, padding=padding, filler=0)
-        self._positions.write(rows.positions, padding=padding, filler=0)
-        self._context_lengths.write(rows.ends, padding=padding, filler=0)
-        query_starts = list(accumulate(rows.counts + [1] * padding, initial=0))
-        self._query_starts.host[: len(query_starts)] = query_starts
+    def write(self, rows: Rows, shape: Shape) -> None:
+        """What pads them to the shape touches no cache. See `Batch`."""
+        self._token_ids.write(rows.token_ids, length=shape.rows, filler=0)
+        self._positions.write(rows.positions, length=shape.rows, filler=0)
+        self._live.host[: len(rows)] = 1
+        self._live.host[len(rows) : shape.rows] = 0
+        self._context_lengths.write(rows.ends, length=shape.chunks, filler=0)
+        if shape.is_decode:
+            self._query_starts.host[: shape.chunks + 1] = np.arange(shape.chunks + 1)
+        else:
+            query_starts = list(accumulate(rows.counts, initial=0))
+            self._query_starts.write(query_starts, length=shape.chunks + 1, filler=len(rows))
         if rows.adapter_slots is not None:
-            self._adapter_slots.write(rows.adapter_slots, padding=padding, filler=_NOWHERE)
+            self._adapter_slots.write(rows.adapter_slots, length=shape.rows, filler=_NOWHERE)
         if self._is_recurrent:
-            self._write_states(rows, padding)
+            self._write_states(rows, shape)
         for pages in self._pages.values():
-            self._write_pages(pages, rows, padding)
+            self._write_pages(pages, rows, shape)
         if self._device.type == "cuda":
             # Pinning makes a copy, so the next step can be written before this one has been sent.
             self._resident.copy_(self._host.pin_memory(), non_blocking=True)
 
-    def _write_states(self, rows: Rows, padding: int) -> None:
+    def _write_states(self, rows: Rows, shape: Shape) -> None:
         writes = [_NOWHERE] * len(rows)
         first_row = 0
         for slots, count in zip(rows.states, rows.counts, strict=True):
             for row, slot in slots.writes.items():
                 writes[first_row + row] = slot
             first_row += count
-        self._state_writes.write(writes, padding=padding, filler=_NOWHERE)
-        self._state_reads.write([slots.read for slots in rows.states], padding=padding, filler=_NOWHERE)
+        self._state_writes.write(writes, length=shape.rows, filler=_NOWHERE)
+        self._state_reads.write([slots.read for slots in rows.states], length=shape.chunks, filler=_NOWHERE)
 
-    def _write_pages(self, pages: _Pages, rows: Rows, padding: int) -> None:
+    def _write_pages(self, pages: _Pages, rows: Rows, shape: Shape) -> None:
         block_at = pages.tables.source.blocks.item
         slots = [
             block_at(owner, place // BLOCK_SIZE) * BLOCK_SIZE + place % BLOCK_SIZE
             for owner, place in zip(rows.owners, rows.places, strict=True)
         ]
-        pages.slots.write(slots, padding=padding, filler=_NOWHERE)
+        pages.slots.write(slots, length=shape.rows, filler=_NOWHERE)
         pages.tables.update(rows.request_indexes)

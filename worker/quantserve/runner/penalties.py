@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.engine.step import has_penalties
+from quantserve.engine.step import PENDING_TOKEN
+from quantserve.runner.last_samples import LastSamples
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
 from quantserve.runner.upload import upload, upload_rows
@@ -31,11 +32,11 @@ class Penalties:
     def admit(self, index: int, request: RequestState) -> None:
         sampling = request.sampling
         self._counted.pop(index, None)
-        if has_penalties(sampling):
+        if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
             self._counted[index] = _NOT_STARTED
         self._settings[:, index] = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
 
-    def prepare(self, rows: Rows) -> Callable[[Tensor], None] | None:
+    def prepare(self, rows: Rows, last_samples: LastSamples | None) -> Callable[[Tensor], None] | None:
         """A function that counts the step's new tokens, and penalizes the logits of its sampled rows."""
         if self._counted.keys().isdisjoint(rows.request_indexes):
             return None
@@ -58,6 +59,8 @@ class Penalties:
         if not entries:
             return None
         penalized = self._upload(entries)
+        if last_samples is not None and PENDING_TOKEN in token_ids:
+            last_samples.fill_in(penalized.request_indexes, penalized.new_tokens)
 
         def penalize(logits: Tensor) -> None:
             self._ops.penalize(logits, self._counts, penalized)

@@ -10,6 +10,7 @@ from torch import Tensor
 from quantserve.engine.step import Chunk
 from quantserve.models.interface import PooledRows
 from quantserve.models.pooling.layer import Pooler
+from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestState
 
 
@@ -26,9 +27,9 @@ def token_types(chunks: Sequence[Chunk], running: Mapping[int, RequestState], ro
 
 
 def pool_prompts(
-    pooler: Pooler, hidden: Tensor, chunks: Sequence[Chunk], running: Mapping[int, RequestState]
-) -> dict[int, np.ndarray]:
-    """Those that end in this step, by request index."""
+    pooler: Pooler, hidden: Tensor, chunks: Sequence[Chunk], running: Mapping[int, RequestState], read_back: ReadBack
+) -> None:
+    """Add to the result those that end in this step."""
     ending = {}
     end = 0
     for chunk in chunks:
@@ -37,7 +38,9 @@ def pool_prompts(
         if request.pooling and chunk.end == request.prompt_length:
             first = max(request.pooling.first_pooled, chunk.start)
             ending[chunk.request_index] = PooledRows(end - (chunk.end - first), end, first)
-    if not ending:
-        return {}
-    pooled = pooler(hidden, list(ending.values())).cpu().numpy().copy()  # the kernels reuse their memory
-    return dict(zip(ending, pooled, strict=True))
+
+    def read(pooled: Tensor) -> None:
+        read_back.result.pooled = dict(zip(ending, pooled.numpy().copy(), strict=True))
+
+    if ending:
+        read_back.add(read, pooler(hidden, list(ending.values())))

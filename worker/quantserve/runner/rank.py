@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -32,9 +31,10 @@ from quantserve.runner import host
 from quantserve.runner.cache_toucher import CacheToucher
 from quantserve.runner.device import advising, claim_gpu, dtype_on
 from quantserve.runner.rank_adapters import RankAdapters
-from quantserve.runner.runner import Runner, Wait
+from quantserve.runner.read_back import Wait
+from quantserve.runner.runner import Runner
 from quantserve.runner.stamp import stamp_of
-from quantserve.runner.trials import TRIAL_ID, heaviest_chunks, prefill, trial_capacity, trial_step
+from quantserve.runner.trials import TRIAL_ID, heaviest_chunks, prefill, trial_capacity, trial_step, warm_up_steps
 from quantserve.sampling import Sampling
 from quantserve_kernels.backends import create_ops
 
@@ -97,7 +97,7 @@ class Rank:
         probe = ReferenceProbe()
         with (
             advising("computing the reference output", "Free the device, or skip verification with --no-verify"),
-            reading_threads() if device.type == "cpu" else nullcontext() as readers,
+            reading_threads() as readers,
         ):
             found = run_reference(self._plan.checkpoint, spec, prompts, before, device, probe, readers)
         return ReferencePart(
@@ -129,12 +129,13 @@ class Rank:
     def allocate(self, capacity: Capacity, runs_ahead: bool) -> None:
         # A CPU recording holds native kernels only: neither Gloo's collectives nor the reference's ops.
         recordable = self._device.type == "cuda" or (self._plan.tensor == 1 and not self._fallbacks)
-        graphs = recordable and not (
-            self._plan.options.enforce_eager or self._plan.pooling
-        )  # only decoding is recorded
+        graphs = recordable and not (self._plan.options.enforce_eager or self._plan.pooling)
         remedy = "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or use --enforce-eager"
         with advising("allocating the KV cache and graphs", remedy):
             self._runner = self._make_runner(capacity, graphs=graphs, runs_ahead=runs_ahead)
+            if self._device.type == "cuda" and not self._plan.pooling:
+                for step in warm_up_steps(capacity, self._plan.vocab_size):
+                    self._launch_and_wait(self._runner, step)
         self._adapters = RankAdapters(
             self._plan,
             self._index,

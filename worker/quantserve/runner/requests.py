@@ -14,7 +14,7 @@ from quantserve.runner.page_tables import PageTables
 
 class RequestState:
     def __init__(self, new: NewRequest, model: Model) -> None:
-        self.tokens = list(new.tokens)  # past the last chunk there may be rejected drafts
+        self.tokens = list(new.tokens)  # a pending one stays so, and after the last chunk may come rejected drafts
         self.prompt_length = new.prompt_length
         self.sampling = new.sampling
         self.images = new.images
@@ -57,7 +57,7 @@ class RequestTable:
             self._by_id[new.id] = RequestState(new, self._model)
         self.pixels |= step.pixels
         for index, request_id in step.admitted.items():
-            self._admit(index, request_id, step.lengths.get(index))
+            self._admit(index, request_id, step.answers.get(index))
         for kind, index, first, blocks in step.new_blocks:
             self.page_tables[kind].extend(index, first, blocks)
 
@@ -70,12 +70,14 @@ class RequestTable:
             token_ids += tokens[start:end]
         return token_ids
 
-    def _admit(self, index: int, request_id: int, length: int | None) -> None:
+    def _admit(self, index: int, request_id: int, answer: Sequence[int] | None) -> None:
         self._vacate(request_id)
         request = self.running[index] = self._by_id[request_id]
         self._index_of[request_id] = index
+        if answer is not None:
+            request.tokens[request.prompt_length :] = answer
         if self._has_short_context:
-            request.position_offset = self._model.position_offset(length or len(request.tokens))
+            request.position_offset = self._model.position_offset(len(request.tokens))
         self.shifted.discard(index)
         if request.images or request.position_offset:
             self.shifted.add(index)

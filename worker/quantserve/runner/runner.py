@@ -18,17 +18,16 @@ from quantserve.plan.capacity import Capacity
 from quantserve.runner.drafters import Drafter, ModelDrafter, MtpDrafter
 from quantserve.runner.forward import Forward, Pass
 from quantserve.runner.images import ImageEncoder, shown_images, tokens_ahead
+from quantserve.runner.last_samples import LastSamples
 from quantserve.runner.pooling import pool_prompts, token_types
 from quantserve.runner.positions import with_positions
+from quantserve.runner.read_back import ReadBack, Wait
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
-from quantserve.runner.sampler import Sampler
+from quantserve.runner.sampler import Masks, Sampler
 from quantserve.runner.scores import score_rows
 from quantserve.runner.upload import upload
 from quantserve_kernels.ops import Ops
-
-Wait = Callable[[], StepResult]
-"""Waits for a launched step. Only the last stage's result has anything in it."""
 
 
 class Runner:
@@ -67,35 +66,44 @@ class Runner:
         self._sampler: Sampler | None = None
         if group.following is None:
             self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size)
-        self._last_samples: Tensor | None = None  # by request index
-        if runs_ahead:
-            self._last_samples = torch.zeros(capacity.max_requests, dtype=torch.int32, device=ops.device)
+        self._last_samples = LastSamples(capacity.max_requests, ops.device) if runs_ahead else None
+        self._awaiting_masks: Callable[[Masks], Wait] | None = None  # the rest of the last step
 
     def prepare(self, step: Step, observe: Observer | None = None) -> Callable[[], Wait]:
         """Do the host's part of a step. The function returned launches it, which must come before the next."""
+        if finish_last := self._awaiting_masks:
+            self._awaiting_masks = None
+            return partial(finish_last, step.masks)
         self._take_news(step)
         if not step.chunks:
             return lambda: _no_result
         rows, forward = self._prepare_forward(step, observe)
         if self._sampler is None:
             return partial(self._pass_on, rows, forward)
-        sample = self._sampler.prepare(rows, step.masks) if rows.sampled else None
+        sample = self._sampler.prepare(rows, self._last_samples) if rows.sampled else None
         is_scored = not self._requests.scored.isdisjoint(rows.request_indexes)
+        read_back = ReadBack(self._ops.device)
 
         def launch() -> Wait:
-            result = StepResult()
-            hidden = self._run(rows, forward, result)
+            hidden = self._run(rows, forward, read_back.result)
             if is_scored:
-                self._score(step.chunks, hidden, result)
+                self._score(step.chunks, hidden, read_back)
             if self._pooler is not None:
-                result.pooled = pool_prompts(self._pooler, hidden, step.chunks, self._requests.running)
+                pool_prompts(self._pooler, hidden, step.chunks, self._requests.running, read_back)
+            logits = self._logits(rows, hidden, read_back.result) if rows.sampled else None
+            if not step.awaits_masks:
+                return finish(hidden, logits, step.masks)
+            self._awaiting_masks = partial(finish, hidden, logits)
+            return _no_result
+
+        def finish(hidden: Tensor, logits: Tensor | None, masks: Masks) -> Wait:
             tokens = None
-            if sample is not None:
-                tokens = sample(self._logits(rows, hidden, result), result)
-                self._keep_samples(rows, tokens)
+            if sample is not None and logits is not None:
+                tokens = sample(logits, masks, read_back)
+                self._keep_tokens(rows, tokens, read_back)
             if self._drafter is not None:
                 self._drafter.follow(step.chunks, rows, hidden, tokens)
-            return _read_back(tokens, result)
+            return read_back.finish()
 
         return launch
 
@@ -137,8 +145,7 @@ class Runner:
         forward = self._forward.prepare(rows, images=images, observe=observe)
 
         if self._last_samples is not None and PENDING_TOKEN in token_ids:
-            samples = self._last_samples.index_select(0, upload(rows.owners, torch.int32, self._ops.device))
-            forward.token_ids.copy_(torch.where(forward.token_ids == PENDING_TOKEN, samples, forward.token_ids))
+            self._last_samples.fill_in(upload(rows.owners, torch.int32, self._ops.device), forward.token_ids)
         return rows, forward
 
     def _run(self, rows: Rows, forward: Pass, result: StepResult) -> Tensor:
@@ -153,14 +160,14 @@ class Runner:
         self._group.send_onward(self._run(rows, forward, StepResult()))
         return _no_result
 
-    def _score(self, chunks: Sequence[Chunk], hidden: Tensor, result: StepResult) -> None:
+    def _score(self, chunks: Sequence[Chunk], hidden: Tensor, read_back: ReadBack) -> None:
         end = 0
         for chunk in chunks:
             start = end
             end += chunk.end - chunk.start
             request = self._requests.running[chunk.request_index]
             if request.scores_prompt or request.wants_distributions:
-                score_rows(self._model, hidden[start:end], chunk, request, result)
+                score_rows(self._model, hidden[start:end], chunk, request, read_back)
 
     def _logits(self, rows: Rows, hidden: Tensor, result: StepResult) -> Tensor:
         if len(rows.sampled) < len(rows):
@@ -173,34 +180,11 @@ class Runner:
         result.kernel_seconds += time.perf_counter() - began
         return logits
 
-    def _keep_samples(self, rows: Rows, tokens: Tensor) -> None:
-        """On the device, for a next step that was written before they were known."""
+    def _keep_tokens(self, rows: Rows, tokens: Tensor, read_back: ReadBack) -> None:
+        read_back.add(lambda on_host: read_back.result.tokens.extend(on_host.tolist()), tokens)
         if self._last_samples is not None:
-            indexes = upload(rows.of_sampled(rows.owners), torch.int64, self._ops.device)
-            self._last_samples.index_copy_(0, indexes, tokens)
+            self._last_samples.keep(upload(rows.of_sampled(rows.owners), torch.int64, self._ops.device), tokens)
 
 
 def _no_result() -> StepResult:
     return StepResult()
-
-
-def _read_back(tokens: Tensor | None, result: StepResult) -> Wait:
-    """Waits for these tokens only, and not for the next step that may be queued behind them."""
-    if tokens is None:
-        return lambda: result
-    device = tokens.device
-    on_host = tokens
-    copied = None
-    if tokens.is_cuda:
-        on_host = torch.empty(len(tokens), dtype=tokens.dtype, pin_memory=True).copy_(tokens, non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-
-    def wait() -> StepResult:
-        if copied is not None:
-            torch.cuda.set_device(device)  # or a new thread would open a context on GPU 0
-            copied.synchronize()
-        result.tokens = on_host.tolist()
-        return result
-
-    return wait

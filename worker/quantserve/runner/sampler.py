@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantserve.engine.step import StepResult
+from quantserve.runner.last_samples import LastSamples
 from quantserve.runner.penalties import Penalties
+from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
 from quantserve.runner.scores import Reports
@@ -22,7 +23,8 @@ from quantserve_kernels.sampling import SamplingRows
 
 _SEED_AND_CHOICE = struct.Struct("<QI")
 
-Sample = Callable[[Tensor, StepResult], Tensor]
+Masks = Mapping[int, Sequence[bytes]]
+Sample = Callable[[Tensor, Masks, ReadBack], Tensor]
 """Takes the logits of a step's sampled rows, adds log-probabilities to the result, and gives the tokens."""
 
 
@@ -38,7 +40,7 @@ class Sampler:
         self._truncating: set[int] = set()
         self._seeded: dict[int, blake2b] = {}
         self._reports: dict[int, int] = {}  # how many alternatives
-        self._biases: dict[int, tuple[Tensor, Tensor]] = {}
+        self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens, and what each gains
 
     def admit(self, index: int) -> None:
         self._drawing.discard(index)
@@ -59,37 +61,35 @@ class Sampler:
         if sampling.logprobs is not None:
             self._reports[index] = sampling.logprobs
         if sampling.logit_bias:
-            tokens = upload(list(sampling.logit_bias), torch.int64, self._ops.device)
-            self._biases[index] = tokens, upload(list(sampling.logit_bias.values()), torch.float32, self._ops.device)
+            self._biases[index] = np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values()))
 
-    def prepare(self, rows: Rows, masks: Mapping[int, Sequence[bytes]]) -> Sample:
-        """Do all that does not need the logits."""
-        penalize = self._penalties.prepare(rows)
+    def prepare(self, rows: Rows, last_samples: LastSamples | None = None) -> Sample:
+        """Do all that needs neither the logits nor the masks."""
+        penalize = self._penalties.prepare(rows, last_samples)
         settings = self.settings(rows)
         reports = None
         if reported := self._logit_rows(rows, self._reports):
             reports = Reports(reported, self._reports, self._ops.device)
-        biased = self._logit_rows(rows, self._biases)
-        masked = self._logit_rows(rows, masks)
+        add_biases = self._prepare_biases(rows)
 
-        def sample(logits: Tensor, result: StepResult) -> Tensor:
+        def sample(logits: Tensor, masks: Masks, read_back: ReadBack) -> Tensor:
+            result = read_back.result
             if reports is not None:
                 reports.read(logits)
             began = time.perf_counter()
             if penalize is not None:
                 penalize(logits)
             result.kernel_seconds += time.perf_counter() - began
-            for index, own in biased.items():
-                biased_tokens, biases = self._biases[index]
-                logits[own, biased_tokens] += biases
-            for index, own in masked.items():
-                logits[own] += _forbidden(masks[index], like=logits)
+            if add_biases is not None:
+                add_biases(logits)
+            if masked := self._logit_rows(rows, masks):
+                self._forbid(logits, masked, masks)
 
             began = time.perf_counter()
             tokens = self._ops.sample(logits, settings)
             result.kernel_seconds += time.perf_counter() - began
             if reports is not None:
-                reports.add_to(result, tokens)
+                reports.add_to(read_back, tokens)
             return tokens
 
         return sample
@@ -111,6 +111,34 @@ class Sampler:
             truncates=not self._truncating.isdisjoint(owners),
         )
 
+    def _prepare_biases(self, rows: Rows) -> Callable[[Tensor], None] | None:
+        """All requests' biases are added at once."""
+        logit_rows = []
+        tokens = []
+        gains = []
+        for index, own in self._logit_rows(rows, self._biases).items():
+            own_tokens, own_gains = self._biases[index]
+            for row in range(own.start, own.stop):
+                logit_rows.append(np.full_like(own_tokens, row))
+                tokens.append(own_tokens)
+                gains.append(own_gains)
+        if not tokens:
+            return None
+        cells = tuple(upload_rows(np.stack([np.concatenate(logit_rows), np.concatenate(tokens)]), self._ops.device))
+        biases = upload(np.concatenate(gains), torch.float32, self._ops.device)
+
+        def add_biases(logits: Tensor) -> None:
+            logits[cells] += biases
+
+        return add_biases
+
+    def _forbid(self, logits: Tensor, masked: Mapping[int, slice], masks: Masks) -> None:
+        logit_rows = [row for own in masked.values() for row in range(own.start, own.stop)]
+        width = (logits.shape[1] + 7) // 8  # a grammar pads its masks to whole words
+        bits = bytearray().join(mask[:width] for index in masked for mask in masks[index])
+        allowed = upload(np.frombuffer(bits, np.uint8).reshape(-1, width), None, self._ops.device)
+        self._ops.forbid(logits, upload(logit_rows, torch.int32, self._ops.device), allowed)
+
     def _noise_keys(self, indexes: list[int], places: list[int]) -> np.ndarray:
         """A hash of the seed, the choice and the position: the same for draft and target, and on any replica."""
         keys = bytearray()
@@ -131,10 +159,3 @@ class Sampler:
             if samples and index in wanted:
                 found[index] = slice(end - samples, end)
         return found
-
-
-def _forbidden(masks: Sequence[bytes], like: Tensor) -> Tensor:
-    """Minus infinity for each token that a mask leaves out. It is added to the logits, so that a NaN stays one."""
-    bits = np.stack([np.frombuffer(mask, np.uint8) for mask in masks])
-    allowed = np.unpackbits(bits, axis=1, count=like.shape[1], bitorder="little")
-    return torch.where(upload(allowed, torch.bool, like.device), 0.0, -torch.inf)

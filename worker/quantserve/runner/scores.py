@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from quantserve.engine.messages import Logprobs
 from quantserve.engine.step import Chunk, StepResult
 from quantserve.models.interface import Model
+from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestState
 from quantserve.runner.upload import upload
 
@@ -17,10 +19,16 @@ from quantserve.runner.upload import upload
 _ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
 
 
-def report(distributions: Tensor, tokens: Tensor, alternatives: int) -> list[Logprobs]:
+def _report(
+    distributions: Tensor, tokens: Tensor, alternatives: int, read_back: ReadBack, entries: list[Logprobs]
+) -> None:
+    """Each row's entry is added to `entries` when it reaches the host."""
+
+    def read(chosen: Tensor, values: Tensor, ids: Tensor) -> None:
+        entries.extend(map(Logprobs, chosen.tolist(), map(tuple, ids.tolist()), map(tuple, values.tolist())))
+
     chosen = distributions.gather(1, tokens.long().clamp(min=0)[:, None]).flatten()
-    values, ids = distributions.topk(min(alternatives, distributions.shape[1]))
-    return list(map(Logprobs, chosen.tolist(), map(tuple, ids.tolist()), map(tuple, values.tolist())))
+    read_back.add(read, chosen, *distributions.topk(min(alternatives, distributions.shape[1])))
 
 
 class Reports:
@@ -38,19 +46,22 @@ class Reports:
         """Before penalties and masks change them."""
         self._distributions = [logits.index_select(0, rows).log_softmax(-1) for rows in self._batches]
 
-    def add_to(self, result: StepResult, tokens: Tensor) -> None:
+    def add_to(self, read_back: ReadBack, tokens: Tensor) -> None:
         most = max(self._alternatives.values())
-        entries = []
+        entries: list[Logprobs] = []
         for rows in self._batches:
-            entries += report(self._distributions.pop(0), tokens[rows], most)
+            _report(self._distributions.pop(0), tokens.index_select(0, rows), most, read_back, entries)
+        read_back.add(partial(self._share_out, entries, read_back.result))
+
+    def _share_out(self, entries: list[Logprobs], result: StepResult) -> None:
         for index, entry in zip(self._owners, entries, strict=True):
             count = self._alternatives[index]
             own = Logprobs(entry.chosen, entry.top_ids[:count], entry.top_logprobs[:count])
             result.logprobs.setdefault(index, []).append(own)
 
 
-def score_rows(model: Model, hidden: Tensor, chunk: Chunk, request: RequestState, result: StepResult) -> None:
-    """Add to `result` what a request wants to know about every row of its chunk."""
+def score_rows(model: Model, hidden: Tensor, chunk: Chunk, request: RequestState, read_back: ReadBack) -> None:
+    """Add to the result what a request wants to know about every row of its chunk."""
     targets = []  # the prompt's tokens that these rows predict
     if request.scores_prompt:
         targets = request.tokens[chunk.start + 1 : min(chunk.end + 1, request.prompt_length)]
@@ -66,9 +77,10 @@ def score_rows(model: Model, hidden: Tensor, chunk: Chunk, request: RequestState
         distributions = model.logits(some, slots).log_softmax(-1)
         if tokens := targets[first : first + at_once]:
             chosen = upload(tokens, torch.int64, hidden.device)
-            prompt_logprobs += report(distributions[: len(tokens)], chosen, request.sampling.prompt_logprobs or 0)
+            alternatives = request.sampling.prompt_logprobs or 0
+            _report(distributions[: len(tokens)], chosen, alternatives, read_back, prompt_logprobs)
         if request.wants_distributions:
-            parts.append(distributions.cpu())
-    result.prompt_logprobs[chunk.request_index] = prompt_logprobs
+            parts.append(distributions.cpu())  # it waits, since pinned memory of this size would never be freed
+    read_back.result.prompt_logprobs[chunk.request_index] = prompt_logprobs
     if parts:
-        result.distributions[chunk.request_index] = torch.cat(parts).numpy()
+        read_back.result.distributions[chunk.request_index] = torch.cat(parts).numpy()

@@ -1,4 +1,4 @@
-"""Steps that a rank writes for itself before it serves: to time, to measure memory, and to trace a fault."""
+"""Steps that a rank writes for itself before it serves: to warm up, time, measure memory, and trace a fault."""
 
 from __future__ import annotations
 
@@ -29,6 +29,18 @@ def trial_step(capacity: Capacity, tokens: list[int], sampling: Sampling, chunks
         chunks=chunks,
         states=[StateSlots(-1, {chunk.end - 1: 0}) for chunk in chunks],
     )
+
+
+def warm_up_steps(capacity: Capacity, vocab_size: int) -> list[Step]:
+    """Between them they launch each of the sampler's kernels, so that no request waits for one to be compiled."""
+    samplings = [
+        Sampling(max_tokens=1, temperature=0, logprobs=1),
+        Sampling(max_tokens=1, logit_bias={0: 1.0}),
+        Sampling(max_tokens=1, top_p=0.9, repetition_penalty=1.1),
+    ]
+    masks = {0: [b"\xff" * (vocab_size // 8 + 1)]}
+    steps = [replace(trial_step(capacity, [0], each, [prefill(1, samples=1)]), masks=masks) for each in samplings]
+    return [*steps, Step(ended_requests=[TRIAL_ID])]
 
 
 def prefill(length: int, *, samples: int) -> Chunk:

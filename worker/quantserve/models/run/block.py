@@ -20,15 +20,9 @@ class StepContext:
 
     batches: Mapping[CacheKind, Batch] = field(default_factory=dict)
     at_positions: Mapping[PositionTable, Tensor] = field(default_factory=dict)  # each table's rows for the step
-    ahead: Tensor | None = None  # as in `ModelInputs`
+    live: Tensor | None = None  # as in `ModelInputs`
+    ahead: Tensor | None = None  # likewise
     layer_embeddings: Tensor | None = None  # [T, layers * width]
-
-    def live(self, rows: int) -> Tensor | None:
-        """[T], zero in the rows that pad the step. Only a step with a row for each sequence has any."""
-        batch = next(iter(self.batches.values()), None)
-        if batch is None or len(batch.context_lengths) != rows:
-            return None
-        return batch.context_lengths
 
 
 class Block(ABC):

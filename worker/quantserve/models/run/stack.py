@@ -117,6 +117,7 @@ class Stack:
         step = StepContext(
             batches=inputs.batches,
             at_positions=StepRows(inputs.positions),
+            live=inputs.live,
             ahead=inputs.ahead,
             layer_embeddings=layer_embeddings,
         )

@@ -31,7 +31,7 @@ class Experts(Block):
         self.counts = torch.zeros(spec.count, dtype=torch.int64, device=self.ops.device)  # tokens that chose each
 
     def __call__(self, x: Tensor, cache: None, step: StepContext) -> Tensor:
-        choices, shared_gate = self.route(x, step.live(len(x)))
+        choices, shared_gate = self.route(x, step.live)
         shared = self.shared(x, None, step) if self.shared else None
         if self.input_norm:
             x = self.input_norm(x)

@@ -12,6 +12,7 @@ from quantserve.cli.main import main
 from tests.support import real_sizes
 from tests.support.checkpoints import editing_tensors, random_llama, write_checkpoint
 from tests.support.encoders import bnb_nf4
+from tests.support.pooling import save_encoder
 
 TINY = Path(__file__).parents[1] / "fixtures/tiny"
 WITHOUT_TORCH = """
@@ -48,6 +49,11 @@ def test_json(inspect):
     assert (report["plan"]["tensor"], report["plan"]["pipeline"]) == (2, 2)
     assert [rank["layers"] for rank in report["plan"]["ranks"]] == [[0], [0], [1], [1]]
     assert {rank["kv_bytes_per_token"] for rank in report["plan"]["ranks"]} == {2 * 32 * 2}
+
+
+def test_an_embedder_needs_no_chat_template(inspect, tmp_path):
+    code, text = inspect(save_encoder(tmp_path))
+    assert code == 0 and "no_chat_template" not in text
 
 
 def test_tables_show_each_modules_format(inspect, tmp_path):

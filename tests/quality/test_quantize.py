@@ -156,6 +156,12 @@ def test_bad_flags_leave_nothing(run, tiny, out, flags, message):
     assert not list(out.parent.glob("*"))
 
 
+def test_a_stores_url_is_not_taken_for_a_folder(run, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run("quantize", tiny, "s3://models/out", "-q", "int4")
+    assert done.status == 1 and "upload that" in done.err and not (tmp_path / "s3:").exists()
+
+
 def test_what_cannot_be_written_is_refused_by_name(run, save_model, tmp_path, out):
     for model, message in [
         (TINY / "gptq-4bit", "quantized already"),

@@ -76,7 +76,7 @@ def _missing_text(plan: Plan, text: TextFiles) -> Iterator[Problem]:
     if text.tokenizer is None:
         message = f"{source} has no tokenizer.json, so only prompts of token ids will work. Name one with --tokenizer."
         yield Problem("no_tokenizer", message)
-    elif text.template is None and not plan.problems:
+    elif text.template is None and plan.task == "generate" and not plan.problems:
         message = f"{source} has no chat template, so completions will work but chat will not. Pass --chat-template."
         yield Problem("no_chat_template", message)
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quantserve.checkpoint.sources.address import SERVICES
 from quantserve.errors import OptionError, QuantServeError
 
 _SHARD_BYTES = 1 << 30  # a shard waits in memory until it is full
@@ -80,6 +81,8 @@ class Draft:
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Draft]:
     """A hidden folder beside it, which takes its name at the end. A rename replaces nothing but an empty folder."""
+    if folder.parts[:1] in [(f"{scheme}:",) for scheme in SERVICES]:  # a Path has lost the URL's second slash
+        raise OptionError("quantize writes only to this machine. Name a folder, and upload that to the store.")
     target = folder.resolve()
     draft = target.parent / f".{target.name[:50]}.{os.urandom(4).hex()}.partial"
     try:

@@ -47,7 +47,7 @@ gpu-compile: install
 
 # Installs nothing, so that it runs on a machine with torch and no network.
 gpu-check:
-	PYTHONPATH=.:kernels:worker $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+	PYTHONPATH=.:kernels:worker $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 images:
 	images/build.sh build

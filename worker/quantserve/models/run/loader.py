@@ -127,7 +127,7 @@ class Loader:
         # `Ops.embed` reads floats, and int8 with a scale for each row.
         needs_packing = matrix.stored.resident_bits < 8 or matrix.stored.group_size > 1
         if needs_packing and self.ops.embeds_packed:
-            parts = self._parts(matrix, _stacked(self._read(matrix)), None, 0, self.ops.pack)
+            parts = self._parts(matrix, _stacked(self._read(matrix)), None, 0, self.ops.pack_embedding)
             if all(part.ops is self.ops for part in parts):
                 return PackedEmbedding(self.ops, self.group, parts, matrix.rows.start)
         return self._unpacked_embedding(matrix)

@@ -29,6 +29,8 @@ class Attention(Block):
         self.rope = loader.rope(spec.rope) if spec.rope else None
         self.cache_kind = spec.cache_kind
         self.cache_scales = loader.cache_scales(spec.module)
+        if not (spec.window or spec.sinks or self.cache_scales):
+            self.ops.expect_attention(spec.heads, spec.kv_heads, spec.head_dim, BLOCK_SIZE)
 
     def new_cache(self, size: int) -> KVCache:
         return self.ops.new_cache(size, BLOCK_SIZE, self.spec.kv_heads, self.spec.head_dim, self.cache_scales)

@@ -31,7 +31,7 @@ from tests.support.scripted import HELLO, VISION, scripted_server
 from tests.support.tokenizers import TEMPLATES, save_tokenizer
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-POOLING = ("/v1/embeddings", "/v1/rerank")  # in tests/pooling/test_served.py
+POOLING = ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank")  # in tests/pooling/test_served.py
 DOCS = (Path(__file__).parents[2] / "docs/api.md").read_text()
 
 

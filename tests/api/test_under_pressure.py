@@ -130,6 +130,7 @@ def test_schemathesis_finds_no_500(server, tmp_path):
     (tmp_path / "openapi.json").write_text(json.dumps(document))
     flags = "--checks not_a_server_error --phases fuzzing --max-examples 25 --seed 1 --suppress-health-check all"
     flags += " --exclude-path /v1/messages/count_tokens"  # its fields are some of /v1/messages', and slow to generate
+    flags += " --exclude-path /v2/rerank --exclude-path /rerank"  # other names of /v1/rerank
     command = [sys.executable, "-m", "schemathesis.cli", "run", "openapi.json", "--url", server.url, *flags.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0 and "passed" in result.stdout, result.stdout + result.stderr

@@ -12,6 +12,7 @@ import pytest
 import tiktoken
 import torch
 from langchain_openai import OpenAIEmbeddings
+from sentence_transformers import SentenceTransformer
 
 from quantserve import Engine
 from quantserve.api.features import needed_features, own_features
@@ -114,6 +115,24 @@ def test_langchain_sends_text_or_its_own_token_ids(embedder, folder, tmp_path, m
     ranks.write_bytes(b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in BYTES.items()))
     with served(folder, input_tokenizer=ranks) as server:
         assert_same(langchain(server.url).embed_documents(TEXTS), truth)
+        empty = SentenceTransformer(str(folder)).encode([""])  # which LangChain sends apart, as text
+        assert_same(langchain(server.url).embed_documents([""]), empty)
+        own = server.http.post("/tokenize", json={"prompt": TEXTS[1]}).json()["tokens"]
+        assert_same(vectors(embedded(server.url, input=own)), truth[1:2])
+
+
+def test_token_ids_that_may_be_another_tokenizers_are_refused(embedder, tmp_path):
+    """The first has the model's special tokens by chance, and the second model has none."""
+    spelled_out = [embedder.engine._replica.tokenizer.token_id(piece) for piece in ("i", "##s")]
+    with pytest.raises(openai.BadRequestError, match="or another tokenizer's"):
+        embedded(embedder.url, input=[0, *spelled_out, 2])
+    with served(save_decoder(tmp_path), runner="pooling") as server:
+        ids = server.http.post("/tokenize", json={"prompt": "Paris"}).json()["tokens"]
+        with pytest.raises(openai.BadRequestError, match="name the model as --input-tokenizer"):
+            embedded(server.url, input=ids)
+        truth = server.engine.embed([ids])
+    with served(tmp_path, runner="pooling", input_tokenizer=tmp_path) as server:
+        assert_same(vectors(embedded(server.url, input=ids)), truth)
 
 
 def test_a_long_text_is_cut_only_if_the_caller_asks(embedder):
@@ -127,16 +146,17 @@ def test_a_long_text_is_cut_only_if_the_caller_asks(embedder):
         assert_same(vectors(reply), embedder.engine.embed(kept))
 
 
-def test_rerank_in_vllms_shape_and_with_coheres_fields(reranker):
+@pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank", "/rerank"])
+def test_rerank_in_vllms_shape_and_with_coheres_fields(reranker, route):
     scores = reranker.engine.rerank("the capital", TEXTS)
     order = sorted(range(len(TEXTS)), key=lambda index: -scores[index])
-    reply = reranker.http.post("/v1/rerank", json={"query": "the capital", "documents": TEXTS}).json()
+    reply = reranker.http.post(route, json={"query": "the capital", "documents": TEXTS}).json()
     assert reply["results"] == [
         {"index": i, "relevance_score": pytest.approx(scores[i], abs=1e-5), "document": {"text": TEXTS[i]}}
         for i in order
     ]
     body = {"query": "a", "documents": [{"text": LONG}] * 2, "top_n": 1, "return_documents": False}
-    [result] = reranker.http.post("/v1/rerank", json=body | {"max_tokens_per_doc": 2}).json()["results"]
+    [result] = reranker.http.post(route, json=body | {"max_tokens_per_doc": 2}).json()["results"]
     assert result.keys() == {"index", "relevance_score"}
     assert [result["relevance_score"]] == pytest.approx(reranker.engine.rerank("a", ["the the"]), abs=1e-5)
 
@@ -146,7 +166,8 @@ def test_rerank_in_vllms_shape_and_with_coheres_fields(reranker):
     [
         ({"input": []}, "input"),
         ({"input": ["a"] * 2049}, "input"),
-        ({"input": ["a", ""]}, "input[1]"),
+        ({"input": [[0, 2], []]}, "input[1]"),
+        ({"input": " " * (2**21 + 1)}, "input[0]"),
         ({"input": [0, 9999, 2]}, "input[0]"),
         ({"input": "a " * 300_000, "truncate_prompt_tokens": -1}, "input[0]"),
         ({"input": "a", "dimensions": 65}, "dimensions"),

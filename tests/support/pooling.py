@@ -6,7 +6,7 @@ import string
 import tokenizers
 import torch
 import transformers as tf
-from tokenizers import models, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support.changed_specs import each, other, to
 from tests.support.tokenizers import END, save_tokenizer
@@ -43,6 +43,7 @@ def save_encoder(folder, kind="bert", auto=tf.AutoModel, **settings):
     inner = tokenizers.Tokenizer(models.WordPiece({name: i for i, name in enumerate(vocabulary)}, unk_token=unknown))
     inner.normalizer = normalizers.NFKC()
     inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    inner.decoder = decoders.WordPiece()
     pair = "<s> $A </s> $B:1 </s>:1" if is_bert else "<s> $A </s> </s> $B </s>"
     inner.post_processor = processors.TemplateProcessing("<s> $A </s>", pair, [(start, 0), (end, 2)])
     tf.PreTrainedTokenizerFast(

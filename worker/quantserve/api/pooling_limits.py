@@ -12,9 +12,9 @@ _MAX_NAME_CHARACTERS = 4096
 def check_embed(request: pb.EmbedRequest) -> None:
     _check_common(request, len(request.inputs), "input")
     for index, each in enumerate(request.inputs):
-        if bool(each.text) == bool(each.token_ids):
+        if each.text and each.token_ids:
             param = f"input[{index}]"
-            raise InvalidRequest(f"{param} must be either text or token ids, and not empty.", param)
+            raise InvalidRequest(f"{param} must be either text or token ids, and not both.", param)
     if request.truncation_side not in ("", "left", "right"):
         raise InvalidRequest("truncation_side must be left or right.", "truncation_side")
 

@@ -16,6 +16,7 @@ from quantserve.text.tokenizer import load_tokenizer
 class InputTokenizer:
     size: int
     decode: Callable[[Sequence[int]], str]
+    frame: tuple[list[int], list[int]] | None = None  # the special tokens before a text, and after it
 
 
 def load_input_tokenizer(name: str) -> InputTokenizer:
@@ -24,6 +25,7 @@ def load_input_tokenizer(name: str) -> InputTokenizer:
         if tokens := read_ranks(path):
             return InputTokenizer(len(tokens), lambda ids: b"".join(tokens[i] for i in ids).decode(errors="replace"))
     elif tokenizer := load_tokenizer(side_files(name)):
-        return InputTokenizer(max([tokenizer.last_ordinary_id, *tokenizer.added.values()]) + 1, tokenizer.decode)
+        size = max([tokenizer.last_ordinary_id, *tokenizer.added.values()]) + 1
+        return InputTokenizer(size, tokenizer.decode, tokenizer.frame)
     message = f"--input-tokenizer {name} is no tokenizer. Name a tiktoken file, or a model that has a tokenizer.json."
     raise CheckpointError.of("invalid_tokenizer", message)

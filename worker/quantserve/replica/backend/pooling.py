@@ -33,6 +33,7 @@ def embed_prompts(request: pb.EmbedRequest, plan: Plan, prompts: PoolingPrompts)
             prompt_name=request.prompt_name if request.HasField("prompt_name") else None,
             keep=_kept(request),
             side=request.truncation_side or "right",
+            from_client=True,
         )
     )
 

@@ -10,6 +10,7 @@ from quantserve.engine.messages import Pooling
 from quantserve.errors import InvalidRequest
 from quantserve.models.pooling.settings import PoolingSettings
 from quantserve.replica.backend.completion import check_token_ids
+from quantserve.replica.pooling.token_ids import TokenIdReader
 from quantserve.text.input_tokenizer import InputTokenizer
 from quantserve.text.template import ChatTemplate
 from quantserve.text.tokenizer import Tokenizer
@@ -17,11 +18,8 @@ from quantserve.text.tokenizer import Tokenizer
 Input = str | Sequence[int]
 
 _LONGEST_CUT = 1 << 18  # tokens of a text that is to be cut, unless the context is longer
+_LONGEST_TEXT, _CHARACTERS_A_TOKEN = 1 << 21, 16
 _GROUP_TEXTS, _GROUP_CHARACTERS = 256, 1 << 18  # encoded at once, which takes hundreds of times their memory
-_FOREIGN_IDS = (
-    "If they are LangChain's, give it check_embedding_ctx_length=False, or serve with --input-tokenizer. "
-    "Otherwise send text, or the ids that /tokenize gives."
-)
 
 
 class Prompt(NamedTuple):
@@ -42,7 +40,13 @@ class PoolingPrompts:
     has_token_types: bool
 
     def of_inputs(
-        self, inputs: Sequence[Input], *, prompt_name: str | None = None, keep: int | None = None, side: str = "right"
+        self,
+        inputs: Sequence[Input],
+        *,
+        prompt_name: str | None = None,
+        keep: int | None = None,
+        side: str = "right",
+        from_client: bool = False,
     ) -> Iterator[Prompt]:
         prefix = self._named_prompt(prompt_name)
         before, after = self.tokenizer.frame
@@ -50,15 +54,20 @@ class PoolingPrompts:
         skipped = 0
         if prefix and not self.settings.pools_prompt:
             skipped = len(before) + len(self.tokenizer.encode(self._cased(prefix), False))
-        if self.input_tokenizer:
-            inputs = [self._as_text(each, f"input[{index}]") for index, each in enumerate(inputs)]
+        reader = TokenIdReader(
+            tokenizer=self.tokenizer, input_tokenizer=self.input_tokenizer, vocab_size=self.vocab_size
+        )
+        inputs = [
+            each if isinstance(each, str) else reader.read(list(each), f"input[{index}]", may_be_foreign=from_client)
+            for index, each in enumerate(inputs)
+        ]
         texts = {f"input[{index}]": prefix + each for index, each in enumerate(inputs) if isinstance(each, str)}
         encoded = self._encode(texts, keep)
         for index, each in enumerate(inputs):
             param, is_text = f"input[{index}]", isinstance(each, str)
             if not is_text and prompt_name:
                 raise InvalidRequest(f"A prompt goes only before text, and {param} is token ids.", "prompt_name")
-            ids = next(encoded) if isinstance(each, str) else self._unframed(list(each), param)
+            ids = next(encoded) if isinstance(each, str) else list(each)
             if len(ids) > room:
                 self._check_may_cut(keep, param, len(before) + len(ids) + len(after))
                 ids = ids[:room] if side == "right" else ids[-room:]
@@ -164,23 +173,6 @@ class PoolingPrompts:
             raise InvalidRequest(f"This model has no prompt named {name!r:.80}. {known}", "prompt_name")
         return prompts.get(name, "")
 
-    def _as_text(self, given: Input, param: str) -> str:
-        assert self.input_tokenizer is not None
-        if isinstance(given, str):
-            return given
-        check_token_ids(given, self.input_tokenizer.size, param)
-        return self.input_tokenizer.decode(given)
-
-    def _unframed(self, ids: list[int], param: str) -> list[int]:
-        """Another tokenizer's ids would give a vector that means nothing. The special tokens tell them apart."""
-        before, after = self.tokenizer.frame
-        end = len(ids) - len(after)
-        if ids[: len(before)] != before or ids[end:] != after or max(ids, default=0) >= self.vocab_size:
-            frame = " ".join(map(str, [*before, "...", *after]))
-            cause = f"The token ids in {param} are not this model's, which are below {self.vocab_size} and read {frame}"
-            raise InvalidRequest(f"{cause}. {_FOREIGN_IDS}", param)
-        return ids[len(before) : end]
-
     def _room(self, keep: int | None, frame: int) -> int:
         """For text, beside so many tokens that are never cut."""
         limit = self.max_length if keep in (None, -1) else min(keep or 0, self.max_length)
@@ -191,6 +183,10 @@ class PoolingPrompts:
 
     def _check_hopeless(self, text: str, param: str, keep: int | None) -> None:
         most = self.max_length if keep is None else max(self.max_length, _LONGEST_CUT)
+        # A tokenizer may make one token, or none, of any run of spaces or letters, but encoding them takes memory.
+        if len(text) > (longest := max(_CHARACTERS_A_TOKEN * self.max_length, _LONGEST_TEXT)):
+            message = f"{param} has more than {longest} characters, which is too many even to cut. Split it."
+            raise InvalidRequest(message, param, "context_length_exceeded")
         if self.tokenizer.surely_exceeds(text, most):
             self._check_may_cut(keep, param, f"more than {most}")
             message = f"{param} has more than {most} tokens, which is too many even to cut. Split it."

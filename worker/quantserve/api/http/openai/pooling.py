@@ -13,6 +13,7 @@ from quantserve.api.http.bodies import Body, Count, Items, Object, Whole, bounds
 from quantserve.api.http.framing import Encoded, Json
 from quantserve.api.options import ServerOptions
 from quantserve.api.pooling_limits import check_embed, check_rerank, check_text_count
+from quantserve.errors import InvalidRequest
 from quantserve.sampling import PRIORITY
 from quantserve_proto import inference_pb2 as pb
 
@@ -53,6 +54,9 @@ def read_embedding(raw: bytes, options: ServerOptions) -> tuple[pb.EmbedRequest,
     if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)):
         inputs = [inputs]
     check_text_count(len(inputs), "input")
+    if [] in inputs:  # in the proto that is an empty text
+        param = f"input[{inputs.index([])}]"
+        raise InvalidRequest(f"{param} has no token ids. Send some, or send text.", param)
     request = pb.EmbedRequest(
         model=body.model,
         inputs=[

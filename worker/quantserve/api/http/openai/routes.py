@@ -18,6 +18,8 @@ BODIES: dict[str, type[Body]] = {
     "/v1/completions": schema.CompletionRequest,
     "/v1/embeddings": pooling.EmbeddingRequest,
     "/v1/rerank": pooling.RerankRequest,
+    "/v2/rerank": pooling.RerankRequest,
+    "/rerank": pooling.RerankRequest,
     "/tokenize": schema.TokenizeRequest,
     "/detokenize": schema.DetokenizeRequest,
 }
@@ -43,6 +45,8 @@ async def embeddings(request: Request) -> Response:
 
 
 @router.post("/v1/rerank")
+@router.post("/v2/rerank")  # Cohere's SDK
+@router.post("/rerank")  # vLLM's clients
 async def rerank(request: Request) -> Response:
     call: CallContext = request.state.call
     asked, returns_documents = await parse_body(request, pooling.read_rerank)

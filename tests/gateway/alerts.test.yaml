@@ -34,7 +34,14 @@ tests:
       - {series: 'quantserve_model_condition{model="bad@a", condition="Progressing", reason="RolloutFailed"}', values: 0x20}
       - {series: 'quantserve_model_condition{model="new@a", condition="Verified", reason="Pending"}', values: 0x20}
       - {series: 'quantserve_model_condition{model="done@a", condition="Progressing", reason="Complete"}', values: 0x20}
+      - {series: 'quantserve_model_condition{model="bad@a", condition="AdaptersReady", reason="AdapterRefused"}', values: 0x20}
+      - {series: 'quantserve_model_condition{model="new@a", condition="AdaptersReady", reason="NoReplica"}', values: 0x20}
     alert_rule_test:
+      - eval_time: 6m
+        alertname: QuantModelAdapterRefused
+        exp_alerts:
+          - exp_labels: {model: bad@a, severity: warning}
+            exp_annotations: {summary: Replicas of bad@a do not take one of its adapters.}
       - eval_time: 2m
         alertname: QuantModelRejected
         exp_alerts:

@@ -123,7 +123,7 @@ async def test_adapters_are_names_of_their_model(discovering):
     adapters = [
         {"name": "held", "state": "Loading"},
         {"name": "bad", "state": "Refused", "message": "It is another base's."},
-        {"name": "badly-replaced", "state": "Refused", "message": "It is damaged.", "previous": {}},
+        {"name": "badly-replaced", "state": "Refused", "message": "It is damaged.", "previous": {"id": "1"}},
     ]
     api = Api([model("chat", servedNames=["chat"], adapterNames=["held", "removed"], adapters=adapters)], [])
     async with discovering(api):

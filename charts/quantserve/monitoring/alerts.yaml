@@ -22,6 +22,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The rollout of {{ $labels.model }} is stuck: {{ $labels.reason }}."
+      - alert: QuantModelAdapterRefused
+        expr: >-
+          max by (model)
+          (quantserve_model_condition{condition="AdaptersReady", reason=~"AdapterRefused|ReplicaTooOld"}) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.model }} do not take one of its adapters."
       - alert: QuantModelRestarting
         expr: sum by (model) (increase(quantserve_group_restarts_total[30m])) > 2.5
         labels: {severity: warning}

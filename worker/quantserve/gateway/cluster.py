@@ -136,7 +136,7 @@ def _listing(model: Object) -> Listing:
 
 def _adapter(entry: Object) -> Adapter:
     """After a refused replacement, the previous version is still loaded."""
-    if entry.get("state") in ("Refused", "Unsupported") and "previous" not in entry:
+    if entry.get("state") in ("Refused", "Unsupported") and not entry.get("previous"):
         return Adapter(refusal=entry.get("message") or "See the model's status.")
     return Adapter()
 

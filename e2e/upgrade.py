@@ -69,7 +69,7 @@ def test_an_upgrade_keeps_everything_and_fails_no_request(api):
     kubectl("patch", "secret", "quantserve-gateway-keys", "-p", '{"stringData": {"by-hand": "x"}}', namespace=SYSTEM)
 
     with Mirror() as mirror:
-        mirror.publish(checkpoints.folder() / "tiny")
+        mirror.publish(checkpoints.folder() / "talker")
         claim = make_claim("ReadWriteMany")
         spec = {
             "cache": {"claimName": claim},
@@ -108,12 +108,20 @@ def test_an_upgrade_keeps_everything_and_fails_no_request(api):
             assert stored(api, release) == before
             load.check()
 
+            # That release takes no adapters, but can score for the gate.
+            model.patch(adapters=[{"name": "tuned", "source": "file:///none"}], verification={"maxRegression": "0.01"})
+            model.await_reason("AdaptersReady", "ReplicaTooOld")
+            model.await_reason("RegressionGate", "Baseline")
+            model.patch(adapters=None)
+
             mirror.outage = None
             run("bash", "-ec", re.search(r"```sh\n(.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.S)[1])
             model.await_replaced(workers)
             assert images_of(model.pods()) == {LOCAL_IMAGE}
+            assert model.condition("RegressionGate")["reason"] == "WithinLimit"
 
     assert len(set(load.answers)) == 1
+    before[1]["tuned"] = f"{NAMESPACE}/cached"
     assert stored(api, release)[1:] == before[1:]
     assert cached_weights(claim) == weights
 

@@ -3,7 +3,7 @@
 import pytest
 
 from quantserve_operator.status import Cause
-from tests.support.operator import model
+from tests.support.operator import model, settings
 from tests.support.simulated_cluster import CRASH, SimulatedCluster, gate
 
 EDIT = {"engine": {"maxNumSeqs": 2}}
@@ -117,6 +117,17 @@ def test_a_serving_revision_that_cannot_start_blocks_the_gate_with_the_way_out()
     cluster.run(15)
     assert cluster.reason("RegressionGate") == "BaselineDown"
     assert "remove verification.maxRegression" in cluster.status.condition("Progressing").message
+
+
+def test_a_revision_on_trial_gives_its_room_to_a_baseline_that_the_operator_has_no_key_for():
+    cluster = SimulatedCluster(2, verification=gate("0.05"))
+    new = roll_out(cluster)
+    cluster.run(1)
+    cluster.settings = settings(worker_key="rotated")
+    cluster.run(1)
+    cluster.texts = {"a.txt": "Other words."}
+    cluster.run(25)
+    assert cluster.serving == [new]
 
 
 def running_canary(room=4, replicas=2, **policy):

@@ -26,7 +26,17 @@ from quantserve_operator.spec import Adapter
 from quantserve_operator.status import AdapterRefusal, AdapterStatus, AdapterVersion, Cause, Status
 
 _RETRY = timedelta(minutes=3)
-_MENDED_ELSEWHERE = ("Hub", "Store", "ModelNotFound", "RevisionNotFound", "DiskFull")  # with no change to the spec
+# How the reasons begin that can go away with no change to the adapter's entry.
+_MENDED_ELSEWHERE = (
+    "Hub",
+    "Store",
+    "Missing",
+    "ModelNotFound",
+    "RevisionNotFound",
+    "AdapterChanged",
+    "DiskFull",
+    "DoesNotFit",
+)
 _LONGEST_WAIT = timedelta(minutes=10)
 _MESSAGE_LENGTH = 1000
 _OLD_RELEASE = Cause(
@@ -123,6 +133,8 @@ class _Spread:
         refusal = self.adapter.refusal
         if refusal and _is_retried(refusal) and now >= refusal.time + _RETRY:
             refusal = None
+            if not self.adapter.verified:  # the pin may be of an upload that was not complete
+                self.adapter.version = None
 
         # A revision's refusal outlives its replicas, unless another of them has proved it wrong.
         live = {leader.id for leader in leaders} - {leader.id for leader in self.holders}

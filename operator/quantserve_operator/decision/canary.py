@@ -6,11 +6,11 @@ The status holds its share and its start, and the gateways count its requests, s
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from quantserve_operator.decision import revisions
-from quantserve_operator.decision.actions import Announce
+from quantserve_operator.decision.actions import Action, Announce, CountFailure
 from quantserve_operator.decision.conditions import Finding
 from quantserve_operator.decision.groups import Group, Phase
 from quantserve_operator.decision.observed import Observed, Tally
@@ -26,7 +26,7 @@ _ERROR_MARGIN = 0.02  # above the error rate of the other revisions
 class Trial:
     is_passed: bool  # the revision may have all of the traffic
     progress: Finding | None = None
-    news: Announce | None = None
+    news: list[Action] = field(default_factory=list)
 
 
 def advance(observed: Observed, status: Status, groups: list[Group], gate_is_open: bool) -> Trial:
@@ -40,14 +40,17 @@ def advance(observed: Observed, status: Status, groups: list[Group], gate_is_ope
     own = [group for group in groups if group.revision == candidate.name]
     has_replica = any(group.ready for group in own) and not observed.model.spec.stopped
     if policy is None:
-        news = _promotion(canary, "rollout.canary was removed") if canary and gate_is_open and has_replica else None
-        return Trial(is_passed=gate_is_open, news=news)
+        if canary and gate_is_open and has_replica:
+            return _promote(canary, "rollout.canary was removed")
+        return Trial(is_passed=gate_is_open)
 
     is_counted = canary is not None and _count(canary, observed)
-    if cause := _failed_replica(own) or (canary and _too_many_errors(canary)):
-        return _roll_back(candidate, cause, observed)
+    if failure := _failed_replica(own):
+        return Trial(is_passed=False, news=[_roll_back(candidate, failure, observed), CountFailure()])
+    if canary and canary.errors >= _FEWEST_ERRORS and _is_worse(canary):
+        return Trial(is_passed=False, news=[_roll_back(candidate, _errors(canary), observed)])
     if not (gate_is_open and has_replica):  # its time starts again with its next replica
-        if canary and candidate.displaced_at:
+        if canary and candidate.displaced_at:  # and so does its wait for room
             candidate.displaced_at = observed.now
         return Trial(is_passed=False)
 
@@ -63,7 +66,7 @@ def advance(observed: Observed, status: Status, groups: list[Group], gate_is_ope
     elif _is_worse(canary):
         until = "until more requests show whether its errors are chance"
     else:
-        return Trial(is_passed=True, news=_promotion(canary, f"its {policy.seconds} seconds are over"))
+        return _promote(canary, "its time is over")
     status.canary = canary
     message = f"Revision {candidate.name} gets {canary.percent}% of the conversations {until}. {_errors(canary)}"
     return Trial(is_passed=False, progress=Finding("True", "Canary", message))
@@ -94,10 +97,6 @@ def _is_worse(canary: CanaryStatus) -> bool:
     return canary.errors / max(1, canary.requests) > usual + _ERROR_MARGIN
 
 
-def _too_many_errors(canary: CanaryStatus) -> str | None:
-    return _errors(canary) if canary.errors >= _FEWEST_ERRORS and _is_worse(canary) else None
-
-
 def _failed_replica(groups: list[Group]) -> str | None:
     for group in groups:
         if group.phase == Phase.FAILED and group.served and group.trouble and revisions.is_to_blame(group.trouble):
@@ -112,12 +111,12 @@ def _errors(canary: CanaryStatus) -> str:
     )
 
 
-def _roll_back(revision: Revision, why: str, observed: Observed) -> Trial:
+def _roll_back(revision: Revision, why: str, observed: Observed) -> Announce:
     cause = Cause(reason=CANARY_FAILED, message=f"The canary was rolled back. {why}")
     revisions.give_up(revision, cause, observed.now)
-    return Trial(is_passed=False, news=Announce(cause=cause, warning=True))
+    return Announce(cause=cause, warning=True)
 
 
-def _promotion(canary: CanaryStatus, why: str) -> Announce:
+def _promote(canary: CanaryStatus, why: str) -> Trial:
     message = f"Revision {canary.revision} is promoted, as {why}. {_errors(canary)}"
-    return Announce(cause=Cause(reason="CanaryPromoted", message=message), warning=False)
+    return Trial(is_passed=True, news=[Announce(cause=Cause(reason="CanaryPromoted", message=message), warning=False)])

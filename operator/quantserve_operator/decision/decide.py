@@ -28,7 +28,7 @@ from quantserve_operator.model import MODEL, ROLE, SERVING, Key, Model, digest
 from quantserve_operator.spec import SpecError
 from quantserve_operator.status import Cause, Condition, Failure, Revision, Status
 
-_LOADING_SECONDS = 1
+_LOADING_SECONDS = 2
 _UNSETTLED_SECONDS = 5
 _WAITING_SECONDS = 15
 _BRIEF_GRACE_SECONDS = 5
@@ -95,7 +95,7 @@ def decide(observed: Observed) -> Decision:
     ).conditions()
 
     actions: list[Action] = [*_news(model.status, status, failures), *(CountFailure() for _ in failures)]
-    actions += filter(None, [trial.news, *adapters.news()])
+    actions += [*trial.news, *adapters.news()]
     actions += _retirements([group for group in groups if group not in staying])
     if groups or starts:
         actions += _support(observed, status, staying)

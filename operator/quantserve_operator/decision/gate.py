@@ -90,7 +90,8 @@ class _Judgement:
         figures = _figures(revision, comparison)
         if self._is_within_limit(comparison):
             return Gate(finding=Finding("True", "WithinLimit", figures))
-        cause = Cause(reason=REGRESSED, message=f"{figures} verification.maxRegression allows {self.limit:+.2%}.")
+        remedy = f"verification.maxRegression allows {self.limit:+.2%}; raise it to let the revision through."
+        cause = Cause(reason=REGRESSED, message=f"{figures} {remedy}")
         if revision.state == "Failed" and revision.last_failure:
             revision.last_failure.message = cause.message
         else:
@@ -138,7 +139,7 @@ def _hold(status: Status, groups: list[Group]) -> None:
     """Without a baseline no revision starts, and none keeps the room that the serving one needs to give it."""
     if (candidate := status.on_trial) is None:
         return
-    placed = {group.revision for group in groups if group.phase >= Phase.STARTING}
+    placed = {group.revision for group in groups if group.phase >= Phase.STARTING and not group.has_old_key}
     if not {candidate.name, status.last_good_revision} <= placed:
         candidate.awaits_baseline = True
 

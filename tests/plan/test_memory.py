@@ -43,3 +43,10 @@ def test_ranks_on_gpus_leave_room_for_nccl(tmp_path, tensor, pipeline, groups):
     taken = CUDA_CONTEXT_BYTES + groups * 2**29
     assert not assess_fit(plan, taken, 8).fits
     assert assess_fit(plan, taken + 2**26, 8).fits
+
+
+def test_float32_is_refused_for_the_kernels_that_cannot_honour_it(llama, tmp_path):
+    save(tmp_path, llama.config.to_diff_dict(), llama.state_dict())
+    [problem] = plan_for(tmp_path, device="cuda", dtype="float32").problems
+    assert "--kernels reference" in problem.message
+    assert not plan_for(tmp_path, device="cuda", dtype="float32", kernels="reference").problems

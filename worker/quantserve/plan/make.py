@@ -68,6 +68,9 @@ def _plan_model(options: EngineOptions) -> Plan:
     speculation = options.speculative_config
     if speculation and speculation.method == "draft_model":
         _plan_draft(plan, speculation)
+    if plan.uses_triton and plan.dtype == "float32":
+        cause = "The GPU kernels multiply 16-bit floats, so they cannot honour --dtype float32."
+        plan.problems.append(Problem("invalid_option", f"{cause} Leave --dtype out, or add --kernels reference."))
     plan.problems, plan.warnings = _fold_repeats(plan.problems), _fold_repeats(plan.warnings)
     return plan
 

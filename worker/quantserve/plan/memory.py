@@ -20,7 +20,7 @@ _NCCL_GROUP_BYTES = 512 * 2**20  # an allowance for one communicator's buffers; 
 _STATE_BYTES = 4  # recurrent state is float32
 _COUNT_BYTES = 4  # of a token's count for penalties
 _CPU_BYTES_A_LOGIT = 8
-_GPU_BYTES_A_LOGIT = 32  # there top-p sorts them
+_GPU_BYTES_A_LOGIT = 16  # the logits, and the copies that sampling and log-probabilities make
 _MOST_DEVICES = 64
 
 

@@ -106,11 +106,12 @@ class Plan:
     @property
     def cache_value_bytes(self) -> int:
         """Of one value of a key or a value in the KV cache."""
+        return 1 if self.options.kv_cache_dtype == "fp8" else self.dtype_bytes
+
+    @property
+    def uses_triton(self) -> bool:
         options = self.options
-        if options.kv_cache_dtype == "fp8":
-            return 1
-        uses_triton = options.kernels == "triton" or (options.kernels == "auto" and options.device == "cuda")
-        return 2 if uses_triton else self.dtype_bytes  # tensor cores take 16 bits
+        return options.kernels == "triton" or (options.kernels == "auto" and options.device == "cuda")
 
     @property
     def tensor(self) -> int:

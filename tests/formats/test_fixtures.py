@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,14 @@ from safetensors.torch import load_file
 
 from quantserve.checkpoint import open_checkpoint
 from quantserve.formats import check_quantization, describe_weight, kv_scale_tensors, kv_scales
-from tests.support.weights import assert_rectangles_match, load_whole, transformers_model
+from quantserve.models import reference_weights
+from quantserve.models.reference import run_reference
+from quantserve.models.run.read_ahead import Readers
+from quantserve_kernels.weight import QuantWeight
+from tests.support import fixtures
+from tests.support.pretend_cuda import DEVICE, pretend_cuda
+from tests.support.threaded_ranks import plan_for
+from tests.support.weights import assert_rectangles_match, dense, load_whole, transformers_model
 
 TINY = Path(__file__).parents[1] / "fixtures" / "tiny"
 FIXTURES = sorted(path.name for path in TINY.iterdir())
@@ -32,6 +40,31 @@ def test_decoded_weights_give_the_makers_logits(name):
     assert {name for name in checkpoint.tensors if "norm" not in name} == used
     for weight in weights[1:8]:
         assert_rectangles_match(weight, load_whole(weight), random.Random(0))
+
+
+@pytest.mark.parametrize("name", [name for name in FIXTURES if name != "base"])
+def test_a_gpu_unpacks_the_same_weights_and_is_sent_them_packed(name, monkeypatch):
+    checkpoint = open_checkpoint(str(TINY / name))
+    shape = 128, checkpoint.config["intermediate_size"]
+    weight = describe_weight(checkpoint, "model.layers.0.mlp.down_proj", shape)
+    rows, columns = range(5, 120), range(3, shape[1] - 7)
+    expected = dense(weight.load(rows, columns))
+    were_there = []
+    move = QuantWeight.to
+    monkeypatch.setattr(QuantWeight, "to", lambda own, to: were_there.append(own.codes.is_cuda) or move(own, to))
+    with pretend_cuda(computes=True):
+        found = dense(weight.load_onto(rows, columns, DEVICE))
+        assert found.is_cuda and torch.equal(found.cpu(), expected)
+    assert were_there == [True]
+
+
+def test_the_reference_on_a_gpu_reads_on_several_threads(monkeypatch):
+    monkeypatch.setattr(reference_weights, "_LARGE_ELEMENTS", 1)
+    plan = plan_for(TINY / "awq-gemm")
+    ids, truth = fixtures.expected("awq-gemm")
+    with pretend_cuda(computes=True), ThreadPoolExecutor(2) as executor:
+        found = run_reference(plan.checkpoint, plan.model, [ids], None, DEVICE, None, Readers(executor, 2))
+    torch.testing.assert_close(found.logprobs[0], truth, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

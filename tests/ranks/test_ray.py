@@ -50,8 +50,10 @@ sandbox = ray_driver.RaySandbox("127.0.0.1", own_cluster=False)
 import ray
 
 try:
+    os.environ["QUANTSERVE_EXCLUDE_KERNELS"] = "dequantize"
     ray_driver._connect({"address": sys.argv[1], "ranks": 2})
-    limits = ray.remote(num_gpus=1)(lambda: [os.getenv(name) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")])
+    names = "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "QUANTSERVE_EXCLUDE_KERNELS"
+    limits = ray.remote(num_gpus=1)(lambda: [os.getenv(name) for name in names])
     print("limits:", ray.get(limits.remote()), flush=True)
 finally:
     sandbox.leave(0)
@@ -65,7 +67,7 @@ def test_a_users_cluster_is_asked_for_its_gpus_and_shows_a_rank_all_gpus_and_cor
     command = [*ISOLATED, sys.executable, "-c", CLUSTER, RANK]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cluster:
         said = cluster.stdout.read()  # it lives while its input is open
-    assert "device: cuda\n" in said and "limits: [None, None]\n" in said
+    assert "device: cuda\n" in said and "limits: [None, None, 'dequantize']\n" in said
 
 
 @pytest.mark.skipif(not (shutil.which("strace") and shutil.which("ip")), reason="needs strace and iproute2")

@@ -16,7 +16,7 @@ from quantserve.errors import RankFailure
 from quantserve.plan import Plan
 from quantserve.runner.device import advising
 from quantserve.runner.rank import Rank
-from quantserve.runner.runner import Wait
+from quantserve.runner.read_back import Wait
 
 
 class LocalRanks:

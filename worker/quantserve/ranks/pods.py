@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from quantserve.errors import OptionError, RankFailure
 from quantserve.ranks.channel import Channel, ChannelServer
@@ -52,8 +53,21 @@ class PodGroup:
             raise OptionError(f"The pod's group is described wrongly ({error!r}). Let the operator set it.") from None
 
 
+class PodMembers(Protocol):
+    """What starting the ranks needs of the other pods."""
+
+    @property
+    def group(self) -> PodGroup: ...
+
+    def announce(self, ray_address: str) -> None:
+        """Have them join the Ray cluster at this address."""
+
+    def check(self) -> None:
+        """Raise if one is lost."""
+
+
 class Members:
-    """The leader's connections to the other pods."""
+    """The leader's connections to the other pods. Implements `PodMembers`."""
 
     def __init__(self, group: PodGroup, on_drain: Callable[[], None]) -> None:
         self.group = group
@@ -65,6 +79,9 @@ class Members:
         self._server = ChannelServer((group.own_address, HEARTBEAT_PORT), group.key, self._serve_member)
         self._heartbeat = threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True)
         self._heartbeat.start()
+
+    def announce(self, ray_address: str) -> None:
+        self.ray_address = ray_address
 
     def check(self) -> None:
         if self._lost:

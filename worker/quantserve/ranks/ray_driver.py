@@ -11,6 +11,7 @@ from quantserve.ranks.ray_sandbox import ALL_CORES, ALL_GPUS, OBJECT_STORE_BYTES
 
 _PLACEMENT_SECONDS = 120
 _POD_ARRIVAL_SECONDS = 3600  # other pods may still be waiting for a node, or pulling their image
+_PASSED_ON = ("QUANTSERVE_EXCLUDE_KERNELS",)  # from the leader's environment to ranks on a user's cluster
 
 
 class RankActor:
@@ -47,7 +48,8 @@ def _connect(spec: dict[str, Any]) -> None:
 
     if spec["address"]:
         # A lone rank sees only its own device, since torch can number only one of a node's MIG slices.
-        variables = ALL_CORES | ALL_GPUS if spec["ranks"] > 1 else ALL_CORES
+        variables = ALL_CORES | ALL_GPUS if spec["ranks"] > 1 else dict(ALL_CORES)
+        variables |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         ray.init(spec["address"], logging_level=logging.ERROR, runtime_env={"env_vars": variables})
         return
     own_ranks = spec["ranks"] // spec["nodes"]

@@ -22,7 +22,7 @@ from quantserve.ranks.channel import Channel
 from quantserve.ranks.orders import Assignment, Heartbeat, Hello, MethodCall, Returned
 from quantserve.runner.device import advising, check_can_join
 from quantserve.runner.rank import Rank
-from quantserve.runner.runner import Wait
+from quantserve.runner.read_back import Wait
 
 log = logging.getLogger(__name__)
 

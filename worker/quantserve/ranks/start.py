@@ -11,7 +11,7 @@ from quantserve.errors import OptionError
 from quantserve.options import EngineOptions
 from quantserve.plan import Plan
 from quantserve.ranks.launcher import Launcher, ProcessLauncher, RayLauncher, count_cluster_gpus
-from quantserve.ranks.pods import Members
+from quantserve.ranks.pods import PodMembers
 from quantserve.ranks.remote import RemoteRanks
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def _choose_cluster_device(options: EngineOptions, address: str) -> str:
     return "cpu"
 
 
-def start_ranks(plan: Plan, members: Members | None) -> Ranks:
+def start_ranks(plan: Plan, members: PodMembers | None) -> Ranks:
     options = plan.options
     if len(plan.ranks) == 1 and not options.ray_address:
         from quantserve.ranks.local import LocalRanks
@@ -61,17 +61,14 @@ def start_ranks(plan: Plan, members: Members | None) -> Ranks:
     return ranks
 
 
-def _launcher(options: EngineOptions, members: Members | None) -> Launcher:
+def _launcher(options: EngineOptions, members: PodMembers | None) -> Launcher:
     backend = options.distributed_executor_backend
     if not (members or options.ray_address) and (backend == "mp" or (backend == "auto" and not _has_ray())):
         return ProcessLauncher()
     _require_ray(options)
-
-    def announce(address: str) -> None:
-        if members is not None:
-            members.ray_address = address
-
-    return RayLauncher(options.ray_address, members.group.size if members else 1, announce)
+    if members:
+        return RayLauncher(options.ray_address, members.group.size, members.announce)
+    return RayLauncher(options.ray_address, 1, lambda _: None)
 
 
 def _has_ray() -> bool:

@@ -33,6 +33,14 @@ class QuantServeError(Exception):
         """What the operator is told when a pod ends with this error."""
         return {"reason": self.reason, "message": str(self)[:_REPORTED_CHARACTERS]}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Errors pass between processes. By default, pickle would call `__init__` again with only the message."""
+        return _rebuild, (type(self), self.args), vars(self)
+
+
+def _rebuild(kind: type[QuantServeError], args: tuple[Any, ...]) -> QuantServeError:
+    return kind.__new__(kind, *args)
+
 
 class OptionError(QuantServeError):
     reason = "InvalidOptions"
@@ -54,9 +62,6 @@ class CheckpointError(QuantServeError):
     @classmethod
     def of(cls, code: str, message: str) -> CheckpointError:
         return cls([Problem(code, message)])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.problems,)
 
 
 class OutOfMemory(QuantServeError):
@@ -105,6 +110,3 @@ class NonFiniteLogits(GenerationError):
             "The model's logits were not finite, so nothing was sampled. If float16 overflowed, use "
             "--dtype bfloat16; otherwise check the checkpoint with `quantserve verify`."
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()

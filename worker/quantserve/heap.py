@@ -1,6 +1,8 @@
-"""Give freed memory back to the system."""
+"""The heap of a process that serves."""
 
 import ctypes
+
+YOUNG_OBJECTS = 20_000  # before a collection; by default, the messages of every large step would start one
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 

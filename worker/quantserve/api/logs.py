@@ -27,8 +27,12 @@ def configure_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     text = EscapingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     handler.setFormatter(JsonFormatter() if log_format == "json" else text)
+    log_to(handler)
+
+
+def log_to(handler: logging.Handler) -> None:
     # Libraries keep to warnings: below that, HTTP clients log the URLs that requests gave them.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in ("quantserve", "quantserve_kernels"):
         logging.getLogger(package).setLevel(logging.INFO)

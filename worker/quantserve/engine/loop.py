@@ -6,18 +6,19 @@ import logging
 import queue
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Concatenate
 
 from quantserve.engine.constraints import Constraint, ForcedAnswer
 from quantserve.engine.core import EngineCore
+from quantserve.engine.limits import RequestLimits
 from quantserve.engine.messages import Outbox, Output, Request
+from quantserve.engine.outboxes import Outboxes
 from quantserve.engine.ranks import Arguments, RankCalls, Reply
 from quantserve.engine.token_rules import RuledAnswer
-from quantserve.errors import InvalidRequest, QuantServeError, RankFailure
+from quantserve.errors import QuantServeError, RankFailure
 from quantserve.text.grammar_cache import Grammar
 
 log = logging.getLogger(__name__)
@@ -28,18 +29,21 @@ _INBOX_SECONDS = 0.005  # between two steps. Looking up a long prompt takes mill
 
 
 class EngineLoop:
-    """Implements `TokenEngine`."""
+    """Implements `EngineControl`."""
 
     def __init__(self, core: EngineCore, vocab_size: int, start_grammar: Callable[[Grammar], Constraint]) -> None:
         self.stats = core.stats
         self.max_model_len = core.max_model_len
         self.vocab_size = vocab_size
+        self.limits = RequestLimits(
+            max_model_len=core.max_model_len, vocab_size=vocab_size, image_tokens=core.scheduler.capacity.image_tokens
+        )
         self.failure: QuantServeError | None = None
         self._core = core
         self._start_grammar = start_grammar
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._outboxes: dict[int, Outbox] = {}  # by the id of each request that has not ended
+        self._outboxes = Outboxes()
         self._failure_lock = threading.Lock()  # no request may enter the inbox after its last emptying
         self._last_turn = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -50,7 +54,11 @@ class EngineLoop:
         return time.monotonic() - self._last_turn
 
     def submit(self, request: Request, outbox: Outbox) -> None:
-        self._validate(request)
+        self.limits.check(request)
+        self.enqueue(request, outbox)
+
+    def enqueue(self, request: Request, outbox: Outbox) -> None:
+        """As `submit`, for one that has been checked."""
         with self._failure_lock:
             if self.failure is not None:
                 raise RankFailure(str(self.failure))
@@ -60,12 +68,11 @@ class EngineLoop:
         self._inbox.put(partial(self._cancel, request_id))
 
     def wait_until_idle(self) -> None:
-        """Returns once no step is in flight. A cancelled request's last one may be."""
         idle = threading.Event()
 
         def finish_steps() -> None:
             while self.failure is None and self._core.busy:
-                self._core.turn(self._publish)
+                self._core.turn(self._outboxes.publish)
             idle.set()
 
         self._inbox.put(finish_steps)
@@ -79,7 +86,6 @@ class EngineLoop:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> list[Reply]:
-        """As `Ranks.call`, while requests run. They wait for it, so it must be quick."""
         return self._between_steps(lambda: self._core.ranks.call(method, *arguments, **keywords))
 
     def resize_adapters(self, slots: int) -> None:
@@ -87,6 +93,9 @@ class EngineLoop:
 
     def forget_adapter(self, key: str) -> None:
         self._between_steps(lambda: self._core.adapters.forget(key))
+
+    def restart_stats(self) -> None:
+        self.stats.restart()
 
     def close(self) -> None:
         self._fail(RankFailure("The engine has been shut down."))
@@ -116,17 +125,18 @@ class EngineLoop:
                 self._last_turn = time.monotonic()
                 self._read_inbox(wait=not self._core.busy)
                 self._core.ranks.check()
-                self._core.turn(self._publish)
+                self._core.turn(self._outboxes.publish)
         except QuantServeError as error:
             self._fail(error)
         except Exception as error:
             log.exception("The engine failed")
             self._fail(RankFailure(f"The engine failed with {error!r}. Restart it, and please report this."))
-        self._core.flush(self._publish)
+        self._core.flush(self._outboxes.publish)
         while not self._inbox.empty():
             self._inbox.get()()
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
-        self._publish([Output(request_id, error=RankFailure(str(self.failure))) for request_id in self._outboxes])
+        assert self.failure is not None
+        self._outboxes.fail_all(self.failure)
 
     def _read_inbox(self, *, wait: bool) -> None:
         try:
@@ -139,7 +149,7 @@ class EngineLoop:
             self._inbox.get()()
 
     def _receive(self, request: Request, outbox: Outbox) -> None:
-        self._outboxes[request.id] = outbox
+        self._outboxes.open(request.id, outbox)
         if self.failure is not None:
             return
         if request.grammar is not None or request.rules is not None:
@@ -168,59 +178,12 @@ class EngineLoop:
         try:
             self._core.add(request, compiled.result())
         except QuantServeError as error:
-            self._publish([Output(request.id, error=error)])
+            self._outboxes.publish([Output(request.id, error=error)])
 
     def _cancel(self, request_id: int) -> None:
-        if self._outboxes.pop(request_id, None) is not None and self.failure is None:
+        if self._outboxes.close(request_id) and self.failure is None:
             self._core.cancel(request_id)
-
-    def _publish(self, outputs: list[Output]) -> None:
-        batches: dict[Outbox, list[Output]] = defaultdict(list)
-        for output in outputs:
-            outbox = self._outboxes.get(output.request_id)
-            if outbox is None:
-                continue
-            batches[outbox].append(output)
-            if output.finish_reason or output.error:
-                del self._outboxes[output.request_id]
-        for outbox, batch in batches.items():
-            outbox(batch)
 
     def _fail(self, error: QuantServeError) -> None:
         with self._failure_lock:
             self.failure = self.failure or error
-
-    def _validate(self, request: Request) -> None:
-        if not request.prompt:
-            raise InvalidRequest("The prompt is empty. Give it at least one token.", "prompt")
-        length = len(request.prompt) + len(request.resumed)
-        longest = self.max_model_len
-        if request.sampling.max_tokens > len(request.resumed):
-            longest -= 1  # room for one token of the answer
-        if length > longest:
-            raise InvalidRequest(
-                f"The prompt has {length} tokens, but this model's maximum context length is {self.max_model_len}, "
-                "the answer included. Shorten the prompt, or raise --max-model-len.",
-                "prompt",
-                "context_length_exceeded",
-            )
-        self._check_images(request)
-        self._check_ids((*request.prompt, *request.resumed), "prompt")
-        self._check_ids(request.sampling.logit_bias, "logit_bias")
-
-    def _check_images(self, request: Request) -> None:
-        """One that no step has room for would wait for ever."""
-        most = self._core.scheduler.capacity.image_tokens
-        for image in request.images:
-            if most and image.length > most:
-                raise InvalidRequest(f"An image has {image.length} tokens, but this model takes {most}. Shrink it.")
-
-    def _check_ids(self, ids: Collection[int], param: str) -> None:
-        if not ids:
-            return
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocab_size:
-                raise InvalidRequest(
-                    f"Token id {token} in {param} is outside the vocabulary. Use ids from 0 to {self.vocab_size - 1}.",
-                    param,
-                )

@@ -1,6 +1,6 @@
 """What crosses between a server and its engine: requests in, outputs and counters out.
 
-All of it is plain data, so the engine could run in another process. The engine knows token ids, never text.
+All of it is plain data, so that the engine can run in another process. The engine knows token ids, never text.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class EngineStats:
     kernel_fallbacks: int = 0
     adapter_loads: int = 0
     step_seconds: float = 0.0  # from scheduling a step to taking in its result
-    kernel_seconds: float = 0.0  # the part of that spent in the forward pass and sampling; on a GPU, in launching them
+    kernel_seconds: float = 0.0  # the part of that spent in the forward pass and sampling, or waiting for a GPU
 
     def restart(self) -> None:
         """Forget the work done so far, so that verification does not show as traffic."""

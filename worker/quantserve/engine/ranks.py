@@ -83,13 +83,8 @@ class RankCalls(Protocol):
         """`length` drafts after each chunk. Only the last rank's count."""
 
 
-class Ranks(Protocol):
+class RankControl(Protocol):
     """All of a replica's ranks. When one is lost, every method raises the error that says so."""
-
-    def submit(self, step: Step) -> None: ...
-
-    def result(self) -> StepResult:
-        """Wait for the oldest step that has not been collected."""
 
     def call(
         self,
@@ -102,9 +97,18 @@ class Ranks(Protocol):
     def expert_counts(self) -> dict[int, np.ndarray]:
         """By layer, the tokens that chose each expert, up to a second ago. It waits for no step, on any thread."""
 
+    def close(self) -> None: ...
+
+
+class Ranks(RankControl, Protocol):
+    """As the leader's own process has them."""
+
+    def submit(self, step: Step) -> None: ...
+
+    def result(self) -> StepResult:
+        """Wait for the oldest step that has not been collected."""
+
     def begin_serving(self) -> None:
         """The slow work of starting is over, so a silent rank is a lost one."""
 
     def check(self) -> None: ...
-
-    def close(self) -> None: ...

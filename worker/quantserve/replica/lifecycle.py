@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from quantserve.api.logs import configure_logging
 from quantserve.api.options import ChatOptions, ServerOptions
 from quantserve.errors import OptionError
+from quantserve.heap import YOUNG_OBJECTS
 from quantserve.options import EngineOptions
 from quantserve.ranks.pods import Members, PodGroup, follow_leader
 from quantserve.replica.adapters.wanted import WantedFile
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_YOUNG_OBJECTS = 20_000  # before a collection; by default, the messages of every large step would start one
 _STUCK_SECONDS = 300  # no step takes this long
 _ERROR_DRAIN_SECONDS = 2  # for error events to reach clients
 
@@ -114,10 +114,12 @@ class _LeaderPod:
             from quantserve.replica.backend.local import LocalBackend
             from quantserve.replica.replica import Replica
 
-        gc.set_threshold(_YOUNG_OBJECTS)  # from here on, since torch is still to be imported
+        gc.set_threshold(YOUNG_OBJECTS)  # from here on, since torch is still to be imported
         with (
             ServerThread(self._server) as front,
-            Replica(self._options, self._chat, members=members, on_verifying=self._verifying) as replica,
+            Replica(
+                self._options, self._chat, members=members, has_server=True, on_verifying=self._verifying
+            ) as replica,
         ):
             self._replica = replica
             backend = LocalBackend(replica, self._names, self._chat, self._server.registry)

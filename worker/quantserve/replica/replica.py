@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
+from quantserve.engine.control import EngineControl
 from quantserve.engine.ranks import RankCalls
 from quantserve.heap import trim_heap
 from quantserve.options import EngineOptions, TextOptions
+from quantserve.plan import Plan
 from quantserve.plan.adapter_text import AdapterTexts
 from quantserve.plan.fetch import fetch_weights
 from quantserve.plan.verdict import TextFiles, judge
@@ -17,6 +19,7 @@ from quantserve.ranks.pods import Members
 from quantserve.ranks.start import choose_device, start_ranks
 from quantserve.replica.adapters.pool import AdapterPool
 from quantserve.replica.assemble import assemble
+from quantserve.replica.engine_process.client import EngineProcess
 from quantserve.replica.pooling.prompts import PoolingPrompts
 from quantserve.replica.variants import Variant, Variants, digest_of
 from quantserve.replica.verification import Report, Verification
@@ -28,6 +31,11 @@ from quantserve.text.grammar_cache import GrammarCache
 log = logging.getLogger(__name__)
 
 
+def has_own_process(plan: Plan, has_server: bool) -> bool:
+    """Whether the engine does. On a CPU, the server makes its text while the kernels hold no lock."""
+    return has_server and plan.options.device == "cuda"
+
+
 class Replica:
     def __init__(
         self,
@@ -36,6 +44,7 @@ class Replica:
         *,
         wants_report: bool = False,
         members: Members | None = None,
+        has_server: bool = False,
         on_verifying: Callable[[], None] = lambda: None,
     ) -> None:
         """`wants_report` verifies without acting on the result."""
@@ -77,7 +86,7 @@ class Replica:
 
         self.grammars = GrammarCache(self.tokenizer, plan.vocab_size)
 
-        ranks = start_ranks(plan, members)
+        ranks = EngineProcess(plan, members) if has_own_process(plan, has_server) else start_ranks(plan, members)
         self.close = ranks.close
         try:
             if len(plan.ranks) > 1:
@@ -92,7 +101,11 @@ class Replica:
             elif options.verify or wants_report:
                 end_ids = self.generation.stop_token_ids | turn_end_ids(self.template, self.tokenizer)
                 verification = Verification(plan, ranks, self.tokenizer, self.template, end_ids)
-            self.engine = assemble(plan, ranks, self.grammars)
+            self.engine: EngineControl
+            if isinstance(ranks, EngineProcess):
+                self.engine = ranks.assemble(self.tokenizer, self.grammars)
+            else:
+                self.engine = assemble(plan, ranks, self.grammars)
             self.close = self.engine.close
             self.adapter_pool = AdapterPool(plan, self.engine)
             self.pooling_prompts = self._make_pooling_prompts(text)
@@ -106,7 +119,7 @@ class Replica:
                 if not self.report.failures or options.verify_warn_only:
                     adapter_findings = verify_adapters(plan, self.adapter_pool, self.engine, self.tokenizer)
                 self.engine.wait_until_idle()
-                self.engine.stats.restart()
+                self.engine.restart_stats()
                 trim_heap()
             ranks.call(RankCalls.count_experts)
             self.expert_counts = ranks.expert_counts

@@ -1,8 +1,9 @@
-"""Compiled grammars, shared by the server, which checks a request's grammar, and the engine, which follows it."""
+"""Compiled grammars, for the server, which checks a request's grammar, and the engine, which follows it."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ class Grammar:
 
 class GrammarCache:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self.on_indexing: Callable[[frozenset[int]], None] = lambda end_ids: None
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._compilers: dict[frozenset[int], GrammarCompiler] = {}  # a replica has one set of end ids
@@ -42,6 +44,7 @@ class GrammarCache:
         """Ahead of the first grammar. It holds the interpreter lock for up to a second, which would stall streams."""
         if self._tokenizer is not None and any(token < self._vocab_size for token in end_ids):
             self._compiler(self._tokenizer, end_ids)
+            self.on_indexing(end_ids)
 
     def _compile(self, grammar: Grammar) -> GrammarConstraint:
         if self._tokenizer is None:

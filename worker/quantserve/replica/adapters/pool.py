@@ -11,7 +11,7 @@ from typing import Concatenate
 import numpy as np
 
 from quantserve.engine.adapter_calls import AdapterCalls
-from quantserve.engine.loop import EngineLoop
+from quantserve.engine.control import EngineControl
 from quantserve.engine.ranks import Arguments, RankCalls, ReferencePart, Reply
 from quantserve.errors import CheckpointError, OutOfMemory, QuantServeError
 from quantserve.models.adapters.spec import AdapterSpec, Footprint
@@ -28,7 +28,7 @@ Footprints = list[Footprint]  # of each rank
 class AdapterPool:
     """For one thread at a time, which is not the engine's. Streams go on between its calls to the ranks."""
 
-    def __init__(self, plan: Plan, engine: EngineLoop) -> None:
+    def __init__(self, plan: Plan, engine: EngineControl) -> None:
         self.is_serving = False
         self._plan = plan
         self._engine = engine

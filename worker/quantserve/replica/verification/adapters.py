@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantserve.engine.adapter_calls import name_of
-from quantserve.engine.loop import EngineLoop
+from quantserve.engine.control import EngineControl
 from quantserve.engine.messages import Request
 from quantserve.errors import AdapterUnavailable, GenerationError
 from quantserve.models.blocks.experts.spec import experts_by_layer
@@ -29,7 +29,7 @@ _BYTES_A_LOGIT = 32  # both sides' float32 log-probabilities, and the copies on 
 
 
 def verify_adapters(
-    plan: Plan, pool: AdapterPool, engine: EngineLoop, tokenizer: Tokenizer | None
+    plan: Plan, pool: AdapterPool, engine: EngineControl, tokenizer: Tokenizer | None
 ) -> dict[str, Finding]:
     """Those of the plan."""
     checker = AdapterChecker(plan, pool, engine, tokenizer)
@@ -42,7 +42,7 @@ def verify_adapters(
 
 
 class AdapterChecker:
-    def __init__(self, plan: Plan, pool: AdapterPool, engine: EngineLoop, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, plan: Plan, pool: AdapterPool, engine: EngineControl, tokenizer: Tokenizer | None) -> None:
         self._plan = plan
         self._pool = pool
         self._engine = engine

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from quantserve.engine.ranks import RankCalls, Ranks
+from quantserve.engine.ranks import RankCalls, RankControl
 from quantserve.models.blocks.experts.faults import TrueReading, expert_errors, find_fault
 from quantserve.replica.verification.report import Finding
 
 
-def check_experts(ranks: Ranks, truths: Mapping[int, TrueReading]) -> Finding:
+def check_experts(ranks: RankControl, truths: Mapping[int, TrueReading]) -> Finding:
     """`truths` is by layer. No step may be in flight."""
     by_rank = ranks.call(RankCalls.probe_experts, {layer: truth.input_scale for layer, truth in truths.items()})
     readings = {layer: {rank: own[layer] for rank, own in enumerate(by_rank) if layer in own} for layer in truths}

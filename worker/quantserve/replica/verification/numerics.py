@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quantserve.engine.loop import EngineLoop
+from quantserve.engine.control import EngineControl
 from quantserve.engine.messages import Output, Request
-from quantserve.engine.ranks import RankCalls, Ranks
+from quantserve.engine.ranks import RankCalls, RankControl
 from quantserve.errors import GenerationError
 from quantserve.plan import Plan
 from quantserve.replica.offline import run_requests
@@ -57,7 +57,7 @@ def _rows(output: Output) -> np.ndarray:
 
 
 class Numerics:
-    def __init__(self, plan: Plan, ranks: Ranks, text: Sequence[int], cache: Path | None) -> None:
+    def __init__(self, plan: Plan, ranks: RankControl, text: Sequence[int], cache: Path | None) -> None:
         """Computes the reference, unless `cache` has it, on pieces of `text` and then on random tokens."""
         self._plan, self._ranks = plan, ranks
         noise = random.Random(0)
@@ -72,7 +72,7 @@ class Numerics:
         self._is_fresh = kept is None
         self._truth = kept or compute_truth(plan, ranks, self._texts)
 
-    def run(self, engine: EngineLoop) -> list[Finding]:
+    def run(self, engine: EngineControl) -> list[Finding]:
         requests = []
         for whole in self._texts:
             text = whole[: engine.max_model_len]
@@ -108,7 +108,7 @@ class Numerics:
         finite = Finding("finite logits", "passed", "No NaN or infinity.")
         return [finite, self._compare(requests, outputs, drift), *experts]
 
-    def _drift(self, engine: EngineLoop) -> float:
+    def _drift(self, engine: EngineControl) -> float:
         """Free decoding against a rereading of its tokens. Forced ones never pass between steps on the device."""
         prompts = [text[: min(_FREE_PROMPT, engine.max_model_len - 1)] for text in self._texts]
         decoded = run_requests(engine, [_scored(prompt, Sampling(_FREE_TOKENS, temperature=0)) for prompt in prompts])

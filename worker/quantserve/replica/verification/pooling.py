@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from quantserve.engine.loop import EngineLoop
-from quantserve.engine.ranks import RankCalls, Ranks
+from quantserve.engine.control import EngineControl
+from quantserve.engine.ranks import RankCalls, RankControl
 from quantserve.errors import GenerationError, InvalidRequest
 from quantserve.plan import Plan
 from quantserve.replica.pooling.batch import run_prompts
@@ -25,7 +25,7 @@ _REMEDY = "Try --kernels reference or fewer ranks to narrow it down."
 class PoolingVerification:
     """Made before the weights load, since that is when the reference has the device to itself."""
 
-    def __init__(self, plan: Plan, ranks: Ranks, tokenizer: Tokenizer) -> None:
+    def __init__(self, plan: Plan, ranks: RankControl, tokenizer: Tokenizer) -> None:
         self._embeds = plan.task == "embed"
         before, after = tokenizer.frame
         ids = [token for token in tokenizer.encode(texts.ENGLISH, False) if token < plan.vocab_size]
@@ -38,7 +38,7 @@ class PoolingVerification:
         assert part.pooled is not None
         self._truth = part.pooled
 
-    def run(self, engine: EngineLoop, prompts: PoolingPrompts) -> Report:
+    def run(self, engine: EngineControl, prompts: PoolingPrompts) -> Report:
         try:
             found = run_prompts(engine, list(map(Prompt, self._texts)))
         except (GenerationError, InvalidRequest) as error:
@@ -61,7 +61,7 @@ class PoolingVerification:
             return Finding("reference", "passed", f"{detail}.")
         return Finding("reference", "failed", f"{detail}, which is more than rounding explains. {_REMEDY}")
 
-    def _retrieval(self, engine: EngineLoop, prompts: PoolingPrompts) -> Finding:
+    def _retrieval(self, engine: EngineControl, prompts: PoolingPrompts) -> Finding:
         """It finds weights that are read wrongly in the reference too."""
         questions, passages = zip(*texts.ANSWERED_QUESTIONS, strict=True)
         try:

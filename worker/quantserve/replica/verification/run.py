@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from quantserve.engine.loop import EngineLoop
-from quantserve.engine.ranks import Ranks
+from quantserve.engine.control import EngineControl
+from quantserve.engine.ranks import RankControl
 from quantserve.errors import GenerationError, InvalidRequest
 from quantserve.plan import Plan
 from quantserve.replica.verification import texts
@@ -25,7 +25,7 @@ class Verification:
     def __init__(
         self,
         plan: Plan,
-        ranks: Ranks,
+        ranks: RankControl,
         tokenizer: Tokenizer | None,
         template: ChatTemplate | None,
         stop_token_ids: frozenset[int],
@@ -36,7 +36,7 @@ class Verification:
         cache = cache_folder() if plan.options.verify else None  # `quantserve verify` always computes the reference
         self._numerics = Numerics(plan, ranks, tokenizer.encode(texts.ENGLISH) if tokenizer else (), cache)
 
-    def run(self, engine: EngineLoop) -> Report:
+    def run(self, engine: EngineControl) -> Report:
         findings = self._numerics.run(engine)
         finite = findings[0].outcome == "passed"
         checks: dict[str, Callable[..., Finding]] = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from quantserve.engine.ranks import RankCalls, Ranks
+from quantserve.engine.ranks import RankCalls, RankControl
 from quantserve.models.blocks.experts.faults import TrueReading
 from quantserve.plan import Plan
 
@@ -22,7 +22,7 @@ class Truth:
     residuals: dict[int, np.ndarray] = field(default_factory=dict)  # of the first text; they only locate a fault
 
 
-def compute_truth(plan: Plan, ranks: Ranks, texts: list[list[int]]) -> Truth:
+def compute_truth(plan: Plan, ranks: RankControl, texts: list[list[int]]) -> Truth:
     residuals: dict[int, np.ndarray] = {}
     experts: dict[int, TrueReading] = {}
     hidden = None
@@ -34,7 +34,7 @@ def compute_truth(plan: Plan, ranks: Ranks, texts: list[list[int]]) -> Truth:
     return Truth(logprobs=part.logprobs, experts=experts, residuals=residuals)
 
 
-def truth_key(plan: Plan, ranks: Ranks, texts: list[list[int]]) -> str | None:
+def truth_key(plan: Plan, ranks: RankControl, texts: list[list[int]]) -> str | None:
     """Equal only where `compute_truth` would give the same. None if that cannot be told."""
     stamps = ranks.call(RankCalls.stamp)
     if None in stamps:

@@ -213,6 +213,9 @@ class _Calls(TorchFunctionMode):
         if name in ("mm", "addmm") and not self.device.computes:
             self.device.note_launch(None)
             return kwargs["out"] if "out" in kwargs else _put(_untouched((len(args[0]), args[1].shape[1])), DEVICE)
+        if name == "copy_" and not self.device.computes and args[0].is_floating_point():
+            self.device.note_launch(None)
+            return args[0]
         result = function(*args, **kwargs)
         if name in ("empty", "empty_like", "new_empty"):
             return _put(result if self.device.computes else _untouched(result.shape, result.dtype), DEVICE)

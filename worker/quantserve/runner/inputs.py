@@ -16,6 +16,7 @@ from quantserve.plan.capacity import Capacity
 from quantserve.runner.graph_shapes import Shape
 from quantserve.runner.page_tables import PageTables, StepTables
 from quantserve.runner.rows import Rows
+from quantserve.runner.upload import Staged
 from quantserve_kernels.ops import Batch
 
 _ALIGNMENT = 16  # elements, for vector loads
@@ -52,15 +53,13 @@ class InputBuffers:
     ) -> None:
         """`page_tables` has the rank's own table for each paged kind in `kinds`."""
         self._kinds = kinds
-        self._device = device
         self._is_recurrent = any(kind.recurrent for kind in kinds)
 
         # The small buffers are rows of one tensor, which a single copy takes to the device.
         longest = max(capacity.most_rows, capacity.step_chunks + 1)
         width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        self._host = torch.zeros(8 + len(page_tables), width, dtype=torch.int32)
-        self._resident = self._host.to(device)
-        buffers = map(_Buffer, self._host.numpy(), self._resident)
+        self._staged = Staged(8 + len(page_tables), width, device)
+        buffers = map(_Buffer, self._staged.host, self._staged.device)
         self._token_ids = next(buffers)
         self._positions = next(buffers)
         self._live = next(buffers)
@@ -114,9 +113,7 @@ class InputBuffers:
             self._write_states(rows, shape)
         for pages in self._pages.values():
             self._write_pages(pages, rows, shape)
-        if self._device.type == "cuda":
-            # Pinning makes a copy, so the next step can be written before this one has been sent.
-            self._resident.copy_(self._host.pin_memory(), non_blocking=True)
+        self._staged.send()
 
     def _write_states(self, rows: Rows, shape: Shape) -> None:
         writes = [_NOWHERE] * len(rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from quantserve.engine.step import PENDING_TOKEN
 from quantserve.runner.last_samples import LastSamples
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
-from quantserve.runner.upload import upload, upload_rows
+from quantserve.runner.upload import Staged, upload
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.penalties import IN_ANSWER, IN_PROMPT, PenalizedRows
 from quantserve_kernels.sampling import NO_TOKEN
@@ -28,6 +29,7 @@ class Penalties:
         self._counts = torch.empty(max_requests, vocab_size, dtype=torch.int32, device=ops.device)
         self._counted: dict[int, int] = {}  # by the index of each penalized request: how many of its tokens
         self._settings = np.zeros((3, max_requests), np.float32)
+        self._staged = cache(partial(_stage_entries, device=ops.device))  # by their number
 
     def admit(self, index: int, request: RequestState) -> None:
         sampling = request.sampling
@@ -95,15 +97,24 @@ class Penalties:
             self._counts[index].index_add_(0, cells, torch.full_like(cells, amount, dtype=torch.int32))
 
     def _upload(self, entries: list[int]) -> PenalizedRows:
-        device = self._ops.device
-        columns = np.array([entries[0::3], entries[1::3], entries[2::3]], np.int32)
-        logit_rows, indexes, tokens = upload_rows(columns, device)
-        repetition, presence, frequency = upload_rows(self._settings.take(columns[1], axis=1), device)
-        return PenalizedRows(
-            rows=logit_rows,
-            request_indexes=indexes,
-            new_tokens=tokens,
-            repetition=repetition,
-            presence=presence,
-            frequency=frequency,
-        )
+        """It is good until the next call."""
+        staged, penalized = self._staged(len(entries) // 3)
+        staged.host[:3] = np.array(entries, np.int32).reshape(-1, 3).T
+        staged.host[3:].view(np.float32)[:] = self._settings.take(staged.host[1], axis=1)
+        staged.send()
+        return penalized
+
+
+def _stage_entries(entries: int, device: torch.device) -> tuple[Staged, PenalizedRows]:
+    staged = Staged(6, entries, device)
+    logit_rows, indexes, tokens = staged.device[:3]
+    repetition, presence, frequency = staged.device[3:].view(torch.float32)
+    penalized = PenalizedRows(
+        rows=logit_rows,
+        request_indexes=indexes,
+        new_tokens=tokens,
+        repetition=repetition,
+        presence=presence,
+        frequency=frequency,
+    )
+    return staged, penalized

@@ -63,11 +63,15 @@ class RequestTable:
 
     def read_chunks(self, chunks: Sequence[Chunk]) -> list[int]:
         """Add the chunks' new tokens to their requests. Returns the token of every row."""
-        token_ids = []
+        token_ids: list[int] = []
         for index, start, end, new_tokens, _ in chunks:
             tokens = self.running[index].tokens
-            tokens[end - len(new_tokens) : end] = new_tokens
-            token_ids += tokens[start:end]
+            if start == len(tokens):  # decoding
+                tokens += new_tokens
+                token_ids += new_tokens
+            else:
+                tokens[end - len(new_tokens) : end] = new_tokens
+                token_ids += tokens[start:end]
         return token_ids
 
     def _admit(self, index: int, request_id: int, answer: Sequence[int] | None) -> None:

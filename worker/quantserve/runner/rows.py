@@ -36,11 +36,12 @@ class Rows:
     def of(cls, chunks: Sequence[Chunk], token_ids: list[int], states: Sequence[StateSlots] = ()) -> Rows:
         indexes = [chunk.request_index for chunk in chunks]
         samples = [chunk.samples for chunk in chunks]
-        counts = [chunk.end - chunk.start for chunk in chunks]
         if len(token_ids) == len(chunks):
+            counts = [1] * len(chunks)
             owners = indexes
             places = [chunk.start for chunk in chunks]
         else:
+            counts = [chunk.end - chunk.start for chunk in chunks]
             owners = [index for index, count in zip(indexes, counts, strict=True) for _ in range(count)]
             places = [place for chunk in chunks for place in range(chunk.start, chunk.end)]
         return cls(

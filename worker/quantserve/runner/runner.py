@@ -145,7 +145,7 @@ class Runner:
         forward = self._forward.prepare(rows, images=images, observe=observe)
 
         if self._last_samples is not None and PENDING_TOKEN in token_ids:
-            self._last_samples.fill_in(upload(rows.owners, torch.int32, self._ops.device), forward.token_ids)
+            self._last_samples.fill_in(self._last_samples.upload_indexes(rows.owners), forward.token_ids)
         return rows, forward
 
     def _run(self, rows: Rows, forward: Pass, result: StepResult) -> Tensor:
@@ -183,7 +183,7 @@ class Runner:
     def _keep_tokens(self, rows: Rows, tokens: Tensor, read_back: ReadBack) -> None:
         read_back.add(lambda on_host: read_back.result.tokens.extend(on_host.tolist()), tokens)
         if self._last_samples is not None:
-            self._last_samples.keep(upload(rows.of_sampled(rows.owners), torch.int64, self._ops.device), tokens)
+            self._last_samples.keep(self._last_samples.upload_indexes(rows.of_sampled(rows.owners)), tokens)
 
 
 def _no_result() -> StepResult:

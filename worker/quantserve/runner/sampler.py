@@ -5,6 +5,8 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from hashlib import blake2b
 
 import numpy as np
@@ -17,7 +19,7 @@ from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
 from quantserve.runner.scores import Reports
-from quantserve.runner.upload import upload, upload_rows
+from quantserve.runner.upload import Staged, upload, upload_rows
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
 
@@ -33,9 +35,9 @@ class Sampler:
         self._ops = ops
         self._running = running
         self._penalties = Penalties(ops, running, max_requests, vocab_size)
+        self._staged = cache(partial(_stage_settings, device=ops.device))  # by the number of rows
         # By request index.
-        self._settings = np.zeros((3, max_requests), np.float32)
-        self._top_k = np.zeros(max_requests, np.int32)
+        self._settings = np.zeros((4, max_requests), np.int32)  # the bits of three floats, and top-k
         self._drawing: set[int] = set()  # those that are not greedy
         self._truncating: set[int] = set()
         self._seeded: dict[int, blake2b] = {}
@@ -51,8 +53,8 @@ class Sampler:
         request = self._running[index]
         sampling = request.sampling
         self._penalties.admit(index, request)
-        self._settings[:, index] = sampling.temperature, sampling.top_p, sampling.min_p
-        self._top_k[index] = max(sampling.top_k, 0)
+        self._settings.view(np.float32)[:3, index] = sampling.temperature, sampling.top_p, sampling.min_p
+        self._settings[3, index] = max(sampling.top_k, 0)
         self._seeded[index] = blake2b(_SEED_AND_CHOICE.pack(sampling.seed % 2**64, sampling.choice), digest_size=8)
         if sampling.temperature > 0:
             self._drawing.add(index)
@@ -95,21 +97,15 @@ class Sampler:
         return sample
 
     def settings(self, rows: Rows) -> SamplingRows | None:
-        """How to draw each sampled row, or None if all are greedy."""
+        """How to draw each sampled row, or None if all are greedy. It is good until the next call."""
         owners = rows.of_sampled(rows.owners)
         if self._drawing.isdisjoint(owners):
             return None
-        indexes = np.array(owners)
-        device = self._ops.device
-        temperature, top_p, min_p = upload_rows(self._settings.take(indexes, axis=1), device)
-        return SamplingRows(
-            temperature=temperature,
-            top_k=upload(self._top_k[indexes], torch.int32, device),
-            top_p=top_p,
-            min_p=min_p,
-            keys=upload(self._noise_keys(owners, rows.of_sampled(rows.places)), torch.int64, device),
-            truncates=not self._truncating.isdisjoint(owners),
-        )
+        staged, settings = self._staged(len(owners))
+        staged.host[:2] = self._noise_keys(owners, rows.of_sampled(rows.places)).reshape(2, -1)
+        staged.host[2:] = self._settings.take(owners, axis=1)
+        staged.send()
+        return replace(settings, truncates=not self._truncating.isdisjoint(owners))
 
     def _prepare_biases(self, rows: Rows) -> Callable[[Tensor], None] | None:
         """All requests' biases are added at once."""
@@ -146,7 +142,7 @@ class Sampler:
             hasher = self._seeded[index].copy()
             hasher.update(place.to_bytes(4, "little"))
             keys += hasher.digest()
-        return np.frombuffer(keys, "<i8")
+        return np.frombuffer(keys, "<i4")
 
     def _logit_rows(self, rows: Rows, wanted: Collection[int]) -> dict[int, slice]:
         """Where the logits are of those `wanted` requests that sample in this step."""
@@ -159,3 +155,13 @@ class Sampler:
             if samples and index in wanted:
                 found[index] = slice(end - samples, end)
         return found
+
+
+def _stage_settings(rows: int, device: torch.device) -> tuple[Staged, SamplingRows]:
+    staged = Staged(6, rows, device)
+    keys = staged.device[:2].flatten().view(torch.int64)
+    temperature, top_p, min_p = staged.device[2:5].view(torch.float32)
+    top_k = staged.device[5]
+    return staged, SamplingRows(
+        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, keys=keys, truncates=True
+    )

@@ -10,10 +10,11 @@ import transformers as tf
 from quantserve import Engine
 from quantserve_kernels.cpu import NativeOps
 from tests.support.checkpoints import editing_json, editing_tensors, encode, randomize, save
+from tests.support.deepseek_fp8 import save_deepseek_fp8
 from tests.support.encoders import FORMATS, ct_packed, fp8
 from tests.support.fixtures import EXPERTS, QUICK, expected, layout, median_kl
 from tests.support.threaded_ranks import ThreadedRanks, plan_for, reference_logprobs
-from tests.support.tiny_models import random_tokens
+from tests.support.tiny_models import random_tokens, true_logprobs
 
 FIXTURES = sorted(folder.name for folder in EXPERTS.iterdir() if not folder.name.startswith("qwen35"))
 LAYOUTS = [(2, 1, False), (3, 1, False), (3, 1, True), (1, 2, None)]  # tensor, pipeline, expert parallelism
@@ -57,6 +58,16 @@ def test_native_kernels_in_several_processes(name, tensor, pipeline, by_expert):
     options = layout(tensor, pipeline) | {"enable_expert_parallel": by_expert}
     with Engine(EXPERTS / name, device="cpu", **QUICK, **options, max_num_seqs=2) as engine:
         assert median_kl(truth, engine.score(ids)) <= 0.01
+
+
+def test_deepseek_with_the_published_types(tmp_path):
+    truth = true_logprobs(save_deepseek_fp8(tmp_path), TOKENS)
+    for tensor, pipeline, by_expert in LAYOUTS:
+        assert_exact(tmp_path, truth, TOKENS, tensor, pipeline, enable_expert_parallel=by_expert)
+    for step_tokens in 1, 32:
+        with Engine(tmp_path, device="cpu", **QUICK, max_num_batched_tokens=step_tokens) as engine:
+            assert median_kl(truth, engine.score(TOKENS)) <= 0.01
+            assert engine._replica.engine.stats.kernel_fallbacks == 0
 
 
 class Tiny:

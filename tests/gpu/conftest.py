@@ -7,6 +7,7 @@ import torch
 
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
+from quantserve_kernels.cuda.guard import SETTING
 from quantserve_kernels.reference import ReferenceOps
 
 
@@ -14,6 +15,7 @@ from quantserve_kernels.reference import ReferenceOps
 def _repeatable(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv(SETTING, "humming,flashinfer")  # which have tests of their own
 
 
 @pytest.fixture(autouse=INTERPRETED)
@@ -33,6 +35,38 @@ def _quicker_interpreter(monkeypatch):
     monkeypatch.setattr(Gpu, "launch", lambda *args, **constants: patched.clear() or launch(*args, **constants))
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _remembered_types(monkeypatch):
+    """The interpreter spends a third of its time working out the same few types and shapes for each operation."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    numpy_type, make_type, make_tensor = interpreter._get_np_dtype, tl.block_type.__init__, tl.tensor.__init__
+    numpy_types, types, tensors = {}, {}, {}
+
+    def remembered_numpy_type(dtype):
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    def remembered_type(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def remembered_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", remembered_numpy_type)
+    monkeypatch.setattr(tl.block_type, "__init__", remembered_type)
+    monkeypatch.setattr(tl.tensor, "__init__", remembered_tensor)
 
 
 @pytest.fixture

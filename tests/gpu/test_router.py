@@ -81,7 +81,7 @@ def test_combining_reads_only_held_experts(each_ops, reference, extras):
 
 @pytest.mark.parametrize(
     ("activations", "stored"),
-    [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "bfloat16"), ("float32", "float16")],
+    [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float16", "bfloat16"), ("float16", "float16")],
 )
 def test_a_router_rounds_nothing(device, activations, stored):
     ops = TritonOps(device, getattr(torch, activations))

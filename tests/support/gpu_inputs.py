@@ -83,6 +83,19 @@ def random_weight(scheme, rows, columns, device="cpu"):
     )
 
 
+def random_fp8_blocks(rows, columns):
+    return replace(
+        random_weight(KINDS["fp8-block"], rows, columns), activations=ActivationScheme(torch.float8_e4m3fn, 128)
+    )
+
+
+def random_nvfp4(rows, columns):
+    """With scales as a checkpoint holds them."""
+    weight = random_weight(SCHEMES["nvfp4"], rows, columns)
+    scales = (weight.scales.float().abs() ** 3 * 130).to(torch.float8_e4m3fn)
+    return replace(weight, scales=scales, row_scale=weight.row_scale / 200)
+
+
 def random_matrix(scheme, rows, columns, device="cpu"):
     """Unquantized if `scheme` is None."""
     if scheme is None:

@@ -22,7 +22,6 @@ from quantserve_kernels.cuda.numerics import dot, from_e4m3, load, narrow, store
 from quantserve_kernels.cuda.sequences import SHORT_QUERY, clear_padding, most_long, rows_of
 from quantserve_kernels.ops import Batch, KVCache, LatentCache
 
-_SPLITS_AT_ONCE = tl.constexpr(32)
 _LOG_ROOM = tl.constexpr(16)  # for one number, in a way that keeps rows aligned
 _ROWS_A_PROCESSOR = 64  # what splitting aims at
 _NO_WINDOW = 2**30
@@ -45,6 +44,7 @@ def attend(
     batch: Batch,
     scale: float,
     out: Tensor,
+    *,
     window: int | None = None,
     sinks: Tensor | None = None,
     ahead: Tensor | None = None,
@@ -96,7 +96,7 @@ def attend(
     gpu.launch(
         _combine, (count, heads),
         out, batch.query_starts, sequences, tokens, pieces.partials, pieces.owners, short_tokens,
-        DIM=dim, COLUMNS=columns, num_warps=4 if columns <= 256 else 8,
+        DIM=dim, COLUMNS=columns, AT_ONCE=32 if columns <= 128 else 16, num_warps=4 if columns <= 256 else 8,
     )  # fmt: skip
 
 
@@ -224,7 +224,7 @@ def _cached(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tl.tens
 @triton.jit(do_not_specialize=["starts", "sequences", "tokens", "short_tokens"])
 def _combine(
     out: tl.tensor, starts: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, partials: tl.tensor, owners: tl.tensor,
-    short_tokens: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr,
+    short_tokens: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The program of a context's first piece adds all of its pieces up, in order."""
     piece, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
@@ -239,8 +239,8 @@ def _combine(
         logs = tl.load(results + every * piece_stride + DIM, every < splits, other=float("-inf"))
         most = tl.max(logs)
         total = tl.zeros((COLUMNS,), tl.float32)
-        for first in range(0, splits, _SPLITS_AT_ONCE):
-            split = first + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
+        for first in range(0, splits, AT_ONCE):
+            split = first + tl.arange(0, AT_ONCE)[:, None]
             weights = tl.exp2(tl.load(results + split * piece_stride + DIM, split < splits, float("-inf")) - most)
             parts = load(results + split * piece_stride + column[None, :], (split < splits) & (column < DIM)[None, :])
             total += tl.sum(parts * weights, 0)

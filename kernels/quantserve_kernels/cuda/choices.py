@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -20,17 +21,24 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Choice:
     method: str
-    slowdown: float  # its time over an unquantized product's
+    slowdown: float  # its time over an unquantized product's, or for a layout, Humming's over ours
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "quantserve" / "kernels"
 
 
 def choices_file(gpu: Gpu, *circumstances: str) -> Path:
     """`circumstances` are whatever else changes the candidates."""
-    facts = gpu.name, str(gpu.processors), torch.__version__, triton.__version__, *circumstances
+    facts = gpu.name, str(gpu.processors), torch.__version__, triton.__version__, _our_version(), *circumstances
     digest = hashlib.sha256(" ".join(facts).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return root / "quantserve" / "kernels" / f"{digest.hexdigest()[:16]}.json"
+    return cache_folder() / f"{digest.hexdigest()[:16]}.json"
+
+
+@cache
+def _our_version() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
 def read_choices(path: Path) -> dict[str, Choice]:

@@ -60,7 +60,11 @@ class Guard:
             if isinstance(failure, Unusable) or is_out_of_memory(failure):
                 raise  # want of memory says nothing of the kernel, and the engine knows what to lower
             return f"{type(failure).__name__}: {failure}"
-        return None if error <= tolerance else f"it differs from the reference by {error:.2g} standard deviations"
+        return (
+            None
+            if error <= tolerance
+            else f"it differs from the reference by {error:.2g}, where {tolerance} is allowed"
+        )
 
     @contextmanager
     def watching(self, method: str) -> Iterator[None]:

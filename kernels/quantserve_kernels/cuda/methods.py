@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantserve_kernels.cuda import matmul, vendor
+from quantserve_kernels.cuda import block_fp8, matmul, nvfp4, vendor
 from quantserve_kernels.cuda.gpu import Gpu, ceil_div
 from quantserve_kernels.cuda.guard import Guard
 from quantserve_kernels.cuda.packing import PackedWeight
 from quantserve_kernels.cuda.timing import NOTABLE
 from quantserve_kernels.cuda.truth import TOLERANCE
 
+BUCKETS = tuple(2**power for power in range(13))  # of rows; the last also stands for anything larger
 _PROGRAMS_A_PROCESSOR = (2, 1, 3, 4)  # what splitting aims at, the likeliest first
 _MOST_SPLITS = 16
 _MOST_PARTIAL_ROWS = 512  # that one program has to add up
@@ -28,7 +29,7 @@ _DEQUANTIZE_FROM_ON_TURING = 16  # whose tile has one row
 class Method:
     name: str
     run: Callable[[Tensor, Any, Tensor | None, Tensor], None]  # x, weight, bias, out
-    rounds_inputs: bool = False  # to 8 bits
+    rounds_inputs: bool = False  # to 8 bits, or to two FP4 numbers
 
     @property
     def tolerance(self) -> float:
@@ -47,7 +48,7 @@ class Methods:
         self.arrivals = torch.zeros(max(_PROGRAMS_A_PROCESSOR) * gpu.processors, dtype=torch.int32, device=gpu.device)
 
     def candidates(self, weight: PackedWeight, rows: int) -> list[Method]:
-        """Methods for up to `rows` rows, the best guess first. That one never rounds activations to 8 bits."""
+        """Methods for up to `rows` rows, the best guess first. That one never rounds activations."""
         gpu = self._gpu
         tiles = [tile for tile in matmul.tiles(gpu, weight.form) if self._guard.allows(f"tile {tile.rows}")]
         fitting = [tile for tile in tiles if tile.rows < 2 * rows][-2:] or tiles[:1]
@@ -61,6 +62,10 @@ class Methods:
             found = [dequantized]
         if vendor.takes_8_bit_activations(gpu, weight):
             found.append(Method("8-bit activations", partial(vendor.eight_bit, gpu), rounds_inputs=True))
+        if block_fp8.suits(gpu, weight) and rows >= block_fp8.FEWEST_ROWS:
+            found.append(Method("8-bit activations", partial(block_fp8.multiply, gpu), rounds_inputs=True))
+        if nvfp4.suits(gpu, weight) and rows >= nvfp4.FEWEST_ROWS:
+            found.append(Method("4-bit activations", partial(nvfp4.multiply, gpu), rounds_inputs=True))
         return [method for method in found if self._guard.allows(method.name)]
 
     def fused(self, tile: matmul.Tile, splits: int) -> Method:

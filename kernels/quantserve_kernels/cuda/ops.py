@@ -25,12 +25,15 @@ from quantserve_kernels.cuda import (
 from quantserve_kernels.cuda.bank_selection import BankSelector
 from quantserve_kernels.cuda.banks import PackedGroup, pack_group
 from quantserve_kernels.cuda.choices import choices_file
+from quantserve_kernels.cuda.decode_selection import AttentionSizes, DecodeSelector
 from quantserve_kernels.cuda.embedding import embed_packed
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu, find_gpu
 from quantserve_kernels.cuda.graphs import Graphs
 from quantserve_kernels.cuda.guard import Guard
-from quantserve_kernels.cuda.methods import Methods
-from quantserve_kernels.cuda.packing import PackedWeight, aligned_input, kernel_input, pack
+from quantserve_kernels.cuda.layout_selection import LayoutSelector
+from quantserve_kernels.cuda.libraries import find_libraries
+from quantserve_kernels.cuda.methods import Method, Methods
+from quantserve_kernels.cuda.packing import Layout, PackedWeight, aligned_input, kernel_input, pack
 from quantserve_kernels.cuda.selection import Selector
 from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.low_rank import LowRank
@@ -63,23 +66,29 @@ class TritonOps(Ops):
         self.methods = Methods(self.gpu, self.guard)
         self.selector = Selector(self.gpu, self.methods, self.guard)
         self.bank_selector = BankSelector(self.gpu, self.methods, self.guard)
+        self.libraries = find_libraries(self.gpu, self.guard)
+        self._choices = choices_file(self.gpu, *sorted(self.guard.excluded), *self.libraries.values())
+        self.layout_selector = LayoutSelector(self.gpu, dtype, self.methods, self.guard, self._choices)
+        self.decode_selector = DecodeSelector(self.gpu, dtype, self.guard)
         self._graphs = Graphs(self.device) if self.device.type == "cuda" and not INTERPRETED else None
 
-    def pack(self, weight: Weight) -> PackedWeight | Tensor:
+    def pack(self, weight: Weight) -> Layout | Tensor:
         if isinstance(weight, Tensor):
             return weight.to(self.device, self.dtype).contiguous()
         packed = pack(self.gpu, weight, self.dtype)
+        if "humming" in self.libraries and (better := self.layout_selector.better_layout(weight, packed)):
+            return better
         self.selector.add(weight, packed)
         return packed
 
-    def pack_head(self, weight: Weight, *, may_round: bool) -> PackedWeight | Tensor:
+    def pack_head(self, weight: Weight, *, may_round: bool) -> Layout | Tensor:
         if isinstance(weight, Tensor):
             return self.pack(weight)
         packed = replace(pack(self.gpu, weight, self.dtype), is_head=True)
         self.selector.add(weight, packed)
         return packed
 
-    def pack_embedding(self, weight: Weight) -> PackedWeight | Tensor:
+    def pack_embedding(self, weight: Weight) -> Layout | Tensor:
         return self.pack_head(weight, may_round=False)
 
     def pack_exact(self, weight: Tensor) -> Tensor:
@@ -98,20 +107,22 @@ class TritonOps(Ops):
     def prepare(self, largest_step: int) -> None:
         if not INTERPRETED:  # whose times mean nothing
             self.bank_selector.check()
-            self.selector.measure(largest_step, choices_file(self.gpu, *sorted(self.guard.excluded)))
+            self.selector.measure(largest_step, self._choices)
+            if "flashinfer" in self.libraries:
+                self.decode_selector.measure(largest_step)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         return None if self._graphs is None else self._graphs.capture(step)
 
     def linear(
-        self, x: Tensor, weight: PackedWeight | Tensor, bias: Tensor | None = None, out: Tensor | None = None
+        self, x: Tensor, weight: Layout | Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         rows = x.shape[0]
         out = self.empty(rows, weight.shape[0]) if out is None else out
         if isinstance(weight, Tensor):
             vendor.dense(x, weight, bias, out)
         elif rows:
-            self.selector.method(weight, rows).run(kernel_input(self.gpu, x, weight), weight, bias, out)
+            self._method(weight, rows).run(kernel_input(self.gpu, x, weight), weight, bias, out)
         return out
 
     def head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -189,6 +200,9 @@ class TritonOps(Ops):
         rowwise.hadamard(self.gpu, x, size, out)
         return out
 
+    def expect_attention(self, heads: int, kv_heads: int, head_dim: int, block_size: int) -> None:
+        self.decode_selector.expected.add(AttentionSizes(heads, kv_heads, head_dim, block_size))
+
     def rotate(self, x: Tensor, angles: Tensor, out: Tensor, *, adjacent: bool = False) -> None:
         rope.rotate(self.gpu, x, angles, out, adjacent)
 
@@ -211,7 +225,11 @@ class TritonOps(Ops):
         ahead: Tensor | None = None,
     ) -> Tensor:
         out = self.empty(q.shape[0], q.shape[1] * q.shape[2])
-        attention.attend(self.gpu, q, cache, batch, scale, out, window, sinks, ahead)
+        is_plain = window is None and sinks is None and ahead is None
+        if is_plain and self.decode_selector.takes(q, cache, batch):
+            self.decode_selector.attend(q, cache, batch, scale, out)
+        else:
+            attention.attend(self.gpu, q, cache, batch, scale, out, window=window, sinks=sinks, ahead=ahead)
         return out
 
     def cache_latent(self, latent: Tensor, cache: LatentCache, batch: Batch) -> None:
@@ -251,6 +269,11 @@ class TritonOps(Ops):
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         return sampling.sample(self.gpu, logits, rows)
+
+    def _method(self, weight: Layout, rows: int) -> Method:
+        if isinstance(weight, PackedWeight):
+            return self.selector.method(weight, rows)
+        return self.layout_selector.humming.method
 
     def _like(self, x: Tensor) -> Tensor:
         return self.gpu.empty(*x.shape, dtype=self.dtype)

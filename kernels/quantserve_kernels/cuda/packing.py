@@ -97,6 +97,8 @@ class PackedWeight:
     columns: int  # of the input, after `source`
     source: Tensor | None  # int32 [columns]: the input column that each one reads; -1 for zero
     activations: ActivationScheme | None  # only if the codes and `row_scale` are the whole weight
+    has_fp8_blocks: bool = False  # each step has one scale, and the checkpoint's maker rounds inputs to fp8
+    is_nvfp4: bool = False  # each 16 codes have an E4M3 scale
     is_head: bool = False  # whose results are float32
 
     @property
@@ -112,6 +114,8 @@ class PackedWeight:
         details += [f"groups of {1 << self.group_shift}"] if len(self.scales) > 1 else []
         details += ["zeros"] if form.has_zeros else []
         details += [f"{scheme.dtype} inputs"] if scheme else []
+        details += ["fp8 inputs"] if self.has_fp8_blocks else []
+        details += ["e4m3 scales"] if self.is_nvfp4 else []
         details += ["into float32"] if self.is_head else []
         return " ".join(details).replace("torch.", "")
 
@@ -133,6 +137,7 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     shape, forms = weight.shape, _forms_for(weight)
     if not forms:
         raise Declined(f"there is no Triton kernel for {weight.bits}-bit {weight.kind.value} codes")
+    has_e4m3_scales = weight.scales.dtype == torch.float8_e4m3fn
     weight = replace(weight, scales=weight.scales.float())  # torch has few ops for fp8 ones
     table = _table_words(weight.table, dtype) if weight.kind is Codes.LOOKUP else ()
     weight, source = weight.to(gpu.device), None
@@ -151,6 +156,7 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
     scales = scales.index_select(1, groups.clamp(max=scales.shape[1] - 1))
     codes = F.pad(weight.codes, (0, columns - weight.shape[1], 0, rows - shape[0]))
     plain = one_group and weight.zeros is None and weight.offsets is None and source is None and weight.bits == 8
+    takes_fp8 = weight.activations is not None and weight.activations.dtype == torch.float8_e4m3fn
     return PackedWeight(
         shape=shape,
         form=form,
@@ -163,6 +169,8 @@ def pack(gpu: Gpu, weight: QuantWeight, dtype: torch.dtype) -> PackedWeight:
         columns=weight.shape[1],
         source=None if source is None else source.int(),
         activations=weight.activations if plain else None,
+        has_fp8_blocks=form.kind is Codes.E4M3 and takes_fp8 and not one_group and group >= STEP,
+        is_nvfp4=form.kind is Codes.E2M1 and has_e4m3_scales and group == 16,
     )
 
 
@@ -248,13 +256,17 @@ def _scale_bits(weight: QuantWeight, form: Form, dtype: torch.dtype) -> tuple[Te
     else:
         magnitude = _row_magnitude(scales)
         scales = scales / magnitude[:, None]
-    if form.kind in (Codes.E2M1, Codes.E4M3):  # the kernel moves their bits without re-biasing the exponent
-        scales = scales * 2.0 ** (_EXPONENT_BIAS[dtype] - _EXPONENT_BIAS[form.kind])
+    scales = scales * 2.0 ** exponent_shift(form, dtype)
     bits = scales.to(dtype).view(torch.int16)
     if form.has_zeros:
         zeros = torch.zeros_like(scales) if weight.zeros is None else weight.zeros.float()
         bits = _paired(scales, -(zeros + _decoding_excess(form.bits, dtype)), dtype)
     return bits, magnitude if weight.row_scale is None else magnitude * weight.row_scale
+
+
+def exponent_shift(form: Form, dtype: torch.dtype) -> int:
+    """The kernel moves a short float's bits without re-biasing its exponent, so its scale holds this power of two."""
+    return _EXPONENT_BIAS[dtype] - _EXPONENT_BIAS[form.kind] if form.kind in (Codes.E2M1, Codes.E4M3) else 0
 
 
 def _affine_bits(weight: QuantWeight) -> tuple[Tensor, Tensor]:

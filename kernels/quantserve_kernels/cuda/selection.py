@@ -13,7 +13,7 @@ from pathlib import Path
 from quantserve_kernels.cuda.choices import Choice, read_choices, write_choices
 from quantserve_kernels.cuda.gpu import Gpu, power_of_two_above
 from quantserve_kernels.cuda.guard import SETTING, Guard
-from quantserve_kernels.cuda.methods import Method, Methods
+from quantserve_kernels.cuda.methods import BUCKETS, Method, Methods
 from quantserve_kernels.cuda.packing import PackedWeight
 from quantserve_kernels.cuda.timing import NOTABLE, Timer, seconds_each
 from quantserve_kernels.cuda.trial import Trial
@@ -23,7 +23,6 @@ from quantserve_kernels.weight import QuantWeight
 
 log = logging.getLogger(__name__)
 
-BUCKETS = tuple(2**power for power in range(13))  # of rows; the last also stands for anything larger
 _BUDGET_SECONDS = 55  # a method's compilation may overrun it, by a second or two
 _MOST_RESULTS = 2**27  # an output head is never asked for thousands of rows
 

@@ -68,11 +68,7 @@ def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, ou
         ADJACENT=adjacent_pairs(gpu), COLUMNS=4 * _COLUMNS, num_warps=8,
     )  # fmt: skip
     if dtype == torch.int8:
-        sums = torch._int_mm(rounded, codes.t())
-        gpu.launch(
-            _rescale, (rows, ceil_div(outputs, _COLUMNS)),
-            sums, x_scale, weight.row_scale, bias, out, outputs, sums.stride(0), out.stride(0), COLUMNS=_COLUMNS,
-        )  # fmt: skip
+        rescale(gpu, torch._int_mm(rounded, codes.t()), x_scale, weight, bias, out)
         return
     # With a scale for each row, bfloat16 is the one result type that every version and chip offers.
     operands = rounded.view(dtype), codes.t(), x_scale, weight.row_scale[None]
@@ -84,43 +80,58 @@ def eight_bit(gpu: Gpu, x: Tensor, weight: PackedWeight, bias: Tensor | None, ou
         out.add_(bias)
 
 
+def rescale(gpu: Gpu, sums: Tensor, x_scale: Tensor, weight: PackedWeight, bias: Tensor | None, out: Tensor) -> None:
+    rows, outputs = out.shape
+    gpu.launch(
+        _rescale, (rows, ceil_div(outputs, _COLUMNS)),
+        sums, x_scale, weight.row_scale, weight.row_scale if bias is None else bias, out, int(bias is not None),
+        outputs, sums.stride(0), out.stride(0), COLUMNS=_COLUMNS,
+    )  # fmt: skip
+
+
 @triton.jit
 def _round_rows(
     x: tl.tensor, rounded: tl.tensor, x_scale: tl.tensor, width: tl.tensor, padded_width: tl.tensor,
     x_stride: tl.tensor,
     ADJACENT: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also puts the columns in the order that `packing` gave the weight's."""
     row, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     x += row * x_stride
     is_int8: tl.constexpr = rounded.dtype.element_ty == tl.int8
-    largest = tl.zeros((COLUMNS,), tl.float32)
+    largest, poison = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for first in range(0, width, COLUMNS):
-        largest = tl.maximum(largest, tl.abs(load(x + first + offsets, first + offsets < width)))
+        values = load(x + first + offsets, first + offsets < width)
+        largest, poison = tl.maximum(largest, tl.abs(values)), poison + 0 * values
     scale = tl.div_rn(tl.maximum(tl.max(largest), 1e-20), 127.0 if is_int8 else E4M3_MAX)
-    tl.store(x_scale + row, scale)
+    tl.store(x_scale + row, scale + tl.sum(poison))  # rounding saturates, so the scale has to carry a NaN
     for first in range(0, padded_width, COLUMNS):
         values = tl.div_rn(load(x + first + offsets, first + offsets < width), scale)
         if is_int8:  # at 1.5 * 2 ** 23 float32 steps by one, so the sum's low byte is the nearest integer
             codes = (tl.clamp(values, -128.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
         else:
             codes = to_e4m3(values)
-        codes = codes.reshape(COLUMNS // STEP, STEP // (8 * ADJACENT), 4, 2 * ADJACENT).permute(0, 2, 1, 3)
-        codes = codes.reshape(COLUMNS // 4, 2, 2).permute(0, 2, 1).reshape(COLUMNS)
+        codes = in_packed_order(codes, ADJACENT)
         tl.store(rounded + row * padded_width + first + offsets, codes, first + offsets < padded_width)
 
 
-@triton.jit(do_not_specialize=["out", "out_stride"])
+@triton.jit
+def in_packed_order(codes: tl.tensor, ADJACENT: tl.constexpr) -> tl.tensor:
+    """Puts whole steps of a row in the order that `packing` gives a weight's 8-bit codes."""
+    COLUMNS: tl.constexpr = codes.shape[0]
+    codes = codes.reshape(COLUMNS // STEP, STEP // (8 * ADJACENT), 4, 2 * ADJACENT).permute(0, 2, 1, 3)
+    return codes.reshape(COLUMNS // 4, 2, 2).permute(0, 2, 1).reshape(COLUMNS)
+
+
+@triton.jit(do_not_specialize=["out", "has_bias", "out_stride"])
 def _rescale(
-    sums: tl.tensor, x_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: tl.tensor,
-    sums_stride: tl.tensor, out_stride: tl.tensor,
+    sums: tl.tensor, x_scale: tl.tensor, row_scale: tl.tensor, bias: tl.tensor, out: tl.tensor, has_bias: tl.tensor,
+    outputs: tl.tensor, sums_stride: tl.tensor, out_stride: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = n < outputs
-    total = tl.load(sums + row * sums_stride + n, inside).to(tl.float32)
+    total = load(sums + row * sums_stride + n, inside)
     total *= tl.load(x_scale + row) * load(row_scale + n, inside)
-    if bias is not None:
-        total += load(bias + n, inside)
+    total += load(bias + n, inside & (has_bias != 0))
     store(out + row * out_stride + n, total, inside)

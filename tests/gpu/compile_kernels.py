@@ -16,6 +16,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, product
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -23,7 +24,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantserve_kernels.activations import Activation, ClampedSwiglu
-from quantserve_kernels.cuda import TritonOps, grouped, matmul, vendor
+from quantserve_kernels.cuda import TritonOps, block_fp8, grouped, matmul, nvfp4, vendor
 from quantserve_kernels.cuda.gpu import INTERPRETED, Gpu
 from quantserve_kernels.cuda.packing import kernel_input, pack
 from quantserve_kernels.penalties import PenalizedRows
@@ -34,14 +35,16 @@ from tests.support.gpu_inputs import (
     ROUTERS,
     SCHEMES,
     make_batch,
+    random_fp8_blocks,
     random_matrix,
+    random_nvfp4,
     random_weight,
     whole_members,
 )
 from tests.support.low_rank import random_low_rank
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the CUDA guide's limits for a block
-_ONE_OF_EACH_TILING = (75, 86, 90, 100)  # 80, 89 and 120 take sm_86's tiles, and have no less shared memory
+_FIRST_CHIPS = {"_round_steps": 89, "_multiply_fp8": 89, "_split_rows": 100, "_write_twice": 100}
 _MMA_AND_WGMMA = (86, 90)  # the two layouts of codes
 META = torch.device("meta")
 _TENSOR_CORES = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma"
@@ -90,6 +93,13 @@ def run_products(ops):
     kernel_input(ops.gpu, x, replace(weight, source=ops.gpu.empty(1024, dtype=torch.int32)))
 
 
+def run_low_precision(ops):
+    x, out, bias = ops.empty(40, 1024), ops.empty(40, 1024), ops.empty(1, 1024, torch.float32)[0]
+    for module, weight in (block_fp8, random_fp8_blocks(1024, 1024)), (nvfp4, random_nvfp4(1024, 1024)):
+        if module.suits(ops.gpu, packed := ops.pack(weight)):
+            module.multiply(ops.gpu, x, packed, bias, out)
+
+
 def run_experts(ops):
     x, logits = ops.empty(40, 1024), ops.empty(40, 513, torch.float32)
     for experts, routing in ROUTERS.values():
@@ -112,15 +122,16 @@ def run_blocks(ops, every_tile=False):
     """GGUF's forms. They are many, so as a rule only the tile that is shortest of registers and shared memory."""
     x, out, bias = ops.empty(40, 1024), ops.empty(40, 1024), ops.empty(1, 1024, torch.float32)[0]
     grouping, first_tile = ops.group_choices(ops.empty(40, 1, torch.int32), 512), 0 if every_tile else -1
-    for name, scheme in BLOCK_SCHEMES.items():
-        weight = random_weight(scheme, 1024, 1024)
+    every_form = every_tile or ops.gpu.capability in _MMA_AND_WGMMA
+    for name in BLOCK_SCHEMES if every_form else ("q5_k", "q6_k"):  # which between them have offsets and high bits
+        weight = random_weight(BLOCK_SCHEMES[name], 1024, 1024)
         packed = ops.pack(weight)
         for tile in matmul.tiles(ops.gpu, packed.form)[first_tile:]:
             ops.methods.fused(tile, 2).run(x, packed, bias, out)
         if every_tile or name == "q6_k":
             vendor.dequantized(ops.gpu, x, packed, bias, out)
             ops.embed_packed(grouping.pairs, packed, 0)
-        if every_tile or name in ("q4_k", "q6_k"):
+        if every_tile or (every_form and name in ("q4_k", "q6_k")):
             (bank,) = ops.pack_group(chain(whole_members([weight]), whole_members([weight], 511)), weight.shape).banks
             for tile in grouped.tiles(ops.gpu, bank.form)[first_tile:]:
                 grouped.multiply(ops.gpu, x, bank, grouping, out, tile, 2, ops.methods.arrivals)
@@ -236,13 +247,15 @@ def faults(name, binary, spilled, gpu):
         return
     if spilled:
         yield f"spills {spilled} bytes"
-    if binary.name not in (*_MATMULS, "_attend"):
+    if binary.name not in (*_MATMULS, "_attend", "_multiply_fp8"):
         return
     loop, ir = main_loop(binary.asm["ptx"]), binary.asm["ttgir"]
     if not loop:
         yield "has no tensor-core instruction in a loop"
     if not re.search(r"cp\.async\.cg.*, 0x10\b", loop):
         yield "has no 128-bit load in its loop"
+    if binary.name == "_multiply_fp8" and not re.search(r"mma\S*(e4m3\.e4m3|f8f6f4)", loop):
+        yield "does not use the FP8 tensor cores"
     if binary.name == "_attend" and not overlaps_loads(ir):
         yield "waits for its loads instead of overlapping them with its products"
     if binary.name in _MATMULS and "unquantized" not in name:
@@ -255,7 +268,7 @@ def faults(name, binary, spilled, gpu):
 
 
 def check(job):
-    """Lines of (whether it is a fault, text)."""
+    """Lines of (the kernel and its chip, whether it is a fault, text)."""
     capability, dtype, run = job
     gpu = Compiler(META, f"sm_{capability}", capability, 100, SHARED_KIB[capability] * 1024)
     run(TritonOps(META, dtype, gpu))
@@ -264,27 +277,32 @@ def check(job):
         registers, spilled = resources(binary)
         found = ", ".join(faults(name, binary, spilled, gpu))
         usage = f"{registers} registers, {binary.metadata.shared} bytes shared"
-        lines.append((bool(found), f"{gpu.name} {dtype} {name}: {found or usage}"))
+        lines.append(((binary.name, capability), bool(found), f"{gpu.name} {dtype} {name}: {found or usage}"))
     return lines
 
 
 def jobs_for(run, capabilities):
-    """To save time, further sizes take one type, and unless chips are named, one chip for each set of tiles."""
-    if run is run_blocks:
-        for capability in capabilities or _MMA_AND_WGMMA:
-            yield capability, usual_dtype(capability), partial(run, every_tile=bool(capabilities))
-        return
-    is_further = run in (run_other_heads, run_latent_attention, run_mamba)
-    for capability in capabilities or (_ONE_OF_EACH_TILING if is_further else SHARED_KIB):
-        if capability >= 80:
-            yield capability, torch.bfloat16, run
-        if capability < 80 or not is_further:
-            yield capability, torch.float16, run
+    """Every chip gets every kernel. To save time, further sizes and forms take one type."""
+    takes_both_types = run in (run_products, run_experts, run_attention, run_adapters, run_the_rest)
+    for capability in capabilities or SHARED_KIB:
+        job = partial(run, every_tile=True) if run is run_blocks and capabilities else run
+        yield capability, usual_dtype(capability), job
+        if takes_both_types and usual_dtype(capability) != torch.float16:
+            yield capability, torch.float16, job
+
+
+def never_compiled(built):
+    """The kernels that the sources launch, and that some chip was not given."""
+    sources = "".join(path.read_text() for path in Path(matmul.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"gpu\.launch\(\s*(_\w+),", sources))
+    wanted = {(name, chip) for name in launched for chip in SHARED_KIB if chip >= _FIRST_CHIPS.get(name, 0)}
+    return sorted(wanted - built)
 
 
 def main():
     runs = {
         "products": run_products,
+        "low-precision": run_low_precision,
         "experts": run_experts,
         "blocks": run_blocks,
         "attention": run_attention,
@@ -304,16 +322,20 @@ def main():
         parser.error("unset TRITON_INTERPRET")
     chosen = [runs[name] for name in options.only] if options.only else runs.values()
     jobs = [job for run in chosen for job in jobs_for(run, options.capabilities)]
-    verdicts = []
+    verdicts, built = [], set()
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # for speed
     with multiprocessing.get_context("spawn").Pool(min(len(os.sched_getaffinity(0)), 8)) as pool:
         for lines in pool.imap_unordered(check, jobs):
-            for is_fault, text in lines:
+            for kernel, is_fault, text in lines:
+                built.add(kernel)
                 verdicts.append(is_fault)
                 if is_fault or options.verbose:
                     print("FAULT" if is_fault else "ok   ", text, flush=True)
+    left_out = [] if options.only or options.capabilities else never_compiled(built)
+    for name, capability in left_out:
+        print(f"FAULT sm_{capability} {name}: is never compiled")
     print(f"Compiled {len(verdicts)} kernels with Triton {triton.__version__}; {sum(verdicts)} have faults.")
-    sys.exit(any(verdicts))
+    sys.exit(any(verdicts) or bool(left_out))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from quantserve_kernels.reference.ops import ReferenceOps
 from tests.support.gpu_inputs import SCHEMES
 from tests.support.gpu_model import llama_config, random_llama
 from tests.support.streams import Streams
+from tests.support.threaded_ranks import ThreadedRanks, plan_for
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tiny"
 ON_GPU = torch.cuda.is_available()
@@ -62,6 +63,15 @@ def test_prefill_and_decode(name, weights_only):
         assert engine._replica.engine.stats.kernel_fallbacks == 0
     assert mean_kl(truth, logprobs) <= 0.01
     assert mean_kl(truth[-1:], logprobs[-1:]) <= 0.01
+
+
+@pytest.mark.parametrize("name", [*sorted(set(EVERY) - set(FAMILIES)), "../meta/qlora", "../meta/spinquant"])
+def test_every_other_format_over_two_tokens(device, poisoned, name):
+    ids, truth = truth_of(name)
+    ranks = ThreadedRanks(plan_for(FIXTURES / name), TritonOps(device, torch.bfloat16))
+    assert ranks.models[0].fallbacks == 0
+    with device:
+        assert mean_kl(truth[:2], ranks.head(ranks.hidden(ids, [2])).cpu()) <= 0.01
 
 
 def test_8_bit_activations_cost_no_more_than_on_a_reference_that_rounds_alike(monkeypatch):

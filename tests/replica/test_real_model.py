@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,11 @@ def truths(model, passages):
         return [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in passages]
 
 
+def on_onednn(weight, x):
+    """Still torch's float32, which its usual library takes far longer over on AMD's processors."""
+    return torch.nn.functional.linear(x.to_mkldnn(), weight).to_dense()
+
+
 @pytest.fixture(scope="module")
 def float_truth(passages):
     return truths(tf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), [passages[0][:96]])[0]
@@ -45,6 +51,9 @@ def int4_truths(passages):
     for module, stored in plan.weights.items():
         if stored.format == "int4":
             model.get_submodule(module).weight.data = stored.load(*map(range, stored.shape)).dequantize()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and torch.backends.mkldnn.is_available():
+            module.forward = partial(on_onednn, module.weight)
     return truths(model, passages)
 
 
@@ -62,9 +71,9 @@ def test_native_kernels_at_int4(passages, int4_truths, tensor, pipeline):
     with Engine(SMOL, device="cpu", quantization="int4", **options) as engine:
         for ids, truth in zip(passages[:count], int4_truths, strict=False):
             ours, targets = engine.score(ids), torch.tensor(ids[1:])[:, None]
-            divergence.append(mean_kl(truth, ours))
+            divergence += map(mean_kl, truth.split(16), ours.split(16))  # whole, each temporary would be 100 MB
             extra_loss.append((truth[:-1].gather(1, targets) - ours[:-1].gather(1, targets)).mean())
-    kl, perplexity = sum(divergence) / count, torch.stack(extra_loss).mean().exp().item()
+    kl, perplexity = sum(divergence) / len(divergence), torch.stack(extra_loss).mean().exp().item()
     print(f"{512 * count} tokens: mean KL {kl:.4f}, perplexity x{perplexity:.4f}")
     assert kl <= 0.01
     if 512 * count >= 4000:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from huggingface_hub import constants
 from prometheus_client import CollectorRegistry
 
 from quantserve import Engine
@@ -28,7 +29,9 @@ from tests.support.adapters import BASE, peft_logprobs
 from tests.support.checkpoints import editing_json, editing_tensors
 from tests.support.fixtures import EXACT, layout
 from tests.support.hub import REPO, Hub
+from tests.support.pooling import save_encoder
 from tests.support.scripted import eventually
+from tests.support.stores import BUCKET, Minio, upload, use
 from tests.support.tiny_models import random_tokens
 
 PROMPT = random_tokens(40)
@@ -116,7 +119,8 @@ def test_each_kind_joins_a_sharded_pipeline_that_had_none_and_matches_peft(adapt
 
 
 def test_recorded_steps_and_loaded_adapters_survive_each_move_of_the_pool(adapters, answers):
-    with serving(lora_modules={"first": adapters["embeddings"]}, enable_prefix_caching=False) as served:
+    options = {"enable_prefix_caching": False, "speculative_config": {"method": "ngram"}}
+    with serving(lora_modules={"first": adapters["embeddings"]}, **options) as served:
 
         def ask():
             assert served.answer("first") == answers["embeddings"]
@@ -282,6 +286,34 @@ def test_an_outage_is_waited_out_and_a_pinned_commit_outlasts_its_branch(adapter
         hub.outage = None
         assert [each["version"] for each in served.want(*entries).values()] == [commit, head]
         assert [served.answer(name) for name in ("pinned", "newest")] == [answers["plain"], answers["dora"]]
+
+
+def test_a_store_is_pinned_by_its_digest(adapters, answers, monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    url = f"s3://{BUCKET}/own"
+    with Minio(tmp_path) as minio, serving() as served:
+        use(monkeypatch, minio.variables)
+        upload(minio.bucket(), adapters["plain"], "own")
+        pinned = Wanted(name="pinned", source=url, version=served.want(own=url)["own"]["version"])
+        upload(minio.bucket(), adapters["dora"], "own")
+        served.want(pinned, newest=url)
+        assert [served.answer(name) for name in ("pinned", "newest")] == [answers["plain"], answers["dora"]]
+
+
+def test_logits_that_overflow_are_refused_and_raise_no_alert(own):
+    with editing_tensors(own, WEIGHTS) as tensors:
+        for tensor in tensors.values():
+            tensor *= 1e15
+    with serving(**EXACT) as served:
+        before = served.answer()
+        assert "NaN or infinity" in served.want(own=own)["own"]["message"]
+        assert served.replica.engine.stats.nonfinite_logits == 0 and served.answer() == before
+
+
+def test_an_embedder_takes_none(adapters, tmp_path):
+    save_encoder(tmp_path)
+    with serving(tmp_path, verify=False) as served:
+        assert served.want(own=adapters["plain"])["own"]["reason"] == "UnsupportedAdapter"
 
 
 def test_the_file_as_people_save_it(tmp_path):

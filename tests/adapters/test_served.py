@@ -1,5 +1,8 @@
 """An adapter that PEFT trains on the real SmolLM2, through the server."""
 
+import json
+import os
+
 import openai
 import peft
 import pytest
@@ -8,6 +11,7 @@ import transformers as tf
 
 from tests.support.adapters import save_adapter
 from tests.support.fixtures import SMOL
+from tests.support.scripted import eventually
 from tests.support.serve_process import metric, serve_process
 
 QUESTION = [{"role": "user", "content": "Who keeps the lighthouse?"}]
@@ -42,16 +46,27 @@ def trained(tmp_path_factory):
     return folder, tokenizer.decode(answer, skip_special_tokens=True)
 
 
-def test_an_adapter_is_a_model_name(trained):
+def test_an_adapter_is_a_model_name(trained, tmp_path):
     folder, answer = trained
     assert answer == TAUGHT
-    modules = [f"{name}={folder / name}" for name in ("keeper", "diverged")]
+    wanted = tmp_path / "adapters.json"
+    env = os.environ | {"QUANTSERVE_ADAPTERS_FILE": str(wanted)}
     flags = ["--served-model-name", "smol", "--max-model-len", 256, "--max-num-seqs", 4, "--quantization", "int8"]
-    with serve_process(SMOL, *flags, "--enable-lora", "--lora-modules", *modules) as server:
+    with serve_process(
+        SMOL, *flags, "--enable-lora", "--lora-modules", f"diverged={folder / 'diverged'}", env=env
+    ) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
 
         def ask(model):
             return client.chat.completions.create(model=model, messages=QUESTION, temperature=0, max_tokens=20)
+
+        def status():
+            return server.http.get("/internal/status").json()["adapters"]
+
+        assert status() == [] and metric(server, "quantserve_adapter_loads_total") == 0
+        wanted.write_text(json.dumps({"adapters": [{"name": "keeper", "id": "1", "source": str(folder / "keeper")}]}))
+        eventually(lambda: [each for each in status() if each["state"] != "loading"], 120)
+        assert [(each["name"], each["id"], each["state"]) for each in status()] == [("keeper", "1", "ready")]
 
         listed = {model.id: model.model_extra.get("parent") for model in client.models.list()}
         assert listed == {"smol": None, "keeper": "smol"}
@@ -62,4 +77,3 @@ def test_an_adapter_is_a_model_name(trained):
             ask("diverged")
         with pytest.raises(openai.NotFoundError):
             ask("other")
-        assert metric(server, "quantserve_adapter_loads_total") == 0

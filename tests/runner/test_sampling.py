@@ -143,7 +143,7 @@ def test_a_request_inherits_no_counts_from_the_last_at_its_index():
     torch.testing.assert_close(logits[0], penalized([5], []))
 
 
-def test_a_penalized_step_reads_only_its_new_tokens():
+def test_a_penalized_step_reads_no_earlier_token():
     class Watched(list):
         read = 0
 
@@ -156,4 +156,4 @@ def test_a_penalized_step_reads_only_its_new_tokens():
     stage.sample(LOGITS[None].clone(), [Chunk(0, 99_999, 100_000, [], 1)])
     tokens = stage.requests.running[0].tokens = Watched(stage.requests.running[0].tokens)
     stage.sample(LOGITS[None].clone(), [Chunk(0, 100_000, 100_001, [3], 1)])
-    assert tokens.read == 1
+    assert tokens.read == 0

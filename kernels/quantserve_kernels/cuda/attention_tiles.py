@@ -37,7 +37,7 @@ def short_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
         return AttentionTile(rows=8 if heads.is_wide else 16, keys=16, stages=1)
     if heads.is_latent and heads.is_wide:
         rows = 32 if heads.group > 16 else 16
-        return AttentionTile(rows=rows, keys=32 if rows == 16 or _has_room(gpu) else 16)
+        return AttentionTile(rows=rows, keys=_latent_keys(gpu, heads, rows))
     if heads.is_wide:
         return AttentionTile(rows=16, keys=32 if heads.is_fp8 else 16)
     # Two tiles of keys and values are in shared memory, and a processor should hold two programs or more.
@@ -52,11 +52,17 @@ def long_tile(gpu: Gpu, heads: Heads) -> AttentionTile:
     if heads.is_wide:
         # Hopper's wgmma needs 64 rows. With 512 columns, that leaves no registers for widening fp8.
         takes_wgmma = gpu.capability == 90 and not (heads.is_fp8 and heads.value_dim > 256)
-        return AttentionTile(rows=64 if takes_wgmma else 32, keys=32 if heads.is_latent and _has_room(gpu) else 16)
+        rows = 64 if takes_wgmma else 32
+        return AttentionTile(rows=rows, keys=_latent_keys(gpu, heads, rows) if heads.is_latent else 16)
     keys_in_registers = gpu.capability not in (90, 100)  # where larger tiles would spill
     if heads.key_dim > 128:
         return AttentionTile(rows=64, keys=16 if keys_in_registers else 32)
     return AttentionTile(rows=64 if keys_in_registers and heads.key_dim > 64 else 128, keys=64)
+
+
+def _latent_keys(gpu: Gpu, heads: Heads, rows: int) -> int:
+    """DeepSeek's queries and two tiles of 32 latents take 110 KB."""
+    return 32 if rows == 16 or heads.key_dim <= 320 or _has_room(gpu) else 16
 
 
 def _has_room(gpu: Gpu) -> bool:

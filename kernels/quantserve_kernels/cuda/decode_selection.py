@@ -68,7 +68,7 @@ class DecodeSelector:
             bmm1_scale=scale,
             out=out.view(q.shape),
             kv_layout="HND",
-            enable_pdl=False,  # it would start before our kernels have written its inputs
+            enable_pdl=False,  # the check at start could not show a race with the kernel before
         )
 
     def measure(self, largest_step: int) -> None:
@@ -78,7 +78,7 @@ class DecodeSelector:
         for sizes in sorted(self.expected):
             if reason := self._guard.why_wrong("flashinfer", partial(self._error, sizes, buckets), _TOLERANCE):
                 log.warning("Dropped kernel 'flashinfer' for %s: %s", sizes, reason)
-                vars(self).pop("_workspace", None)  # its counters may be half counted
+                self._workspace.zero_()  # its counters may be half counted
                 continue
             with self._guard.watching("flashinfer"):
                 won = self._faster_buckets(sizes, buckets)

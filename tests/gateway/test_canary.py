@@ -6,6 +6,7 @@ from dataclasses import replace
 import openai
 import pytest
 from prometheus_client import CollectorRegistry
+from pydantic import TypeAdapter
 
 from quantserve.api.errors import ApiError
 from quantserve.errors import InvalidRequest, NonFiniteLogits
@@ -13,6 +14,7 @@ from quantserve.gateway.canary import conversation_of, is_chosen
 from quantserve.gateway.discovery import Canary, Endpoint
 from quantserve.gateway.metrics import Metrics
 from quantserve.gateway.revisions import Revisions
+from quantserve_operator.decision.observed import CanaryCounts
 from quantserve_proto import inference_pb2 as pb
 from tests.support.counting import WHOLE, Counting, begin, count, replicas
 from tests.support.gateway import chat_model, gateway_for, in_loop, until
@@ -48,6 +50,13 @@ async def counts(front):
     for revision, each in report["revisions"].items():
         assert each == {name: front.metric(f"revision_{name}_total", revision=revision) for name in each}
     return {revision: (each["requests"], each["errors"]) for revision, each in report["revisions"].items()}
+
+
+async def share(front):
+    """As the operator reads it."""
+    told = (await front.demand())["team/chat"]["canary"]
+    report = TypeAdapter(CanaryCounts).validate_python(told | {"started_at": None})
+    return report.answered, report.missed
 
 
 async def whole(front):
@@ -108,6 +117,7 @@ async def test_what_the_canary_fails_the_stable_revision_answers_anew(failure, c
     async with rolling_out(Counting(), canary_replica(vocabulary="other", **failure)) as front:
         assert await whole(front) == WHOLE
         assert await counts(front) == {"old": (1, 0)} | counted
+        assert await share(front) == (int("dies_after" in failure), int("refusal" in failure))
         assert [front.metric("key_model_tokens_total", key="", type=kind) for kind in ("prompt", "completion")] == [
             1,
             6,
@@ -123,6 +133,23 @@ async def test_a_request_that_both_refuse_is_no_error_of_the_canarys():
         with pytest.raises(openai.BadRequestError, match="Old says no"):
             await whole(front)
         assert await counts(front) == {"old": (2, 0), "new": (2, 1)}
+        assert await share(front) == (0, 1)
+
+
+@in_loop
+async def test_a_canary_that_the_gateway_cannot_reach_misses_its_share():
+    async with rolling_out(Counting(), canary_replica()) as front:
+        await front.list(front.endpoints[0], canary=ALL)
+        assert await whole(front) == WHOLE
+        assert (await counts(front), await share(front)) == ({"old": (1, 0)}, (0, 1))
+
+
+@in_loop
+async def test_a_refusal_is_not_held_for_a_stable_revision_that_has_no_room():
+    async with rolling_out(Counting(), canary_replica(refusal=InvalidRequest("New says no."))) as front:
+        await front.list(front.endpoints[1], canary=ALL)
+        with pytest.raises(openai.BadRequestError, match="New says no"):
+            await whole(front)
 
 
 @pytest.mark.parametrize(
@@ -181,10 +208,11 @@ def test_counts_begin_with_each_canary_and_series_outlast_their_replicas():
 
     revisions.update(chat_model(Endpoint("a", "", revision="new"), canary=HALF))
     revisions.count("new", is_error=True)
+    revisions.count_share(is_answered=False)
     revisions.update(chat_model(canary=ALL))
     assert (revisions.report()["canary"]["revisions"], errors("new")) == ({"new": {"requests": 1, "errors": 1}}, 1)
     revisions.update(chat_model(canary=replace(ALL, started_at="now")))
-    assert revisions.report() == {"canary": {"started_at": "now", "revisions": {}}}
+    assert revisions.report() == {"canary": {"started_at": "now", "revisions": {}, "answered": 0, "missed": 0}}
     for revision in "1234":
         revisions.update(chat_model(Endpoint("a", "", revision=revision)))
     assert (revisions.report(), errors("new"), errors("1")) == ({}, None, 0)

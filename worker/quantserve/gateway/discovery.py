@@ -25,7 +25,7 @@ class Adapter:
 @dataclass(frozen=True, kw_only=True)
 class Canary:
     revision: str
-    percent: int
+    percent: int  # 100 if the serving revision has no room for a replica
     started_at: str  # as the operator wrote it
 
 

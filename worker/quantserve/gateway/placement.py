@@ -58,6 +58,9 @@ class Placement:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.tally.close()
+        is_refused = isinstance(error, ApiError) and error.status < 500
+        if self._wants_canary() and not is_refused:
+            self.pool.revisions.count_share(is_answered=self.tally.canary_answered)
         if error is None:
             self.pool.leave("ok")
         elif isinstance(error, Exception):
@@ -153,11 +156,14 @@ class Placement:
             able = _preferring(able, self._has_same_weights)
             able = _preferring(able, lambda replica: replica.info.max_model_len >= self._max_model_len)
         able = [replica for replica in able if replica not in self._full]
-        canary = self.pool.listing.canary
-        if canary is None:
+        if self.pool.listing.canary is None:
             return able
-        wants_canary = self._conversation is not None and is_chosen(self._conversation, canary)
+        wants_canary = self._wants_canary()
         return _preferring(able, lambda replica: self._is_canary(replica) == wants_canary)
+
+    def _wants_canary(self) -> bool:
+        canary = self.pool.listing.canary
+        return canary is not None and self._conversation is not None and is_chosen(self._conversation, canary)
 
     def _is_canary(self, replica: Replica) -> bool:
         canary = self.pool.listing.canary
@@ -210,8 +216,11 @@ class Placement:
             raise self._unavailable("too_many_held", f"has no replica, and {held} requests wait for it already")
 
     def _awaits_other_side(self) -> bool:
-        """During a canary, a revision that has no replica will get one again."""
-        return self.pool.listing.canary is not None and len(set(map(self._is_canary, self.pool.answering()))) < 2
+        """During a canary, a revision that has no replica will get one again, unless the canary has taken its room."""
+        canary = self.pool.listing.canary
+        if canary is None or canary.percent == 100:
+            return False
+        return len(set(map(self._is_canary, self.pool.answering()))) < 2
 
     def _why_none_fits(self) -> ApiError:
         for error in self._refusals.values():

@@ -30,6 +30,7 @@ class Revisions:
         self._rollout: tuple[str, str] | None = None  # the canary's revision and start
         self._requests: Counter[str] = Counter()  # since then
         self._errors: Counter[str] = Counter()
+        self._share = {"answered": 0, "missed": 0}  # of the requests that were meant for the canary
 
     def update(self, listing: Listing) -> None:
         rollout = (listing.canary.revision, listing.canary.started_at) if listing.canary else None
@@ -37,6 +38,7 @@ class Revisions:
             self._rollout = rollout
             self._requests.clear()
             self._errors.clear()
+            self._share = dict.fromkeys(self._share, 0)
         current = {endpoint.revision for endpoint in listing.endpoints}
         for revision in current:
             self._series.pop(revision, None)
@@ -54,6 +56,10 @@ class Revisions:
             if is_error:
                 series.errors.inc()
 
+    def count_share(self, *, is_answered: bool) -> None:
+        """A canary that is out of reach, always full or hung makes no errors. It only answers nothing."""
+        self._share["answered" if is_answered else "missed"] += 1
+
     def time_first_token(self, revision: str, seconds: float) -> None:
         if series := self._series.get(revision):
             series.first_token.observe(seconds)
@@ -67,7 +73,7 @@ class Revisions:
         if self._rollout is None:
             return {}
         counts = {name: {"requests": count, "errors": self._errors[name]} for name, count in self._requests.items()}
-        return {"canary": {"started_at": self._rollout[1], "revisions": counts}}
+        return {"canary": {"started_at": self._rollout[1], "revisions": counts, **self._share}}
 
     def _series_of(self, revision: str) -> _Series:
         """They begin at zero, so that `rate` sees the first error."""

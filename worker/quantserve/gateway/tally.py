@@ -14,6 +14,7 @@ _NOT_TAKEN = (429, 503)
 class Tally:
     def __init__(self) -> None:
         self.on_canary = False  # the latest attempt
+        self.canary_answered = False  # with a token, or in full
         self._revisions: Revisions | None = None  # during an attempt
         self._revision = ""
         self._began = 0.0
@@ -30,10 +31,12 @@ class Tally:
 
     def first_token(self) -> None:
         assert self._revisions is not None
+        self.canary_answered |= self.on_canary
         self._revisions.time_first_token(self._revision, time.monotonic() - self._began)
 
     def succeeded(self) -> None:
         assert self._revisions is not None
+        self.canary_answered |= self.on_canary
         self._revisions.time_answer(self._revision, time.monotonic() - self._began)
         self.accepted()
         self.close()

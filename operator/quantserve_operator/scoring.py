@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from quantserve_operator.decision.actions import ScoreTexts
+from quantserve_operator.decision.gate import SCORING_FAILED
 from quantserve_operator.leaders import ScoringError, fetch_bits
 from quantserve_operator.model import Key
 from quantserve_operator.status import Cause, Score
@@ -82,7 +83,7 @@ class Scorer:
                 break
             except ScoringError as error:
                 if retries >= _QUIET_RETRIES:
-                    scoring.result = Cause(reason="ScoringFailed", message=str(error))
+                    scoring.result = Cause(reason=SCORING_FAILED, message=str(error))
                     self._wake(key)
             await asyncio.sleep(_RETRY_SECONDS * min(retries + 1, 20))
         scoring.result = None

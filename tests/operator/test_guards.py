@@ -1,13 +1,16 @@
 """The regression gate and canaries, through the real `decide`."""
 
+from dataclasses import replace
+
 import pytest
 
 from quantserve_operator.status import Cause
 from tests.support.operator import model, settings
-from tests.support.simulated_cluster import CRASH, SimulatedCluster, gate
+from tests.support.simulated_cluster import CRASH, MISMATCH, SimulatedCluster, gate
 
 EDIT = {"engine": {"maxNumSeqs": 2}}
 ASLEEP = {"autoscaling": {"minReplicas": 0, "maxReplicas": 1}}
+CANNOT_SCORE = Cause(reason="ScoringFailed", message="Its replica answers 400.")
 
 
 def routed_during(cluster, ticks=20):
@@ -86,10 +89,49 @@ def test_without_texts_nothing_starts_until_they_come(texts, reason):
 
 def test_a_revision_that_cannot_score_waits_past_its_deadline_without_traffic():
     cluster = SimulatedCluster(2, verification=gate("0.05"), rollout={"progressDeadlineSeconds": 60})
-    new = roll_out(cluster, Cause(reason="ScoringFailed", message="Its replica answers 400."))
+    new = roll_out(cluster, CANNOT_SCORE)
     assert new not in routed_during(cluster)
     assert cluster.reason("Progressing") == "RolloutBlocked" and cluster.status.ready_replicas == 1
     assert "answers 400" in cluster.status.condition("Progressing").message
+
+
+@pytest.mark.parametrize(
+    ("room", "spec"), [(1, {"rollout": {"allowDowntime": True}}), (2, {"replicas": 2}), (1, ASLEEP)]
+)
+def test_a_revision_that_cannot_score_gives_back_the_room_that_the_serving_one_needs(room, spec):
+    cluster = SimulatedCluster(room, **spec, verification=gate("0.05"))
+    cluster.demand = 0
+    new = roll_out(cluster, CANNOT_SCORE)
+    while new not in cluster.verified:
+        cluster.run(1)
+    cluster.demand = 1
+    assert new not in routed_during(cluster, 30)
+    assert cluster.serving == [cluster.first] * room
+    assert [cluster.reason(kind) for kind in ("RegressionGate", "Progressing")] == ["ScoringFailed", "RolloutFailed"]
+    cluster.apply(**EDIT, verification={})
+    cluster.run(1)
+    assert cluster.status.on_trial.name == new
+
+
+@pytest.mark.parametrize("texts", [None, {"a.txt": "Words that neither can score."}])
+def test_a_gate_that_has_lost_its_baseline_keeps_no_replica_down(texts):
+    cluster = SimulatedCluster(2, replicas=2, verification=gate("0.05"), rollout=canary())
+    roll_out(cluster)
+    while cluster.status.canary is None:
+        cluster.run(1)
+    cluster.texts, cluster.costs[cluster.first] = texts, CANNOT_SCORE
+    cluster.run(15)
+    assert cluster.serving == [cluster.first] * 2
+
+
+def test_a_first_revision_that_is_edited_as_it_becomes_ready_is_the_baseline():
+    cluster = SimulatedCluster(2, replicas=0, verification=gate("0.05"))
+    cluster.apply(replicas=1)
+    while not cluster.verified:
+        cluster.run(1)
+    new = roll_out(cluster, 1.1, replicas=1)
+    assert new not in routed_during(cluster)
+    assert (cluster.reason("RegressionGate"), cluster.serving) == ("Regressed", [cluster.first])
 
 
 def test_a_sleeping_model_wakes_to_score_and_sleeps_again():
@@ -183,6 +225,56 @@ def test_a_canary_is_rolled_back_for_a_crash_but_starts_its_time_again_after_an_
     assert cluster.status.current.last_failure.reason == "CanaryFailed" and len(cluster.pods) == 2
 
 
+def test_a_canary_keeps_its_start_through_a_missed_probe_and_is_promoted_only_when_ready():
+    cluster, new = running_canary(seconds=10)
+    started_at = cluster.status.canary.started_at
+    cluster.set_condition(cluster.pods[-1], "Ready", False)
+    cluster.reconcile()
+    assert cluster.status.canary.started_at == started_at
+    cluster.run(2)
+    assert cluster.status.last_good_revision == new
+
+
+@pytest.mark.parametrize(("missed", "is_promoted"), [(0, True), (30, False)])
+def test_a_canary_that_answered_nothing_is_promoted_only_if_it_was_asked_nothing(missed, is_promoted):
+    cluster, new = running_canary(seconds=50)
+    cluster.counts = replace(cluster.counts, answered=0, missed=missed)
+    cluster.has_requests = False
+    cluster.run(10)
+    assert (cluster.status.last_good_revision == new) == is_promoted
+    assert is_promoted or "missed all 30" in cluster.status.condition("Progressing").message
+    cluster.has_requests = True
+    cluster.run(2)
+    assert cluster.status.last_good_revision == new
+
+
+@pytest.mark.parametrize("fault", ["refuses", "too old", "both refuse"])
+def test_a_canary_that_would_lose_an_adapter_is_rolled_back(fault):
+    cluster = SimulatedCluster(2, rollout=canary(seconds=50))
+    cluster.base_spec["adapters"] = [{"name": "a", "source": "hf://org/a"}]
+    if fault == "both refuse":
+        cluster.adapter_fates["org/a"] = MISMATCH
+    cluster.apply()
+    cluster.run(5)
+    new = roll_out(cluster)
+    cluster.adapter_fates["org/a", new] = MISMATCH
+    if fault == "too old":
+        cluster.too_old.add(new)
+    cluster.run(20)
+    if fault == "both refuse":
+        assert cluster.serving == [new]
+    else:
+        assert (cluster.serving, cluster.versions("a")) == ([cluster.first], ["org/a"])
+        assert "the adapter a" in cluster.status.condition("Progressing").message
+
+
+def test_a_canary_that_took_the_only_replicas_room_is_said_to_have_all_of_the_traffic():
+    cluster = SimulatedCluster(1, rollout=canary() | {"allowDowntime": True})
+    new = roll_out(cluster)
+    cluster.run(30)
+    assert (cluster.serving, cluster.status.canary.percent, len(cluster.pods)) == ([new], 100, 1)
+
+
 def test_a_silent_gateway_delays_promotion():
     cluster, new = running_canary(seconds=10)
     cluster.gateway_is_silent = True
@@ -198,6 +290,17 @@ def test_on_a_full_cluster_a_canary_takes_one_replicas_room_and_no_drain_takes_t
     cluster.run(40)
     assert cluster.serving == [cluster.first, new]
     assert cluster.support["PodDisruptionBudget"]["spec"]["minAvailable"] == 2
+
+
+@pytest.mark.parametrize("room", [2, 3])
+def test_a_canary_that_wants_more_replicas_does_not_keep_the_room_of_one_that_crashed(room):
+    cluster, new = running_canary(room=room, percent=90)
+    cluster.run(10)
+    cluster.end(cluster.pods[0], CRASH)
+    for _ in range(10):  # the gateway holds the serving revision's streams meanwhile
+        cluster.run(1)
+        assert cluster.status.canary.percent == 90
+    assert sorted(cluster.serving) == sorted([cluster.first] * (room - 1) + [new])
 
 
 def test_a_sleeping_model_stays_awake_for_its_canary():

@@ -5,6 +5,7 @@ The operator gets a pass only when something has changed or it asked for one, so
 
 import itertools
 import json
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from quantserve_operator.decision import actions
@@ -73,6 +74,7 @@ class SimulatedCluster:
         self.error_rates = {}  # revision -> the share of its requests that fail
         self.counts = CanaryCounts()  # the gateway's
         self.gateway_is_silent = False
+        self.has_requests = True
         self.branches = {}  # adapter's source -> the commit that it now leads to
         self.adapter_fates = {}  # a source, or one with a revision or a pod's name -> why it is refused, or OUTAGE
         self.too_old = set()  # revisions whose image takes no adapters
@@ -100,7 +102,7 @@ class SimulatedCluster:
 
     def end(self, pod, report):
         terminated = {"exitCode": 1, "message": json.dumps(report), "finishedAt": self.now.isoformat()}
-        self._set(pod, "Ready", False)
+        self.set_condition(pod, "Ready", False)
         pod["status"]["phase"] = "Failed"
         pod["status"]["containerStatuses"] = [{"name": "worker", "state": {"terminated": terminated}}]
 
@@ -244,7 +246,7 @@ class SimulatedCluster:
             self._recheck = True
 
     def _send_requests(self):
-        if canary := self.body["status"].get("canary"):
+        if self.has_requests and (canary := self.body["status"].get("canary")):
             started_at = datetime.fromisoformat(canary["startedAt"])
             if self.counts.started_at != started_at:
                 self.counts = CanaryCounts(started_at=started_at)
@@ -252,6 +254,8 @@ class SimulatedCluster:
                 tally = self.counts.revisions.get(revision, Tally())
                 errors = int((tally.requests + 10) * self.error_rates.get(revision, 0))
                 self.counts.revisions[revision] = Tally(tally.requests + 10, errors)
+                if revision == canary["revision"]:
+                    self.counts = replace(self.counts, answered=tally.requests + 10 - errors, missed=errors)
 
     def _load_adapters(self, pod):
         """An entry takes one tick to resolve, and another to load."""
@@ -325,7 +329,7 @@ class SimulatedCluster:
         }
         stored["spec"]["probe"] = worker.get("readinessProbe", {}).get("httpGet", {}).get("path")
         stored["metadata"] |= {"uid": metadata["name"], "creationTimestamp": self.now.isoformat()}
-        self._set(stored, "PodScheduled", False)
+        self.set_condition(stored, "PodScheduled", False)
         self.pods.append(stored)
 
     def _schedule(self, pod):
@@ -338,9 +342,9 @@ class SimulatedCluster:
             pod["status"]["conditions"][0] |= {"reason": "Unschedulable", "message": why}
         else:
             pod["spec"]["nodeName"] = free[0]
-            self._set(pod, "PodScheduled", True)
+            self.set_condition(pod, "PodScheduled", True)
             # Only /health waits for verification. Under any other probe a leader would get traffic at once.
-            self._set(pod, "Ready", label(pod, ROLE) == "leader" and pod["spec"]["probe"] != "/health")
+            self.set_condition(pod, "Ready", label(pod, ROLE) == "leader" and pod["spec"]["probe"] != "/health")
 
     def _is_complete(self, pod):
         size = int(pod["spec"]["containers"][1]["env"][0]["value"])
@@ -351,11 +355,11 @@ class SimulatedCluster:
         if fate := OUTAGE if self.hub_is_down else self.fates.get(revision):
             self.end(pod, fate)
             return
-        self._set(pod, "Ready", True)
+        self.set_condition(pod, "Ready", True)
         if label(pod, ROLE) == "leader":
             self.verified.add(revision)
 
-    def _set(self, pod, kind, holds):
+    def set_condition(self, pod, kind, holds):
         others = [each for each in pod["status"]["conditions"] if each["type"] != kind]
         condition = {"type": kind, "status": str(holds), "lastTransitionTime": self.now.isoformat()}
         pod["status"]["conditions"] = [*others, condition]

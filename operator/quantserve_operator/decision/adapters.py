@@ -123,6 +123,15 @@ class _Spread:
             return self.adapter.previous
         return self.adapter if self.adapter.version else None
 
+    def lost_by(self, revision: str) -> Cause | None:
+        """Why a revision will not serve it, though another does."""
+        if not self.holders or revision in self._holding_revisions:
+            return None
+        if self._is_refused_by(revision):
+            return self.adapter.refusal
+        own = (leader for leader in self.ready if leader.group.revision == revision)
+        return next(filter(None, (leader.obstacle(self.adapter) for leader in own)), None)
+
     def _pin(self) -> None:
         for leader in self.ready:
             report = leader.report(self.adapter)
@@ -234,6 +243,13 @@ class Adapters:
             return self._now - pod_state.ready_changed_at(group.pods[0]) < _LONGEST_WAIT
 
         return [replace(group, phase=Phase.STARTING) if waits(group) else group for group in groups]
+
+    def lost_by(self, revision: str) -> str | None:
+        """Names an adapter that would no longer be served if this revision took over."""
+        for spread in self._spreads:
+            if cause := spread.lost_by(revision):
+                return f"It cannot serve the adapter {spread.adapter.name} ({cause.reason}). {cause.message}"
+        return None
 
     def list_at_start(self, revision: str) -> str:
         return adapter_list.text({spread.adapter.name: spread.version_at_start(revision) for spread in self._spreads})

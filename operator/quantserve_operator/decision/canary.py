@@ -11,9 +11,11 @@ from datetime import timedelta
 
 from quantserve_operator.decision import revisions
 from quantserve_operator.decision.actions import Action, Announce, CountFailure
+from quantserve_operator.decision.adapters import Adapters
 from quantserve_operator.decision.conditions import Finding
 from quantserve_operator.decision.groups import Group, Phase
-from quantserve_operator.decision.observed import Observed, Tally
+from quantserve_operator.decision.observed import CanaryCounts, Observed, Tally
+from quantserve_operator.spec import Canary
 from quantserve_operator.status import CanaryStatus, Cause, Revision, Status
 
 CANARY_FAILED = "CanaryFailed"
@@ -29,7 +31,7 @@ class Trial:
     news: list[Action] = field(default_factory=list)
 
 
-def advance(observed: Observed, status: Status, groups: list[Group], gate_is_open: bool) -> Trial:
+def advance(observed: Observed, status: Status, groups: list[Group], adapters: Adapters, gate_is_open: bool) -> Trial:
     """Sets `status.canary` for as long as one runs."""
     policy, candidate = observed.model.spec.rollout.canary, status.on_trial
     canary, status.canary = status.canary, None
@@ -38,15 +40,21 @@ def advance(observed: Observed, status: Status, groups: list[Group], gate_is_ope
     if canary and canary.revision != candidate.name:
         canary = None
     own = [group for group in groups if group.revision == candidate.name]
-    has_replica = any(group.ready for group in own) and not observed.model.spec.stopped
+    is_ready = any(group.ready for group in own)
+    # A missed probe must not wipe the errors and the time, or a canary that keeps stalling would run for ever.
+    has_stalled = canary is not None and any(group.live and group.served for group in own)
+    has_replica = (is_ready or has_stalled) and not observed.model.spec.stopped
     if policy is None:
-        if canary and gate_is_open and has_replica:
+        if canary and gate_is_open and has_replica and is_ready:
             return _promote(canary, "rollout.canary was removed")
         return Trial(is_passed=gate_is_open)
 
-    is_counted = canary is not None and _count(canary, observed)
+    if canary:
+        _count(canary, observed)
     if failure := _failed_replica(own):
         return Trial(is_passed=False, news=[_roll_back(candidate, failure, observed), CountFailure()])
+    if loss := adapters.lost_by(candidate.name):  # the gateway sends it no request for one, so no error would tell
+        return Trial(is_passed=False, news=[_roll_back(candidate, loss, observed)])
     if canary and canary.errors >= _FEWEST_ERRORS and _is_worse(canary):
         return Trial(is_passed=False, news=[_roll_back(candidate, _errors(canary), observed)])
     if not (gate_is_open and has_replica):  # its time starts again with its next replica
@@ -55,16 +63,16 @@ def advance(observed: Observed, status: Status, groups: list[Group], gate_is_ope
         return Trial(is_passed=False)
 
     canary = canary or CanaryStatus(revision=candidate.name, percent=policy.percent, started_at=observed.now)
-    canary.percent = policy.percent
+    canary.percent = 100 if _is_alone(status, groups) else policy.percent
     canary.ends_at = canary.started_at + timedelta(seconds=policy.seconds) if policy.seconds else None
     if canary.ends_at is None:
         until = "until rollout.canary is removed"
     elif observed.now < canary.ends_at:
         until = f"until {canary.ends_at:%Y-%m-%dT%H:%M:%SZ}"
-    elif not is_counted:
-        until = "until every gateway has told its errors"
-    elif _is_worse(canary):
-        until = "until more requests show whether its errors are chance"
+    elif not is_ready:
+        until = "until its replica is ready again"
+    elif doubt := _doubt(canary, observed):
+        until = doubt
     else:
         return _promote(canary, "its time is over")
     status.canary = canary
@@ -72,24 +80,46 @@ def advance(observed: Observed, status: Status, groups: list[Group], gate_is_ope
     return Trial(is_passed=False, progress=Finding("True", "Canary", message))
 
 
-def trial_replicas(status: Status) -> int:
+def trial_replicas(status: Status, policy: Canary | None, groups: list[Group]) -> int:
     """They come on top of the serving revision's, which must be able to take everything back at once."""
-    return max(1, math.ceil(status.desired_replicas * status.canary.percent / 100)) if status.canary else 1
+    if policy is None or status.canary is None or revisions.is_crowded_out(status, groups):
+        return 1
+    return max(1, math.ceil(status.desired_replicas * policy.percent / 100))
 
 
-def _count(canary: CanaryStatus, observed: Observed) -> bool:
-    """False if a gateway is silent, since it may have seen all of the errors."""
+def _is_alone(status: Status, groups: list[Group]) -> bool:
+    """No replica of the serving revision is coming, so the gateway must not hold a request for one."""
+    others = [group for group in groups if group.revision != status.current_revision and group.phase != Phase.DRAINING]
+    return revisions.is_crowded_out(status, groups) and all(revisions.lacks_room(group.trouble) for group in others)
+
+
+def _doubt(canary: CanaryStatus, observed: Observed) -> str | None:
+    """Why it goes on past its time."""
+    if not observed.canary_counts or None in observed.canary_counts:  # that gateway may have seen all of the errors
+        return "until every gateway has told its errors"
+    if _is_worse(canary):
+        return "until more requests show whether its errors are chance"
+    counts = _counts_of(canary, observed)
+    missed = sum(each.missed for each in counts)
+    if missed >= _FEWEST_ERRORS and not any(each.answered for each in counts):
+        return f"until it answers one: it has missed all {missed} requests of its share. See the gateway's log"
+    return None
+
+
+def _counts_of(canary: CanaryStatus, observed: Observed) -> list[CanaryCounts]:
+    return [counts for counts in observed.canary_counts if counts and counts.started_at == canary.started_at]
+
+
+def _count(canary: CanaryStatus, observed: Observed) -> None:
     own, others = Tally(), Tally()
-    for counts in observed.canary_counts:
-        if counts and counts.started_at == canary.started_at:
-            for revision, tally in counts.revisions.items():
-                if revision == canary.revision:
-                    own += tally
-                else:
-                    others += tally
+    for counts in _counts_of(canary, observed):
+        for revision, tally in counts.revisions.items():
+            if revision == canary.revision:
+                own += tally
+            else:
+                others += tally
     canary.requests, canary.errors = own.requests, own.errors
     canary.other_requests, canary.other_errors = others.requests, others.errors
-    return bool(observed.canary_counts) and None not in observed.canary_counts
 
 
 def _is_worse(canary: CanaryStatus) -> bool:

@@ -58,7 +58,7 @@ def decide(observed: Observed) -> Decision:
     regression_gate = gate.advance(observed, status, groups)
     adapters = Adapters(observed, status, groups)
     groups = adapters.hold_back(groups)
-    trial = canary.advance(observed, status, groups, regression_gate.is_open)
+    trial = canary.advance(observed, status, groups, adapters, regression_gate.is_open)
     status.desired_replicas = _desired_replicas(observed, status, regression_gate)
     admitted = traffic.admitted(model, status, trial.is_passed)
     failures = _learn(observed, status, groups, admitted)
@@ -69,7 +69,7 @@ def decide(observed: Observed) -> Decision:
         status.wanted,
         status.last_good,
         status.desired_replicas,
-        trial_replicas=canary.trial_replicas(status),
+        trial_replicas=canary.trial_replicas(status, model.spec.rollout.canary, groups),
         stopped=model.spec.stopped,
         allow_downtime=model.spec.rollout.allow_downtime,
         room_wait_seconds=observed.settings.room_wait_seconds,

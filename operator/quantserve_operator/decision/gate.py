@@ -7,9 +7,10 @@ if both have the digest of the texts as they are now.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from quantserve_operator.builders.support import api_key
-from quantserve_operator.decision import revisions
+from quantserve_operator.decision import pod_state, revisions
 from quantserve_operator.decision.actions import ScoreTexts
 from quantserve_operator.decision.conditions import SCORING, Finding
 from quantserve_operator.decision.groups import Group, Phase
@@ -18,7 +19,9 @@ from quantserve_operator.status import Cause, Comparison, Revision, Score, Statu
 from quantserve_operator.texts import Texts
 
 REGRESSED = "Regressed"
+SCORING_FAILED = "ScoringFailed"
 
+_PATIENCE = timedelta(minutes=1)  # a network policy or a mesh may admit the operator to a new pod late
 _WAY_OUT = "To go on without the gate, remove verification.maxRegression."
 
 
@@ -35,7 +38,7 @@ def advance(observed: Observed, status: Status, groups: list[Group]) -> Gate:
         revision.awaits_baseline = None
     limit, texts = observed.model.spec.verification.max_regression, observed.texts
     if limit is None:
-        _reopen(status.current)
+        _reopen(status.current, REGRESSED, SCORING_FAILED)
         if observed.model.spec.verification.texts_from:  # CEL cannot see a Decimal, so the CRD cannot refuse this
             return Gate(finding=Finding("Unknown", "NoLimit", "The gate is off: textsFrom needs maxRegression."))
         return Gate()
@@ -67,14 +70,18 @@ class _Judgement:
 
         comparison = self._compare(current, serving) if current and current.state != "Good" else None
         if comparison is None or self._is_within_limit(comparison):
-            _reopen(current)
+            _reopen(current, REGRESSED)
         candidate = self.status.on_trial
-        if current and comparison and (candidate or _has_regressed(current)):
+        if current and comparison and (candidate or _stopped_for(current, REGRESSED)):
             return self._verdict(current, comparison)
 
         if self._figure(serving) is None:
             _hold(self.status, self.groups)
             return self._await_score(serving, needs_baseline=candidate is not None)
+        if candidate:
+            self._give_up_if_in_the_way(candidate)
+        if cause := _stopped_for(current, SCORING_FAILED):
+            return Gate(finding=Finding.against(cause), is_open=False)
         if candidate:
             return self._await_score(candidate, needs_baseline=False)
         if serving.comparison:
@@ -98,10 +105,23 @@ class _Judgement:
             revisions.give_up(revision, cause, self.observed.now)
         return Gate(finding=Finding.against(cause), is_open=False)
 
+    def _give_up_if_in_the_way(self, candidate: Revision) -> None:
+        """A revision that cannot score gets no traffic, so it must not keep out a replica that would."""
+        group, failure, now = self._scorer(candidate), self.observed.scores.get(candidate.name), self.observed.now
+        if group is None or not isinstance(failure, Cause) or not revisions.is_crowded_out(self.status, self.groups):
+            return
+        if now - pod_state.ready_changed_at(group.pods[0]) > _PATIENCE:
+            why = f"Revision {candidate.name} cannot score {self.texts.name}, and the serving revision needs its room."
+            cause = Cause(reason=SCORING_FAILED, message=f"{why} {failure.message} {_WAY_OUT}")
+            revisions.give_up(candidate, cause, now)
+
+    def _scorer(self, revision: Revision) -> Group | None:
+        ready = (group for group in self.groups if group.ready and group.revision == revision.name)
+        return next((group for group in ready if not group.has_old_key), None)
+
     def _await_score(self, revision: Revision, *, needs_baseline: bool) -> Gate:
         model, settings = self.observed.model, self.observed.settings
-        ready = (group for group in self.groups if group.ready and group.revision == revision.name)
-        group = next((group for group in ready if not group.has_old_key), None)
+        group = self._scorer(revision)
         failure = self.observed.scores.get(revision.name)
         scorings = []
         if group:
@@ -136,22 +156,21 @@ class _Judgement:
 
 
 def _hold(status: Status, groups: list[Group]) -> None:
-    """Without a baseline no revision starts, and none keeps the room that the serving one needs to give it."""
+    """Without a baseline no revision starts, and none keeps the room that the serving one needs."""
     if (candidate := status.on_trial) is None:
         return
     placed = {group.revision for group in groups if group.phase >= Phase.STARTING and not group.has_old_key}
-    if not {candidate.name, status.last_good_revision} <= placed:
+    if not {candidate.name, status.last_good_revision} <= placed or revisions.is_crowded_out(status, groups):
         candidate.awaits_baseline = True
 
 
-def _has_regressed(revision: Revision) -> bool:
-    return (
-        revision.state == "Failed" and revision.last_failure is not None and revision.last_failure.reason == REGRESSED
-    )
+def _stopped_for(revision: Revision | None, *reasons: str) -> Cause | None:
+    failure = revision.last_failure if revision and revision.state == "Failed" else None
+    return failure if failure and failure.reason in reasons else None
 
 
-def _reopen(revision: Revision | None) -> None:
-    if revision and _has_regressed(revision):
+def _reopen(revision: Revision | None, *reasons: str) -> None:
+    if revision and _stopped_for(revision, *reasons):
         revision.state = "Unproven"
         revision.last_failure = revision.comparison = None
 

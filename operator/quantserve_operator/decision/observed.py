@@ -58,6 +58,9 @@ class CanaryCounts:
 
     started_at: datetime | None = None  # None if it has counted nothing
     revisions: Mapping[str, Tally] = field(default_factory=dict)
+    # Of the valid requests in the canary's share. It misses one if it is full or out of reach, or hangs.
+    answered: Count = 0
+    missed: Count = 0
 
 
 @dataclass(frozen=True, kw_only=True)

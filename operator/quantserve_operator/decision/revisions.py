@@ -41,6 +41,15 @@ def lacks_room(cause: Cause | None) -> bool:
     return cause is not None and cause.reason in UNPLACED and any(sign in cause.message for sign in _SIGNS_OF_NO_ROOM)
 
 
+def is_crowded_out(status: Status, groups: list[Group]) -> bool:
+    """The serving revision has given up a replica for the one on trial, or finds no room beside it."""
+    serving, candidate = status.last_good, status.on_trial
+    if serving is None or candidate is None:
+        return False
+    troubles = [group.trouble for group in groups if group.revision == serving.name]
+    return candidate.displaced_at is not None or any(map(lacks_room, [*troubles, serving.last_failure]))
+
+
 def is_to_blame(cause: Cause) -> bool:
     return cause.reason not in _BLAMELESS
 
@@ -117,6 +126,8 @@ def learn(status: Status, groups: list[Group], admitted: set[str], now: datetime
             failures.append(record_failure(status, revision, cause, "", now))
     if status.current and status.current.state == "Good":
         status.last_good_revision = status.current.name
+    elif status.last_good is None:  # the first became ready just as the spec left it, and the next must answer to it
+        status.last_good_revision = next((each.name for each in status.revisions if each.state == "Good"), None)
     _track_displacement(status, groups, now)
     return failures
 

@@ -122,6 +122,12 @@ def test_another_tokenizer_is_refused(run, tiny, tmp_path):
         assert done.status == 1 and f"has another tokenizer than {tiny}: {cause}" in done.err
 
 
+@pytest.mark.parametrize("name", ["int3", "Q4_K_M", "int4,int8"])
+def test_a_mistyped_scheme_is_answered_with_the_schemes(run, tiny, name):
+    done = run("compare", tiny, name)
+    assert done.status == 1 and f"{name} is no scheme" in done.err and "nf4" in done.err
+
+
 def test_a_damaged_candidate_gets_no_figure(run, tiny, text, tmp_path):
     damaged = shutil.copytree(tiny, tmp_path / "damaged")
     edit_tensors(damaged, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))

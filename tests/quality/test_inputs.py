@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 import transformers as tf
 
-from quantserve.errors import OptionError
+from quantserve.errors import OptionError, QuantServeError
 from quantserve.options import make_options
 from quantserve.quality import passages
 from quantserve.quality.chats import read_chats
@@ -72,6 +72,14 @@ def test_a_bad_text_is_refused(model, tmp_path, data, message):
         list(read_text(saved(tmp_path, data), model.tokenizer, 8))
 
 
+def test_a_full_disk_is_named_with_the_remedy(model, text, monkeypatch):
+    with open("/dev/full", "w+b") as full:
+        monkeypatch.setattr(passages.tempfile, "TemporaryFile", lambda: full)
+        with pytest.raises(QuantServeError, match=r"No space left on device.*TMPDIR"):
+            Passages(read_text(text, model.tokenizer, 64))
+        full.raw.close()
+
+
 def test_chats_are_encoded_as_transformers_does(model, tiny, tmp_path):
     parts = HELLO | {"content": [{"type": "text", "text": "Hello"}]}
     answered = [HELLO, {"role": "assistant", "content": "Hi there"}]
@@ -91,6 +99,7 @@ def test_chats_are_encoded_as_transformers_does(model, tiny, tmp_path):
         ('"Hello"', 'a list of "messages"'),
         ('{"messages": []}', 'a list of "messages"'),
         ('{"prompt": "\\ud800"}', "cannot be read"),
+        ('[{"prompt": "a"}, {"prompt": "b"}]', "a list of chats"),
         ('[{"role": "human", "content": "a"}]', "role is 'human'"),
         ('[{"role": "user", "content": [{"type": "image_url"}]}]', "must be text"),
         ('[{"role": "assistant", "content": "a"}]', "only an answer"),

@@ -22,6 +22,7 @@ from quantserve.quality.passages import Passage, Passages
 from quantserve.quality.split import split_passages
 from tests.support.fixtures import GGUF, TINY, mean_kl, median_kl
 from tests.support.tiny_models import HYBRID, auto_class, edit_tensors, random_tokens, true_logprobs
+from tests.support.tokenizers import save_tokenizer
 from tests.support.weights import load_whole
 
 TOKENS = random_tokens(24)
@@ -148,6 +149,7 @@ def test_device_memory_gives_the_largest_model_that_inspect_finds_to_fit(run, ti
         (["--bits", 3], "need 4.13 or more"),
         (["--device-memory", "1Mi"], "at 4 bits they take"),
         (["-q", "int4", "--text", "no/such/file"], "Cannot read no/such/file"),
+        (["-q", "int4", "--window", 100_000], "16384"),
     ],
 )
 def test_bad_flags_leave_nothing(run, tiny, out, flags, message):
@@ -185,6 +187,17 @@ def test_a_model_without_a_tokenizer_is_written_but_not_compared(run, out):
     out.mkdir(parents=True)
     assert "no tokenizer files" in run("quantize", TINY / "base", out, "-q", "int4").out
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "compressed-tensors"
+
+
+def test_the_folder_gets_the_tokenizer_that_was_named_and_nothing_of_the_models_own(run, tiny, tmp_path, out):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("The model's own")
+    save_tokenizer(tmp_path / "words", sentencepiece=True)
+    (tmp_path / "words" / "generation_config.json").write_text("{}")
+    assert run("quantize", model, out, "-q", "int8", "--tokenizer", tmp_path / "words").status == 0
+    written, named = (tf.AutoTokenizer.from_pretrained(each) for each in (out, tmp_path / "words"))
+    assert (written.get_vocab(), written.chat_template) == (named.get_vocab(), named.chat_template)
+    assert (out / "generation_config.json").read_text() == (tiny / "generation_config.json").read_text()
 
 
 @pytest.mark.parametrize("when", ["before", "meanwhile"])

@@ -15,6 +15,7 @@ from quantserve.api.logs import configure_logging
 from quantserve.cli.flags import with_options
 from quantserve.cli.quality_options import QualityOptions, show_progress
 from quantserve.errors import OptionError, QuantServeError
+from quantserve.formats.on_load import SCHEMES
 from quantserve.quality.chats import ANSWER_TOKENS, longest_chat, needs_answer, read_chats, with_answers
 from quantserve.quality.model import Model, check_same_tokens, is_scheme, open_model
 from quantserve.quality.passages import BUILT_IN_TEXT, Passages, read_text
@@ -69,6 +70,11 @@ def compare(
 
 def _open_candidate(baseline: Model, name: str, shared: QualityOptions) -> Model:
     if not is_scheme(name):
+        if "/" not in name and not os.path.exists(name):  # the hub's answer would not mention the schemes
+            raise OptionError(
+                f"{name} is no scheme, folder or file. Give one of {', '.join(SCHEMES)}, a path, "
+                "or a hub id such as ORG/NAME or ORG/NAME:Q4_K_M. Separate candidates with spaces."
+            )
         candidate = open_model(replace(shared, revision=None, tokenizer=None).for_model(name))
         check_same_tokens(baseline, candidate)
         return candidate

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from quantserve.options import EngineOptions, make_options
 from quantserve.plan import Plan
+from quantserve.quality.passages import MOST_TOKENS
 from quantserve.ranks.start import choose_device
 from quantserve.settings import option, parse_count
 
@@ -17,7 +18,9 @@ from quantserve.settings import option, parse_count
 class QualityOptions:
     revision: str | None = option(None, "The hub's branch, tag or commit of the first model.")
     tokenizer: str | None = option(None, "A folder or hub id to take the first model's tokenizer from.")
-    window: int = option(1024, "The tokens in each passage that a text is cut into.", minimum=8, parse=parse_count)
+    window: int = option(
+        1024, "The tokens in each passage that a text is cut into.", minimum=8, maximum=MOST_TOKENS, parse=parse_count
+    )
     device: str = option("auto", "Where to compute.", choices=("auto", "cpu", "cuda"))
 
     def for_model(self, model: str, quantization: str | None = None) -> EngineOptions:

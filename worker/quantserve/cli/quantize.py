@@ -132,7 +132,8 @@ def _compare(model: Model, folder: Path, passages: Passages, source: str, shared
     from quantserve.quality.compare import compare_models
     from quantserve.quality.report import print_summary, summarize
 
-    written = open_model(replace(shared, revision=None).for_model(str(folder.expanduser().resolve())), str(folder))
+    options = replace(shared, revision=None, tokenizer=None).for_model(str(folder.expanduser().resolve()))
+    written = open_model(options, str(folder))
     with show_progress() as progress:
         comparison = compare_models(model, [written], passages, progress)
     print_summary(summarize(comparison), source)

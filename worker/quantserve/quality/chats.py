@@ -11,10 +11,9 @@ from typing import Any
 
 from quantserve.errors import InvalidRequest, OptionError
 from quantserve.quality.model import Model
-from quantserve.quality.passages import Passage, Passages, open_text
+from quantserve.quality.passages import MOST_TOKENS, Passage, Passages, open_text
 from quantserve.text.tools.arguments import read_arguments
 
-MOST_TOKENS = 16384  # of one chat, since the reference holds a head's whole square of attention scores
 ANSWER_TOKENS = 128
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -72,6 +71,8 @@ def _parse(line: str) -> Json:
         raise InvalidRequest(f"{cause} Give one chat a line, such as {_EXAMPLE}.") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"It cannot be read ({error}). Correct it, or remove it.") from None
+    if _are_objects(chat) and any("messages" in each or "prompt" in each for each in chat):
+        raise InvalidRequest("It is a list of chats. Give one chat a line, as `jq -c '.[]'` writes them.")
     if isinstance(chat, list):
         chat = {"messages": chat}
     elif isinstance(chat, dict) and "messages" not in chat and isinstance(chat.get("prompt"), str):

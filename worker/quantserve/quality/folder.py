@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,10 @@ from quantserve.errors import OptionError, QuantServeError
 _SHARD_BYTES = 1 << 30  # a shard waits in memory until it is full
 _SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.py", "*.txt", "LICENSE*", "NOTICE*", "additional_chat_templates/*")
 _ABOUT_OLD_WEIGHTS = (".index.json", "params.json", "adapter_config.json")
+_OF_TOKENIZER = re.compile(
+    r"(tokenizer\w*|tiktoken|tekken|vocab|merges|special_tokens_map|added_tokens|chat_template)\.\w+"
+    r"|additional_chat_templates/.*"
+)
 
 
 class Draft:
@@ -36,16 +41,18 @@ class Draft:
         self._waiting[name] = tensor.cpu().contiguous()
         self._waiting_bytes += tensor.nbytes
 
-    def finish(self, config: dict[str, Any], side_files: Path) -> None:
+    def finish(self, config: dict[str, Any], side_files: Path, other_tokenizer: Path | None) -> None:
         """config.json comes last: without it, nothing takes what a killed run left for a model."""
         self._save_shard()
         self._name_shards()
-        for pattern in _SIDE_FILES:
-            for path in side_files.glob(pattern):
-                if path.is_file() and path.name != "config.json" and not path.name.endswith(_ABOUT_OLD_WEIGHTS):
-                    copy = self._folder / path.relative_to(side_files)
-                    copy.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(path, copy)
+        files = _side_files(side_files)
+        if other_tokenizer:
+            files = {name: path for name, path in files.items() if not _OF_TOKENIZER.fullmatch(name)}
+            others = _side_files(other_tokenizer)
+            files |= {name: path for name, path in others.items() if _OF_TOKENIZER.fullmatch(name)}
+        for name, path in files.items():
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, self._folder / name)
         self._write_json("config.json", config)
         for path in self._folder.rglob("*"):
             if path.is_file():
@@ -76,6 +83,15 @@ class Draft:
 
     def _write_json(self, name: str, value: dict[str, Any]) -> None:
         (self._folder / name).write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _side_files(folder: Path) -> dict[str, Path]:
+    return {
+        str(path.relative_to(folder)): path
+        for pattern in _SIDE_FILES
+        for path in folder.glob(pattern)
+        if path.is_file() and path.name != "config.json" and not path.name.endswith(_ABOUT_OLD_WEIGHTS)
+    }
 
 
 @contextmanager

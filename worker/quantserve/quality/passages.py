@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from quantserve.errors import OptionError
+from quantserve.errors import OptionError, QuantServeError
 from quantserve.text.tokenizer import Tokenizer
 
 BUILT_IN_TEXT = Path(__file__).with_name("texts") / "evaluation.txt"
 SENSITIVITY_TEXT = BUILT_IN_TEXT.with_name("sensitivity.txt")  # another, so that the first stays unseen
+
+MOST_TOKENS = 16384  # of one passage, since the reference holds a head's whole square of attention scores
 
 _READ_CHARACTERS = 1 << 15
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)  # no token reaches across a space between words
@@ -36,12 +38,15 @@ class Passages:
 
     def __init__(self, passages: Iterable[Passage], most_tokens: int | None = None) -> None:
         """It stops after the passage that reaches `most_tokens`."""
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        with _in_temporary_folder():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.raw.close)  # closing the buffer would try a failed write again
         self._count = 0
         self.tokens = 0
         for passage in passages:
-            pickle.dump(passage, self._file)
+            with _in_temporary_folder():
+                pickle.dump(passage, self._file)
+                self._file.flush()
             self._count += 1
             self.tokens += len(passage.ids)
             if most_tokens is not None and self.tokens >= most_tokens:
@@ -57,6 +62,15 @@ class Passages:
             passage = pickle.load(self._file)
             offset = self._file.tell()
             yield passage
+
+
+@contextmanager
+def _in_temporary_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot keep the text's tokens in a temporary file: {error.strerror}."
+        raise QuantServeError(f"{cause} Free some space, or set TMPDIR to another folder.") from None
 
 
 def in_batches(passages: Iterable[Passage], tokens: int) -> Iterator[list[Passage]]:

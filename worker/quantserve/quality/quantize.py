@@ -68,4 +68,4 @@ def write_quantized(
     for name in checkpoint.tensors:
         if name not in replaced:
             draft.add(name, checkpoint.read(name))
-    draft.finish(make_config(source, schemes), side_files(checkpoint.name, checkpoint.commit))
+    draft.finish(make_config(source, schemes), side_files(checkpoint.name, checkpoint.commit), source.other_tokenizer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from quantserve.errors import CheckpointError, OptionError
 from quantserve.formats.dense import DenseWeight
@@ -11,6 +12,8 @@ from quantserve.formats.on_load import QuantizedOnLoad
 from quantserve.models.blocks.experts.spec import ExpertsSpec, experts_by_layer
 from quantserve.models.describe.model import ModelSpec
 from quantserve.plan import Plan, make_plan
+from quantserve.plan.tokenizer_choice import choose_tokenizer
+from quantserve.text.tokenizer import has_tokenizer
 
 _EMBEDDINGS = ("model.embed_tokens", "model.language_model.embed_tokens")
 HEAD = "lm_head"
@@ -24,6 +27,7 @@ class Source:
     matrices: dict[str, DenseWeight]  # by module
     experts: frozenset[str]  # the routed experts among them
     embedding: str | None  # if it is among them
+    other_tokenizer: Path | None  # the folder of --tokenizer, whose files replace the model's own
 
     @property
     def model(self) -> ModelSpec:
@@ -49,7 +53,17 @@ def describe_source(plan: Plan, *, with_embeddings: bool) -> Source:
         matrices={module: weight for module, weight in weights.items() if isinstance(weight, DenseWeight)},
         experts=frozenset(module for spec in experts_by_layer(plan.model).values() for module in _experts(plan, spec)),
         embedding=tables[0] if tables else None,
+        other_tokenizer=_other_tokenizer(plan),
     )
+
+
+def _other_tokenizer(plan: Plan) -> Path | None:
+    if not plan.options.tokenizer:
+        return None
+    choice = choose_tokenizer(plan)
+    if choice.template_folder is None or not has_tokenizer(choice.folder):  # it is inside a GGUF
+        raise OptionError(f"--tokenizer {plan.options.tokenizer} has no files to copy. Name one with a tokenizer.json.")
+    return choice.folder
 
 
 def _embedding_and_head(plan: Plan) -> list[str]:

@@ -123,7 +123,7 @@ def test_qwen2_5_vl_mixed_bitsandbytes(tmp_path):
 @pytest.mark.parametrize(
     ("method", "flags", "has_tower"),
     [
-        ("mtp", "--tensor-parallel-size 2", True),
+        ("mtp", "--tensor-parallel-size 2 --distributed-executor-backend mp", True),
         (
             "qwen3_next_mtp",
             "--kv-cache-dtype fp8_e4m3 --max-num-seqs=1 --reasoning-parser qwen3 --enable-auto-tool-choice "

@@ -70,7 +70,8 @@ def test_a_lost_rank_fails_requests_within_ten_seconds(blow, message):
 
 def test_a_dead_ray_actor_ends_streams_in_an_error_and_leaves_nothing(flags, tmp_path):
     report = tmp_path / "termination"
-    with serve_process(*flags, "-tp", 2, env=os.environ | {"QUANTSERVE_TERMINATION_LOG": str(report)}) as server:
+    variables = {"QUANTSERVE_TERMINATION_LOG": str(report), "CUDA_VISIBLE_DEVICES": "1,2"}  # which CPU ranks ignore
+    with serve_process(*flags, "-tp", 2, env=os.environ | variables) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         actors = [child for child in children if is_running(child) and "RankActor" in " ".join(child.cmdline())]
         assert len(actors) == 2

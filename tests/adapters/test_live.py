@@ -269,6 +269,18 @@ def test_a_folder_is_pinned_by_all_of_its_contents(adapters, own):
         with editing_tensors(own, WEIGHTS) as tensors:
             next(iter(tensors.values()))[0, 0] += 1
         assert served.want(Wanted(name="new", source=str(own), version=version))["new"]["reason"] == "AdapterChanged"
+        unpinned = served.want(new=own)["new"]
+        assert unpinned["state"] == "ready" and unpinned["version"] != version
+
+
+@pytest.mark.parametrize(("error", "words"), [(MemoryError, "Out of memory"), (KeyError, "report this")])
+def test_a_failure_to_read_one_again_fails_only_its_own_requests(adapters, answers, monkeypatch, error, words):
+    with serving(verify=False) as served:
+        served.want(own=adapters["plain"])
+        with monkeypatch.context() as patch, pytest.raises(AdapterUnavailable, match=words):
+            patch.setattr(AdapterSlots, "read", _raising(error))
+            served.answer("own")
+        assert [served.answer(name) for name in ("own", None)] == [answers["plain"], answers[None]]
 
 
 def test_an_outage_is_waited_out_and_a_pinned_commit_outlasts_its_branch(adapters, answers, monkeypatch, tmp_path):

@@ -17,7 +17,7 @@ from quantserve.engine.ranks import ReferencePart
 from quantserve.errors import CheckpointError, OutOfMemory, QuantServeError
 from quantserve.heap import trim_heap
 from quantserve.models.adapters.reference import AdaptedWeights
-from quantserve.models.adapters.slots import AdapterSlots
+from quantserve.models.adapters.slots import AdapterSlots, SlotContents
 from quantserve.models.adapters.spec import AdapterSpec, Footprint
 from quantserve.models.describe.layer import BlockSpec
 from quantserve.models.reference import Context, block, run_with_weights
@@ -31,6 +31,22 @@ from quantserve.runner.device import advising
 log = logging.getLogger(__name__)
 
 _MORE_MEMORY = "Lower --gpu-memory-utilization, or on a CPU raise the memory limit"
+
+
+class _Reader(AdapterReader):
+    """Any failure is the adapter's own. Only so does one in a later read fail its requests, and not the rank."""
+
+    def read(self) -> SlotContents:
+        try:
+            with advising("reading it", "Raise the memory limit"):
+                return super().read()
+        except CheckpointError:
+            raise
+        except OutOfMemory as error:
+            raise CheckpointError.of("does_not_fit", str(error)) from None
+        except Exception as error:
+            log.exception("Failed while reading an adapter")
+            raise CheckpointError.of("unreadable_file", f"{error!r} while reading it. Please report this.") from None
 
 
 class RankAdapters:
@@ -54,7 +70,7 @@ class RankAdapters:
             self.add(name, adapter)
 
     def add(self, key: str, adapter: AdapterSpec) -> None:
-        self._readers[key] = AdapterReader(adapter, self._plan.checkpoint, self._slots)
+        self._readers[key] = _Reader(adapter, self._plan.checkpoint, self._slots)
 
     def measure(self, keys: list[str] | None) -> Footprint | CheckpointError:
         adapters = self._slots.first_adapters if keys is None else [self._readers[key].adapter for key in keys]

@@ -49,7 +49,9 @@ class _Load:
         """An entry that has only gained the version that this load found is still the same."""
         own = self.wanted
         is_same_source = (own.id, own.source, own.revision) == (wanted.id, wanted.source, wanted.revision)
-        return is_same_source and wanted.version in (None, own.version, self.version)
+        if self.version is None:  # its pin may be why it has found none
+            return is_same_source and wanted.version == own.version
+        return is_same_source and wanted.version in (None, self.version)
 
 
 class LiveAdapters:

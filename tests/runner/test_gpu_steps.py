@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import transformers as tf
 
 from quantserve import Engine
 from quantserve.engine import speculation
@@ -153,6 +154,12 @@ class TestEveryStepIsAGraphWithTheHostAStepAhead:
         assert any(each.rows[0] == 1 < each.rows[-1] for each in steps)
         assert stays_a_step_ahead(steps)
 
+    def test_but_no_further_while_it_reads_a_long_prompt(self, gpu):
+        waits = gpu.device.counts["wait"]
+        with gpu.steps() as steps:
+            gpu.engine.generate([5] * 100, max_tokens=1)
+        assert gpu.device.counts["wait"] - waits == len(steps) == 4
+
     def test_with_a_grammar(self, gpu, monkeypatch):
         (letter,), sample = gpu.engine._replica.tokenizer.encode("a"), TritonOps.sample
         monkeypatch.setattr(TritonOps, "sample", lambda *given: sample(*given).fill_(letter))
@@ -178,6 +185,15 @@ def test_a_step_that_checks_drafts_on_a_recurrent_model_is_a_graph(hybrid, metho
         with gpu.steps(replays=2 if method == "mtp" else 1) as steps:  # the head reads along
             gpu.engine.generate(PROMPTS, max_tokens=12, ignore_eos=True, temperature=0)
         assert any(chunk.samples > 1 for each in steps for chunk in each.step.chunks)
+
+
+def test_an_mtp_head_needs_no_graphs_of_its_own_for_an_adapter(hybrid, tmp_path):
+    model = tf.AutoModelForCausalLM.from_pretrained(hybrid)
+    adapters = {"tuned": str(save_adapter(tmp_path, model, r=2, target_modules=["o_proj"]))}
+    options = {"speculative_config": {"method": "mtp"}, "lora_modules": adapters, "language_model_only": True}
+    with watched(hybrid, **options) as gpu, gpu.steps(replays=2) as steps:
+        gpu.engine.generate([5, 6], max_tokens=4, adapter="tuned")
+    assert steps
 
 
 def plant_sync(patch):

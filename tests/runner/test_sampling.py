@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers as tf
 
-from quantserve.engine.step import Chunk, NewRequest, Step
+from quantserve.engine.step import PENDING_TOKEN, Chunk, NewRequest, Step
 from quantserve.plan.capacity import Capacity
+from quantserve.runner.last_samples import LastSamples
 from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
@@ -157,3 +158,10 @@ def test_a_penalized_step_reads_no_earlier_token():
     tokens = stage.requests.running[0].tokens = Watched(stage.requests.running[0].tokens)
     stage.sample(LOGITS[None].clone(), [Chunk(0, 100_000, 100_001, [3], 1)])
     assert tokens.read == 0
+
+
+def test_a_row_with_no_token_gives_the_step_ahead_one_that_exists():
+    samples, following = LastSamples(2, torch.device("cpu")), torch.tensor([PENDING_TOKEN] * 2, dtype=torch.int32)
+    samples.keep(samples.upload_indexes([1, 0]), torch.tensor([NO_TOKEN, 7], dtype=torch.int32))
+    samples.fill_in(samples.upload_indexes([0, 1]), following)
+    assert following.tolist() == [7, 0]

@@ -93,6 +93,7 @@ class PretendGpu:
         self.busy_until = 0.0
         self.counts = Counter()
         self.compiled = {}  # each variant of a kernel, with its name and constants
+        self.has_workspace = False
         self.arriving = []  # copies to the host that no event covers yet
         self._thread = threading.local()
 
@@ -102,11 +103,16 @@ class PretendGpu:
 
     @contextlib.contextmanager
     def capture(self, graph, **_):
+        if self.has_workspace:
+            raise Refused("the graph would use a cuBLAS workspace that is freed with any other graph")
         self._thread.graph = graph
         try:
             yield
         finally:
             self._thread.graph = None
+
+    def clear_workspace(self):
+        self.has_workspace = False
 
     def sync(self, cause):
         if self.recording is not None:
@@ -210,6 +216,7 @@ class _Calls(TorchFunctionMode):
         return self._run(self._as_cublas(name, args, kwargs) or function, name, given, args, kwargs)
 
     def _run(self, function, name, given, args, kwargs):
+        self.device.has_workspace |= name in ("mm", "addmm", "bmm")
         if name in ("mm", "addmm") and not self.device.computes:
             self.device.note_launch(None)
             return kwargs["out"] if "out" in kwargs else _put(_untouched((len(args[0]), args[1].shape[1])), DEVICE)
@@ -321,6 +328,7 @@ def pretend_cuda(**settings):
     with pytest.MonkeyPatch.context() as patch, _Calls(device):
         for name, value in _cuda_module(device).items():
             patch.setattr(torch.cuda, name, value)
+        patch.setattr(torch._C, "_cuda_clearCublasWorkspaces", device.clear_workspace, raising=False)
         patch.setattr(torch, "Generator", _Generator)
         patch.setattr(gpu, "start_triton", lambda: SimpleNamespace(utils=limits))
         patch.setattr(gpu, "INTERPRETED", False)

@@ -18,7 +18,7 @@ class Graphs:
         self._first: torch.cuda.CUDAGraph | None = None  # the pool would die with the last graph that is dropped
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # A first run, on the stream that will record, compiles kernels and lets cuBLAS and NCCL allocate.
+        # A first run, on the stream that will record, compiles kernels and lets cuBLAS and NCCL start.
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             step()
@@ -26,7 +26,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread queries events meanwhile, which the default mode would count as a fault.
         recording = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
-        with _no_collection(), recording:
+        with _no_collection(), _own_workspace(), recording:
             result = step()
         if self._first is None:
             self._first = graph
@@ -36,6 +36,16 @@ class Graphs:
             return result
 
         return replay
+
+
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Have cuBLAS take its workspace from the graphs' pool. Dropping any graph frees the one that its stream keeps."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

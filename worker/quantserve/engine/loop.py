@@ -128,7 +128,7 @@ class EngineLoop:
                 self._core.turn(self._outboxes.publish)
         except QuantServeError as error:
             self._fail(error)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             log.exception("The engine failed")
             self._fail(RankFailure(f"The engine failed with {error!r}. Restart it, and please report this."))
         self._core.flush(self._outboxes.publish)

@@ -148,7 +148,7 @@ class MtpDrafter(Drafter):
             known = self._requests.running[index].tokens[start + 1 : end - count + 1]
             following += known + [0] * (end - start - len(known))
         self._forward.hidden_input(len(hidden)).copy_(hidden)
-        head = self._forward.prepare(replace(rows, token_ids=following))
+        head = self._forward.prepare(replace(rows, token_ids=following, adapter_slots=None))
         if sampled is not None:
             head.token_ids.index_copy_(0, upload(rows.sampled, torch.int64, self._ops.device), sampled.clamp(min=0))
         self._keep_outputs(chunks, head.run())

@@ -22,7 +22,8 @@ class LastSamples:
         return self._last_indexes[1]
 
     def keep(self, request_indexes: Tensor, tokens: Tensor) -> None:
-        self._tokens.index_copy_(0, request_indexes, tokens)
+        # A row with no token ends its request, but the next step is on its way and must not read before a table.
+        self._tokens.index_copy_(0, request_indexes, tokens.clamp(min=0))
 
     def fill_in(self, request_indexes: Tensor, tokens: Tensor) -> None:
         """Replace each pending one of `tokens`."""

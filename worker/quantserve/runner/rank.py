@@ -237,6 +237,9 @@ class Rank:
         step = trial_step(capacity, [0] * longest, Sampling(max_tokens=1, min_p=0.1, logprobs=1), chunks)
         with advising("in a trial step", "Lower --max-num-batched-tokens or --max-num-seqs, or add GPUs"):
             runner = self._make_runner(capacity)
+            # Its chunks are all one request's, so only the last has log-probabilities. This stands for the others'.
+            sampled = sum(chunk.samples for chunk in chunks) if self._share.spec.head else 0
+            reported = self._ops.empty(sampled, self._plan.vocab_size, torch.float32)
             self._launch_and_wait(runner, step)
         if vision := self._share.spec.vision:
             with advising("encoding a trial image", "Lower --max-model-len, or use --language-model-only"):
@@ -245,7 +248,7 @@ class Rank:
         # The allocator still holds the step's peak, so the driver's count includes it.
         free, total = torch.cuda.mem_get_info(self._device)
         ours = self._free_at_start - free + CUDA_CONTEXT_BYTES
-        del runner
+        del runner, reported
         torch.cuda.empty_cache()
         allowed = int(total * self._plan.options.gpu_memory_utilization) - ours
         return min(allowed, free)

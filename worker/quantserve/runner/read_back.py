@@ -29,8 +29,8 @@ class ReadBack:
             self._readers.append(partial(read, *map(_start_copy, tensors)))
 
     def finish(self) -> Wait:
-        """It waits for these copies only, and not for the next step that may be queued behind them."""
-        if not self._readers:
+        """It waits for this step, even with nothing to read, and not for the next that may be queued behind it."""
+        if self._device.type == "cpu":
             return lambda: self.result
         copied = torch.cuda.Event()
         copied.record()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import faulthandler
 import gc
 import logging
 import os
@@ -137,7 +138,7 @@ class _Host:
             self._channel.send(answer)
         except QuantServeError as error:
             self._channel.send(Answer(call_id=call.id, error=error))
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             log.exception("The engine's process failed")
             self._channel.send(Answer(call_id=call.id, error=RankFailure(f"The engine failed with {error!r}.")))
 
@@ -157,6 +158,7 @@ class _Host:
 
 
 def main() -> NoReturn:
+    faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to every process, and the server drains first
     spec = read_from_parent()
     channel = Channel.connect(tuple(spec["server"]), spec["key"])

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _CHILD = "quantserve.replica.engine_process.child"
 _TICK_SECONDS = 0.1
+_DIED = "The engine's process died. If it crashed, the log has its stack. If it was killed for memory, give it more."
 
 
 class EngineProcess:
@@ -173,7 +174,7 @@ class EngineProcess:
             while self.failure is None:
                 action(channel)
         except OSError:
-            self._fail(RankFailure("The engine's process died. If it was killed for memory, give it more."))
+            self._fail(RankFailure(_DIED))
         except Exception as error:
             log.exception("The engine failed")
             self._fail(RankFailure(f"The engine failed with {error!r}. Restart it, and please report this."))

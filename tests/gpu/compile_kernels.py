@@ -78,9 +78,8 @@ def run_products(ops):
         weight = pack(ops.gpu, random_weight(scheme, 1024, 1024), ops.dtype)
         for tile in matmul.tiles(ops.gpu, weight.form):
             ops.methods.fused(tile, 2).run(x, weight, bias, out)
-        if scheme is SCHEMES["w8a8"] and ops.dtype == usual_dtype(
-            ops.gpu.capability
-        ):  # as a quantized head, which gives float32
+        is_head = scheme in (SCHEMES["w8a8"], SCHEMES["int4"]) and ops.dtype == usual_dtype(ops.gpu.capability)
+        if is_head:  # which gives float32
             for tile in matmul.tiles(ops.gpu, weight.form):
                 ops.methods.fused(tile, 2).run(x, weight, None, ops.empty(40, 1024, torch.float32))
         vendor.dequantized(ops.gpu, x, weight, bias, out)

@@ -14,7 +14,6 @@ from quantserve_kernels.cuda.packing import Form, PackedWeight, adjacent_pairs
 
 OUTPUTS = 128  # of one program
 _DEQUANTIZED_ROWS = 64
-_VARYING = ["rows", "has_bias", "steps", "steps_each", "group_shift"]
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,18 @@ def multiply(
 ) -> None:
     """`arrivals` holds a zero for each tile of a split product, and is left as it was found."""
     rows, (steps, padded_rows, _) = x.shape[0], weight.words.shape
+    if out.dtype == torch.float32 and (out.stride(0) % 16 or out.storage_offset() % 16):
+        # Triton would compile another kernel for a vocabulary of odd width, and only the aligned one was checked.
+        aligned = gpu.empty(rows, padded_rows, dtype=out.dtype)[:, : out.shape[1]]
+        multiply(gpu, x, weight, bias, aligned, tile, splits, arrivals)
+        out.copy_(aligned)
+        return
     down, across = ceil_div(rows, tile.rows), ceil_div(padded_rows, OUTPUTS)
     steps_each = ceil_div(steps, splits) if tile.can_split and down * across <= arrivals.shape[0] else steps
     grid = down, across, ceil_div(steps, steps_each)
     partials = gpu.empty(grid[2], rows, padded_rows, dtype=torch.float32) if grid[2] > 1 else weight.row_scale
     gpu.launch(
-        _multiply_logits if out.dtype == torch.float32 else _multiply, grid,
+        _multiply, grid,
         x, out, weight.row_scale if bias is None else bias, partials, arrivals,
         rows, weight.shape[0], x.shape[1], x.stride(0), out.stride(0), int(bias is not None), steps, steps_each,
         *weight_arguments(gpu, weight), ROWS=tile.rows, OUTPUTS=OUTPUTS, CAN_SPLIT=tile.can_split,
@@ -86,7 +91,7 @@ def weight_arguments(gpu: Gpu, weight: PackedWeight) -> tuple:
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=["rows", "has_bias", "steps", "steps_each", "group_shift"])
 def _multiply(
     x: tl.tensor, out: tl.tensor, bias: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, rows: tl.tensor,
     outputs: tl.tensor, columns: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor, has_bias: tl.tensor,
@@ -103,10 +108,6 @@ def _multiply(
         steps, steps_each, words, scales, row_scale, padded_rows, step_stride, row_stride, group_shift,
         KIND, BITS, SPAN, ADJACENT, TABLE, CAN_SPLIT, STAGES,
     )  # fmt: skip
-
-
-# A head's parts write to slices of a vocabulary of any width. One kernel serves them all: the one that was checked.
-_multiply_logits = triton.jit(_multiply.fn, do_not_specialize=[*_VARYING, "out", "out_stride"])
 
 
 @triton.jit

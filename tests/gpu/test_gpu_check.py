@@ -13,7 +13,7 @@ from tests.support.gpu_inputs import SCHEMES
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a GPU the check itself runs instead")
 
-ABSENT_FROM_A_BARE_BOX = "fastapi grpc hypothesis llguidance PIL pydantic quantserve_kernels.cpu ray transformers"
+ABSENT_FROM_A_BARE_BOX = "fastapi grpc hypothesis llguidance pydantic quantserve_kernels.cpu ray"
 TESTS = """
 import os, pytest
 

@@ -42,7 +42,8 @@ def test_the_benchmarks_run_and_the_tests_import_on_a_bare_box(results):
     done = run_bare(
         "import pytest; from benchmarks.gpu_measure import main\n"
         "for job in 'machine', 'model 8B bf16', 'model 30B-A3B int4', 'products', 'experts': main(*job.split())\n"
-        "sys.exit(pytest.main(['tests/gpu', '--collect-only', '-qq']))",
+        # Only the server needs the wheels.
+        "sys.exit(pytest.main(['tests/gpu', '--ignore=tests/gpu/test_serve.py', '--collect-only', '-qq']))",
         results,
         interpret=True,
     )

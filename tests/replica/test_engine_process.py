@@ -13,22 +13,16 @@ from quantserve.engine.messages import Request
 from quantserve.replica import replica
 from quantserve.sampling import Sampling
 from tests.support import pretend_cuda
-from tests.support.adapters import KINDS, save_adapter
+from tests.support.adapters import save_tuned_llama
 from tests.support.scripted import eventually
 from tests.support.serve_process import metric, serve_process
-from tests.support.tiny_models import save_quantized_model
-from tests.support.tokenizers import save_tokenizer
 
 GREETING = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    model = save_quantized_model(folder, "llama", vocab_size=512, max_position_embeddings=128)
-    save_tokenizer(folder)
-    save_adapter(folder / "tuned", model, **KINDS["plain"])
-    return folder
+    return save_tuned_llama(tmp_path_factory.mktemp("llama"))
 
 
 def answers(engine):

@@ -20,12 +20,11 @@ from quantserve.runner.sampler import Sampler
 from quantserve.text import grammar
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.reference import ReferenceOps
-from tests.support.adapters import KINDS, save_adapter
+from tests.support.adapters import save_adapter, save_tuned_llama
 from tests.support.fixtures import EXPERTS
 from tests.support.logprobs import check_against_reference
 from tests.support.pretend_cuda import pretend_cuda
-from tests.support.tiny_models import HYBRID, save_quantized_model, save_tiny_model
-from tests.support.tokenizers import save_tokenizer
+from tests.support.tiny_models import HYBRID, save_tiny_model
 
 SMALL = {"device": "cuda", "verify": False, "max_num_seqs": 8, "max_num_batched_tokens": 32, "max_model_len": 128}
 PROMPTS = [[5, 6, 7] * length for length in (1, 2, 25, 3, 14)]  # the long ones are read while the others decode
@@ -108,11 +107,7 @@ def own_kernel_choices(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    model = save_quantized_model(folder, "llama", vocab_size=512, max_position_embeddings=128)
-    save_tokenizer(folder)
-    save_adapter(folder / "tuned", model, **KINDS["plain"])
-    return folder
+    return save_tuned_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,8 @@ from quantserve.options import make_options
 from quantserve.plan import make_plan
 from quantserve_kernels.weight import QuantWeight
 from tests.support.fixtures import TINY
+from tests.support.tiny_models import save_quantized_model
+from tests.support.tokenizers import save_tokenizer
 
 BASE = TINY / "base"
 KINDS = {
@@ -61,3 +63,11 @@ def peft_logprobs(model, adapter, ids):
         return (
             peft.PeftModel.from_pretrained(copy.deepcopy(model), adapter)(torch.tensor([ids])).logits[0].log_softmax(-1)
         )
+
+
+def save_tuned_llama(folder):
+    """A random one in int4, with a tokenizer, and an adapter in `tuned`."""
+    model = save_quantized_model(folder, "llama", vocab_size=512, max_position_embeddings=128)
+    save_tokenizer(folder)
+    save_adapter(folder / "tuned", model, **KINDS["plain"])
+    return folder

@@ -9,6 +9,7 @@ from tests.support.fixtures import EXPERTS, GGUF_FAMILIES, expected, mean_kl, me
 from tests.support.threaded_ranks import ThreadedRanks, plan_for
 
 pytest.importorskip("transformers", reason="transformers writes these checkpoints and gives their truth")
+from tests.support.deepseek_fp8 import save_deepseek_fp8
 from tests.support.tiny_models import random_tokens, save_quantized_model, true_logprobs
 
 # The interpreter is slow, so a model has just one layer of each kind, and few tokens pass its window or context.
@@ -48,10 +49,15 @@ def test_against_transformers(tmp_path, device, poisoned, kind):
     assert kl(true_logprobs(model, ids), served(tmp_path, device, ids)) <= 0.01
 
 
-@pytest.mark.parametrize("name", ["deepseekv3-fp8-block", "deepseekv3-fp8-block-fp32", "gptoss-mxfp4"])
+@pytest.mark.parametrize("name", ["deepseekv3-fp8-block", "gptoss-mxfp4"])
 def test_against_the_libraries_that_wrote_them(device, poisoned, name):
     ids, truth = expected(name, EXPERTS)
     assert median_kl(truth[:10], served(EXPERTS / name, device, ids[:10])) <= 0.01
+
+
+def test_deepseek_with_the_published_types(tmp_path, device, poisoned):
+    model, ids = save_deepseek_fp8(tmp_path), random_tokens(5)
+    assert median_kl(true_logprobs(model, ids), served(tmp_path, device, ids)) <= 0.01
 
 
 @pytest.mark.parametrize("folder", [EXPERTS / "qwen35moe-ct-w4a16", GGUF_FAMILIES / "qwen2.5-vl"], ids=lambda p: p.name)

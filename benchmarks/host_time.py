@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import httpx
+import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 STREAMS = 256
@@ -30,24 +30,23 @@ TritonOps.sample = lambda *given: sample(*given).fill_(1000)
 """
 
 
-async def counters(client: httpx.AsyncClient) -> dict[str, float]:
-    families = text_string_to_metric_families((await client.get("/metrics")).text)
+async def counters(client: aiohttp.ClientSession) -> dict[str, float]:
+    families = text_string_to_metric_families(await (await client.get("/metrics")).text())
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
 async def time_steps(
-    client: httpx.AsyncClient, model: str, context: int, settings: dict[str, float]
+    client: aiohttp.ClientSession, model: str, context: int, settings: dict[str, float]
 ) -> dict[str, float]:
     prefix = random.Random(0).choices(range(300, 30000), k=context)
     events = [0] * STREAMS
 
     async def stream(number: int) -> None:
         body = {"model": model, "prompt": [*prefix, 300 + number], "max_tokens": 1000, "ignore_eos": True}
-        async with client.stream("POST", "/v1/completions", json=body | settings | {"stream": True}) as reply:
+        async with client.post("/v1/completions", json=body | settings | {"stream": True}) as reply:
             reply.raise_for_status()
-            async for line in reply.aiter_lines():
-                if line.startswith("data: {"):
-                    events[number] += 1
+            async for data in reply.content.iter_any():  # unparsed, since this client shares the server's cores
+                events[number] += data.count(b"data: {")
 
     async def after_steps(steps: int) -> dict[str, float]:
         wanted = events[0] + steps
@@ -76,9 +75,9 @@ async def time_steps(
 
 
 async def measure(url: str) -> None:
-    limits = httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits) as client:
-        model = (await client.get("/v1/models")).json()["data"][0]["id"]
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as client:
+        model = (await (await client.get("/v1/models")).json())["data"][0]["id"]
         for context in (400, 4000):
             for penalty in (1.0, 1.1):
                 settings = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": penalty}

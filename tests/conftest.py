@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,17 @@ if not torch.cuda.is_available():
 
 # No test may find another's reference, or the user's. Those of the cache name a folder of their own.
 os.environ["QUANTSERVE_REFERENCE_CACHE"] = "off"
+
+
+def pytest_sessionstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """The tests import millions of objects, and each full collection would take a second to walk them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -15,7 +15,7 @@ from quantserve.ranks import start
 from quantserve.ranks.launcher import ProcessLauncher
 from quantserve.replica import assemble
 from quantserve.replica.replica import Replica
-from quantserve.runner.runner import Runner
+from quantserve.runner.last_samples import LastSamples
 from quantserve_kernels.cpu import NativeOps
 from quantserve_kernels.weight import QuantWeight
 from tests.support import encoders
@@ -116,7 +116,7 @@ def test_a_fault_in_recorded_steps_alone_fails(monkeypatch):
 def test_a_token_lost_between_steps_fails(monkeypatch):
     monkeypatch.setattr(assemble, "runs_ahead", lambda *_: True)
     assert outcomes(TINY / "ct-w4a16")["reference"] == "passed"
-    monkeypatch.setattr(Runner, "_keep_samples", lambda *_: None)
+    monkeypatch.setattr(LastSamples, "keep", lambda *_: None)
     assert outcomes(TINY / "ct-w4a16")["reference"] == "failed"
 
 

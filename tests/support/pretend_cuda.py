@@ -71,7 +71,7 @@ def _untouched(shape, dtype=torch.float32):
     """Zeros that cost no time, however many."""
     if not (count := math.prod(shape) * dtype.itemsize):
         return torch.empty(shape, dtype=dtype)
-    memory = bytearray(count) if count < 2**16 else mmap.mmap(-1, count)
+    memory = bytearray(count) if count < 2**16 else mmap.mmap(-1, count, mmap.MAP_PRIVATE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 

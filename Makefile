@@ -22,8 +22,8 @@ serve: install
 # A worker has one thread, and often waits for a server, so there is one more than the cores.
 # Bytecode is kept, or each of the many processes that tests start would compile the source again.
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 \
-		--dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses $$(($$(env -u OMP_NUM_THREADS nproc) + 1)) \
+		--maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

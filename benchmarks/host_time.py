@@ -10,12 +10,14 @@ The streams share their context through the prefix cache, so that it fits and is
 
 import asyncio
 import json
+import os
 import random
 import sys
 import tempfile
 from pathlib import Path
 
 import aiohttp
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 STREAMS = 256
@@ -85,6 +87,16 @@ async def measure(url: str) -> None:
                 print(json.dumps({"context": context, "repetition_penalty": penalty, **found}), flush=True)
 
 
+def give_engine_a_core(server_pid: int) -> None:
+    """On a small machine, the server and this client would otherwise take turns with it."""
+    own, *others = sorted(os.sched_getaffinity(0))
+    server = psutil.Process(server_pid)
+    for process in (psutil.Process(), server, *server.children()):
+        is_engine = "engine_process" in " ".join(process.cmdline())
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, [own] if is_engine else others)
+
+
 def measure_on_pretend_gpu() -> None:
     from tests.support import pretend_cuda
     from tests.support.fixtures import SMOL
@@ -94,6 +106,7 @@ def measure_on_pretend_gpu() -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = pretend_cuda.environment(Path(folder), replay_seconds=PRETENDED_STEP_SECONDS, more=SAMPLING_TEXT)
         with serve_process(SMOL, *flags, env=environment) as server:
+            give_engine_a_core(server.process.pid)
             asyncio.run(measure(server.url))
 
 

@@ -1,6 +1,6 @@
 """A bad checkpoint gets no pod, and a wrong one no request."""
 
-from e2e.support.checkpoints import MISSING_SHARD, SCRAMBLED, SMOL
+from e2e.support.checkpoints import GRANITE, MISSING_SHARD, SCRAMBLED, SMOL
 from e2e.support.cluster import wait_for
 from e2e.support.load import Load
 from e2e.support.models import name_of
@@ -39,9 +39,10 @@ def test_scrambled_weights_never_get_a_request(client, deploy):
 
 
 def test_the_plan_picks_a_layout_that_fits_or_refuses(deploy):
-    stopped = {"model": SMOL, "replicas": 0, "engine": {"maxModelLen": 512, "maxNumSeqs": 8}}
-    free = deploy("free", **stopped, accelerator={"memory": "1400Mi"})
-    fixed = deploy("fixed", **stopped, accelerator={"memory": "1400Mi"}, parallelism={"tensor": 1})
+    """A smaller model would save less by a second GPU than NCCL's buffers take."""
+    stopped = {"model": GRANITE, "replicas": 0, "engine": {"maxModelLen": 512, "maxNumSeqs": 8}}
+    free = deploy("free", **stopped, accelerator={"memory": "3500Mi"})
+    fixed = deploy("fixed", **stopped, accelerator={"memory": "3500Mi"}, parallelism={"tensor": 1})
     free.await_reason("CheckpointValid", "Inspected")
     (revision,) = free.status["revisions"]
     assert revision["tensor"] * revision["pipeline"] > 1

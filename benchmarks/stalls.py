@@ -74,12 +74,18 @@ CASES: dict[str, Callable[[], tuple[str, Any, int]]] = {
     "most values": lambda: (CHAT, {"messages": HELLO, "max_tokens": 1, "metadata": [0.5] * (2**21 - 99)}, 200),
     "longest text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<é " * (8 * MIB - 99)}]}, 400),
     "longest prompt": lambda: (COMPLETIONS, {"prompt": "<é " * (8 * MIB - 99)}, 400),
+    "widest prompt": lambda: (COMPLETIONS, {"prompt": "a " * (16 * MIB - 99) + "😀"}, 400),  # 128 MiB as a str
     "longest templated text": lambda: (CHAT, {"messages": [{"role": "user", "content": "<a " * (2 * MIB // 3)}]}, 400),
     "most messages": lambda: ("/v1/responses", {"input": HELLO * 16384}, 400),
     "most token ids": lambda: (COMPLETIONS, {"prompt": [7] * (2**21 - 99)}, 400),
     "tokenize": lambda: ("/tokenize", {"prompt": "a " * (2**18 - 99)}, 200),
     "detokenize": lambda: ("/detokenize", {"tokens": [700] * 2**18}, 200),
     "grpc messages": lambda: ("Generate", pb.GenerateRequest(model=MODEL).SerializeToString() + b"\x1a\0" * 2**22, 400),
+    "grpc prompt": lambda: (
+        "Generate",
+        pb.GenerateRequest(model=MODEL, prompt="a " * (16 * MIB - 99)).SerializeToString(),
+        400,
+    ),
     "largest schema": lambda: (CHAT, schema(properties(4000)), 200),
     "largest enum": lambda: (CHAT, schema({"enum": [f"word {n * 7919}" for n in range(28_000)]}), 200),
     "schema for most choices": lambda: (CHAT, schema(properties(100), n=256, max_tokens=8), 200),

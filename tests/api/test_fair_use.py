@@ -5,11 +5,9 @@ import base64
 import contextlib
 import io
 import json
-import multiprocessing
 import queue
 import socket
 import threading
-import time
 
 import grpc
 import httpx
@@ -19,11 +17,10 @@ from PIL import Image
 from quantserve.api import front, limits
 from quantserve.api.features import needed_features, own_features
 from quantserve.api.http import connection
-from quantserve.api.offload import in_turn
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Logprobs, Output
 from quantserve.errors import RankFailure
-from quantserve.replica.backend import images, pixels
+from quantserve.replica.backend import data_urls, images, pixels
 from quantserve.text.grammar import _Vocabulary
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
@@ -31,24 +28,6 @@ from tests.support.gateway import gateway_thread, listing_of
 from tests.support.scripted import HELLO, VISION, eventually, scripted_server
 
 CHAT = "/v1/chat/completions"
-
-
-def test_a_large_request_is_parsed_in_another_process_that_may_die(text_folder):
-    large = {"messages": HELLO, "metadata": "x" * 300_000}
-    before = set(multiprocessing.active_children())
-    with scripted_server(text_folder) as server:
-        server.engine.say("ok")
-        assert server.http.post(CHAT, json=large).json()["choices"][0]["message"]["content"] == "ok"
-        assert server.http.post(CHAT, json=large | {"top_p": 2}).json()["error"]["param"] == "top_p"
-        assert server.http.post(CHAT, json=large | {"user": [[]] * 2**18}).status_code == 413
-        with pytest.raises(grpc.RpcError, match="at most 16384 entries"):
-            list(InferenceStub(server.channel).Generate(pb.GenerateRequest(messages=[pb.Message()] * 200_000)))
-
-        for parser in set(multiprocessing.active_children()) - before:
-            parser.kill()
-            parser.join()
-        assert [server.http.post(CHAT, json=large).status_code for _ in range(2)] == [503, 200]
-    eventually(lambda: set(multiprocessing.active_children()) <= before)
 
 
 def test_padding_ids_have_names_of_their_own(scripted):
@@ -160,22 +139,6 @@ def test_a_grpc_call_without_its_message_ends(scripted, monkeypatch):
     never.put(None)
 
 
-def test_others_go_between_two_long_copies():
-    order = []
-
-    def copy():
-        time.sleep(0.02)  # at least
-        order.append("copy")
-
-    async def main():
-        asyncio.get_running_loop().call_soon(order.append, "other")
-        await in_turn(copy)
-        await in_turn(copy)
-
-    asyncio.run(main())
-    assert order == ["copy", "other", "copy"]
-
-
 @pytest.mark.parametrize("name", sorted(set(own_features()) & set(pb.GenerateRequest.DESCRIPTOR.fields_by_name)))
 def test_a_newer_field_is_needed_just_when_protobuf_would_send_it(name):
     field = pb.GenerateRequest.DESCRIPTOR.fields_by_name[name]
@@ -186,13 +149,13 @@ def test_a_newer_field_is_needed_just_when_protobuf_would_send_it(name):
 
 
 def test_a_data_url_is_decoded_off_the_event_loop(monkeypatch):
-    threads, decode = [], images.pybase64.b64decode
+    threads, decode = [], data_urls.pybase64.b64decode
 
     def watched(payload):
         threads.append(threading.current_thread())
         return decode(payload)
 
-    monkeypatch.setattr(images.pybase64, "b64decode", watched)
+    monkeypatch.setattr(data_urls.pybase64, "b64decode", watched)
     file = bytes(range(256))
     part = pb.Part(image_url="data:image/png;base64," + base64.encodebytes(file).decode())  # in lines
     loading = images.ImageReader(VISION, None, ChatOptions()).load([pb.Message(parts=[part])])

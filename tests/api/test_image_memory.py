@@ -66,8 +66,8 @@ class Watched:
             self._pictures.append(weakref.ref(picture))
             return picture
 
-        def watch_array(*arguments):
-            image = decode_image(*arguments)
+        def watch_array(*arguments, **keywords):
+            image = decode_image(*arguments, **keywords)
             self._arrays.append(weakref.ref(image.pixels))
             return image
 

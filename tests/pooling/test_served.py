@@ -18,6 +18,7 @@ from quantserve import Engine
 from quantserve.api.features import needed_features, own_features
 from quantserve.api.http.app import BODIES
 from quantserve.api.options import ChatOptions, ServerOptions
+from quantserve.api.packed import LARGE_BYTES
 from quantserve.api.server import Server
 from quantserve.api.thread import ServerThread
 from quantserve.errors import InvalidRequest
@@ -223,6 +224,16 @@ def test_no_field_is_dropped(embedder, reranker, monkeypatch, route):
 def test_a_gateway_keeps_both_from_a_replica_of_the_first_release():
     needed = [needed_features(request) for request in (pb.EmbedRequest(), pb.RerankRequest())]
     assert all(features and features <= set(own_features()) for features in needed)
+
+
+def test_a_large_request_is_refused_or_answered_as_a_small_one(embedder, reranker):
+    padded = "the" + " " * (LARGE_BYTES // 2)
+    [truth] = vectors(embedded(embedder.url, input="the"))
+    assert_same(vectors(embedded(embedder.url, input=[padded, padded])), [truth, truth])
+    ranked = reranker.http.post("/v1/rerank", json={"query": "the", "documents": [padded, padded]}).json()
+    assert [result["document"]["text"] for result in ranked["results"]] == [padded, padded]
+    refusal = embedder.http.post("/v1/embeddings", json={"input": ["the", padded * 2]}).json()["error"]
+    assert (refusal["param"], refusal["code"]) == ("input[1]", "context_length_exceeded")
 
 
 def test_a_request_has_a_bound_on_its_tokens(reranker, monkeypatch):

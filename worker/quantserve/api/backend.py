@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
+from quantserve.api.packed import Received
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
 
@@ -13,6 +14,8 @@ HEARTBEAT_SECONDS = 2.0
 # The metadata in which a gateway gives Embed and Rerank what a RelayRequest says of the client's key.
 SALT_METADATA = "quantserve-cache-salt-bin"
 PRIORITY_METADATA = "quantserve-key-priority"
+# From a gateway: the call's messages are pieces of one request. From the replica, in reply: send them.
+PIECES_METADATA = "quantserve-pieces"
 
 Events = AsyncGenerator[pb.GenerateEvent, None]
 
@@ -37,9 +40,12 @@ class Caller:
 
 
 class Backend(Protocol):
-    """Requests have passed the front's limits when they arrive. Any method may raise ApiError or InvalidRequest."""
+    """Requests have passed the front's limits when they arrive, and a large one is `Packed`.
 
-    def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
+    Any method may raise ApiError or InvalidRequest.
+    """
+
+    def generate(self, request: Received[pb.GenerateRequest], caller: Caller) -> Events:
         """Yield one `start`, then `delta`s, then one `usage`.
 
         An error before `start` becomes the HTTP status, and a later one an error event. After `start`, a stream with
@@ -47,11 +53,11 @@ class Backend(Protocol):
         cancelled or closed.
         """
 
-    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse: ...
+    async def embed(self, request: Received[pb.EmbedRequest], caller: Caller) -> pb.EmbedResponse: ...
 
-    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse: ...
+    async def rerank(self, request: Received[pb.RerankRequest], caller: Caller) -> pb.RerankResponse: ...
 
-    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse: ...
+    async def tokenize(self, request: Received[pb.TokenizeRequest], caller: Caller) -> pb.TokenizeResponse: ...
 
     async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse: ...
 
@@ -62,4 +68,4 @@ class Backend(Protocol):
 class Resumable(Protocol):
     """A replica's backend. Only a server with such a backend answers the internal Relay service."""
 
-    def relay(self, request: RelayRequest, caller: Caller) -> Events: ...
+    def relay(self, request: Received[RelayRequest], caller: Caller) -> Events: ...

@@ -12,13 +12,14 @@ from google.protobuf.message import Message
 
 from quantserve_proto import inference_pb2 as pb
 
+PIECES = "request_in_pieces"  # no request needs it: an older replica is sent a large one whole
 _LAST_ORIGINAL_FIELD = 28  # every release knows the fields up to this number
 _METHODS: dict[type[Message], str] = {pb.EmbedRequest: "embed", pb.RerankRequest: "rerank"}
 
 
 def own_features() -> list[str]:
     fields = [field.name for field in pb.GenerateRequest.DESCRIPTOR.fields if field.number > _LAST_ORIGINAL_FIELD]
-    return [*fields, *_METHODS.values()]
+    return [*fields, *_METHODS.values(), PIECES]
 
 
 def needed_features(request: Message) -> frozenset[str]:

@@ -17,7 +17,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from quantserve.api.backend import Backend, Caller, Events
 from quantserve.api.errors import ApiError
 from quantserve.api.keys import KeyCheck
-from quantserve.api.offload import RequestReader
 from quantserve.api.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -45,12 +44,12 @@ class CallContext:
     """What the front keeps for one admitted HTTP or gRPC call, to any route."""
 
     def __init__(
-        self, backend: Backend, caller: Caller, reader: RequestReader, route: str, reply_headers: dict[str, str]
+        self, backend: Backend, caller: Caller, options: ServerOptions, route: str, reply_headers: dict[str, str]
     ) -> None:
         self.route = route
         self.reply_headers = reply_headers  # sent with an error too; in gRPC, as trailers
         self.backend = backend
-        self.reader = reader
+        self.options = options
         self.caller = caller
         self.cleanup = AsyncExitStack()
         self.timeout = asyncio.timeout(None)
@@ -91,7 +90,6 @@ class Front:
         self.calls: set[CallContext] = set()
         self.keys = keys
         self._gate = gate
-        self.reader = RequestReader(options)
         labels = ("protocol", "route")
         self._count = Counter("quantserve_requests", "Requests that ended.", (*labels, "status"), registry=registry)
         self._seconds = Histogram(
@@ -149,7 +147,7 @@ class Front:
         if self.backend is None:
             raise ApiError(503, "This server is still starting. Try again.", code="starting", retry_after=5)
         caller = dataclasses.replace(caller, request_id=request_id)
-        return CallContext(self.backend, caller, self.reader, route, reply_headers)
+        return CallContext(self.backend, caller, self.options, route, reply_headers)
 
     def record(self, protocol: str, route: str, status: int, seconds: float, request_id: str) -> None:
         self._count.labels(protocol, route, status).inc()

@@ -11,11 +11,13 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc.aio import ServicerContext
 
-from quantserve.api.backend import PRIORITY_METADATA, SALT_METADATA, Caller, Resumable
+from quantserve.api.backend import PIECES_METADATA, PRIORITY_METADATA, SALT_METADATA, Caller, Resumable
 from quantserve.api.errors import ApiError
 from quantserve.api.front import CLIENT_LEFT, CallContext, Front, choose_request_id, upload_deadline
-from quantserve.api.limits import check_counts, check_generate, check_input, check_size
+from quantserve.api.limits import check_counts, check_generate, check_input, check_size, too_large
+from quantserve.api.offload import joined, parse_request
 from quantserve.api.options import ServerOptions
+from quantserve.api.packed import MessageT, Received, pack_if_large
 from quantserve.api.pooling_limits import check_embed, check_rerank
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
@@ -23,8 +25,9 @@ from quantserve_proto.relay_pb2 import RelayRequest
 
 INFERENCE = "quantserve.v1.Inference"
 _RELAY = "quantserve.internal.Relay"
+_RESUME_BYTES = 8 << 20  # a resumed request also brings the ids of its prompt and of its answers so far
 
-MessageT = TypeVar("MessageT", bound=Message)
+T = TypeVar("T")
 _Method = Callable[[CallContext, ServicerContext], Awaitable[Any]]
 
 
@@ -110,14 +113,31 @@ class UnknownMethods(grpc.GenericRpcHandler):
         self._front.record("grpc", "other", 404, 0, choose_request_id(offered))
 
 
-async def _receive(
-    call: CallContext, context: ServicerContext, parse: Callable[[bytes, ServerOptions], MessageT]
-) -> MessageT:
+def largest_message(options: ServerOptions) -> int:
+    return min(options.max_body_bytes + _RESUME_BYTES, 2**31 - 1)
+
+
+async def _receive(call: CallContext, context: ServicerContext, parse: Callable[[bytes, ServerOptions], T]) -> T:
     async with upload_deadline():
-        raw = await context.read()
+        if PIECES_METADATA in dict(context.invocation_metadata() or ()) and isinstance(call.backend, Resumable):
+            raw = await _read_pieces(context, call.options)
+        else:
+            raw = await context.read()
     if raw is grpc.aio.EOF:
         raise InvalidRequest("The call has no request.")
-    return await call.reader.read(parse, raw)
+    return await parse_request(parse, raw, call.options)
+
+
+async def _read_pieces(context: ServicerContext, options: ServerOptions) -> bytes:
+    await context.send_initial_metadata([(PIECES_METADATA, "1")])
+    pieces, size = [], 0
+    while (piece := await context.read()) is not grpc.aio.EOF:
+        size += len(piece)
+        if size <= largest_message(options):  # the rest is read too, or the gateway would not get our error
+            pieces.append(piece)
+    if size > largest_message(options):
+        raise too_large(options.max_body_bytes)
+    return await joined(pieces)
 
 
 def _client_of(call: CallContext, context: ServicerContext) -> Caller:
@@ -138,28 +158,28 @@ async def _write(context: ServicerContext, event: pb.GenerateEvent) -> None:
         raise ApiError(CLIENT_LEFT, "The client left.") from None
 
 
-def _read_generate(raw: bytes, options: ServerOptions) -> pb.GenerateRequest:
+def _read_generate(raw: bytes, options: ServerOptions) -> Received[pb.GenerateRequest]:
     request = _read_public(pb.GenerateRequest, raw, options)
     check_generate(request, options)
-    return request
+    return pack_if_large(request)
 
 
-def _read_embed(raw: bytes, options: ServerOptions) -> pb.EmbedRequest:
+def _read_embed(raw: bytes, options: ServerOptions) -> Received[pb.EmbedRequest]:
     request = _read_public(pb.EmbedRequest, raw, options)
     check_embed(request)
-    return request
+    return pack_if_large(request)
 
 
-def _read_rerank(raw: bytes, options: ServerOptions) -> pb.RerankRequest:
+def _read_rerank(raw: bytes, options: ServerOptions) -> Received[pb.RerankRequest]:
     request = _read_public(pb.RerankRequest, raw, options)
     check_rerank(request)
-    return request
+    return pack_if_large(request)
 
 
-def _read_tokenize(raw: bytes, options: ServerOptions) -> pb.TokenizeRequest:
+def _read_tokenize(raw: bytes, options: ServerOptions) -> Received[pb.TokenizeRequest]:
     request = _read_public(pb.TokenizeRequest, raw, options)
     check_input(request, options)
-    return request
+    return pack_if_large(request)
 
 
 def _read_detokenize(raw: bytes, options: ServerOptions) -> pb.DetokenizeRequest:
@@ -172,13 +192,13 @@ def _read_list_models(raw: bytes, options: ServerOptions) -> pb.ListModelsReques
     return _read_public(pb.ListModelsRequest, raw, options)
 
 
-def _read_relay(raw: bytes, options: ServerOptions) -> RelayRequest:
+def _read_relay(raw: bytes, options: ServerOptions) -> Received[RelayRequest]:
     """A gateway of a later release may add to the envelope, but sends in the request only what we listed."""
     relayed = _parse(RelayRequest, raw)
     check_size(relayed.request.ByteSize(), options.max_body_bytes)
     _refuse_unknown_fields(relayed.request)
     check_generate(relayed.request, options)
-    return relayed
+    return pack_if_large(relayed)
 
 
 def _read_public(request_type: type[MessageT], raw: bytes, options: ServerOptions) -> MessageT:

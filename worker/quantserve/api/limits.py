@@ -46,7 +46,11 @@ _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 def check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise ApiError(413, f"The request is larger than {limit} bytes (--max-body-bytes).", code="request_too_large")
+        raise too_large(limit)
+
+
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, f"The request is larger than {limit} bytes (--max-body-bytes).", code="request_too_large")
 
 
 def check_json_shape(

@@ -22,7 +22,7 @@ from starlette.routing import Route
 from quantserve.api.backend import Backend, Caller
 from quantserve.api.errors import ApiError
 from quantserve.api.front import Front, Gate
-from quantserve.api.grpc_service import INFERENCE, GrpcService, UnknownMethods
+from quantserve.api.grpc_service import INFERENCE, GrpcService, UnknownMethods, largest_message
 from quantserve.api.http.app import internal_app, public_app
 from quantserve.api.http.connection import IDLE_SECONDS, Connection
 from quantserve.api.http.operations import Report, operation_routes
@@ -33,7 +33,6 @@ from quantserve.api.tls import Certificate
 from quantserve.errors import OptionError
 
 _BACKLOG = 4096
-_RESUME_BYTES = 8 << 20  # a resumed request also brings the ids of its prompt and of its answers so far
 _GRPC_SETTINGS = {
     "grpc.so_reuseport": 0,  # or a second server would share a busy port without a word
     "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
@@ -82,7 +81,6 @@ class Server:
         pair = self.options.read_certificate()
         certificate = Certificate(self.options, pair) if pair else None
         async with AsyncExitStack() as cleanup:
-            cleanup.callback(self._front.reader.close)
             tls = None
             if certificate:
                 tls = certificate.http_context()
@@ -182,8 +180,7 @@ class Server:
         host = self._host
         with _listen(host, self.grpc_port, "--grpc-port"):
             pass  # gRPC's own error does not say why it cannot bind
-        largest_message = min(self.options.max_body_bytes + _RESUME_BYTES, 2**31 - 1)
-        settings = {**_GRPC_SETTINGS, "grpc.max_receive_message_length": largest_message}
+        settings = {**_GRPC_SETTINGS, "grpc.max_receive_message_length": largest_message(self.options)}
         server = grpc.aio.server(handlers=GrpcService(self._front).handlers(), options=list(settings.items()))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

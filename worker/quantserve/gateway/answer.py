@@ -11,6 +11,7 @@ from quantserve.api.backend import Caller, Events
 from quantserve.api.errors import ApiError
 from quantserve.gateway.placement import Placement
 from quantserve.gateway.replica import Attempt, Replica
+from quantserve.gateway.sending import RELAY
 from quantserve.gateway.transcript import Transcript
 from quantserve.gateway.usage import Usage
 from quantserve_proto import inference_pb2 as pb
@@ -52,14 +53,13 @@ class Answer:
         yield self._usage_event
 
     async def _attempt(self, replica: Replica) -> Events:
-        placement, relay = self._placement, self._transcript.relay
-        relay.request.model = placement.adapter  # empty is the base, whatever the client calls it
-        relay.allow_other_weights = placement.allows_other_weights
+        placement = self._placement
+        relay = self._transcript.serialized(placement.adapter, allow_other_weights=placement.allows_other_weights)
         # If a canary fails before the client has had any of its answer, any revision can make a new one.
         keeps_back = placement.tally.on_canary and self._caller.reads_whole and not self._is_shown
         unsent = self._unsent = []
         is_first = True
-        call = replica.relay.Generate(relay, metadata=replica.metadata(self._caller))
+        call = replica.call(RELAY, relay, self._caller)
         with Attempt(replica, call):
             async for event in call:
                 replica.heard = True

@@ -8,14 +8,14 @@ from typing import Any
 
 from quantserve.api.backend import PRIORITY_METADATA, SALT_METADATA, Caller, Events
 from quantserve.api.errors import ApiError
-from quantserve.api.offload import in_turn
+from quantserve.api.packed import Packed, Received, look_into
 from quantserve.gateway.answer import Answer
-from quantserve.gateway.canary import Request
 from quantserve.gateway.directory import Directory
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.placement import Placement
 from quantserve.gateway.replica import Attempt
-from quantserve.gateway.routing import Affinity
+from quantserve.gateway.sending import Metadata
+from quantserve.gateway.traits import Traits
 from quantserve.gateway.transcript import Transcript
 from quantserve.gateway.usage import Usage
 from quantserve_proto import inference_pb2 as pb
@@ -27,22 +27,20 @@ class GatewayBackend:
         self._options = options
         self._usage = usage
 
-    async def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
+    async def generate(self, request: Received[pb.GenerateRequest], caller: Caller) -> Events:
         placement = await self._place(request, caller)
-        salt = _salt_of(caller, placement)
-        placement.affinity = await in_turn(Affinity.of, request, salt + placement.adapter.encode())
-        transcript = await in_turn(Transcript, request, salt, caller.priority)
+        transcript = Transcript(_packed(request), _salt_of(caller, placement), caller.priority)
         async with aclosing(Answer(placement, transcript, caller, self._usage).events()) as events:
             async for event in events:
                 yield event
 
-    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+    async def embed(self, request: Received[pb.EmbedRequest], caller: Caller) -> pb.EmbedResponse:
         return await self._ask_to_pool("Embed", request, caller)
 
-    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+    async def rerank(self, request: Received[pb.RerankRequest], caller: Caller) -> pb.RerankResponse:
         return await self._ask_to_pool("Rerank", request, caller)
 
-    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+    async def tokenize(self, request: Received[pb.TokenizeRequest], caller: Caller) -> pb.TokenizeResponse:
         return await self._call(await self._place(request, caller), "Tokenize", request, caller)
 
     async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
@@ -51,23 +49,29 @@ class GatewayBackend:
     async def list_models(self, caller: Caller) -> list[pb.Model]:
         return self._directory.models(caller)
 
-    async def _place(self, request: Request, caller: Caller) -> Placement:
-        return await in_turn(Placement, self._directory, self._options, request, caller)
+    async def _place(self, request: Received[Any], caller: Caller) -> Placement:
+        placement = Placement(self._directory, self._options, request.model, caller)
+        affinity_salt = _salt_of(caller, placement) + placement.adapter.encode()
+        conversation_salt = caller.cache_salt if placement.pool.listing.canary else None
+        placement.traits = await look_into(request, Traits.of, affinity_salt, conversation_salt)
+        return placement
 
-    async def _ask_to_pool(self, method: str, request: pb.EmbedRequest | pb.RerankRequest, caller: Caller) -> Any:
+    async def _ask_to_pool(self, method: str, request: Received[Any], caller: Caller) -> Any:
         placement = await self._place(request, caller)
         client = (SALT_METADATA, _salt_of(caller, placement)), (PRIORITY_METADATA, str(caller.priority))
-        response = await self._call(placement, method, request, caller, *client)
+        response = await self._call(placement, method, request, caller, client)
         self._usage.meter(caller.key_name, placement.pool.listing.id).add("prompt", response.prompt_tokens)
         response.model = placement.name
         return response
 
-    async def _call(self, placement: Placement, method: str, request: Request, caller: Caller, *metadata: Any) -> Any:
+    async def _call(
+        self, placement: Placement, method: str, request: Received[Any], caller: Caller, metadata: Metadata = ()
+    ) -> Any:
+        packed = _packed(request)
         with placement:
             while True:
                 if replica := await placement.next():
-                    request.model = placement.adapter
-                    call = getattr(replica.inference, method)(request, metadata=(*replica.metadata(caller), *metadata))
+                    call = replica.call(method, packed.serialized(placement.adapter), caller, metadata)
                     try:
                         with Attempt(replica, call):
                             response = await call
@@ -76,6 +80,10 @@ class GatewayBackend:
                     else:
                         placement.tally.succeeded()
                         return response
+
+
+def _packed(request: Received[Any]) -> Packed[Any]:
+    return request if isinstance(request, Packed) else Packed.of(request)
 
 
 def _salt_of(caller: Caller, placement: Placement) -> bytes:

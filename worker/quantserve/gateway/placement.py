@@ -9,14 +9,14 @@ from typing import Self
 
 from quantserve.api.backend import HEARTBEAT_SECONDS, Caller
 from quantserve.api.errors import ApiError, model_not_found
-from quantserve.api.features import needed_features
-from quantserve.gateway.canary import Request, conversation_of, is_chosen
+from quantserve.gateway.canary import is_chosen
 from quantserve.gateway.directory import Directory, adapter_named
 from quantserve.gateway.metrics import result_of
 from quantserve.gateway.options import GatewayOptions
 from quantserve.gateway.replica import Replica
-from quantserve.gateway.routing import Affinity, choose
+from quantserve.gateway.routing import choose
 from quantserve.gateway.tally import Tally
+from quantserve.gateway.traits import Traits
 
 MAX_RESUMES = 2  # so that a request which kills its replica cannot kill them all
 RETRY_AFTER_SECONDS = 5
@@ -27,18 +27,16 @@ _NO_ADAPTER = ("model_not_found", "adapter_unavailable")
 class Placement:
     """As a context, it counts the request as its model's demand while it lasts, and by its result when it ends."""
 
-    def __init__(self, directory: Directory, options: GatewayOptions, request: Request, caller: Caller) -> None:
-        self.name = request.model  # as the client gave it
+    def __init__(self, directory: Directory, options: GatewayOptions, name: str, caller: Caller) -> None:
+        self.name = name  # as the client gave it
         self.pool = directory.find(self.name, caller)
         self.adapter = adapter_named(self.name, self.pool)  # empty for the base
-        self.affinity: Affinity | None = None
+        self.traits = Traits()  # until the request has been read
         self.tally = Tally()
         self.allows_other_weights = False  # a canary began the answer
         self._directory = directory
         self._caller = caller
-        self._features = needed_features(request)
         self._options = options
-        self._conversation = conversation_of(request, caller.cache_salt) if self.pool.listing.canary else None
         self._deadline = time.monotonic() + options.hold_seconds
         self._admitted = False
         self._has_begun = False
@@ -73,7 +71,7 @@ class Placement:
         if self._fingerprint is None:
             self._follow_name()
         if candidates := {replica.endpoint.id: replica for replica in self._candidates()}:
-            replica = candidates[choose({id: len(each.calls) for id, each in candidates.items()}, self.affinity)]
+            replica = candidates[choose({id: len(each.calls) for id, each in candidates.items()}, self.traits.affinity)]
             self._is_accepted = False
             self.tally.begin(self.pool.revisions, replica.endpoint.revision, on_canary=self._is_canary(replica))
             return replica
@@ -163,7 +161,9 @@ class Placement:
 
     def _wants_canary(self) -> bool:
         canary = self.pool.listing.canary
-        return canary is not None and self._conversation is not None and is_chosen(self._conversation, canary)
+        return (
+            canary is not None and self.traits.conversation is not None and is_chosen(self.traits.conversation, canary)
+        )
 
     def _is_canary(self, replica: Replica) -> bool:
         canary = self.pool.listing.canary
@@ -188,7 +188,7 @@ class Placement:
         return self._fits(replica)
 
     def _lacking(self, replica: Replica) -> frozenset[str]:
-        return self._features.difference(replica.info.features) if self._features else self._features
+        return self.traits.features.difference(replica.info.features) if self.traits.features else self.traits.features
 
     def _check_worth_waiting(self) -> None:
         pool, listing = self.pool, self.pool.listing

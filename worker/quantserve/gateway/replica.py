@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
 from grpc import StatusCode, aio
 
 from quantserve.api.backend import Caller
 from quantserve.api.errors import ApiError
+from quantserve.api.features import PIECES
+from quantserve.api.packed import LARGE_BYTES
 from quantserve.gateway.discovery import Endpoint
+from quantserve.gateway.sending import Metadata, send_in_pieces, send_whole
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.inference_pb2_grpc import InferenceStub
-from quantserve_proto.relay_pb2_grpc import RelayStub
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +58,13 @@ class Replica:
     def metadata(self, caller: Caller) -> tuple[tuple[str, str], ...]:
         return ("authorization", f"Bearer {self.endpoint.key}"), ("x-request-id", caller.request_id)
 
+    def call(self, method: str, request: Sequence[bytes], caller: Caller, metadata: Metadata = ()) -> Any:
+        """`request` is serialized, in any number of pieces."""
+        metadata = (*self.metadata(caller), *metadata)
+        if sum(map(len, request)) > LARGE_BYTES and PIECES in self.info.features:
+            return send_in_pieces(self._channel, method, request, metadata)
+        return send_whole(self._channel, method, b"".join(request), metadata)
+
     def doubt(self) -> None:
         """Take no requests until the next heartbeat, which is brought forward."""
         self.answering = False
@@ -77,13 +87,12 @@ class Replica:
 
     def _connect(self) -> None:
         self._channel = aio.insecure_channel(self.endpoint.address, _CHANNEL_OPTIONS)
-        self.inference = InferenceStub(self._channel)
-        self.relay = RelayStub(self._channel)
+        self._inference = InferenceStub(self._channel)
 
     async def _beat(self) -> bool:
         """False if the replica is silent. A refusal is a sign of life: a draining replica keeps its streams."""
         try:
-            reply = await self.inference.ListModels(
+            reply = await self._inference.ListModels(
                 pb.ListModelsRequest(), metadata=self.metadata(Caller()), timeout=self._timeout / 2
             )
         except aio.AioRpcError as error:

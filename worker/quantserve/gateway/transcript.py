@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from quantserve.api.packed import Packed
 from quantserve.gateway.usage import Meter
 from quantserve_proto import inference_pb2 as pb
 from quantserve_proto.relay_pb2 import RelayRequest
 
+_LENGTH_DELIMITED = 2
+
 
 class Transcript:
-    def __init__(self, request: pb.GenerateRequest, cache_salt: bytes, key_priority: int) -> None:
-        self.relay = RelayRequest(cache_salt=cache_salt, key_priority=key_priority)
-        self.relay.request.CopyFrom(request)  # the constructor takes four times as long
+    def __init__(self, request: Packed[pb.GenerateRequest], cache_salt: bytes, key_priority: int) -> None:
+        self._relay = RelayRequest(cache_salt=cache_salt, key_priority=key_priority)
+        self._request = request  # which `self._relay` lacks
         self.begun = False  # the client has had its `start`
         self.had_tokens = False
         self._name = request.model
-        self._progress = self.relay.progress
+        self._progress = self._relay.progress
         self._tokens = 0
         self._metered_tokens = 0  # an answer that is made twice counts once
+
+    def serialized(self, adapter: str, *, allow_other_weights: bool) -> list[bytes]:
+        """The RelayRequest, in pieces. An empty `adapter` is the base, whatever the client calls it."""
+        self._relay.allow_other_weights = allow_other_weights
+        request = self._request.serialized(adapter)
+        return [_request_header(sum(map(len, request))), *request, self._relay.SerializeToString()]
 
     def begin(self, start: pb.Start, meter: Meter) -> None:
         """Make the event fit for the client."""
@@ -26,8 +35,8 @@ class Transcript:
         start.model = self._name
 
     def keep_state(self, start: pb.Start) -> None:
-        if not self.relay.resume_state:
-            self.relay.resume_state = start.resume_state
+        if not self._relay.resume_state:
+            self._relay.resume_state = start.resume_state
         start.resume_state = b""
 
     def add(self, delta: pb.Delta) -> None:
@@ -43,6 +52,15 @@ class Transcript:
 
     def forget(self) -> None:
         """The next replica makes a new answer."""
-        self.relay.resume_state = b""
+        self._relay.resume_state = b""
         self._progress.clear()
         self._tokens = 0
+
+
+def _request_header(length: int) -> bytes:
+    """What protobuf writes before a RelayRequest's `request`: the field's tag, and its length as a varint."""
+    header = [RelayRequest.REQUEST_FIELD_NUMBER << 3 | _LENGTH_DELIMITED]
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length])

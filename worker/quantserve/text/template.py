@@ -133,8 +133,12 @@ def _cut_at(text: str, ending: str) -> str:
 
 def check_length(tokenizer: Tokenizer, text: str, max_tokens: int | None, param: str) -> None:
     if max_tokens is not None and tokenizer.surely_exceeds(text, max_tokens):
-        message = f"The prompt has more than the maximum context length of {max_tokens} tokens. Shorten it."
-        raise InvalidRequest(message, param, "context_length_exceeded")
+        raise prompt_too_long(max_tokens, param)
+
+
+def prompt_too_long(max_tokens: int, param: str) -> InvalidRequest:
+    message = f"The prompt has more than the maximum context length of {max_tokens} tokens. Shorten it."
+    return InvalidRequest(message, param, "context_length_exceeded")
 
 
 def load_chat_template(

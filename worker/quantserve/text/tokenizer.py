@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -165,10 +165,11 @@ class Tokenizer:
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Encoding takes hundreds of times a text's memory. This finds a hopeless one by counting it in pieces."""
-        if len(text) <= max(tokens, _PROBE_CHARACTERS):
-            return False
-        for start in range(0, len(text), _PROBE_CHARACTERS):
-            tokens -= len(self.encode(text[start : start + _PROBE_CHARACTERS], False)) - 16  # a cut adds a few
+        return len(text) > max(tokens, _PROBE_CHARACTERS) and self.pieces_exceed(probe_pieces(text), tokens)
+
+    def pieces_exceed(self, pieces: Iterable[str], tokens: int) -> bool:
+        for piece in pieces:
+            tokens -= len(self.encode(piece, False)) - 16  # a cut adds a few
             if tokens < 0:
                 return True
         return False
@@ -263,3 +264,7 @@ def _read_tokenizer(folder: Path, defaults: Mapping[str, str]) -> Tokenizer:
     # Gemma writes nonsense without a BOS, which the tokenizer.json of Gemma 4's chat models leaves to the template.
     is_gemma = str(settings.get("tokenizer_class")).startswith("GemmaTokenizer")
     return Tokenizer(inner, roles, needs_bos=is_gemma)
+
+
+def probe_pieces(text: str) -> Iterator[str]:
+    return (text[start : start + _PROBE_CHARACTERS] for start in range(0, len(text), _PROBE_CHARACTERS))

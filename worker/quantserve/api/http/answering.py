@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
@@ -18,6 +19,7 @@ from quantserve.api.http.exchange import parse_body
 from quantserve.api.http.framing import KEEP_ALIVE, EventStream, Json, JsonReply
 from quantserve.api.limits import check_answer_size, check_generate
 from quantserve.api.options import ServerOptions
+from quantserve.api.packed import LARGE_BYTES, Packed, Received
 from quantserve_proto import inference_pb2 as pb
 
 
@@ -27,6 +29,7 @@ class Question:
 
     request: pb.GenerateRequest
     more_prompts: Sequence[pb.GenerateRequest] = ()  # each has only a prompt, and shares the rest of `request`
+    packed: Sequence[Packed[pb.GenerateRequest]] = ()  # if so, `request` has only what a reply reads
     stream: bool
     hides_reasoning: bool = False
     field_names: Mapping[str, str]  # the client's, for `errors.renaming`
@@ -38,7 +41,26 @@ class Question:
             check_answer_size(self.request, options, prompts=1 + len(self.more_prompts))
         return self
 
-    def requests(self) -> Iterator[pb.GenerateRequest]:
+    def packed_if_large(self) -> Question:
+        request = self.request
+        if sum(each.ByteSize() for each in (request, *self.more_prompts)) <= LARGE_BYTES:
+            return self
+        first_prompt = pb.GenerateRequest(prompt=request.prompt, token_ids=request.token_ids)
+        request.ClearField("prompt")
+        request.ClearField("token_ids")
+        shared = Packed.of(request)
+        packed = [
+            replace(shared, pieces=(*shared.pieces, prompt.SerializeToString()))
+            for prompt in (first_prompt, *self.more_prompts)
+        ]
+        logprobs = request.logprobs if request.HasField("logprobs") else None
+        for_reply = pb.GenerateRequest(model=request.model, n=request.n, logprobs=logprobs)
+        return replace(self, request=for_reply, more_prompts=(), packed=packed)
+
+    def requests(self) -> Iterator[Received[pb.GenerateRequest]]:
+        if self.packed:
+            yield from (each if each.is_large else each.unpack() for each in self.packed)
+            return
         yield self.request
         for prompt in self.more_prompts:
             request = pb.GenerateRequest()
@@ -128,7 +150,7 @@ async def answer(
     request: Request, read: Callable[[bytes, ServerOptions], Question], reply_type: type[Reply]
 ) -> Response:
     call: CallContext = request.state.call
-    question = await parse_body(request, read)
+    question = await parse_body(request, partial(_read_and_pack, read))
     caller = replace(call.caller, reads_whole=not question.stream)
     streams, starts = [], []
     with renaming(question.field_names):
@@ -139,3 +161,7 @@ async def answer(
     if question.stream:
         return EventStream(reply.chunks(), reply.error_events)
     return JsonReply(await reply.whole())
+
+
+def _read_and_pack(read: Callable[[bytes, ServerOptions], Question], raw: bytes, options: ServerOptions) -> Question:
+    return read(raw, options).packed_if_large()

@@ -17,7 +17,7 @@ from quantserve.api.http import anthropic, openai
 from quantserve.api.http.framing import JsonReply
 from quantserve.api.http.origins import OriginCheck
 from quantserve.api.limits import check_size
-from quantserve.api.offload import in_turn
+from quantserve.api.offload import joined, parse_request
 from quantserve.api.options import ServerOptions
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class Admission:
 
 async def parse_body(request: Request, parse: Callable[[bytes, ServerOptions], T]) -> T:
     """Once: the body may be large, and must not stay in memory for as long as the request waits."""
-    return await request.state.call.reader.read(parse, request.scope["state"].pop("body"))
+    return await parse_request(parse, request.scope["state"].pop("body"), request.state.call.options)
 
 
 class _Reply:
@@ -131,7 +131,7 @@ async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
             pieces.append(message.get("body", b""))
             size, more = size + len(pieces[-1]), message.get("more_body", False)
     check_size(max(size, announced), limit)
-    return await in_turn(b"".join, pieces)
+    return await joined(pieces)
 
 
 async def _notice_leaving(receive: Receive, call: CallContext) -> None:

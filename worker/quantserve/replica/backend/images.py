@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import mmap
-import re
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import httpx
 import numpy as np
-import pybase64
 
-from quantserve.api.offload import in_thread
+from quantserve.api.children import ChildDied, in_child
+from quantserve.api.errors import ApiError
+from quantserve.api.offload import in_thread, joined
 from quantserve.api.options import ChatOptions
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
@@ -23,13 +24,15 @@ from quantserve.models.describe.model import MMPROJ
 from quantserve.models.vision.images import ImageSpec
 from quantserve.models.vision.spec import VisionSpec
 from quantserve.replica.backend import pixels
+from quantserve.replica.backend.data_urls import DATA, file_in
 from quantserve_proto import inference_pb2 as pb
 
 _FETCH_SECONDS = 10
-_PADDING = re.compile(r"[=\s]+")
 _REDIRECTS = 3
+_THREAD_PIXELS = 1 << 20  # Pillow holds the interpreter lock while it allocates, so larger images need a process
 _LARGE_PIXELS = 1 << 22  # decoding and resizing take about 20 bytes a pixel, so larger images go one at a time
 
+T = TypeVar("T")
 CountBytes = Callable[[int], None]
 """Is told of each piece of a file as it arrives, and may raise to refuse it."""
 
@@ -41,18 +44,25 @@ class ImageReader:
         self._options = options
         self._large_image_lock = threading.Lock()
 
-    async def load(self, messages: Sequence[pb.Message], count: CountBytes = lambda size: None) -> list[bytes]:
-        """The messages' image files, in order."""
+    async def load(
+        self,
+        messages: Sequence[pb.Message],
+        count: CountBytes = lambda size: None,
+        taken: Sequence[bytes] | None = None,
+    ) -> list[bytes]:
+        """The messages' image files, in order. `taken` are those of the data URLs, if they were taken out before."""
         parts = image_parts(messages)
         if parts and self._vision is None:
             raise self._text_only()
         if len(parts) > self._options.max_images:
             raise image_refusal(f"A request may have at most {self._options.max_images} images (--max-images).")
         files = []
+        remaining = iter(taken or ())
         for part in parts:
             url = part.image_url
-            if url.startswith("data:"):
-                files.append(await in_thread(self._decode_data_url, url))
+            if url.startswith(DATA):
+                files.append(await in_thread(file_in, url) if taken is None else next(remaining))
+                self._check_data(files[-1])
                 count(len(files[-1]))
             else:
                 files.append(await self._fetch(url, count))
@@ -89,30 +99,25 @@ class ImageReader:
             )
         return size
 
-    def decode(self, file: bytes, span: range, cache_salt: bytes) -> Image:
-        with self._turn_to_decode(file):
-            (rows, columns), resized = self._resized(file)
+    def decode(self, file: bytes, span: range, cache_salt: bytes, *, may_use_child: bool = False) -> Image:
+        (rows, columns), resized = self._run(pixels.resized, file, self._images, may_use_child=may_use_child)
         if rows * columns != len(span):
             raise image_refusal("An image is damaged: its header gives another size than its pixels have.")
         # The ranks reuse an encoded image by its digest, and the time saved would tell one key what another sent.
         digest = hashlib.sha256(cache_salt + hashlib.sha256(file).digest()).digest()
-        return Image(start=span.start, length=len(span), grid=(rows, columns), digest=digest, pixels=resized)
+        own = _in_own_pages(resized)
+        return Image(start=span.start, length=len(span), grid=(rows, columns), digest=digest, pixels=own)
 
     def check(self, file: bytes) -> None:
         """Refuse a file that `decode` would refuse, and keep nothing of it."""
-        with self._turn_to_decode(file), self._refusing_bad_files():
-            pixels.decode(file, self._options.max_image_pixels)
+        self._run(pixels.check, file, may_use_child=True)
 
-    def _resized(self, file: bytes) -> tuple[tuple[int, int], np.ndarray]:
-        """The grid of tokens, and the pixels that it covers."""
-        with self._refusing_bad_files():
-            picture = pixels.decode(file, self._options.max_image_pixels)
-        grid = self._images.grid(picture.height, picture.width)
-        return grid, _in_own_pages(self._images.resize(picture))
-
-    def _turn_to_decode(self, file: bytes) -> AbstractContextManager[Any]:
+    def _run(self, decoder: Callable[..., T], file: bytes, *arguments: Any, may_use_child: bool) -> T:
         width, height = self._size(file)
-        return self._large_image_lock if width * height > _LARGE_PIXELS else nullcontext()
+        turn = self._large_image_lock if width * height > _LARGE_PIXELS else nullcontext()
+        run = in_child if may_use_child and width * height > _THREAD_PIXELS else operator.call
+        with turn, self._refusing_bad_files():
+            return run(decoder, file, self._options.max_image_pixels, *arguments)
 
     def _size(self, file: bytes) -> tuple[int, int]:
         with self._refusing_bad_files():
@@ -147,20 +152,16 @@ class ImageReader:
         except pixels.TooManyPixels:
             limit = self._options.max_image_pixels
             raise image_refusal(f"An image has more than {limit} pixels (--max-image-pixels).") from None
+        except ChildDied:  # not a 503, for which a gateway would try the same file on every replica
+            message = "The process that decodes images died, of a damaged file or for lack of memory."
+            raise ApiError(500, message, code="decoder_failed") from None
         except Exception:  # decoders fail in many ways
             raise image_refusal(f"An image is damaged, or is none of {', '.join(pixels.FORMATS)}.") from None
 
-    def _decode_data_url(self, url: str) -> bytes:
-        header, _, payload = url.partition(",")
-        try:
-            # Unlike the standard library's, this decoder lets other threads run.
-            file = pybase64.b64decode(_through_padding(payload)) if header.endswith(";base64") else b""
-        except ValueError:
-            file = b""
+    def _check_data(self, file: bytes) -> None:
         if not file:
             raise image_refusal("An image's data URL must look like data:image/png;base64,...")
         self._check_size(len(file))
-        return file
 
     async def _fetch(self, url: str, count: CountBytes) -> bytes:
         try:
@@ -178,12 +179,13 @@ class ImageReader:
                     continue
                 if response.status_code != 200:
                     raise image_refusal(f"An image could not be fetched: {url.host} answered {response.status_code}.")
-                file = bytearray()
+                pieces, size = [], 0
                 async for piece in response.aiter_raw():
-                    file += piece
-                    self._check_size(len(file))
+                    pieces.append(piece)
+                    size += len(piece)
+                    self._check_size(size)
                     count(len(piece))
-                return bytes(file)
+                return await joined(pieces)
         raise image_refusal(f"An image's URL redirects more than {_REDIRECTS} times.")
 
     def _check_host(self, url: httpx.URL) -> None:
@@ -212,10 +214,3 @@ def _in_own_pages(array: np.ndarray) -> np.ndarray:
 
 def image_refusal(message: str) -> InvalidRequest:
     return InvalidRequest(message, "messages", "invalid_image")
-
-
-def _through_padding(text: str) -> str:
-    """Padding ends base64. pybase64 would read on out of step, which can turn a JPEG into another picture."""
-    start = text.find("=")
-    padding = _PADDING.match(text, start) if start >= 0 else None
-    return text[: padding.end()] if padding else text

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
@@ -20,6 +20,7 @@ from quantserve.api.errors import ApiError, model_not_found
 from quantserve.api.features import own_features
 from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
+from quantserve.api.packed import Received
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend import pooling
@@ -31,6 +32,7 @@ from quantserve.replica.backend.mailbox import AsyncMailbox
 from quantserve.replica.backend.metrics import ReplicaMetrics, Stopwatch
 from quantserve.replica.backend.prepare import CompletionMaker, CompletionMakers
 from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, check_characters
+from quantserve.replica.backend.unpacking import unpack_prompt, unpack_texts
 from quantserve.replica.pooling.results import check_task
 from quantserve.replica.variants import Variant
 from quantserve.sampling import PARAMETERS
@@ -73,26 +75,27 @@ class LocalBackend:
     def _mailbox(self) -> AsyncMailbox:
         return AsyncMailbox(self._engine)  # on first use, because it belongs to the event loop
 
-    def generate(self, request: pb.GenerateRequest, caller: Caller) -> Events:
-        return self._stream(request, caller, relayed=None)
+    def generate(self, request: Received[pb.GenerateRequest], caller: Caller) -> Events:
+        return self._stream(request, caller)
 
-    def relay(self, request: RelayRequest, caller: Caller) -> Events:
-        caller = caller.on_behalf_of(request.cache_salt, request.key_priority)
-        return self._stream(request.request, caller, relayed=request)
+    def relay(self, request: Received[RelayRequest], caller: Caller) -> Events:
+        return self._stream(request, caller)
 
-    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+    async def embed(self, request: Received[pb.EmbedRequest], caller: Caller) -> pb.EmbedResponse:
         return await self._pool("embed", request, caller, pooling.embed_prompts, pooling.embed_response)
 
-    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+    async def rerank(self, request: Received[pb.RerankRequest], caller: Caller) -> pb.RerankResponse:
         return await self._pool("rerank", request, caller, pooling.rerank_prompts, pooling.rerank_response)
 
-    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+    async def tokenize(self, request: Received[pb.TokenizeRequest], caller: Caller) -> pb.TokenizeResponse:
         maker = self._maker_for(request.model)
         images = self._images
         with self._place_in_queue(1, caller.tenant), ImageLease(self._image_memory) as lease:
-            files = await images.load(request.messages, lease.count_file_bytes)
-            await in_thread(check_characters, request, self._engine.max_model_len)
-            template_ids = await in_thread(maker.prompts.encode, request, self._tokenize_limit)
+            opened: pb.TokenizeRequest
+            opened, taken = await unpack_prompt(request, maker.prompts, self._engine.max_model_len)
+            files = await images.load(opened.messages, lease.count_file_bytes, taken)
+            await in_thread(check_characters, opened, self._engine.max_model_len)
+            template_ids = await in_thread(maker.prompts.encode, opened, self._tokenize_limit)
             ids, _ = await in_thread(images.place, template_ids, files)
             for file in files:
                 await self._image_memory.run_decoder(images.check, file)
@@ -123,15 +126,16 @@ class LocalBackend:
     async def _pool(
         self,
         task: str,
-        request: pb.EmbedRequest | pb.RerankRequest,
+        received: Received[Any],
         caller: Caller,
         make_prompts: Callable[..., Any],
         make_response: Callable[..., Any],
     ) -> Any:
-        self._maker_for(request.model)
+        self._maker_for(received.model)
         check_task(self._plan, task)
         stopwatch = Stopwatch(self._metrics)
         with self._place_in_queue(1, caller.tenant):
+            request: Any = await unpack_texts(received, self._engine.max_model_len)
             prompts = await in_thread(make_prompts, request, self._plan, self._pooling_prompts)
         batch = pooling.TimedBatch(self._mailbox, prompts, caller, request.priority, stopwatch)
         self._feeds[batch] = caller.tenant
@@ -144,8 +148,15 @@ class LocalBackend:
         response.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         return response
 
-    async def _stream(self, request: pb.GenerateRequest, caller: Caller, *, relayed: RelayRequest | None) -> Events:
+    async def _stream(self, received: Received[Any], caller: Caller) -> Events:
+        """Of a GenerateRequest or a RelayRequest."""
         stopwatch = Stopwatch(self._metrics)
+        request: Any
+        request, taken = await unpack_prompt(received, self._makers[None].prompts, self._engine.max_model_len)
+        relayed = None
+        if isinstance(request, RelayRequest):
+            relayed, request = request, request.request
+            caller = caller.on_behalf_of(relayed.cache_salt, relayed.key_priority)
         with self._using(request.model) as maker, ImageLease(self._image_memory) as lease:
             check_task(self._plan, "generate")
             state = None
@@ -154,7 +165,7 @@ class LocalBackend:
                 state = _read_state(relayed, maker.variant)
                 progress = relayed.progress
             with self._place_in_queue(request.n or 1, caller.tenant):
-                files = await self._images.load(request.messages, lease.count_file_bytes)
+                files = await self._images.load(request.messages, lease.count_file_bytes, taken)
                 completion, choices = await in_thread(self._prepare, maker, request, files, state, progress, caller)
                 if files:
                     async with aclosing(_wait_for_room(lease, completion.pixel_bytes)) as heartbeats:
@@ -174,7 +185,7 @@ class LocalBackend:
             self._feeds[feed] = caller.tenant
             try:
                 await feed.submit(images)
-                del files, images  # now only the engine holds the pixels, and they go when it is done
+                del received, taken, files, images  # now only the engine holds the pixels, and they go when it is done
                 start = pb.Start(id=completion.id, model=request.model or self._names[0])
                 start.fingerprint = maker.variant.fingerprint
                 start.prompt_tokens = len(completion.prompt_ids)
@@ -212,8 +223,9 @@ class LocalBackend:
         return completion, choices
 
     async def _decode(self, completion: Completion, files: list[bytes]) -> list[Image]:
+        decode = partial(self._images.decode, may_use_child=True)
         return [
-            await self._image_memory.run_decoder(self._images.decode, file, span, completion.cache_salt)
+            await self._image_memory.run_decoder(decode, file, span, completion.cache_salt)
             for file, span in zip(files, completion.image_spans, strict=True)
         ]
 

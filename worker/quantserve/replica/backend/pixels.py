@@ -12,6 +12,8 @@ from PIL.ImageFile import ImageFile
 from PIL.PngImagePlugin import Blend, PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from quantserve.models.vision.images import Grid, ImageSpec
+
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 _SRGB_GAMMA = 1 / 2.2
@@ -36,6 +38,16 @@ class TooManyPixels(Exception):
 def size(file: bytes, max_pixels: int) -> tuple[int, int]:
     """The width and height as stored, from the header alone. `decode` may swap them."""
     return _open_first_frame(file, max_pixels).size
+
+
+def resized(file: bytes, max_pixels: int, spec: ImageSpec) -> tuple[Grid, np.ndarray]:
+    """The grid of tokens, and the pixels that it covers."""
+    picture = decode(file, max_pixels)
+    return spec.grid(picture.height, picture.width), spec.resize(picture)
+
+
+def check(file: bytes, max_pixels: int) -> None:
+    decode(file, max_pixels)
 
 
 def decode(file: bytes, max_pixels: int) -> Image.Image:

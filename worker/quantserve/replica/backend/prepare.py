@@ -15,7 +15,7 @@ from quantserve.api.options import ChatOptions
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend.completion import Completion, check_token_ids
 from quantserve.replica.backend.images import ImageReader
-from quantserve.replica.backend.prompts import LONGEST_TOKENIZED, Prompts, check_characters, opens_turn, true_unless_set
+from quantserve.replica.backend.prompts import Prompts, check_characters, opens_turn, token_limit, true_unless_set
 from quantserve.replica.backend.rules import token_rules
 from quantserve.replica.backend.truncation import truncated
 from quantserve.replica.variants import Variant
@@ -125,7 +125,7 @@ class CompletionMaker:
         if has_images:
             message = "truncate_prompt_tokens could cut through an image. Leave it out."
             raise InvalidRequest(message, "truncate_prompt_tokens")
-        ids = list(request.token_ids) or self.prompts.encode(request, max(self._max_model_len, LONGEST_TOKENIZED))
+        ids = list(request.token_ids) or self.prompts.encode(request, token_limit(request, self._max_model_len))
         return truncated(ids, request, self._max_model_len, self.prompts.tokenizer)
 
     def _new_state(self, request: pb.GenerateRequest, template_ids: list[int], room: int) -> ResumeState:

@@ -103,6 +103,13 @@ def opens_turn(request: Input) -> bool:
     return true_unless_set(request, "add_generation_prompt") and not request.continue_final_message
 
 
+def token_limit(request: Input, max_model_len: int) -> int:
+    """Of its text, which may be longer than the context if it is only to be counted, or is to be cut."""
+    if isinstance(request, pb.TokenizeRequest) or request.HasField("truncate_prompt_tokens"):
+        return max(max_model_len, LONGEST_TOKENIZED)
+    return max_model_len
+
+
 def check_characters(request: Input, max_model_len: int) -> None:
     """Before the template, whose work on a long text cannot be interrupted for other threads."""
     characters = len(request.chat_template_kwargs_json) + sum(len(tool.description) for tool in request.tools)

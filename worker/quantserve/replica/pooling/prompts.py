@@ -183,10 +183,7 @@ class PoolingPrompts:
 
     def _check_hopeless(self, text: str, param: str, keep: int | None) -> None:
         most = self.max_length if keep is None else max(self.max_length, _LONGEST_CUT)
-        # A tokenizer may make one token, or none, of any run of spaces or letters, but encoding them takes memory.
-        if len(text) > (longest := max(_CHARACTERS_A_TOKEN * self.max_length, _LONGEST_TEXT)):
-            message = f"{param} has more than {longest} characters, which is too many even to cut. Split it."
-            raise InvalidRequest(message, param, "context_length_exceeded")
+        check_text_length(text, param, self.max_length)
         if self.tokenizer.surely_exceeds(text, most):
             self._check_may_cut(keep, param, f"more than {most}")
             message = f"{param} has more than {most} tokens, which is too many even to cut. Split it."
@@ -201,6 +198,13 @@ class PoolingPrompts:
                 param,
                 "context_length_exceeded",
             )
+
+
+def check_text_length(text: str, param: str, max_length: int) -> None:
+    """A tokenizer may make one token, or none, of any run of spaces or letters, but encoding them takes memory."""
+    if len(text) > (longest := max(_CHARACTERS_A_TOKEN * max_length, _LONGEST_TEXT)):
+        message = f"{param} has more than {longest} characters, which is too many even to cut. Split it."
+        raise InvalidRequest(message, param, "context_length_exceeded")
 
 
 def share_room(first: int, second: int, room: int) -> tuple[int, int]:

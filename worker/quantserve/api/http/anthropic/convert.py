@@ -15,6 +15,7 @@ from quantserve.api.http.framing import Json
 from quantserve.api.http.generation import generation_fields, structure_names
 from quantserve.api.limits import THINKING_SWITCHES, check_input
 from quantserve.api.options import ServerOptions
+from quantserve.api.packed import Received, pack_if_large
 from quantserve.errors import InvalidRequest
 from quantserve_proto import inference_pb2 as pb
 
@@ -51,12 +52,12 @@ def read_message(raw: bytes, options: ServerOptions) -> Question:
     ).checked(options)
 
 
-def read_count(raw: bytes, options: ServerOptions) -> pb.TokenizeRequest:
+def read_count(raw: bytes, options: ServerOptions) -> Received[pb.TokenizeRequest]:
     body = parse(schema.CountTokensRequest, raw, options)
     request = pb.TokenizeRequest(model=body.model, **_conversation(body))
     with renaming(FIELD_NAMES):
         check_input(request, options)
-    return request
+    return pack_if_large(request)
 
 
 def _json_schema(body: schema.MessagesRequest) -> str | None:

@@ -12,6 +12,7 @@ from quantserve.api.http.openai import schema
 from quantserve.api.http.openai.replies import Details
 from quantserve.api.limits import check_answer_size, check_counts, check_input
 from quantserve.api.options import ServerOptions
+from quantserve.api.packed import Received, pack_if_large
 from quantserve.errors import InvalidRequest
 from quantserve.sampling import LOGPROBS
 from quantserve_proto import inference_pb2 as pb
@@ -59,14 +60,14 @@ def read_completion(raw: bytes, options: ServerOptions) -> Question:
     return _question(body, request, more).checked(options)
 
 
-def read_tokenize(raw: bytes, options: ServerOptions) -> pb.TokenizeRequest:
+def read_tokenize(raw: bytes, options: ServerOptions) -> Received[pb.TokenizeRequest]:
     body = parse(schema.TokenizeRequest, raw, options)
     if body.prompt is None and not body.messages:
         raise InvalidRequest("Give prompt or messages.", "prompt")
     fields = same_fields(body, "model", "prompt", "add_special_tokens")
     request = pb.TokenizeRequest(**fields, **_conversation(body, body.messages or []))
     check_input(request, options)
-    return request
+    return pack_if_large(request)
 
 
 def read_detokenize(raw: bytes, options: ServerOptions) -> pb.DetokenizeRequest:

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 from quantserve.api.http.bodies import Body, Count, Items, Object, Whole, bounds, parse
 from quantserve.api.http.framing import Encoded, Json
 from quantserve.api.options import ServerOptions
+from quantserve.api.packed import Received, pack_if_large
 from quantserve.api.pooling_limits import check_embed, check_rerank, check_text_count
 from quantserve.errors import InvalidRequest
 from quantserve.sampling import PRIORITY
@@ -47,7 +48,7 @@ class RerankRequest(PoolingBody):
     instruction: str | None = None
 
 
-def read_embedding(raw: bytes, options: ServerOptions) -> tuple[pb.EmbedRequest, bool]:
+def read_embedding(raw: bytes, options: ServerOptions) -> tuple[Received[pb.EmbedRequest], bool]:
     """Also whether base64 is wanted."""
     body = parse(EmbeddingRequest, raw, options)
     inputs: Any = body.input
@@ -69,10 +70,10 @@ def read_embedding(raw: bytes, options: ServerOptions) -> tuple[pb.EmbedRequest,
         priority=body.priority,
     )
     check_embed(request)
-    return request, body.encoding_format == "base64"
+    return pack_if_large(request), body.encoding_format == "base64"
 
 
-def read_rerank(raw: bytes, options: ServerOptions) -> tuple[pb.RerankRequest, bool]:
+def read_rerank(raw: bytes, options: ServerOptions) -> tuple[Received[pb.RerankRequest], bool]:
     """Also whether the documents are to be sent back."""
     body = parse(RerankRequest, raw, options)
     request = pb.RerankRequest(
@@ -86,7 +87,11 @@ def read_rerank(raw: bytes, options: ServerOptions) -> tuple[pb.RerankRequest, b
         instruction=body.instruction,
     )
     check_rerank(request)
-    return request, body.return_documents is not False
+    return pack_if_large(request), body.return_documents is not False
+
+
+def documents_of(request: pb.RerankRequest) -> list[str]:
+    return list(request.documents)
 
 
 def embedding_reply(found: pb.EmbedResponse, request_id: str, as_base64: bool) -> Json:

@@ -12,6 +12,7 @@ from quantserve.api.http.framing import JsonReply
 from quantserve.api.http.openai import convert, pooling, schema
 from quantserve.api.http.openai.replies import ChatReply, CompletionReply
 from quantserve.api.offload import in_thread
+from quantserve.api.packed import look_into
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": schema.ChatRequest,
@@ -51,7 +52,7 @@ async def rerank(request: Request) -> Response:
     call: CallContext = request.state.call
     asked, returns_documents = await parse_body(request, pooling.read_rerank)
     found = await call.backend.rerank(asked, call.caller)
-    documents = list(asked.documents) if returns_documents else None
+    documents = await look_into(asked, pooling.documents_of) if returns_documents else None
     return JsonReply(await in_thread(pooling.rerank_reply, found, call.caller.request_id, documents))
 
 

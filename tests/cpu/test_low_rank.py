@@ -6,12 +6,14 @@ from tests.support.low_rank import check_look_up, random_low_rank
 from tests.support.native import int32, strided
 
 
-@pytest.mark.parametrize(("dtype", "widths"), [(torch.float16, [64, 21, 37]), (torch.float32, [4100])])
+@pytest.mark.parametrize(
+    ("dtype", "widths"), [(torch.float16, [64, 21, 37]), (torch.bfloat16, [3]), (torch.float32, [4100])]
+)
 def test_each_row_takes_its_own_adapter_whatever_the_batch(processor, reference, dtype, widths):
     ops = NativeOps(dtype, 3, processor)
-    layer, apply = random_low_rank(ops, 40, widths)
+    layer, apply = random_low_rank(ops, 41, widths)
     slots = int32([1] * 8 + [2, -1, 3, 0, 4, 2, 1])
-    x, before = strided(len(slots), 40), torch.randn(len(slots), sum(widths))
+    x, before = strided(len(slots), 41), torch.randn(len(slots), sum(widths))
     expected = torch.stack([apply(*row) for row in zip(slots.tolist(), x, before, strict=True)])
     found, plain, alone = before.clone(), before.clone(), before[8:9].clone()
     ops.add_low_rank(x, found, layer, slots)

@@ -38,6 +38,7 @@ struct Pool {
     pthread_cond_t wake;
     void *scratch;
     size_t scratch_bytes;
+    _Alignas(CACHE_LINE) Upcoming upcoming;
     Worker workers[];
 };
 
@@ -167,6 +168,8 @@ void pool_run(Pool *pool, Task *task, const void *job, int64_t count, int64_t co
     for (int64_t since = nanoseconds(); pool->state & INSIDE;)
         if (!spin(since)) nanosleep(&(struct timespec){.tv_nsec = 1000}, NULL);
 }
+
+Upcoming *pool_upcoming(Pool *pool) { return &pool->upcoming; }
 
 void *pool_scratch(Pool *pool, size_t bytes) {
     if (!pool->scratch || bytes > pool->scratch_bytes) {

@@ -7,6 +7,11 @@
 typedef struct Pool Pool;
 typedef void Task(const void *job, int64_t index, int thread);
 
+// Memory that the next kernel will read. It is only ever prefetched, so it need not be exact.
+enum { MOST_SPANS = 64 };
+typedef struct { const char *start; int64_t bytes; } Span;
+typedef struct { int64_t count; Span spans[MOST_SPANS]; } Upcoming;
+
 Pool *pool_create(int threads);
 void pool_destroy(Pool *pool);
 int pool_threads(const Pool *pool);
@@ -20,6 +25,9 @@ void pool_unlock(Pool *pool);
 
 // Run task(job, i, thread) for each i < count. `cost`, a task's rough cycle count, keeps small jobs on one thread.
 void pool_run(Pool *pool, Task *task, const void *job, int64_t count, int64_t cost);
+
+// For the program to write before each kernel, and for that kernel to read.
+Upcoming *pool_upcoming(Pool *pool);
 
 // Working memory, good until the next call. NULL if there is none to be had.
 void *pool_scratch(Pool *pool, size_t bytes);

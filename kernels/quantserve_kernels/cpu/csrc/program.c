@@ -24,8 +24,12 @@ const Isa *supported_isa(int index) {
 Fault run_program(const Isa *isa, Pool *pool, const int64_t *words, size_t count) {
     Fault fault = NULL;
     pool_lock(pool);
-    for (const int64_t *call = words; call < words + count && !fault; call += 2 + call[1])
+    for (const int64_t *call = words, *next; call < words + count && !fault; call = next) {
+        next = call + 2 + call[1];
+        pool_upcoming(pool)->count = 0;
+        if (next < words + count) isa->foresee(pool_upcoming(pool), next[0], next + 2, next[1] * sizeof *next);
         fault = isa->call(pool, call[0], call + 2, call[1] * sizeof *call);
+    }
     pool_unlock(pool);
     return fault;
 }

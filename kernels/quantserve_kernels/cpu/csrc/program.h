@@ -46,6 +46,9 @@
     X(look_up_low_rank, LookUpLowRank) \
     X(layer_norm, LayerNorm)
 
+#define NUMBER_OF(name, Arguments) KERNEL_##name,
+enum { KERNELS(NUMBER_OF) };
+
 // NULL, or what went wrong.
 typedef const char *Fault;
 
@@ -54,6 +57,7 @@ typedef struct {
     const char *name;
     int tile_width; // outputs that a quantized weight keeps side by side
     Fault (*call)(Pool *pool, int64_t kernel, const void *arguments, size_t bytes);
+    void (*foresee)(Upcoming *upcoming, int64_t kernel, const void *arguments, size_t bytes); // adds to `upcoming`
 } Isa;
 
 // The instruction sets that this processor has, fastest first; NULL past the last.

@@ -56,7 +56,7 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) {
 
 #include "../kernels/all.h"
 
-const Isa avx2_isa = {"avx2", TILE, call_kernel};
+const Isa avx2_isa = {"avx2", TILE, call_kernel, foresee};
 
 #if defined(__clang__)
 #pragma clang attribute pop

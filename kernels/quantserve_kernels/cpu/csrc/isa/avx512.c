@@ -28,7 +28,7 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) {
 
 #include "../kernels/all.h"
 
-const Isa avx512_isa = {"avx512", TILE, call_kernel};
+const Isa avx512_isa = {"avx512", TILE, call_kernel, foresee};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -21,7 +21,7 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) { return dot_wide(sum
 
 #include "../kernels/all.h"
 
-const Isa avx512_vnni_isa = {"avx512_vnni", TILE, call_kernel};
+const Isa avx512_vnni_isa = {"avx512_vnni", TILE, call_kernel, foresee};
 
 #if defined(__clang__) && !defined(EMULATED_INTRINSICS)
 #pragma clang attribute pop

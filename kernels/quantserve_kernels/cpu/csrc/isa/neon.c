@@ -50,7 +50,7 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) { return dot_wide(sum
 
 #include "../kernels/all.h"
 
-const Isa neon_isa = {"neon", TILE, call_kernel};
+const Isa neon_isa = {"neon", TILE, call_kernel, foresee};
 
 #if defined(__clang__)
 #pragma clang attribute pop

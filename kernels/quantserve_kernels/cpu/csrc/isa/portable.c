@@ -70,4 +70,4 @@ INLINE Ints dot_wide(Ints sum, Ints weights, Ints inputs) {
 
 #include "../kernels/all.h"
 
-const Isa portable_isa = {"portable", TILE, call_kernel};
+const Isa portable_isa = {"portable", TILE, call_kernel, foresee};

@@ -27,3 +27,7 @@ static Fault call_kernel(Pool *pool, int64_t kernel, const void *arguments, size
     KERNELS(CALL_IF_CHOSEN)
     return "no such kernel";
 }
+
+static void foresee(Upcoming *upcoming, int64_t kernel, const void *arguments, size_t bytes) {
+    if (kernel == KERNEL_add_low_rank && bytes == sizeof(AddLowRank)) foresee_low_rank(upcoming, arguments);
+}

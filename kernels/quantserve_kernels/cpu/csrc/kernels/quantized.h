@@ -115,8 +115,10 @@ static Fault quantized_linear(Pool *pool, const QuantizedLinear *op) {
     if (op->rows == 0) return NULL;
     QuantizedJob job;
     Fault fault = start_quantized(&job, pool, op);
-    if (!fault) pool_run(pool, tile_task, &job, quantized_tasks(&job), op->weight.inputs * job.chunk_rows);
-    return fault;
+    if (fault) return fault;
+    if (pool_upcoming(pool)->count && op->rows == job.chunk_rows) job.upcoming = pool_upcoming(pool);
+    pool_run(pool, tile_task, &job, quantized_tasks(&job), op->weight.inputs * job.chunk_rows);
+    return NULL;
 }
 
 // The first half of the outputs gates the second. Neither is written, since a prefill's would not fit in L2.

@@ -55,8 +55,22 @@ struct QuantizedJob {
     RowMap map;
     char *inputs; // for each chunk of rows, its `InputBlock`s as [block][row], and then its `Outliers`
     int64_t chunk_rows, chunk_bytes, block_bytes, tiles;
+    const Upcoming *upcoming; // to prefetch meanwhile, or NULL
     Ints table;
 };
+
+// A tile's share of what is upcoming: so many lines for each of its blocks.
+typedef struct { const char *next; int64_t lines; } Errand;
+
+INLINE Errand errand_of(const QuantizedJob *job, int64_t tile) {
+    if (!job->upcoming) return (Errand){0};
+    const int64_t spans = job->upcoming->count, index = tile * spans / job->tiles;
+    const int64_t first_tile = divide_up(index * job->tiles, spans), end_tile = divide_up((index + 1) * job->tiles, spans);
+    const Span span = job->upcoming->spans[index];
+    const int64_t bytes = span.bytes / (end_tile - first_tile), blocks = job->op.weight.inputs / job->op.weight.block;
+    // A row's products take about as long as a line does to arrive.
+    return (Errand){span.start + (tile - first_tile) * bytes, min(divide_up(bytes, blocks * LINE_BYTES), job->op.rows)};
+}
 
 INLINE Outliers *outliers_of(const QuantizedJob *job, int64_t chunk) {
     return (Outliers *)(job->inputs + chunk * job->chunk_bytes + job->block_bytes);
@@ -115,7 +129,7 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
 }
 
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
-                          Variant variant, bool alone) {
+                          Errand errand, Variant variant, bool alone) {
     const QuantizedWeight w = job->op.weight;
     const int64_t stream_step = variant.block / 4 / STREAMS * tile.quad_step;
     const int64_t high_step = high_bytes(variant.coding, variant.block);
@@ -130,6 +144,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
             group_end += w.group_size;
         }
         prefetch_codes(&tile, variant, w.is_one_run, ahead);
+        for (int64_t line = 0; line < errand.lines; line++, errand.next += LINE_BYTES) prefetch_to_l2(errand.next);
         if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;
@@ -180,12 +195,12 @@ INLINE void sum_tile_as(Floats totals[][2], const QuantizedJob *job, int64_t chu
     const char *inputs = job->inputs + chunk * job->chunk_bytes;
     if (rows == 1) {
         Floats in_registers[1][2] = {0};
-        multiply_tile(in_registers, job, inputs, 1, from, variant, true);
+        multiply_tile(in_registers, job, inputs, 1, from, (Errand){0}, variant, true);
         multiply_outliers(in_registers, job, outliers_of(job, chunk), &from, variant, true);
         for (int v = 0; v < 2; v++) totals[0][v] = in_registers[0][v];
     } else {
         memset(totals, 0, rows * sizeof totals[0]);
-        multiply_tile(totals, job, inputs, rows, from, variant, false);
+        multiply_tile(totals, job, inputs, rows, from, errand_of(job, tile), variant, false);
         multiply_outliers(totals, job, outliers_of(job, chunk), &from, variant, false);
     }
 }

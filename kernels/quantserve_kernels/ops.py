@@ -20,7 +20,7 @@ from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.penalties import PenalizedRows, penalize
 from quantserve_kernels.routing import Routing
-from quantserve_kernels.sampling import SamplingRows, forbid, sample
+from quantserve_kernels.sampling import SamplingRows, forbid, noise_keys, sample
 from quantserve_kernels.weight import Weight
 
 
@@ -333,6 +333,10 @@ class Ops(ABC):
     def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         """As `sampling.forbid` defines it."""
         forbid(logits, rows, allowed)
+
+    def noise_keys(self, counters: Tensor) -> Tensor:
+        """As `sampling.noise_keys` defines them."""
+        return noise_keys(counters)
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         """One token for each row of float32 logits, as `sampling.sample` defines it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 NO_TOKEN = -1
 LEAST_TEMPERATURE = 1e-6
 _LOW_32 = 0xFFFFFFFF
+_KEY_HASH = blake2b(digest_size=8)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,17 @@ class SamplingRows:
     min_p: Tensor  # float32 [R]; 0 keeps all
     keys: Tensor  # int64 [R]
     truncates: bool  # whether any row sets top_k, top_p or min_p
+
+
+def noise_keys(counters: Tensor) -> Tensor:
+    """int64 [R]: the 8-byte BLAKE2b of each column of int32 `counters` [4, R], as little-endian words."""
+    messages = counters.cpu().numpy().tobytes("F")
+    keys = bytearray()
+    for start in range(0, len(messages), 16):
+        hasher = _KEY_HASH.copy()
+        hasher.update(messages[start : start + 16])
+        keys += hasher.digest()
+    return torch.frombuffer(keys, dtype=torch.int64).to(counters.device)
 
 
 def forbid(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:

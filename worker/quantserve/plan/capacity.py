@@ -12,6 +12,7 @@ from quantserve.models.describe.caches import BLOCK_SIZE, FULL, RECURRENT, Cache
 from quantserve.options import EngineOptions
 
 GRAPH_ROWS = 2048  # the most in a graph: a larger step takes a GPU far longer than its launches take the host
+DECODE_GRAPH_ROWS = 256  # the most in a graph that decodes, or that samples
 CHECKPOINT_TOKENS = 256  # the closest that a prompt's recurrent states are kept for the prefix cache
 USEFUL_CONTEXT = 4096  # without --max-model-len the context shrinks to the cache, but less than this is no fit
 

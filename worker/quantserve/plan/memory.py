@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from quantserve.errors import Problem
 from quantserve.models.describe.caches import BLOCK_SIZE, FULL, RECURRENT, CacheKind
 from quantserve.models.describe.model import ModelSpec
-from quantserve.plan.capacity import GRAPH_ROWS, CacheCosts, Capacity, fit_capacity, needed_context, wanted_capacity
+from quantserve.plan.capacity import (
+    DECODE_GRAPH_ROWS,
+    GRAPH_ROWS,
+    CacheCosts,
+    Capacity,
+    fit_capacity,
+    needed_context,
+    wanted_capacity,
+)
 from quantserve.plan.layout import RankPlan, lay_out
 from quantserve.plan.plan import Plan
 
@@ -21,6 +29,7 @@ _STATE_BYTES = 4  # recurrent state is float32
 _COUNT_BYTES = 4  # of a token's count for penalties
 _CPU_BYTES_A_LOGIT = 8
 _GPU_BYTES_A_LOGIT = 16  # the logits, and the copies that sampling and log-probabilities make
+_GRAPH_BYTES_A_LOGIT = 12  # the logits, and the copies that top-p and gathering them from shards make
 _MOST_DEVICES = 64
 
 
@@ -93,6 +102,8 @@ def set_aside_bytes(plan: Plan, spec: ModelSpec, wanted: Capacity) -> int:
     if not (plan.options.enforce_eager or plan.pooling):
         activations = min(wanted.most_rows, GRAPH_ROWS) * spec.workspace_elements * plan.dtype_bytes
         graphs = _CUDA_GRAPH_BYTES + activations  # the graphs' pool has its own copy of them
+        if spec.head:
+            graphs += min(wanted.step_chunks, DECODE_GRAPH_ROWS) * spec.vocab_size * _GRAPH_BYTES_A_LOGIT
     counts = wanted.max_requests * spec.vocab_size * _COUNT_BYTES if spec.head else 0
     return graphs + counts
 

@@ -24,6 +24,21 @@ def test_each_row_takes_its_own_adapter_whatever_the_batch(processor, reference,
     assert torch.equal(alone, found[8:9])
 
 
+@pytest.mark.parametrize("widths", [[320], [8] * 40], ids=["fewer than tiles", "more than are listed"])
+def test_a_matmul_that_fetches_the_adapters_meanwhile_gives_the_same(widths):
+    ops = NativeOps(torch.float16, 3)
+    layer, _ = random_low_rank(ops, 64, widths)
+    weight = ops.pack_head(torch.randn(sum(widths), 64), may_round=True)
+    x, slots = torch.randn(6, 64), int32([1, 2, 3, 4, 0, -1])
+
+    def step():
+        out = ops.linear(x, weight)
+        ops.add_low_rank(x, out, layer, slots)
+        return out
+
+    assert torch.equal(ops.capture(step)(), step())
+
+
 def test_look_up(ops, reference):
     check_look_up(ops)
     check_look_up(reference)

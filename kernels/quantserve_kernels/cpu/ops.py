@@ -27,6 +27,7 @@ from quantserve_kernels.weight import Codes, QuantWeight, Weight
 _ABSENT: operands.Fields = (None, 0)  # in place of a matrix and its stride
 # A fused gate reads its two halves in turn, which costs more than it saves while the memory sets the pace.
 _FEWEST_FUSED_ROWS = 8
+_LARGEST_FIXED_HEAD = 1024  # a query's codes must fit a row of scores
 
 
 class _PerThread(threading.local):
@@ -39,11 +40,15 @@ class NativeOps(Ops):
     name = "native"
     embeds_packed = True
 
-    def __init__(self, dtype: torch.dtype, threads: int, processor: Processor | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, processor: Processor | None = None, *, fixed_point: bool = False
+    ) -> None:
+        """With `fixed_point`, a float16 cache holds int16 instead, where the processor multiplies that faster."""
         self.device = torch.device("cpu")
         self.dtype = torch.float32
         self.cache_dtype = dtype
         self.processor = processor or Processor(threads)
+        self._fixed_point = fixed_point and dtype == torch.float16 and self.processor.isa.startswith("avx")
         self._slabs = Slabs()
         self._packer = Packer(self.processor, self._slabs)
         self._caches = CacheMemory()
@@ -256,6 +261,8 @@ class NativeOps(Ops):
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, fp8_scales: tuple[float, float] | None = None
     ) -> KVCache:
         dtype = torch.float8_e4m3fn if fp8_scales else self.cache_dtype
+        if self._fixed_point and not fp8_scales and head_dim % PANEL == 0 and head_dim <= _LARGEST_FIXED_HEAD:
+            dtype = torch.int16  # laid out as csrc/kernels/fixed_point.h says, within the same pages
         size = blocks * kv_heads * block_size * head_dim * dtype.itemsize
         memory = self._cache_memory(2 * size, block_size)
         keys = memory[:size].view(dtype).view(kv_heads, blocks, head_dim, block_size).transpose(0, 1)
@@ -276,7 +283,7 @@ class NativeOps(Ops):
         """So many bytes, and the slack that the kernels may read after them."""
         if block_size != PANEL:
             raise ValueError(f"The native kernels need cache blocks of {PANEL} tokens, not {block_size}.")
-        return self._caches.take(size + CACHE_LINE)
+        return self._caches.take(size + 4 * CACHE_LINE)
 
     def touch_cache(self) -> bool:
         return self._caches.touch_next()

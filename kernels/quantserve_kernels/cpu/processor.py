@@ -14,7 +14,7 @@ from torch import Tensor
 from quantserve_kernels.cpu._native import instruction_sets, kernel_names, new_pool, prefers_one_run, run
 
 ISA_VARIABLE = "QUANTSERVE_INTERNAL_ISA"
-TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.int8: 4}
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.int8: 4, torch.int16: 5}
 _KERNELS = {name: number for number, name in enumerate(kernel_names().split())}
 
 Argument = Tensor | int | float | None

@@ -54,6 +54,8 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) {
     return sum;
 }
 
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)dot_pairs(a, b)); }
+
 #include "../kernels/all.h"
 
 const Isa avx2_isa = {"avx2", TILE, call_kernel, foresee};

@@ -26,6 +26,8 @@ INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) {
     return sum;
 }
 
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)dot_pairs(a, b)); }
+
 #include "../kernels/all.h"
 
 const Isa avx512_isa = {"avx512", TILE, call_kernel, foresee};

@@ -19,6 +19,10 @@ INLINE Ints dot_wide(Ints sum, Ints weights, Ints inputs) {
 
 INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) { return dot_wide(sum, weights, inputs); }
 
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 #include "../kernels/all.h"
 
 const Isa avx512_vnni_isa = {"avx512_vnni", TILE, call_kernel, foresee};

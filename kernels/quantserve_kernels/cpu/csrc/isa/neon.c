@@ -48,6 +48,8 @@ INLINE Ints dot_wide(Ints sum, Ints weights, Ints inputs) {
 // Small weights are under 128, so they are the same when taken as signed.
 INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) { return dot_wide(sum, weights, inputs); }
 
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)dot_pairs(a, b)); }
+
 #include "../kernels/all.h"
 
 const Isa neon_isa = {"neon", TILE, call_kernel, foresee};

@@ -68,6 +68,8 @@ INLINE Ints dot_wide(Ints sum, Ints weights, Ints inputs) {
     return sum + low_half(pairs) + (pairs >> 16);
 }
 
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b) { return (Ints)((Bits)sum + (Bits)dot_pairs(a, b)); }
+
 #include "../kernels/all.h"
 
 const Isa portable_isa = {"portable", TILE, call_kernel, foresee};

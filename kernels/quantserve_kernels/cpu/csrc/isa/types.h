@@ -39,6 +39,7 @@ INLINE Ints look_up(Ints table, Ints bytes);
 
 // The sum of the two products of each lane's signed 16-bit halves.
 INLINE Ints dot_pairs(Ints a, Ints b);
+INLINE Ints add_dot_pairs(Ints sum, Ints a, Ints b); // it wraps
 
 // Add to each lane of `sum` the products of its four weight bytes and its four signed input bytes.
 // Wide weights take a whole byte, and are stored as their value plus WIDE_OFFSET.

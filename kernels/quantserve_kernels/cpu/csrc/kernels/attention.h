@@ -5,13 +5,12 @@
 // bundles to go round the threads, one segment of a bundle. The arithmetic is the same either way.
 #pragma once
 
+#include "fixed_softmax.h"
 #include "latent.h"
 #include "sequences.h"
 #include "softmax.h"
 
 enum {
-    SEGMENT = 32 * PAGE,
-    SCORE_STRIDE = SEGMENT + PAGE, // no power of two, so that rows fall in different cache sets
     LARGEST_BUNDLE = LATENT_BUNDLE,
     BUNDLES_A_THREAD = 4,
     MOST_PIECE_BYTES = 512 << 20,
@@ -69,8 +68,6 @@ INLINE Workspace workspace_of(const AttentionJob *job, int thread) {
     };
 }
 
-INLINE Partial *partial_in(Rows set, int64_t query) { return (Partial *)row_of(set, query); }
-
 static void find_bundle(Bundle *bundle, const AttentionJob *job, int64_t index) {
     const Attention *op = job->op;
     int64_t s = 0;
@@ -110,18 +107,24 @@ static void attend(const AttentionJob *job, const Bundle *bundle, int64_t segmen
 
     const Workspace work = workspace_of(job, thread);
     float scale = op->scale * op->cache.key_scale;
+    int64_t firsts[LARGEST_BUNDLE], lasts[LARGEST_BUNDLE];
     for (int64_t r = 0; r < bundle->count; r++) {
+        firsts[r] = bundle->oldest[r] - start;
+        lasts[r] = bundle->newest[r] - start;
         const float *query = head_of(op->q, bundle->rows[r], bundle->heads[r]);
         for (int64_t i = 0; i < size; i += LANES)
             store(row_of(work.queries, r) + i, load_some(query + i, size - i) * scale);
     }
 
+    if (op->cache.type == INT16) {
+        attend_to_codes(found, work.queries, bundle->count, context, firsts, lasts);
+        return;
+    }
     if (op->is_latent) score_latents(work.scores, work.queries, bundle->count, context, work.latent_scratch);
     else score(work.scores, work.queries, bundle->count, context);
     for (int64_t r = 0; r < bundle->count; r++)
         if (sees(bundle, r, segment))
-            soften(partial_in(found, r), row_of(work.scores, r), context.pages * PAGE, bundle->oldest[r] - start,
-                   bundle->newest[r] - start);
+            soften(partial_in(found, r), row_of(work.scores, r), context.pages * PAGE, firsts[r], lasts[r]);
     for (int64_t r = 0; r < bundle->count; r += PANEL_ROWS) {
         Rows sums = {partial_in(found, r)->sums, found.stride}, weights = {row_of(work.scores, r), SCORE_STRIDE};
         sum_values(sums, weights, min(PANEL_ROWS, bundle->count - r), op->value_dim, context);

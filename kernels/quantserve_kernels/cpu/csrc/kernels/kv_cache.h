@@ -1,11 +1,12 @@
 // The paged cache, and the kernel that rotates queries and keys and fills it.
 #pragma once
 
-#include "dense.h"
+#include "fixed_point.h"
 #include "rotary.h"
 
 // A head's page of keys is [dimension][token] and its page of values [token][dimension]: each is the right-hand
-// matrix of one of attention's products. The values are followed by a panel of slack, which may be read.
+// matrix of one of attention's products. The values are followed by a sweep of slack, which may be read.
+// A cache of INT16 is laid out as fixed_point.h says.
 enum { PAGE = PANEL, TOKENS_A_TASK = 64 };
 
 typedef struct {
@@ -58,6 +59,16 @@ INLINE void cache_token(const RopeAndCache *op, Type type, int64_t row, int64_t 
         put(type, values, token * size + i, 1, load_some(v + i, size - i), cache.value_scale, size - i);
 }
 
+static void cache_codes(const RopeAndCache *op, int64_t row, int64_t head) {
+    const Cache cache = op->cache;
+    const int64_t offset = page_offset(&cache, op->slots[row] / PAGE, head), size = cache.head_dim;
+    const float *k = head_of(op->k, row, head);
+    float key[size];
+    for (int64_t i = op->rotated / LANES * LANES; i < size; i += LANES) store(key + i, load(k + i));
+    rotate_head(key, k, row_of(op->angles, row), op->rotated / 2);
+    put_codes(cache.keys + offset, cache.values + offset, op->slots[row] % PAGE, key, head_of(op->v, row, head), size);
+}
+
 // A task has one cached head, so that threads seldom share a page.
 static void rope_task(const void *job, int64_t index, int thread) {
     const RopeAndCache *op = job;
@@ -71,6 +82,7 @@ static void rope_task(const void *job, int64_t index, int thread) {
         case BFLOAT16: cache_token(op, BFLOAT16, row, head); break;
         case FLOAT16: cache_token(op, FLOAT16, row, head); break;
         case E4M3: cache_token(op, E4M3, row, head); break;
+        case INT16: cache_codes(op, row, head); break;
         default: cache_token(op, FLOAT32, row, head);
         }
     }

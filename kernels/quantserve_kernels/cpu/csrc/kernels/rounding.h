@@ -35,24 +35,14 @@ INLINE int64_t input_bytes(int64_t block) { return sizeof(InputBlock) + block; }
 INLINE int64_t most_outliers(const QuantizedWeight *w) { return divide_up(w->inputs, INPUTS_AN_OUTLIER); }
 INLINE InputBlock *block_in(RoundedRow to, int64_t index) { return (InputBlock *)(to.blocks + index * to.step); }
 
-// Floats order as their bits do, with NaN on top: so a NaN or an infinity reaches the scale, and the output.
-INLINE float largest_magnitude(const float *x, int count) {
-    Ints largest = {0};
-    for (int i = 0; i < count; i += LANES) {
-        Ints bits = magnitude_bits(load(x + i));
-        largest = choose_ints(bits > largest, bits, largest);
-    }
-    return ((Floats)splat_int(largest_lane(largest)))[0];
-}
-
 // Write x / scale as int8, and return the codes' sums by lane.
 INLINE Ints round_to_bytes(int8_t *codes, const float *x, int count, float scale) {
     float inverse = scale > 0x1p-126f ? 1 / scale : 0;
     Bits sums = {0};
     for (int i = 0; i < count; i += LANES) {
-        Bits rounded = (Bits)(load(x + i) * inverse + ROUNDER) - (Bits)splat(ROUNDER);
-        store_low_bytes(codes + i, (Ints)rounded);
-        sums += rounded;
+        Ints rounded = to_nearest(load(x + i) * inverse);
+        store_low_bytes(codes + i, rounded);
+        sums += (Bits)rounded;
     }
     return (Ints)(sums << 16) >> 16;
 }

@@ -3,11 +3,18 @@
 
 #include "kv_cache.h"
 
+enum {
+    SEGMENT = 32 * PAGE,
+    SCORE_STRIDE = SEGMENT + PAGE, // no power of two, so that rows fall in different cache sets
+};
+
 // One query's attention so far: the values summed with weights exp(score - largest), which add up to `total`.
 typedef struct {
     float largest, total;
     _Alignas(64) float sums[];
 } Partial;
+
+INLINE Partial *partial_in(Rows set, int64_t query) { return (Partial *)row_of(set, query); }
 
 // The cached tokens of one head that a task reads.
 typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; } Context;
@@ -66,14 +73,25 @@ static void sum_values(Rows sums, Rows weights, int64_t rows, int64_t size, Cont
     }
 }
 
+static const float LOG2_E = 1.44269504f;
+
+// 2^x is whole * 2^rest, with a rest within a half of zero.
+typedef struct { Floats whole, rest; } Power;
+
+// For x up to zero.
+INLINE Power split_power(Floats x) {
+    x = larger(splat(-127), x); // the exponent of -127 makes a zero, and NaN stays NaN
+    const Floats shifted = x + (ROUNDER + 127);
+    return (Power){(Floats)((Bits)shifted << 23), x - (shifted - (ROUNDER + 127))};
+}
+
 // exp(x) for x up to zero, in fewer instructions than `exponential`. Its error grows only where the result is tiny.
 INLINE Floats softmax_weight(Floats x) {
-    x = larger(splat(-127), x * 1.44269504f); // the exponent of -127 makes a zero, and NaN stays NaN
-    const Floats shifted = x + (ROUNDER + 127), rest = x - (shifted - (ROUNDER + 127));
+    const Power power = split_power(x * LOG2_E);
     const float coefficients[] = {9.67151266e-3f, 5.55073374e-2f, 2.40222421e-1f, 6.93146978e-1f, 1};
     Floats series = splat(1.32647269e-3f);
-    UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, rest, splat(coefficients[i]));
-    return series * (Floats)((Bits)shifted << 23);
+    UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, power.rest, splat(coefficients[i]));
+    return series * power.whole;
 }
 
 // Replace scores[first..last] by exp(score - largest) and the others of `count` by zero.

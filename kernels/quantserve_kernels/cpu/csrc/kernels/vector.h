@@ -13,7 +13,7 @@ enum { L1_AHEAD = 512, L2_AHEAD = 2048, LINE_BYTES = 64 };
 INLINE void prefetch_to_l1(const void *address) { __builtin_prefetch(address, 0, 3); }
 INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8 } Type;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8, INT16 } Type;
 
 // A float32 matrix whose rows lie `stride` elements apart, and one of [token, head, dimension].
 typedef struct { float *data; int64_t stride; } Rows;
@@ -32,7 +32,7 @@ INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
-INLINE int64_t size_of(Type type) { return type == FLOAT32 ? 4 : type == BFLOAT16 || type == FLOAT16 ? 2 : 1; }
+INLINE int64_t size_of(Type type) { return type == FLOAT32 ? 4 : type == E4M3 || type == INT8 ? 1 : 2; }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
@@ -122,6 +122,8 @@ INLINE Ints narrow(Type type, Floats x) {
 // Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 static const float ROUNDER = 0x1.8p23f;
 
+INLINE Ints to_nearest(Floats x) { return (Ints)((Bits)(x + ROUNDER) - (Bits)splat(ROUNDER)); }
+
 // Within 3e-7 of exp(x). Zero below -87, and it stops growing at 88.
 INLINE Floats exponential(Floats x) {
     x = choose(x > 88, splat(88), x);
@@ -142,4 +144,14 @@ INLINE float sum_of_squares(const float *x, int64_t count) {
         sum = multiply_add(some, some, sum);
     }
     return total_of(sum);
+}
+
+// Floats order as their bits do, with NaN on top: so a NaN or an infinity reaches the scale, and the output.
+INLINE float largest_magnitude(const float *x, int count) {
+    Ints largest = {0};
+    for (int i = 0; i < count; i += LANES) {
+        Ints bits = magnitude_bits(load(x + i));
+        largest = choose_ints(bits > largest, bits, largest);
+    }
+    return ((Floats)splat_int(largest_lane(largest)))[0];
 }

@@ -192,6 +192,7 @@ def run_sampling(ops):
     penalties = dict.fromkeys(["repetition", "presence", "frequency"], floats)
     ops.penalize(logits, counts, PenalizedRows(rows=ints, request_indexes=ints, new_tokens=ints, **penalties))
     ops.forbid(logits, ints, ops.empty(40, 151936 // 8, torch.uint8))
+    ops.noise_keys(counts[:4, :40])
     ops.sample(logits, None)
     for truncates in False, True:
         ops.sample(logits, SamplingRows(floats, ints, floats, floats, ints.long(), truncates))

@@ -1,4 +1,6 @@
+import struct
 from dataclasses import replace
+from hashlib import blake2b
 
 import pytest
 import torch
@@ -69,6 +71,14 @@ def test_a_row_with_no_finite_maximum_gets_no_token(ops):
     logits[0, 7], logits[1, -1], logits[2], logits[3] = torch.nan, torch.inf, -torch.inf, torch.nan
     for rows in sampling_rows(SETTINGS[:4], ops.device), None:
         assert ops.sample(logits, rows).tolist() == [NO_TOKEN] * 4
+
+
+def test_noise_keys_are_hashlibs(ops, reference):
+    counters = torch.randint(-(2**31), 2**31, (5, 32), dtype=torch.int32)[1:, :29]
+    messages = [struct.pack("<4i", *column) for column in counters.T.tolist()]
+    truth = [int.from_bytes(blake2b(each, digest_size=8).digest(), "little", signed=True) for each in messages]
+    assert ops.noise_keys(counters.to(ops.device)).tolist() == truth
+    assert reference.noise_keys(counters.to(ops.device)).tolist() == truth
 
 
 def test_penalties(ops, reference):

@@ -15,6 +15,7 @@ from quantserve_kernels.cuda import (
     grouped,
     low_rank,
     mamba,
+    noise_keys,
     recurrent,
     rope,
     router,
@@ -266,6 +267,9 @@ class TritonOps(Ops):
 
     def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         sampling.forbid(self.gpu, logits, rows, allowed)
+
+    def noise_keys(self, counters: Tensor) -> Tensor:
+        return noise_keys.noise_keys(self.gpu, counters)
 
     def sample(self, logits: Tensor, rows: SamplingRows | None) -> Tensor:
         return sampling.sample(self.gpu, logits, rows)

@@ -66,6 +66,20 @@ def test_over_three_tokens(device, poisoned, folder):
     assert median_kl(truth[:3], served(min(folder.glob("*.gguf"), default=folder), device, ids[:3])) <= 0.01
 
 
+def test_no_gguf_family_falls_back(device):
+    ops = TritonOps(device, torch.bfloat16)
+    for folder in GGUF_FAMILIES.iterdir():
+        assert ThreadedRanks(plan_for(min(folder.glob("*.gguf"))), ops).models[0].fallbacks == 0, folder.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("folder", sorted(GGUF_FAMILIES.iterdir()), ids=lambda folder: folder.name)
+def test_every_gguf_family(device, poisoned, folder):
+    """The interpreter would take a minute for what the tests above cover: each family, and each type of block."""
+    ids, truth = expected(folder.name, GGUF_FAMILIES)
+    assert median_kl(truth, served(min(folder.glob("*.gguf")), device, ids)) <= 0.01
+
+
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta"])
 def test_an_encoder_takes_a_short_text_and_a_long_one(tmp_path, device, kind):
     library = pytest.importorskip("sentence_transformers", reason="it gives the truth")

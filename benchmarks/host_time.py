@@ -5,6 +5,10 @@
     python -m benchmarks.host_time --pretend-gpu
 
 The second starts its own server, on the tests' pretend GPU, where no kernel runs and a step takes 10 ms.
+The engine's thread makes every torch call that it would on a GPU, but on the host's memory and without the pretend
+device's checks. It spins while it waits, as CUDA does. The driver's own time, for a step's two graphs, three copies and
+three events, is not in the figure.
+
 The streams share their context through the prefix cache, so that it fits and is read once. Times come from /metrics.
 """
 
@@ -22,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 STREAMS = 256
 SETTLING_STEPS = 3  # the first step of a size records its graph
-TIMED_STEPS = 32  # a multiple of a block, since a step that begins one costs more
+TIMED_STEPS = 128  # a multiple of 64, since a stream costs more in the step that gives it its next blocks
 PRETENDED_STEP_SECONDS = 0.01  # about an 8B model's, for 256 streams on an H100
 # Its kernels write nothing, so it is given a token that is text.
 SAMPLING_TEXT = """
@@ -104,7 +108,9 @@ def measure_on_pretend_gpu() -> None:
 
     flags = ["--device", "cuda", "--quantization", "int4", "--no-verify", "--kv-cache-memory-bytes", "8Gi"]
     with tempfile.TemporaryDirectory() as folder:
-        environment = pretend_cuda.environment(Path(folder), replay_seconds=PRETENDED_STEP_SECONDS, more=SAMPLING_TEXT)
+        environment = pretend_cuda.environment(
+            Path(folder), step_seconds=PRETENDED_STEP_SECONDS, unchecked_thread="engine", more=SAMPLING_TEXT
+        )
         with serve_process(SMOL, *flags, env=environment) as server:
             give_engine_a_core(server.process.pid)
             asyncio.run(measure(server.url))

@@ -49,7 +49,7 @@ def test_the_background_thread_finishes_even_while_a_step_runs(monkeypatch):
     cache = ops.new_cache(64, 16, 4, 64)
     toucher = cache_toucher.CacheToucher(ops)
     before = set(threading.enumerate())
-    with toucher.stepping():
+    with toucher:
         assert not toucher.is_idle
         toucher.start()
         for thread in set(threading.enumerate()) - before:

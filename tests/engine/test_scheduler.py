@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from quantserve.engine import fair_share, scheduler
 from quantserve.engine.cache import recurrent
-from quantserve.errors import InvalidRequest
+from quantserve.engine.sequence import Sequence
+from quantserve.engine.step import NO_TOKEN, StepResult
+from quantserve.errors import InvalidRequest, NonFiniteLogits
 from quantserve.models.describe.caches import FULL, RECURRENT, CacheKind, blocks_for
 from quantserve.plan.capacity import window_blocks
 from quantserve.text.grammar_cache import Grammar
@@ -132,6 +134,65 @@ def test_no_request_is_starved_by_endless_small_or_urgent_ones(setup, length, th
             if large.finished:
                 break
     assert simulation.is_right(large)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["plain", "ahead"]), st.sampled_from([20, 40, 400]), st.integers(0, 1000))
+def test_long_streams_join_and_leave_the_decode_batch_in_any_order(mode, blocks, seed):
+    """They outlast its ring of tokens. With 400 blocks they get several at once, and with 20 they are preempted."""
+    luck, cache = random.Random(seed), {FULL: blocks, RECURRENT: 6}
+    if seed % 3 == 0:
+        cache[CacheKind(20)] = blocks
+    simulation, clients = Simulation(mode, cache=cache, requests=5, longest=200), []
+    for _ in range(4):
+        stops = luck.choice([[], [], [VOCABULARY], [STOP]])
+        clients.append(simulation.send(noise(luck.randint(1, 40), seed), luck.randint(1, 150), stops))
+        clients.append(simulation.send([luck.randrange(VOCABULARY)], luck.randint(1, 30)))
+        simulation.turn(luck.randint(0, 20))
+        if luck.random() < 0.3:
+            simulation.core.collect_all()
+    simulation.drain()
+    assert all(map(simulation.is_right, clients))
+    assert simulation.stats.used_blocks == len(simulation.scheduler.batch) == 0
+
+
+@pytest.mark.parametrize("mode", ["plain", "ahead"])
+def test_steady_decoding_looks_at_a_sequence_only_when_its_blocks_run_out(mode, monkeypatch):
+    simulation, seen = Simulation(mode, cache={FULL: 200}, longest=300), []
+    clients = [simulation.send([first], 200) for first in range(4)]
+    simulation.turn(4)
+    with monkeypatch.context() as patch:
+        look = object.__getattribute__
+        patch.setattr(Sequence, "__getattribute__", lambda each, name: seen.append(name) or look(each, name))
+        for _ in range(50):
+            simulation.core.turn(simulation.deliver)
+    assert not seen
+    simulation.drain()
+    assert all(map(simulation.is_right, clients))
+
+
+@pytest.mark.parametrize("mode", ["plain", "ahead"])
+def test_logits_that_are_not_finite_end_only_their_own_row_of_the_decode_batch(mode, monkeypatch):
+    simulation = Simulation(mode)
+    failing, other = simulation.send([1], 20), simulation.send([2], 20)
+    simulation.turn(5)
+    result = simulation.ranks.result
+    with monkeypatch.context() as patch:
+        patch.setattr(simulation.ranks, "result", lambda: StepResult(tokens=[NO_TOKEN, result().tokens[1]]))
+        simulation.turn()
+    simulation.drain()
+    assert isinstance(failing.error, NonFiniteLogits) and failing.tokens == simulation.truth(failing)[:5]
+    assert simulation.is_right(other) and simulation.stats.nonfinite_logits == 1
+
+
+def test_an_answer_from_the_decode_batch_is_in_the_prefix_cache():
+    simulation = Simulation("ahead")
+    first = simulation.send([1], 90)
+    simulation.turn(50)
+    simulation.core.cancel(first.request.id)
+    next_turn = simulation.send([1, *first.tokens], 2)
+    simulation.drain()
+    assert simulation.is_right(next_turn) and next_turn.cached_tokens == 48
 
 
 def test_streams_get_a_token_in_every_step_of_a_long_prefill():

@@ -124,7 +124,7 @@ def decode(model, ops, **settings):
     """Steps that differ in all that a graph's inputs can. Returns the kernels that decoding launched."""
     cache = {FULL: 100, RECURRENT: 4}
     capacity = Capacity(cache=cache, max_requests=4, step_chunks=4, step_tokens=16, max_model_len=400)
-    tables = PageTables(capacity)
+    tables = PageTables(capacity, META)
     for index in range(4):
         tables.extend(index, 0, range(25 * index, 25 * index + 25))
     forward = Forward(model, ops, capacity, {FULL: tables}, graphs=True, **settings)

@@ -16,7 +16,7 @@ from quantserve.engine.step import PENDING_TOKEN, Step
 from quantserve.replica.backend.mailbox import BlockingMailbox
 from quantserve.runner.graph_shapes import GraphShapes
 from quantserve.runner.rank import Rank
-from quantserve.runner.sampler import Sampler
+from quantserve.runner.sampling_inputs import SamplingInputs
 from quantserve.text import grammar
 from quantserve_kernels.cuda import TritonOps
 from quantserve_kernels.reference import ReferenceOps
@@ -24,6 +24,7 @@ from tests.support.adapters import save_adapter, save_tuned_llama
 from tests.support.fixtures import EXPERTS
 from tests.support.logprobs import check_against_reference
 from tests.support.pretend_cuda import pretend_cuda
+from tests.support.simulated_ranks import as_chunks
 from tests.support.tiny_models import HYBRID, save_tiny_model
 
 SMALL = {"device": "cuda", "verify": False, "max_num_seqs": 8, "max_num_batched_tokens": 32, "max_model_len": 128}
@@ -48,7 +49,7 @@ class Watched:
         self._compiled_at_start = len(device.compiled)
 
     @contextlib.contextmanager
-    def steps(self, *, replays=1):
+    def steps(self, *, replays=1, samples_in_a_graph=True):
         """Those that the block ran. Each replayed its graphs, and none synchronized or compiled a kernel."""
         self._steps.clear()
         found = []
@@ -57,7 +58,8 @@ class Watched:
         self.engine._replica.engine.wait_until_idle()
         for step, counts in self._steps:
             assert not counts["sync"] and not counts["wait"], "a step waits for the device"
-            assert counts["replay"] == (replays if step.chunks else 0), "a step is not a graph"
+            graphs = replays + (samples_in_a_graph and any(chunk.samples for chunk in step.chunks))
+            assert counts["replay"] == (graphs if step.chunks else 0), "a step is not a graph"
             assert counts["launch"] <= MOST_LAUNCHES, "a step launches too much"
         assert not list(self.device.compiled.values())[self._compiled_at_start :], "a step compiles a kernel"
         found += (each for each in self._steps if each.step.chunks)
@@ -80,7 +82,7 @@ def watched(model, *, computes=False, **options):
     steps, prepare = [], Rank.prepare
 
     def counted_prepare(rank, step):
-        steps.append(launched := Launched(step, Counter()))
+        steps.append(launched := Launched(as_chunks(step), Counter()))
 
         def counted(function, *arguments):
             before = device.counts.copy()
@@ -143,7 +145,7 @@ class TestEveryStepIsAGraphWithTheHostAStepAhead:
         ids=lambda settings: list(settings)[-1],
     )
     def test_with_prompts_beside_streams(self, gpu, settings):
-        with gpu.steps() as steps:
+        with gpu.steps(samples_in_a_graph="logprobs" not in settings) as steps:
             outputs = gpu.engine.generate(PROMPTS, max_tokens=12, ignore_eos=True, **settings)
         assert [len(output.token_ids) for output in outputs] == [12] * len(PROMPTS)
         assert any(each.rows[0] == 1 < each.rows[-1] for each in steps)
@@ -159,7 +161,7 @@ class TestEveryStepIsAGraphWithTheHostAStepAhead:
         (letter,), sample = gpu.engine._replica.tokenizer.encode("a"), TritonOps.sample
         monkeypatch.setattr(TritonOps, "sample", lambda *given: sample(*given).fill_(letter))
         monkeypatch.setattr(grammar, "_SLOW_SECONDS", math.inf)
-        with gpu.steps() as steps:
+        with gpu.steps(samples_in_a_graph=False) as steps:
             outputs = gpu.engine.chat(GREETING, n=8, max_tokens=9, structured_outputs={"choice": ["a" * 20, "b"]})
         assert [output.text for output in outputs] == ["a" * 9] * 8
         assert any(each.step.awaits_masks for each in steps)
@@ -192,8 +194,8 @@ def test_an_mtp_head_needs_no_graphs_of_its_own_for_an_adapter(hybrid, tmp_path)
 
 
 def plant_sync(patch):
-    settings = Sampler.settings
-    patch.setattr(Sampler, "settings", lambda *given: torch.ones(1, device="cuda").item() and settings(*given))
+    write = SamplingInputs.write
+    patch.setattr(SamplingInputs, "write", lambda *given: torch.ones(1, device="cuda").item() and write(*given))
 
 
 def plant_eager_prompts(patch):
@@ -202,8 +204,8 @@ def plant_eager_prompts(patch):
 
 
 def plant_launches(patch):
-    sample = TritonOps.sample
-    patch.setattr(TritonOps, "sample", lambda *given: [sample(*given) for _ in range(MOST_LAUNCHES)].pop())
+    write = SamplingInputs.write
+    patch.setattr(SamplingInputs, "write", lambda *given: [write(*given) for _ in range(MOST_LAUNCHES)].pop())
 
 
 def plant_sync_in_a_graph(patch):
@@ -229,8 +231,16 @@ def test_a_planted_fault_is_caught(llama, monkeypatch, plant, message):
 @pytest.mark.parametrize("drafts", [None, {"method": "mtp", "num_speculative_tokens": 2}], ids=["ahead", "mtp"])
 def test_padding_changes_no_result(hybrid, monkeypatch, drafts):
     """The reference kernels cannot be recorded, so here a graph runs them anew on its padded inputs."""
-    monkeypatch.setattr(ReferenceOps, "capture", lambda _, step: step)
+
+    def capture(_, step):
+        step()
+        return step
+
+    monkeypatch.setattr(ReferenceOps, "capture", capture)
     options = {"language_model_only": True, "kernels": "reference", "dtype": "float32", "speculative_config": drafts}
-    with watched(hybrid, computes=True, **options) as gpu:
-        outputs = gpu.engine.generate(PROMPTS, max_tokens=8, ignore_eos=True, logprobs=0, **DRAWN)
+    settings = DRAWN | {"max_tokens": 8, "ignore_eos": True, "frequency_penalty": 1.0}
+    with watched(hybrid, computes=True, max_num_seqs=4, **options) as gpu:
+        outputs = gpu.engine.generate(PROMPTS, logprobs=0, **settings)
+        sampled_in_graphs = gpu.engine.generate(PROMPTS, **settings)
     check_against_reference(hybrid, PROMPTS, outputs, tolerance=1e-3)
+    assert [output.token_ids for output in sampled_in_graphs] == [output.token_ids for output in outputs]

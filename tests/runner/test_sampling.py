@@ -26,7 +26,7 @@ class LastStage:
     def __init__(self, samplings, prompt, ops=REFERENCE):
         count = len(samplings)
         capacity = Capacity(cache={}, max_requests=count, step_chunks=count, step_tokens=count, max_model_len=64)
-        self.requests = RequestTable(None, capacity)
+        self.requests = RequestTable(None, capacity, torch.device("cpu"))
         self.sampler = Sampler(ops, self.requests.running, count, len(LOGITS))
         self.admit(samplings, prompt)
 
@@ -41,7 +41,7 @@ class LastStage:
 
     def sample(self, logits, chunks, masks=()):
         rows = Rows.of(chunks, self.requests.read_chunks(chunks))
-        self.read_back = ReadBack(logits.device)
+        self.read_back = ReadBack(logits.device, buffers={})
         return self.sampler.prepare(rows)(logits, masks, self.read_back)
 
 
@@ -162,6 +162,6 @@ def test_a_penalized_step_reads_no_earlier_token():
 
 def test_a_row_with_no_token_gives_the_step_ahead_one_that_exists():
     samples, following = LastSamples(2, torch.device("cpu")), torch.tensor([PENDING_TOKEN] * 2, dtype=torch.int32)
-    samples.keep(samples.upload_indexes([1, 0]), torch.tensor([NO_TOKEN, 7], dtype=torch.int32))
-    samples.fill_in(samples.upload_indexes([0, 1]), following)
+    samples.keep(torch.tensor([1, 0]), torch.tensor([NO_TOKEN, 7], dtype=torch.int32))
+    samples.fill_in(torch.tensor([0, 1]), following)
     assert following.tolist() == [7, 0]

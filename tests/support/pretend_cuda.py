@@ -9,11 +9,12 @@ import contextlib
 import math
 import mmap
 import os
+import select
 import sys
 import threading
 import time
-from collections import Counter
-from functools import cache
+from collections import Counter, deque
+from functools import cache, wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -86,15 +87,20 @@ def _binder(kernel):
 class PretendGpu:
     """`counts` has launches, replays and syncs, and the waits for an event."""
 
-    def __init__(self, *, computes=False, replay_seconds=0.0):
-        """If it `computes`, kernels run on Triton's interpreter. If not, their outputs are zeros."""
+    def __init__(self, *, computes=False, step_seconds=0.0):
+        """If it `computes`, kernels run on Triton's interpreter. If not, their outputs are zeros.
+
+        The graphs that are replayed between two events take `step_seconds` together.
+        """
         self.computes = computes
-        self.replay_seconds = replay_seconds
+        self.step_seconds = step_seconds
+        self.is_in_step = False
         self.busy_until = 0.0
         self.counts = Counter()
         self.compiled = {}  # each variant of a kernel, with its name and constants
         self.has_workspace = False
-        self.arriving = []  # copies to the host that no event covers yet
+        self.copies_to_host = 0
+        self.arriving = deque()  # those that nobody has waited for, each with its number
         self._thread = threading.local()
 
     @property
@@ -149,7 +155,9 @@ class _Graph:
 
     def replay(self):
         self.device.counts["replay"] += 1
-        self.device.busy_until = max(self.device.busy_until, time.perf_counter()) + self.device.replay_seconds
+        if not self.device.is_in_step:
+            self.device.is_in_step = True
+            self.device.busy_until = max(self.device.busy_until, time.perf_counter()) + self.device.step_seconds
         with _plain_torch():
             for call, result in self.calls if self.device.computes else ():
                 for into, value in zip(_tensors([result]), _tensors([call()]), strict=False):
@@ -161,17 +169,24 @@ class _Event:
 
     def __init__(self, device):
         self.device = device
+        self.time = 0.0
 
     def record(self):
+        self.device.is_in_step = False
         self.time = max(self.device.busy_until, time.perf_counter())
-        self.copies, self.device.arriving = self.device.arriving, []
+        self.copies = self.device.copies_to_host
+
+    def query(self):
+        return time.perf_counter() >= self.time
 
     def synchronize(self):
         self.device.counts["wait"] += 1
-        if (left := self.time - time.perf_counter()) > 0:
-            time.sleep(left)
-        with _plain_torch():
-            for into, value in self.copies:
+        while not self.query():  # CUDA spins too, without the interpreter lock
+            select.select([], [], [], 0)
+        arriving = self.device.arriving
+        while arriving and arriving[0][0] <= self.copies:
+            _, into, value = arriving.popleft()
+            with _plain_torch():
                 into.copy_(value)
 
     def elapsed_time(self, other):
@@ -211,7 +226,8 @@ class _Calls(TorchFunctionMode):
         self._check(name, given, args, kwargs)
         if name == "copy_" and _place(args[0]) == _PINNED and kwargs.get("non_blocking"):
             self.device.note_launch(None)
-            self.device.arriving.append((args[0].fill_(77), args[1].clone()))
+            self.device.copies_to_host += 1
+            self.device.arriving.append((self.device.copies_to_host, args[0].fill_(77), args[1].clone()))
             return args[0]
         return self._run(self._as_cublas(name, args, kwargs) or function, name, given, args, kwargs)
 
@@ -311,10 +327,26 @@ class _Generator(torch.Generator):
         return super().__new__(cls)
 
 
+def _spare_checks(patch, on_thread):
+    """Where `on_thread.is_unchecked`, torch makes the same copies on the CPU, and no call passes through `_Calls`."""
+    pin_memory, to, empty = torch.Tensor.pin_memory, torch.Tensor.to, torch.empty
+
+    def either(checked, unchecked):
+        return wraps(checked)(lambda *args, **more: (unchecked if on_thread.is_unchecked else checked)(*args, **more))
+
+    patch.setattr(torch.Tensor, "pin_memory", either(pin_memory, torch.Tensor.clone))
+    patch.setattr(torch.Tensor, "to", either(to, lambda tensor, *_, **__: tensor.clone()))
+    patch.setattr(torch, "empty", either(empty, lambda shape, dtype, pin_memory: empty(shape, dtype=dtype)))
+
+
+class _OnThread(threading.local):
+    is_unchecked = False
+
+
 @contextlib.contextmanager
-def pretend_cuda(**settings):
-    """On this thread, and on those that start meanwhile."""
-    device = PretendGpu(**settings)
+def pretend_cuda(*, unchecked_thread=None, **settings):
+    """On this thread, and on those that start meanwhile. A benchmark names one that only copies and replays graphs."""
+    device, on_thread = PretendGpu(**settings), _OnThread()
     interpret, bootstrap = gpu.Gpu.launch, threading.Thread._bootstrap_inner
     limits = SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": 227 * 1024})
 
@@ -322,7 +354,8 @@ def pretend_cuda(**settings):
         device.launch(lambda *args, **constants: interpret(own, *args, **constants), *args, **constants)
 
     def start_thread(thread):
-        with _Calls(device):
+        on_thread.is_unchecked = thread.name == unchecked_thread
+        with contextlib.nullcontext() if on_thread.is_unchecked else _Calls(device):
             bootstrap(thread)
 
     with pytest.MonkeyPatch.context() as patch, _Calls(device):
@@ -335,6 +368,8 @@ def pretend_cuda(**settings):
         patch.setattr(ops, "INTERPRETED", False)
         patch.setattr(gpu.Gpu, "launch", launch)
         patch.setattr(threading.Thread, "_bootstrap_inner", start_thread)
+        if unchecked_thread:
+            _spare_checks(patch, on_thread)
         if device.computes:  # checking every candidate would take the interpreter minutes
             patch.setattr(ops.TritonOps, "prepare", lambda *_: None)
         else:

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from dataclasses import replace
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -12,12 +13,13 @@ from quantserve.engine.allowances import LEAST_WORK
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
 from quantserve.engine.messages import EngineStats, Image, Request
+from quantserve.engine.outboxes import one_by_one
 from quantserve.engine.pacer import StepCosts
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.speculation import Speculator
-from quantserve.engine.step import PENDING_TOKEN, Step, StepResult
+from quantserve.engine.step import PENDING_TOKEN, Chunk, StateSlots, Step, StepResult
 from quantserve.engine.work import Work
-from quantserve.models.describe.caches import BLOCK_SIZE, FULL
+from quantserve.models.describe.caches import BLOCK_SIZE, FULL, RECURRENT
 from quantserve.options import Speculation
 from quantserve.plan.capacity import Capacity
 from quantserve.runner.images import shown_images, tokens_ahead
@@ -65,6 +67,16 @@ def true_answer(request, longest, short_context=0):
     return answer
 
 
+def as_chunks(step, is_recurrent=False):
+    """The same step, with a chunk for each of its `decodes`."""
+    if step.decodes is None:
+        return step
+    indexes, places, tokens, slots = (column.tolist() for column in step.decodes)
+    chunks = [Chunk(index, at, at + 1, [token], 1) for index, at, token in zip(indexes, places, tokens, strict=True)]
+    states = [StateSlots(slot, {0: slot}) for slot in slots if is_recurrent]
+    return replace(step, decodes=None, chunks=[*chunks, *step.chunks], states=[*states, *step.states])
+
+
 class Witness:
     """A constraint whose mask is the answer that it has seen, so that the ranks can tell a stale one."""
 
@@ -90,12 +102,11 @@ class SimulatedRanks:
             positions=lambda _, count: np.zeros((3, count)),
             position_offset=lambda length: offset_of(length, capacity.short_context),
         )
-        self.requests = RequestTable(model, capacity)
+        self.requests = RequestTable(model, capacity, torch.device("cpu"))
         self.steps = []
         self._pages, self._states, self._last_samples = {}, {}, {}
         self._step_tables = {
-            kind: StepTables(tables, capacity.step_chunks, torch.device("cpu"))
-            for kind, tables in self.requests.page_tables.items()
+            kind: StepTables(tables, capacity.step_chunks) for kind, tables in self.requests.page_tables.items()
         }
         self._results = deque()
         self._awaiting_masks = None
@@ -109,6 +120,7 @@ class SimulatedRanks:
             self._check_masks(chunks, step.masks)
             self._results.append(result)
             return
+        step = as_chunks(step, RECURRENT in self.capacity.cache)
         self.steps.append(step)
         self.requests.take_news(step)
         self.requests.read_chunks(step.chunks)
@@ -180,7 +192,8 @@ class SimulatedRanks:
     def _attend(self, kind, chunks, contexts):
         """As a layer does: store all rows' keys, and then read."""
         indexes = [chunk.request_index for chunk in chunks]
-        self._step_tables[kind].update(indexes)
+        if indexes:
+            self._step_tables[kind].gather_on_cpu(np.array(indexes))
         tables = dict(zip(indexes, self._step_tables[kind].tensor[: len(chunks)].tolist(), strict=True))
 
         def slot(chunk, position):
@@ -269,8 +282,8 @@ class Simulation:
 
     def turn(self, times=1):
         for _ in range(times):
-            self.core.turn(self._deliver)
-            self.core.flush(self._deliver)
+            self.core.turn(self.deliver)
+            self.core.flush(self.deliver)
             self.cache.audit(self.scheduler.running)
 
     def drain(self):
@@ -289,12 +302,14 @@ class Simulation:
     def rows(self):
         return [[chunk.end - chunk.start for chunk in step.chunks] for step in self.ranks.steps if step.chunks]
 
-    def _deliver(self, outputs):
-        for output in outputs:
+    def deliver(self, outputs):
+        for output in one_by_one(outputs):
             client = self.clients[output.request_id]
             assert not client.finished
             client.tokens += output.token_ids
-            client.cached_tokens, client.error = output.cached_tokens, output.error
+            client.error = output.error
+            if client.cached_tokens is None:
+                client.cached_tokens = output.cached_tokens
             if output.finish_reason:
                 client.finished = True
                 self.finished.append(client.request)

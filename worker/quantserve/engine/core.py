@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from quantserve.engine.adapters import AdapterQueue
 from quantserve.engine.constraints import Constraint, masks_along
-from quantserve.engine.messages import EngineStats, Outbox, Output, Request
+from quantserve.engine.messages import EngineStats, NextTokens, Output, Publish, Request
 from quantserve.engine.ranks import Ranks
 from quantserve.engine.scheduler import Scheduler
 from quantserve.engine.sequence import Sequence
 from quantserve.engine.slow_masks import SlowMasks
 from quantserve.engine.speculation import Speculator
-from quantserve.engine.step import Step, StepResult
+from quantserve.engine.step import Chunk, Step, StepResult
 from quantserve.engine.step_writer import StepWriter
 from quantserve.errors import NonFiniteLogits, QuantServeError
 
@@ -45,13 +45,14 @@ class EngineCore:
         self._depth = depth
         self._speculator = speculator
         self._cache = scheduler.cache
+        self._batch = scheduler.batch
         self._has_short_context = scheduler.capacity.short_context > 0
         self._writer = StepWriter(scheduler.cache)
         self._slow_masks = SlowMasks()
         self.adapters = AdapterQueue(ranks, adapter_slots, stats)
         self._sequences: dict[int, Sequence] = {}  # by request id
         self._in_flight: deque[_InFlight] = deque()
-        self._outputs: list[Output] = []
+        self._outputs: list[Output | NextTokens] = []
 
     @property
     def busy(self) -> bool:
@@ -73,7 +74,7 @@ class EngineCore:
             self._slow_masks.forget(sequence)
             self._count()
 
-    def turn(self, publish: Outbox) -> None:
+    def turn(self, publish: Publish) -> None:
         """Submit what can be, and take in the oldest step's result.
 
         The last turn's outputs are published only once the ranks have their next step. The server then makes text of
@@ -88,7 +89,7 @@ class EngineCore:
             if not self._in_flight:
                 self.flush(publish)
                 self._load_adapters()
-        while len(self._in_flight) < depth and (rows := self.scheduler.schedule()):
+        while len(self._in_flight) < depth and ((rows := self.scheduler.schedule()) or self._batch):
             self._submit(rows, publish)
         if not self._in_flight and self._writer.owes_step:
             self._submit({}, publish)
@@ -112,13 +113,13 @@ class EngineCore:
             self._send_masks(self._in_flight[0])
         if self._has_short_context:
             self.scheduler.note_outgrown(sequences)
-        if sequences:
+        if sequences or step.decodes:
             self.stats.steps += 1
             self.stats.step_seconds += time.perf_counter() - began
         elif not self._sequences:
             self._cache.audit(running=[])
 
-    def flush(self, publish: Outbox) -> None:
+    def flush(self, publish: Publish) -> None:
         if self._outputs:
             outputs = self._outputs
             self._outputs = []
@@ -132,7 +133,7 @@ class EngineCore:
         for sequence, error in failed.items():
             self._fail(sequence, error)
 
-    def _submit(self, rows: dict[Sequence, int], publish: Outbox) -> None:
+    def _submit(self, rows: dict[Sequence, int], publish: Publish) -> None:
         drafts = {}
         if self._speculator is not None:
             drafts = self._speculator.propose(rows, self._writer, before_waiting=lambda: self.flush(publish))
@@ -145,7 +146,7 @@ class EngineCore:
         errors: dict[Sequence, QuantServeError] = {}
         if all(each.scheduled + rows[each] == len(each.tokens) for each in constrained):  # no token is pending
             masks, errors = self._follow_constraints(constrained, drafts)
-        step = self._writer.write(rows, drafts, masks)
+        step = self._writer.write(self._batch.write(), rows, drafts, masks)
         self.ranks.submit(step)
         self._in_flight.append(_InFlight(step, list(rows), constrained))
         # They stayed in the step, because other sequences may already share the blocks that it fills for them.
@@ -183,29 +184,38 @@ class EngineCore:
     def _take_in(self, step: Step, sequences: list[Sequence], result: StepResult) -> None:
         self.stats.kernel_seconds += result.kernel_seconds
         row = 0
+        if step.decodes is not None:
+            row = len(step.decodes.places)
+            next_tokens, departures = self._batch.take_in(result.tokens[:row])
+            self._outputs.append(next_tokens)
+            for sequence, chunk, token in departures:
+                self._take_in_chunk(sequence, chunk, [token], result)
         for sequence, chunk in zip(sequences, step.chunks, strict=True):
-            samples = chunk.samples
-            sampled = result.tokens[row : row + samples]
-            row += samples
-            sequence.steps_in_flight -= 1
-            if samples:
-                sequence.samples_in_flight -= 1
-            if sequence.ended:
-                continue
-            try:
-                output = sequence.append_tokens(chunk, sampled, result)
-            except QuantServeError as error:
-                self._fail(sequence, error)
-                continue
-            if output is None:
-                continue
-            if samples > 1:
-                self._accept_drafts(sequence, drafted=samples - 1, accepted=len(output.token_ids) - 1)
-            if output.finish_reason:
-                self.cancel(output.request_id)
-            elif sequence.constraint is not None and sequence.constraint.is_slow and not sequence.samples_in_flight:
-                self._slow_masks.start(sequence)
-            self._outputs.append(output)
+            self._take_in_chunk(sequence, chunk, result.tokens[row : row + chunk.samples], result)
+            row += chunk.samples
+
+    def _take_in_chunk(self, sequence: Sequence, chunk: Chunk, sampled: list[int], result: StepResult) -> None:
+        sequence.steps_in_flight -= 1
+        if chunk.samples:
+            sequence.samples_in_flight -= 1
+        if sequence.ended:
+            return
+        try:
+            output = sequence.append_tokens(chunk, sampled, result)
+        except QuantServeError as error:
+            self._fail(sequence, error)
+            return
+        if output is None:
+            return
+        if chunk.samples > 1:
+            self._accept_drafts(sequence, drafted=chunk.samples - 1, accepted=len(output.token_ids) - 1)
+        if output.finish_reason:
+            self.cancel(output.request_id)
+        elif sequence.constraint is None:
+            self.scheduler.note_sampled(sequence)
+        elif sequence.constraint.is_slow and not sequence.samples_in_flight:
+            self._slow_masks.start(sequence)
+        self._outputs.append(output)
 
     def _accept_drafts(self, sequence: Sequence, *, drafted: int, accepted: int) -> None:
         assert self._speculator is not None

@@ -31,7 +31,13 @@ _INBOX_SECONDS = 0.005  # between two steps. Looking up a long prompt takes mill
 class EngineLoop:
     """Implements `EngineControl`."""
 
-    def __init__(self, core: EngineCore, vocab_size: int, start_grammar: Callable[[Grammar], Constraint]) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        vocab_size: int,
+        start_grammar: Callable[[Grammar], Constraint],
+        outboxes: Outboxes | None = None,
+    ) -> None:
         self.stats = core.stats
         self.max_model_len = core.max_model_len
         self.vocab_size = vocab_size
@@ -43,7 +49,7 @@ class EngineLoop:
         self._start_grammar = start_grammar
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._outboxes = Outboxes()
+        self._outboxes = outboxes or Outboxes()
         self._failure_lock = threading.Lock()  # no request may enter the inbox after its last emptying
         self._last_turn = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)

@@ -76,14 +76,25 @@ class Output:
 
     request_id: int
     token_ids: list[int] = field(default_factory=list)  # a stop token is included
-    cached_tokens: int = 0
-    scheduled_at: float = 0.0  # time.monotonic() when it first ran
+    cached_tokens: int = 0  # in the first output and the last
+    scheduled_at: float = 0.0  # likewise: time.monotonic() when it first ran
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs] | None = None  # in the first output, from the second prompt token on
     distributions: np.ndarray | None = None  # in the last output: float32 log-probabilities [tokens read, vocabulary]
     pooled: np.ndarray | None = None  # float32: a vector, or one logit
     finish_reason: str | None = None  # stop or length
     error: QuantServeError | None = None
+
+
+class NextTokens(NamedTuple):
+    """The outputs that are one token and nothing else, in columns. They become `Output`s only on the callers' side."""
+
+    request_ids: list[int]
+    token_ids: list[int]
+
+
+Publish = Callable[[Sequence[Output | NextTokens]], None]
+"""Takes all of the engine's outputs, in order."""
 
 
 @dataclass

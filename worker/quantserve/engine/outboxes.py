@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from quantserve.engine.messages import Outbox, Output
+from quantserve.engine.messages import NextTokens, Outbox, Output
 from quantserve.errors import QuantServeError, RankFailure
 
 
@@ -22,10 +23,10 @@ class Outboxes:
         """False if it has ended already."""
         return self._outboxes.pop(request_id, None) is not None
 
-    def publish(self, outputs: list[Output]) -> None:
+    def publish(self, outputs: Sequence[Output | NextTokens]) -> None:
         """Each outbox gets its outputs in one call."""
         batches: dict[Outbox, list[Output]] = defaultdict(list)
-        for output in outputs:
+        for output in one_by_one(outputs):
             outbox = self._outboxes.get(output.request_id)
             if outbox is None:
                 continue
@@ -37,3 +38,12 @@ class Outboxes:
 
     def fail_all(self, cause: QuantServeError) -> None:
         self.publish([Output(request_id, error=RankFailure(str(cause))) for request_id in list(self._outboxes)])
+
+
+def one_by_one(outputs: Iterable[Output | NextTokens]) -> Iterator[Output]:
+    for each in outputs:
+        if isinstance(each, Output):
+            yield each
+        else:
+            for request_id, token in zip(each.request_ids, each.token_ids, strict=True):
+                yield Output(request_id, [token])

@@ -14,11 +14,13 @@ from collections import Counter
 
 from quantserve.engine.allowances import Allowances
 from quantserve.engine.cache.manager import CacheManager
+from quantserve.engine.decode_batch import LONGEST_STAY, DecodeBatch
 from quantserve.engine.fair_share import FairShare, goes_before, has_passed, own_order, shortest_first
 from quantserve.engine.messages import EngineStats
 from quantserve.engine.prefill_budget import PrefillBudget
 from quantserve.engine.sequence import Sequence
 from quantserve.engine.work import Work
+from quantserve.models.describe.caches import BLOCK_SIZE
 from quantserve.plan.capacity import Capacity
 
 GRACE_STEPS = 32  # for requests that passed one to end by themselves, once only they keep it waiting
@@ -49,6 +51,7 @@ class Scheduler:
         self._share = FairShare(self._clock)
         self.waiting = self._share.waiting
         self.running = self._share.running
+        self.batch = DecodeBatch(cache, capacity.max_requests, runs_ahead=runs_ahead)  # of those that run
         self._outgrown: list[Sequence] = []  # in order. They are running, but sit steps out until they restart
         self._free_indexes = list(reversed(range(capacity.max_requests)))
         self._group_sizes: Counter[int | None] = Counter()  # of those that run
@@ -71,6 +74,11 @@ class Scheduler:
         else:
             self._vacate(sequence)
 
+    def note_sampled(self, sequence: Sequence) -> None:
+        """A chunk has given it a token, and it wants more."""
+        if sequence.index >= 0 and sequence.batch_row < 0 and self._is_steady(sequence):
+            self.batch.join(sequence)
+
     def note_outgrown(self, sequences: list[Sequence]) -> None:
         """Those of a step's sequences that have passed LongRoPE's short context will be recomputed."""
         for sequence in sequences:
@@ -85,13 +93,17 @@ class Scheduler:
                 insort(self._outgrown, sequence, key=own_order)
 
     def schedule(self) -> dict[Sequence, int]:
-        """The next step, as how many rows each sequence has in it. Decoding comes first, and prompts get the rest."""
+        """The next step: a row for each member of `batch`, and so many for each other sequence.
+
+        Decoding comes first, and prompts get the rest.
+        """
         # Each pipeline stage should have a micro-batch to work on.
         active = min(len(self.running) + len(self.waiting), self.capacity.max_requests)
         width = math.ceil(active / self._micro_batches)
         preemptions = self._stats.preemptions
 
         self._allowances.begin_step()
+        self._review_batch()
         if self._outgrown:
             self._restart_outgrown()
         may_admit = self._make_way_for_first()
@@ -102,6 +114,32 @@ class Scheduler:
         if prefills or candidates:
             self._schedule_prefills(rows, prefills, candidates, width)
         return rows
+
+    def _is_steady(self, sequence: Sequence) -> bool:
+        """Whether its next row needs no decision but a block, and gives nothing but a token that is not its last."""
+        if self._micro_batches > 1 or self.capacity.draft_tokens:
+            return False
+        if sequence.constraint is not None or sequence.scores is not None or self._has_siblings(sequence):
+            return False
+        return sequence.scheduled < sequence.last_position
+
+    def _has_siblings(self, sequence: Sequence) -> bool:
+        return sequence.group is not None and self._group_sizes[sequence.group] > 1
+
+    def _review_batch(self) -> None:
+        """Give blocks to the members that are due: several at once, while no other sequence could miss them.
+
+        One that leaves is scheduled as any other is, so it may preempt for its block.
+        """
+        if not (due := self.batch.take_due()):
+            return
+        stay = LONGEST_STAY if self.cache.can_spare(LONGEST_STAY * self.capacity.max_requests) else BLOCK_SIZE
+        for sequence in due:
+            end = min(sequence.scheduled // BLOCK_SIZE * BLOCK_SIZE + stay, sequence.last_position)
+            if self._is_steady(sequence) and self.cache.reserve(sequence, end) == end:
+                self.batch.stay(sequence, until=end)
+            else:
+                self.batch.leave(sequence)
 
     def _restart_outgrown(self) -> None:
         """One whose prefix another is computing waits for it, so that a request's choices read their prompt once."""
@@ -127,11 +165,15 @@ class Scheduler:
         self._occupy(sequence)
 
     def _schedule_running(self, width: int) -> tuple[dict[Sequence, int], list[Sequence]]:
-        """A row for each sequence that is decoding. Also returns those in prefill, which have room to go on too."""
+        """A row for each that decodes outside the batch. Also returns those in prefill, which have room to go on."""
         rows: dict[Sequence, int] = {}
-        prefills = []
+        prefills: list[Sequence] = []
+        if len(self.batch) == len(self.running):
+            return rows, prefills
         self._share.sort_running()
         for sequence in self.running:  # preemption shortens it from the end
+            if sequence.batch_row >= 0:
+                continue
             if not sequence.samples_in_flight:
                 ready = len(sequence.tokens) - sequence.scheduled
             elif self._runs_ahead and sequence.scheduled + 1 < sequence.pause_length:
@@ -142,8 +184,7 @@ class Scheduler:
                 continue
             if ready == 0 or (ready == 1 and len(rows) == width):
                 continue
-            has_siblings = sequence.group is not None and self._group_sizes[sequence.group] > 1
-            if has_siblings and ready == 1 and not self._allowances.take_decode(sequence):
+            if ready == 1 and self._has_siblings(sequence) and not self._allowances.take_decode(sequence):
                 continue
             needed = 1 if ready == 1 else sequence.fewest_rows
             if sequence.scheduled + needed > sequence.reserved and not self._reserve(sequence, needed):
@@ -177,14 +218,15 @@ class Scheduler:
         for sequence in candidates:
             self.cache.update_expected_hit(sequence)
         contenders = shortest_first([*prefills, *candidates])
+        decoding = len(self.batch) + len(rows)
         budget = PrefillBudget(
             rows,
             self.cache,
             self._allowances,
             first=self._first_prefill(prefills, candidates),
-            tokens=self.capacity.step_tokens - len(rows),
+            tokens=self.capacity.step_tokens - decoding,
             overdraft=self.capacity.most_rows - self.capacity.step_tokens,
-            places=max(width - len(rows), 2),  # the first, and one that passes it
+            places=max(width - decoding, 2),  # the first, and one that passes it
         )
         # A short prompt may take the place of one of its own tenant's, but not of another's.
         entitled = [each for each in candidates if each.index < 0][: len(self._free_indexes)]
@@ -304,6 +346,8 @@ class Scheduler:
         self.cache.admit(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
+        if sequence.batch_row >= 0:
+            self.batch.leave(sequence)
         self._share.remove_running(sequence)
         self._group_sizes[sequence.group] -= 1
         if not self._group_sizes[sequence.group]:

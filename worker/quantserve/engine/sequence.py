@@ -67,6 +67,12 @@ class Sequence:
     times_outranked: int = 0
     steps_holding_queue: int = 0
 
+    # The decode batch's. While it is a member, `tokens` and the step writer's fields lag behind.
+    batch_row: int = -1
+    batch_written: int = 0  # the batch's first step whose row is not in `scheduled`
+    batch_taken: int = 0  # and whose token is not in `tokens`
+    batch_due: int = 0
+
     # The speculator's.
     ngrams: NgramLookup
     guess: Guess | None = None
@@ -108,6 +114,11 @@ class Sequence:
         if self.index < 0:
             return len(self.tokens) - self.expected_hit
         return len(self.tokens) - self.scheduled
+
+    @property
+    def last_position(self) -> int:
+        """Of the row whose token takes it to `pause_length`."""
+        return self.pause_length - 2
 
     @property
     def must_read_prompt(self) -> bool:

@@ -15,7 +15,8 @@ from quantserve.engine.messages import Logprobs, Pooling
 from quantserve.models.describe.caches import CacheKind
 from quantserve.sampling import Sampling
 
-PENDING_TOKEN = -2  # stands for the token that the step before is still sampling. To the kernels, -1 is no token
+NO_TOKEN = -1  # what the kernels sample from logits that are not finite
+PENDING_TOKEN = -2  # stands for the last token that its request sampled, which the leader may not know yet
 
 
 class PlacedImage(NamedTuple):
@@ -56,6 +57,15 @@ class Chunk(NamedTuple):
     samples: int  # how many of the last rows are sampled: 0 inside a prompt, else 1 plus the drafts
 
 
+class Decodes(NamedTuple):
+    """The persistent batch's rows, in columns. Each is as a chunk of one new token, which is sampled."""
+
+    request_indexes: np.ndarray
+    places: np.ndarray
+    token_ids: np.ndarray
+    state_slots: np.ndarray  # if the model is recurrent: each is read, and then written
+
+
 class StateSlots(NamedTuple):
     read: int  # the recurrent state that a chunk starts from; -1 for zeros
     writes: Mapping[int, int]  # by the chunk's row, where the state after it is kept
@@ -63,7 +73,7 @@ class StateSlots(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """The ranks apply these in order. With no chunks, a step only makes them forget."""
+    """The ranks apply these in order. With no rows, a step only makes them forget."""
 
     ended_requests: Sequence[int] = ()
     dropped_pixels: Sequence[bytes] = ()
@@ -72,6 +82,7 @@ class Step:
     admitted: Mapping[int, int] = field(default_factory=dict)  # request ids, by their new index
     answers: Mapping[int, Sequence[int]] = field(default_factory=dict)  # of those admitted again: all after the prompt
     new_blocks: Sequence[NewBlocks] = ()
+    decodes: Decodes | None = None  # the first rows
     chunks: Sequence[Chunk] = ()
     states: Sequence[StateSlots] = ()  # for each chunk, if the model is recurrent
     masks: Mapping[int, Sequence[bytes]] = field(default_factory=dict)  # by request index, one for each sampled row
@@ -82,7 +93,7 @@ class Step:
 
 @dataclass(slots=True, kw_only=True)
 class StepResult:
-    tokens: list[int] = field(default_factory=list)  # for each sampled row; negative if its logits were not finite
+    tokens: list[int] = field(default_factory=list)  # for each sampled row
     kernel_seconds: float = 0.0
     # These are keyed by request index.
     logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.sequence import Sequence
-from quantserve.engine.step import PENDING_TOKEN, Chunk, NewRequest, PlacedImage, StateSlots, Step
+from quantserve.engine.step import PENDING_TOKEN, Chunk, Decodes, NewRequest, PlacedImage, StateSlots, Step
 
 
 class StepWriter:
@@ -39,17 +39,18 @@ class StepWriter:
 
     def write(
         self,
+        decodes: Decodes | None,
         rows: Mapping[Sequence, int],
         drafts: Mapping[Sequence, list[int]],
         masks: Mapping[int, list[bytes]] | None,
     ) -> Step:
-        """A step of so many rows of each sequence, followed by its drafts. The sequences move past them.
+        """A step of `decodes`, and so many rows of each other sequence, with its drafts. Those move past them.
 
         With `masks` of None, the step awaits them.
         """
         chunks = [self._advance(sequence, count, drafts.get(sequence)) for sequence, count in rows.items()]
         states = self._cache.assign_states(rows, chunks)
-        step = self._with_news(list(rows), chunks, states, masks)
+        step = self._with_news(decodes, list(rows), chunks, states, masks)
         self._cache.commit(rows)
         return step
 
@@ -59,7 +60,7 @@ class StepWriter:
         for sequence in sequences:
             end = len(sequence.tokens)
             chunks.append(Chunk(sequence.index, end - 1, end, sequence.tokens[-1:], samples=1))
-        return self._with_news(sequences, chunks, states=[], masks={})
+        return self._with_news(None, sequences, chunks, states=[], masks={})
 
     def _advance(self, sequence: Sequence, rows: int, drafts: list[int] | None) -> Chunk:
         tokens = sequence.tokens
@@ -85,6 +86,7 @@ class StepWriter:
 
     def _with_news(
         self,
+        decodes: Decodes | None,
         sequences: list[Sequence],
         chunks: list[Chunk],
         states: list[StateSlots],
@@ -113,6 +115,7 @@ class StepWriter:
             admitted=admitted,
             answers=answers,
             new_blocks=self._cache.take_new_blocks(),
+            decodes=decodes,
             chunks=chunks,
             states=states,
             masks=masks or {},

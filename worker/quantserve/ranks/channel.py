@@ -1,4 +1,4 @@
-"""Python objects over a TCP connection whose two ends have proved that they share a key.
+"""Python objects over a socket pair, or a TCP connection whose two ends have proved that they share a key.
 
 `multiprocessing.connection` would do less. On Python 3.11 it has no IPv6 and its handshake no timeout, and its proof
 does not say which end made it, so a false listener could have one caller answer another's challenge.
@@ -36,21 +36,19 @@ def _family(host: str) -> socket.AddressFamily:
 class Channel:
     """Any thread may send, and one may receive. Both raise OSError once the connection is gone."""
 
-    def __init__(self, connection: socket.socket, key: str, role: bytes, peer_role: bytes) -> None:
+    def __init__(self, connection: socket.socket) -> None:
+        """Directly, only for an end of a socket pair, which nobody else can reach."""
         self._socket = connection
         self._reader = connection.makefile("rb")
         self._sending = threading.Lock()
-        self.own_address: str = connection.getsockname()[0]
-        try:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._authenticate(key.encode(), role, peer_role)
-        except OSError:
-            self.close()
-            raise
+
+    @property
+    def own_address(self) -> str:
+        return self._socket.getsockname()[0]
 
     @classmethod
     def connect(cls, address: tuple[str, int], key: str) -> Channel:
-        return cls(socket.create_connection(address, _HANDSHAKE_SECONDS), key, b"caller", b"listener")
+        return cls._over_tcp(socket.create_connection(address, _HANDSHAKE_SECONDS), key, b"caller", b"listener")
 
     @classmethod
     def accept(cls, listener: socket.socket, key: str, seconds: float) -> Channel | None:
@@ -66,7 +64,7 @@ class Channel:
     def admit(cls, connection: socket.socket, peer: str, key: str) -> Channel | None:
         """None if the caller does not have the key."""
         try:
-            return cls(connection, key, b"listener", b"caller")
+            return cls._over_tcp(connection, key, b"listener", b"caller")
         except OSError as error:
             log.warning("Turned away a connection from %s: %s", peer, error)
             return None
@@ -91,6 +89,17 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._reader.close()
         self._socket.close()
+
+    @classmethod
+    def _over_tcp(cls, connection: socket.socket, key: str, role: bytes, peer_role: bytes) -> Channel:
+        channel = cls(connection)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            channel._authenticate(key.encode(), role, peer_role)
+        except OSError:
+            channel.close()
+            raise
+        return channel
 
     def _authenticate(self, key: bytes, role: bytes, peer_role: bytes) -> None:
         self.set_timeout(_HANDSHAKE_SECONDS)

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
@@ -47,7 +47,9 @@ class Launcher(Protocol):
 class Helper:
     """A module of ours run as a child: JSON lines go to its input, and come back on a pipe of their own."""
 
-    def __init__(self, module: str, on_message: Callable[[dict[str, Any]], None] | None = None) -> None:
+    def __init__(
+        self, module: str, on_message: Callable[[dict[str, Any]], None] | None = None, pass_fds: Sequence[int] = ()
+    ) -> None:
         self._error: str | None = None
         self._on_message = on_message
         read_end, write_end = os.pipe()
@@ -56,7 +58,7 @@ class Helper:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(write_end)],
             stdin=subprocess.PIPE,
-            pass_fds=[write_end],
+            pass_fds=[write_end, *pass_fds],
             env=environment,
             start_new_session=True,  # Ctrl-C is for the leader, which drains first
             text=True,

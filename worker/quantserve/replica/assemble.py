@@ -8,6 +8,7 @@ from quantserve.engine.cache.manager import CacheManager
 from quantserve.engine.core import EngineCore
 from quantserve.engine.loop import EngineLoop
 from quantserve.engine.messages import EngineStats
+from quantserve.engine.outboxes import Outboxes
 from quantserve.engine.pacer import StepCosts
 from quantserve.engine.ranks import RankCalls, Ranks
 from quantserve.engine.scheduler import Scheduler
@@ -26,7 +27,7 @@ _TIMED_ROWS = {"cpu": (1, 2, 4, 8, 32), "cuda": (1, 4, 16, 64, 256)}
 _TIMINGS = 3
 
 
-def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache) -> EngineLoop:
+def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache, outboxes: Outboxes | None = None) -> EngineLoop:
     options = plan.options
     costs = cache_costs(plan, plan.ranks)
     wanted = wanted_by(plan, costs)
@@ -47,7 +48,7 @@ def assemble(plan: Plan, ranks: Ranks, grammars: GrammarCache) -> EngineLoop:
     stats = EngineStats(BLOCK_SIZE, sum(capacity.pages.values()), kernel_fallbacks=fallbacks)
     core = _make_core(plan, ranks, capacity, stats)
     ranks.begin_serving()
-    return EngineLoop(core, plan.vocab_size, grammars.start)
+    return EngineLoop(core, plan.vocab_size, grammars.start, outboxes)
 
 
 def runs_ahead(plan: Plan) -> bool:

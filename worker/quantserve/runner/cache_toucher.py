@@ -6,8 +6,6 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from quantserve_kernels.ops import Ops
 
@@ -27,14 +25,13 @@ class CacheToucher:
     def start(self) -> None:
         threading.Thread(target=_touch_all, args=(weakref.ref(self),), name="cache-toucher", daemon=True).start()
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """For a step."""
         self._in_step = True
-        try:
-            yield
-        finally:
-            self._last_step = time.monotonic()
-            self._in_step = False
+
+    def __exit__(self, *_: object) -> None:
+        self._last_step = time.monotonic()
+        self._in_step = False
 
     @property
     def is_idle(self) -> bool:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from quantserve.errors import OptionError, OutOfMemory
@@ -74,13 +71,19 @@ def dtype_on(device: torch.device, plan: Plan) -> torch.dtype:
     return getattr(torch, plan.dtype)
 
 
-@contextmanager
-def advising(doing: str, remedy: str = "Free the device, or lower --gpu-memory-utilization") -> Iterator[None]:
-    try:
-        yield
-    except Unusable as error:
-        raise OptionError(str(error)) from None
-    except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise OutOfMemory(f"Out of memory {doing}. {remedy}.") from error
-        raise
+class advising:
+    """Gives a failure its remedy. It is no generator, so that every step can enter the same one at little cost."""
+
+    def __init__(self, doing: str, remedy: str = "Free the device, or lower --gpu-memory-utilization") -> None:
+        self._out_of_memory = f"Out of memory {doing}. {remedy}."
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, Unusable):
+            raise OptionError(str(error)) from None
+        if isinstance(error, MemoryError | RuntimeError) and is_out_of_memory(error):
+            raise OutOfMemory(self._out_of_memory) from error

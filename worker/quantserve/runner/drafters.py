@@ -76,7 +76,9 @@ class ModelDrafter(Drafter):
         self._model = model
         self._guesses_read = capacity.draft_tokens - 1
         self._has_short_context = model.position_offset(capacity.max_model_len + self._guesses_read) > 0
-        self._offsets = [0] * capacity.max_requests  # under its own LongRoPE, which need not be the target's
+        self._offsets = np.zeros(
+            capacity.max_requests, np.int64
+        )  # under its own LongRoPE, which may not be the target's
 
     def admit(self, index: int) -> None:
         self._read[index] = 0
@@ -108,8 +110,7 @@ class ModelDrafter(Drafter):
         rows = Rows.of(chunks, token_ids, states)
         if not self._has_short_context:
             return rows
-        positions = [place + self._offsets[owner] for owner, place in zip(rows.owners, rows.places, strict=True)]
-        return replace(rows, positions=positions)
+        return replace(rows, positions=rows.places + self._offsets[rows.owners])
 
     def _catch_up(self, chunks: Sequence[Chunk]) -> Tensor:
         token_ids = []
@@ -148,7 +149,7 @@ class MtpDrafter(Drafter):
             known = self._requests.running[index].tokens[start + 1 : end - count + 1]
             following += known + [0] * (end - start - len(known))
         self._forward.hidden_input(len(hidden)).copy_(hidden)
-        head = self._forward.prepare(replace(rows, token_ids=following, adapter_slots=None))
+        head = self._forward.prepare(replace(rows, token_ids=np.array(following), adapter_slots=None))
         if sampled is not None:
             head.token_ids.index_copy_(0, upload(rows.sampled, torch.int64, self._ops.device), sampled.clamp(min=0))
         self._keep_outputs(chunks, head.run())

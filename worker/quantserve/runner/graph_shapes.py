@@ -1,4 +1,7 @@
-"""The shapes of step that are recorded as graphs. A step is padded to the smallest that holds it."""
+"""The shapes of step that are recorded as graphs.
+
+A GPU pads a step to the smallest that holds it. On a CPU a padding row costs as much as any other, so each is exact.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from quantserve.plan.capacity import GRAPH_ROWS, Capacity
+from quantserve.plan.capacity import DECODE_GRAPH_ROWS, GRAPH_ROWS, Capacity
 
-_MOST_DECODE_ROWS = 256
-_DECODE_ROWS = (1, 2, 4, 8, 16, 24, *range(32, _MOST_DECODE_ROWS, 16))
+_DECODE_ROWS = (1, 2, 4, 8, 16, 24, *range(32, DECODE_GRAPH_ROWS, 16))
 # Each is at most a matmul's tile beyond the one before, so that padding adds little work.
 _MIXED_ROWS = (4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, *range(512, GRAPH_ROWS, 128))
+_MOST_CPU_ROWS = 256  # a larger step takes far longer than its calls do
 
 
 class Shape(NamedTuple):
@@ -29,9 +32,9 @@ class GraphShapes:
     """A decode graph has a chunk for each row. A mixed graph takes prompts, drafts and decode rows alike."""
 
     def __init__(self, capacity: Capacity, device: torch.device, *, is_recurrent: bool) -> None:
-        most_decode_rows = min(capacity.step_chunks, _MOST_DECODE_ROWS)
-        if device.type == "cpu":
-            # There a padding row costs as much as any other, and a prompt takes far longer than its launches.
+        most_decode_rows = min(capacity.step_chunks, DECODE_GRAPH_ROWS)
+        self._is_exact = device.type == "cpu"
+        if self._is_exact:
             decode_rows = list(range(1, most_decode_rows + 1))
             mixed_rows = []
         else:
@@ -40,14 +43,16 @@ class GraphShapes:
         self.decode = [Shape(rows, rows, 1) for rows in decode_rows]
         self.mixed = [Shape(rows, min(rows, capacity.max_requests), rows) for rows in mixed_rows if rows > 1]
 
-        # With no mixed graph, drafts get a chunk each in a decode graph, unless a state passes from row to row.
+        # So that they need no shapes of their own, drafts get a chunk each, unless a state passes from row to row.
         self._longest_in_decode = 1
-        if not self.mixed and not is_recurrent:
+        if self._is_exact and not is_recurrent:
             self._longest_in_decode += capacity.draft_tokens
 
     def holding(self, step: Shape) -> Shape | None:
         if step.longest_query <= self._longest_in_decode and step.rows <= self.decode[-1].rows:
             return self.decode[bisect_left(self.decode, (step.rows,))]
+        if self._is_exact and step.rows <= _MOST_CPU_ROWS:
+            return Shape(step.rows, step.chunks, step.rows)
         place = bisect_left(self.mixed, (step.rows,))
         if place < len(self.mixed) and step.chunks <= self.mixed[place].chunks:
             return self.mixed[place]

@@ -24,9 +24,8 @@ class Shown(NamedTuple):
     first_row: int  # in the step
 
 
-def shown_images(chunks: Sequence[Chunk], requests: RequestTable) -> list[Shown]:
+def shown_images(chunks: Sequence[Chunk], requests: RequestTable, first_row: int = 0) -> list[Shown]:
     shown = []
-    first_row = 0
     for index, chunk_start, chunk_end, _, _ in chunks:
         for image in requests.running[index].images:
             start = max(image.start, chunk_start)

@@ -3,74 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from quantserve.models.describe.caches import BLOCK_SIZE, CacheKind
+from quantserve.models.describe.caches import CacheKind
 from quantserve.models.interface import ModelInputs
-from quantserve.plan.capacity import Capacity
 from quantserve.runner.graph_shapes import Shape
-from quantserve.runner.page_tables import PageTables, StepTables
-from quantserve.runner.rows import Rows
-from quantserve.runner.upload import Staged
+from quantserve.runner.last_samples import LastSamples
+from quantserve.runner.page_tables import StepTables
+from quantserve.runner.rows import NOWHERE, Rows
+from quantserve.runner.upload import Column, Staged
 from quantserve_kernels.ops import Batch
 
 _ALIGNMENT = 16  # elements, for vector loads
-_NOWHERE = -1
-
-
-class _Buffer(NamedTuple):
-    host: np.ndarray
-    device: Tensor  # the same memory, on a CPU
-
-    def write(self, values: list[int], *, length: int, filler: int) -> None:
-        count = len(values)
-        self.host[:count] = values
-        if count < length:
-            self.host[count:length] = filler
 
 
 class _Pages(NamedTuple):
     """One paged group's part of the inputs."""
 
-    slots: _Buffer
     tables: StepTables
+    slots: Column
+    edited_cells: Column
+    edited_blocks: Column
 
 
 class InputBuffers:
-    """A pass's indices in buffers that never move, so that graphs can read them."""
+    """A pass's indices in buffers that never move, so that a graph can read them. One copy takes all to the device."""
 
     def __init__(
         self,
         kinds: Sequence[CacheKind],
-        page_tables: Mapping[CacheKind, PageTables],
-        capacity: Capacity,
+        tables: Mapping[CacheKind, StepTables],
+        last_samples: LastSamples | None,
+        largest: Shape,
         device: torch.device,
     ) -> None:
-        """`page_tables` has the rank's own table for each paged kind in `kinds`."""
+        """`tables` has one for each paged kind in `kinds`."""
         self._kinds = kinds
+        self._last_samples = last_samples
         self._is_recurrent = any(kind.recurrent for kind in kinds)
+        self._on_cpu = device.type == "cpu"
 
-        # The small buffers are rows of one tensor, which a single copy takes to the device.
-        longest = max(capacity.most_rows, capacity.step_chunks + 1)
+        longest = max(largest.rows, largest.chunks + 1)
         width = (longest + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-        self._staged = Staged(8 + len(page_tables), width, device)
-        buffers = map(_Buffer, self._staged.host, self._staged.device)
-        self._token_ids = next(buffers)
-        self._positions = next(buffers)
-        self._live = next(buffers)
-        self._query_starts = next(buffers)
-        self._context_lengths = next(buffers)
-        self._state_reads = next(buffers)
-        self._state_writes = next(buffers)
-        self._adapter_slots = next(buffers)
-        self._pages = {}
-        for kind, source in page_tables.items():
-            self._pages[kind] = _Pages(next(buffers), StepTables(source, capacity.step_chunks, device))
+        staged = self._staged = Staged(10 + 3 * len(tables), width, device)
+        # What pads a pass touches no cache. See `Batch`.
+        self._token_ids = staged.column(padding=0)
+        self._positions = staged.column(padding=0)
+        self._owners = staged.column(padding=0)
+        self._live = staged.column(padding=0)
+        self._adapter_slots = staged.column(padding=NOWHERE)
+        self._state_writes = staged.column(padding=NOWHERE)
+        self._request_indexes = staged.column(padding=0)
+        self._query_starts = staged.column(padding=np.arange(width))  # a decode step's
+        self._context_lengths = staged.column(padding=0)
+        self._state_reads = staged.column(padding=NOWHERE)
+        self._pages = {
+            kind: _Pages(
+                tables=own,
+                slots=staged.column(padding=NOWHERE),
+                edited_cells=staged.column(padding=own.source.spare_cell),
+                edited_blocks=staged.column(padding=0),
+            )
+            for kind, own in tables.items()
+        }
         self._no_pages = torch.empty(0, dtype=torch.int32, device=device)
 
     def view(self, shape: Shape, *, is_adapted: bool = False) -> ModelInputs:
@@ -95,41 +93,55 @@ class InputBuffers:
             adapter_slots=self._adapter_slots.device[:rows] if is_adapted else None,
         )
 
-    def write(self, rows: Rows, shape: Shape) -> None:
-        """What pads them to the shape touches no cache. See `Batch`."""
-        self._token_ids.write(rows.token_ids, length=shape.rows, filler=0)
-        self._positions.write(rows.positions, length=shape.rows, filler=0)
-        self._live.host[: len(rows)] = 1
-        self._live.host[len(rows) : shape.rows] = 0
-        self._context_lengths.write(rows.ends, length=shape.chunks, filler=0)
-        if shape.is_decode:
-            self._query_starts.host[: shape.chunks + 1] = np.arange(shape.chunks + 1)
-        else:
-            query_starts = list(accumulate(rows.counts, initial=0))
-            self._query_starts.write(query_starts, length=shape.chunks + 1, filler=len(rows))
-        if rows.adapter_slots is not None:
-            self._adapter_slots.write(rows.adapter_slots, length=shape.rows, filler=_NOWHERE)
-        if self._is_recurrent:
-            self._write_states(rows, shape)
-        for pages in self._pages.values():
-            self._write_pages(pages, rows, shape)
+    def write_padding(self, shape: Shape) -> None:
+        self._staged.clear()
+        if not shape.is_decode:
+            self._query_starts.host[:] = 0
         self._staged.send()
 
-    def _write_states(self, rows: Rows, shape: Shape) -> None:
-        writes = [_NOWHERE] * len(rows)
-        first_row = 0
-        for slots, count in zip(rows.states, rows.counts, strict=True):
-            for row, slot in slots.writes.items():
-                writes[first_row + row] = slot
-            first_row += count
-        self._state_writes.write(writes, length=shape.rows, filler=_NOWHERE)
-        self._state_reads.write([slots.read for slots in rows.states], length=shape.chunks, filler=_NOWHERE)
+    def write(self, rows: Rows, shape: Shape) -> None:
+        """The pass must begin with `complete`."""
+        count = len(rows.token_ids)
+        chunks = len(rows.ends)
+        self._staged.clear()
+        self._token_ids.host[:count] = rows.token_ids
+        self._positions.host[:count] = rows.positions
+        self._live.host[:count] = 1
+        self._context_lengths.host[:chunks] = rows.ends
+        if not shape.is_decode:
+            self._query_starts.host[1 : chunks + 1] = rows.counts.cumsum()
+            self._query_starts.host[chunks + 1 :] = count
+        if rows.adapter_slots is not None:
+            self._adapter_slots.host[:count] = rows.adapter_slots
+        if self._is_recurrent:
+            self._state_writes.host[:count] = rows.state_writes
+            self._state_reads.host[:chunks] = rows.state_reads
+        if self._last_samples is not None:
+            self._owners.host[:count] = rows.owners
+        self._write_pages(rows)
+        self._staged.send()
+        if self._on_cpu:
+            self._fill_in_tokens()
 
-    def _write_pages(self, pages: _Pages, rows: Rows, shape: Shape) -> None:
-        block_at = pages.tables.source.blocks.item
-        slots = [
-            block_at(owner, place // BLOCK_SIZE) * BLOCK_SIZE + place % BLOCK_SIZE
-            for owner, place in zip(rows.owners, rows.places, strict=True)
-        ]
-        pages.slots.write(slots, length=shape.rows, filler=_NOWHERE)
-        pages.tables.update(rows.request_indexes)
+    def complete(self, shape: Shape) -> None:
+        """The part of writing that a GPU does itself, in its graph."""
+        if self._on_cpu:
+            return
+        self._fill_in_tokens()
+        for tables, _, cells, blocks in self._pages.values():
+            tables.source.edit_copy(cells.device, blocks.device)
+            tables.source.gather_copy(self._request_indexes.device[: shape.chunks], tables.tensor[: shape.chunks])
+
+    def _write_pages(self, rows: Rows) -> None:
+        if not self._on_cpu:
+            self._request_indexes.host[: len(rows.ends)] = rows.request_indexes
+        for tables, slots, cells, blocks in self._pages.values():
+            slots.host[: len(rows.places)] = tables.source.slots(rows.owners, rows.places)
+            if self._on_cpu:
+                tables.gather_on_cpu(rows.request_indexes)
+            else:
+                tables.source.take_edits(cells.host, blocks.host)
+
+    def _fill_in_tokens(self) -> None:
+        if self._last_samples is not None:
+            self._last_samples.fill_in(self._owners.device, self._token_ids.device)

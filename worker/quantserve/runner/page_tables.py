@@ -2,56 +2,86 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from quantserve.models.describe.caches import blocks_for
+from quantserve.models.describe.caches import BLOCK_SIZE, blocks_for
 from quantserve.plan.capacity import Capacity
-from quantserve.runner.upload import upload
-
-_UNWRITTEN = 0
+from quantserve.runner.upload import upload_rows
 
 
 class PageTables:
-    """A row for each request index. An entry that its request does not hold is some valid block, and is never read."""
+    """A row for each request index. An entry that its request does not hold is some valid block, and is never read.
 
-    def __init__(self, capacity: Capacity) -> None:
+    A GPU has a copy. The few entries that a step adds travel with its inputs, and its graph puts them in.
+    """
+
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self.device = device
         self.blocks = np.zeros((capacity.max_requests, blocks_for(capacity.max_model_len)), np.int32)
         self.lengths = [0] * capacity.max_requests
-        self.versions = [_UNWRITTEN] * capacity.max_requests  # no two rows, and no two states of one, share a version
-        self._clock = itertools.count(_UNWRITTEN + 1)
+        self.version = 0
+        self.spare_cell = self.blocks.size  # which takes the edits that are only padding
+        self._width = self.blocks.shape[1]
+        self._most_unsent = capacity.most_rows
+        self._unsent: list[int] = []  # cells of the flattened table
+        self._copy: Tensor | None = None
+        if device.type != "cpu":
+            self._copy = torch.zeros(self.blocks.size + 1, dtype=torch.int32, device=device)
 
     def extend(self, index: int, first: int, blocks: Sequence[int]) -> None:
         """Make these the last blocks of a row, from the place `first` on."""
         end = first + len(blocks)
         self.blocks[index, first:end] = blocks
         self.lengths[index] = end
-        self.versions[index] = next(self._clock)
+        self.version += 1
+        if self._copy is not None:
+            self._unsent += range(index * self._width + first, index * self._width + end)
+
+    def slots(self, owners: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Where in the cache each place of each request is."""
+        return self.blocks.take(owners * self._width + places // BLOCK_SIZE) * BLOCK_SIZE + places % BLOCK_SIZE
+
+    def send_backlog(self, most: int | None = None) -> None:
+        """Edit the copy now, if there are more edits than a pass can carry."""
+        if len(self._unsent) > (self._most_unsent if most is None else most):
+            cells = np.array(self._unsent, np.int32)
+            self._unsent = []
+            self.edit_copy(*upload_rows(np.stack([cells, self.blocks.take(cells)]), self.device))
+
+    def take_edits(self, cells: np.ndarray, blocks: np.ndarray) -> None:
+        """Write at the start of these what the copy lacks. It must reach `edit_copy` before any other is taken."""
+        self.send_backlog(len(cells))
+        if count := len(self._unsent):
+            cells[:count] = self._unsent
+            blocks[:count] = self.blocks.take(cells[:count])
+            self._unsent = []
+
+    def edit_copy(self, cells: Tensor, blocks: Tensor) -> None:
+        assert self._copy is not None
+        self._copy.index_copy_(0, cells.long(), blocks)
+
+    def gather_copy(self, request_indexes: Tensor, out: Tensor) -> None:
+        assert self._copy is not None
+        torch.index_select(self._copy[:-1].view(self.blocks.shape), 0, request_indexes, out=out)
 
 
 class StepTables:
-    """A row for each chunk of a step, on the device. Most are as they were in the last step, and are left alone."""
+    """A row for each chunk of a step, as the kernels read them."""
 
-    def __init__(self, source: PageTables, chunks: int, device: torch.device) -> None:
+    def __init__(self, source: PageTables, chunks: int) -> None:
         self.source = source
-        self.tensor = torch.zeros(chunks, source.blocks.shape[1], dtype=torch.int32, device=device)
-        self._versions = [_UNWRITTEN] * chunks
+        self.tensor = torch.zeros(chunks, source.blocks.shape[1], dtype=torch.int32, device=source.device)
+        self._gathered: tuple[int, list[int]] | None = None
 
-    def update(self, request_indexes: list[int]) -> None:
+    def gather_on_cpu(self, request_indexes: np.ndarray) -> None:
+        """With numpy: torch would wake its own threads, which then compete with the kernels'."""
         source = self.source
-        versions = [source.versions[index] for index in request_indexes]
-        if versions == self._versions[: len(versions)]:
-            return
-        stale = [row for row, version in enumerate(versions) if version != self._versions[row]]
-        self._versions[: len(versions)] = versions
-        indexes = [request_indexes[row] for row in stale]
-        width = max(source.lengths[index] for index in indexes)
-        blocks = source.blocks[indexes, :width]
-        device = self.tensor.device
-        if device.type == "cpu":  # torch would wake its own threads, which then compete with the kernels'
-            self.tensor.numpy()[stale, :width] = blocks
-        else:
-            self.tensor[:, :width].index_copy_(0, upload(stale, torch.int64, device), upload(blocks, None, device))
+        indexes = request_indexes.tolist()
+        if self._gathered != (source.version, indexes):
+            self._gathered = source.version, indexes
+            width = max(map(source.lengths.__getitem__, indexes))
+            self.tensor.numpy()[: len(indexes), :width] = source.blocks[request_indexes, :width]

@@ -14,15 +14,11 @@ from quantserve.runner.rows import Rows
 
 def with_positions(rows: Rows, chunks: Sequence[Chunk], requests: RequestTable) -> Rows:
     """LongRoPE shifts a whole sequence. Images shift all that follows them, and their own rows have several axes."""
-    running = requests.running
-    positions: list[int] = []
-    for index, start, end, _, _ in chunks:
-        shift = running[index].position_offset + running[index].image_shift
-        positions += range(start + shift, end + shift)
+    positions = rows.places + requests.shifts[rows.owners]
     on_axes = None
-    first_row = 0
+    first_row = rows.decodes
     for index, start, end, _, _ in chunks:
-        request = running[index]
+        request = requests.running[index]
         if request.positions is not None and start < request.prompt_length:
             own = request.positions[:, start:end] + request.position_offset
             if on_axes is None:

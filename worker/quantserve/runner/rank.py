@@ -39,6 +39,7 @@ from quantserve.sampling import Sampling
 from quantserve_kernels.backends import create_ops
 
 _STEP_REMEDY = "Lower --gpu-memory-utilization or --max-num-batched-tokens"
+_IN_A_STEP = advising("in a step", _STEP_REMEDY)
 
 
 class Rank:
@@ -150,11 +151,11 @@ class Rank:
 
     def prepare(self, step: Step) -> Callable[[], Wait]:
         """As `Runner.prepare`."""
-        with advising("in a step", _STEP_REMEDY):
+        with _IN_A_STEP:
             launch = self._runner.prepare(step)
 
         def advised_launch() -> Wait:
-            with advising("in a step", _STEP_REMEDY), self._toucher.stepping():
+            with _IN_A_STEP, self._toucher:
                 return launch()
 
         return advised_launch

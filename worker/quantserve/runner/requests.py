@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from quantserve.engine.step import Chunk, NewRequest, Step
 from quantserve.models.interface import ImageSpan, Model
@@ -14,7 +15,9 @@ from quantserve.runner.page_tables import PageTables
 
 class RequestState:
     def __init__(self, new: NewRequest, model: Model) -> None:
-        self.tokens = list(new.tokens)  # a pending one stays so, and after the last chunk may come rejected drafts
+        # Its chunks' tokens, up to its first row among a step's `decodes`. A pending one stays so, and after the last
+        # chunk may come rejected drafts.
+        self.tokens = list(new.tokens)
         self.prompt_length = new.prompt_length
         self.sampling = new.sampling
         self.images = new.images
@@ -34,10 +37,13 @@ class RequestState:
 class RequestTable:
     """Kept up to date by each step's news. A running request is found by its index."""
 
-    def __init__(self, model: Model, capacity: Capacity) -> None:
+    def __init__(self, model: Model, capacity: Capacity, device: torch.device) -> None:
         self.running: dict[int, RequestState] = {}
         self.pixels: dict[bytes, np.ndarray] = {}
-        self.page_tables = {kind: PageTables(capacity) for kind in capacity.pages}
+        self.page_tables = {kind: PageTables(capacity, device) for kind in capacity.pages}
+        # By request index.
+        self.shifts = np.zeros(capacity.max_requests, np.int64)  # from a place after the prompt to its position
+        self.adapter_slots = np.zeros(capacity.max_requests, np.int32)
         # The indexes of those that need more than most do.
         self.shifted: set[int] = set()  # its positions are not its places
         self.scored: set[int] = set()
@@ -60,6 +66,8 @@ class RequestTable:
             self._admit(index, request_id, step.answers.get(index))
         for kind, index, first, blocks in step.new_blocks:
             self.page_tables[kind].extend(index, first, blocks)
+        for tables in self.page_tables.values():  # this rank's layers may not read them all
+            tables.send_backlog()
 
     def read_chunks(self, chunks: Sequence[Chunk]) -> list[int]:
         """Add the chunks' new tokens to their requests. Returns the token of every row."""
@@ -68,6 +76,8 @@ class RequestTable:
             tokens = self.running[index].tokens
             if start == len(tokens):  # decoding
                 tokens += new_tokens
+                token_ids += new_tokens
+            elif start > len(tokens):  # after `decodes`
                 token_ids += new_tokens
             else:
                 tokens[end - len(new_tokens) : end] = new_tokens
@@ -82,6 +92,8 @@ class RequestTable:
             request.tokens[request.prompt_length :] = answer
         if self._has_short_context:
             request.position_offset = self._model.position_offset(len(request.tokens))
+        self.shifts[index] = request.position_offset + request.image_shift
+        self.adapter_slots[index] = request.adapter_slot
         self.shifted.discard(index)
         if request.images or request.position_offset:
             self.shifted.add(index)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from quantserve.collectives import Group
-from quantserve.engine.step import PENDING_TOKEN, Chunk, Step, StepResult
+from quantserve.engine.step import Chunk, Step, StepResult
 from quantserve.models.interface import Model, Observer
 from quantserve.models.pooling.layer import Pooler
 from quantserve.plan.capacity import Capacity
@@ -25,8 +25,9 @@ from quantserve.runner.read_back import ReadBack, Wait
 from quantserve.runner.requests import RequestTable
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Masks, Sampler
+from quantserve.runner.sampling_graphs import SamplingGraphs
 from quantserve.runner.scores import score_rows
-from quantserve.runner.upload import upload
+from quantserve.runner.upload import Pinned
 from quantserve_kernels.ops import Ops
 
 
@@ -52,21 +53,33 @@ class Runner:
         self._group = group
         self._is_first = group.previous is None
         self._looks_ahead = capacity.image_tokens > 0
-        self._requests = RequestTable(model, capacity)
+        self._requests = RequestTable(model, capacity, ops.device)
         self._images = ImageEncoder(model, self._requests, ops.device)
         self._drafter: Drafter | None = None
         if draft_model is not None:
             self._drafter = ModelDrafter(draft_model, ops, capacity, self._requests, vocab_size, graphs=graphs)
         elif model.mtp is not None:
             self._drafter = MtpDrafter(model.mtp, ops, capacity, self._requests, vocab_size, graphs=graphs)
-        tables = self._requests.page_tables
+        last_samples = LastSamples(capacity.max_requests, ops.device) if runs_ahead else None
         self._forward = Forward(
-            model, ops, capacity, tables, graphs=graphs, takes_hidden=not self._is_first, has_adapters=has_adapters
+            model,
+            ops,
+            capacity,
+            self._requests.page_tables,
+            graphs=graphs,
+            takes_hidden=not self._is_first,
+            has_adapters=has_adapters,
+            last_samples=last_samples,
         )
         self._sampler: Sampler | None = None
+        self._sampling_graphs: SamplingGraphs | None = None
         if group.following is None:
-            self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size)
-        self._last_samples = LastSamples(capacity.max_requests, ops.device) if runs_ahead else None
+            self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size, last_samples)
+            if self._forward.shapes is not None and ops.device.type == "cuda":
+                self._sampling_graphs = SamplingGraphs(
+                    model, ops, self._forward, self._sampler, has_adapters=has_adapters
+                )
+        self._token_buffers: defaultdict[int, list[Pinned]] = defaultdict(list)
         self._awaiting_masks: Callable[[Masks], Wait] | None = None  # the rest of the last step
 
     def prepare(self, step: Step, observe: Observer | None = None) -> Callable[[], Wait]:
@@ -75,32 +88,40 @@ class Runner:
             self._awaiting_masks = None
             return partial(finish_last, step.masks)
         self._take_news(step)
-        if not step.chunks:
+        if not step.chunks and step.decodes is None:
             return lambda: _no_result
         rows, forward = self._prepare_forward(step, observe)
         if self._sampler is None:
             return partial(self._pass_on, rows, forward)
-        sample = self._sampler.prepare(rows, self._last_samples) if rows.sampled else None
-        is_scored = not self._requests.scored.isdisjoint(rows.request_indexes)
-        read_back = ReadBack(self._ops.device)
+        replay = None
+        if self._sampling_graphs is not None and forward.is_graph and not (step.masks or step.awaits_masks):
+            replay = self._sampling_graphs.prepare(rows)
+        sample = self._sampler.prepare(rows) if replay is None and len(rows.sampled) else None
+        is_scored = rows.has_any(self._requests.scored)
+        read_back = ReadBack(self._ops.device, self._token_buffers)
 
         def launch() -> Wait:
             hidden = self._run(rows, forward, read_back.result)
             if is_scored:
-                self._score(step.chunks, hidden, read_back)
+                self._score(step.chunks, hidden[rows.decodes :], read_back)
             if self._pooler is not None:
                 pool_prompts(self._pooler, hidden, step.chunks, self._requests.running, read_back)
-            logits = self._logits(rows, hidden, read_back.result) if rows.sampled else None
+            if replay is not None:
+                return finish(hidden, replay())
+            logits = None if sample is None else self._logits(rows, hidden, read_back.result)
             if not step.awaits_masks:
-                return finish(hidden, logits, step.masks)
-            self._awaiting_masks = partial(finish, hidden, logits)
+                return sample_and_finish(hidden, logits, step.masks)
+            self._awaiting_masks = partial(sample_and_finish, hidden, logits)
             return _no_result
 
-        def finish(hidden: Tensor, logits: Tensor | None, masks: Masks) -> Wait:
-            tokens = None
-            if sample is not None and logits is not None:
-                tokens = sample(logits, masks, read_back)
-                self._keep_tokens(rows, tokens, read_back)
+        def sample_and_finish(hidden: Tensor, logits: Tensor | None, masks: Masks) -> Wait:
+            if sample is None or logits is None:
+                return finish(hidden, None)
+            return finish(hidden, sample(logits, masks, read_back))
+
+        def finish(hidden: Tensor, tokens: Tensor | None) -> Wait:
+            if tokens is not None:
+                read_back.add_tokens(tokens, len(rows.sampled))
             if self._drafter is not None:
                 self._drafter.follow(step.chunks, rows, hidden, tokens)
             return read_back.finish()
@@ -116,6 +137,8 @@ class Runner:
 
     def forget_adapted_steps(self) -> None:
         self._forward.forget_adapted_steps()
+        if self._sampling_graphs is not None:
+            self._sampling_graphs.forget_adapted_steps()
 
     def _take_news(self, step: Step) -> None:
         self._requests.take_news(step)
@@ -127,26 +150,21 @@ class Runner:
                 self._drafter.admit(index)
 
     def _prepare_forward(self, step: Step, observe: Observer | None) -> tuple[Rows, Pass]:
-        token_ids = self._requests.read_chunks(step.chunks)
-        rows = Rows.of(step.chunks, token_ids, step.states)
-        if not self._requests.adapted.isdisjoint(rows.request_indexes):
-            running = self._requests.running
-            rows = replace(rows, adapter_slots=[running[owner].adapter_slot for owner in rows.owners])
+        requests = self._requests
+        rows = Rows.of(step.chunks, requests.read_chunks(step.chunks), step.states, step.decodes)
+        if rows.has_any(requests.adapted):
+            rows = replace(rows, adapter_slots=requests.adapter_slots[rows.owners])
         if self._may_have_pairs and self._is_first:
-            rows = replace(rows, token_types=token_types(step.chunks, self._requests.running, len(rows)))
+            rows = replace(rows, token_types=token_types(step.chunks, requests.running, len(rows)))
         images = None
-        if not self._requests.shifted.isdisjoint(rows.request_indexes):
-            rows = with_positions(rows, step.chunks, self._requests)
-            shown = [] if rows.image_positions is None else shown_images(step.chunks, self._requests)
+        if rows.has_any(requests.shifted):
+            rows = with_positions(rows, step.chunks, requests)
+            shown = [] if rows.image_positions is None else shown_images(step.chunks, requests, rows.decodes)
             if shown and self._looks_ahead:
                 rows = replace(rows, ahead=tokens_ahead(shown, len(rows)))
             if shown and self._is_first:
                 images = partial(self._images.encode, shown)
-        forward = self._forward.prepare(rows, images=images, observe=observe)
-
-        if self._last_samples is not None and PENDING_TOKEN in token_ids:
-            self._last_samples.fill_in(self._last_samples.upload_indexes(rows.owners), forward.token_ids)
-        return rows, forward
+        return rows, self._forward.prepare(rows, images=images, observe=observe)
 
     def _run(self, rows: Rows, forward: Pass, result: StepResult) -> Tensor:
         if not self._is_first:
@@ -170,20 +188,15 @@ class Runner:
                 score_rows(self._model, hidden[start:end], chunk, request, read_back)
 
     def _logits(self, rows: Rows, hidden: Tensor, result: StepResult) -> Tensor:
+        assert self._sampler is not None
+        inputs = self._sampler.inputs(len(rows.sampled))
         if len(rows.sampled) < len(rows):
-            hidden = self._ops.take_rows(hidden, upload(rows.sampled, torch.int32, self._ops.device))
-        slots = None
-        if rows.adapter_slots is not None:
-            slots = upload(rows.of_sampled(rows.adapter_slots), torch.int32, self._ops.device)
+            hidden = self._ops.take_rows(hidden, inputs.hidden_rows)
+        slots = None if rows.adapter_slots is None else inputs.adapter_slots
         began = time.perf_counter()
         logits = self._model.logits(hidden, slots)
         result.kernel_seconds += time.perf_counter() - began
         return logits
-
-    def _keep_tokens(self, rows: Rows, tokens: Tensor, read_back: ReadBack) -> None:
-        read_back.add(lambda on_host: read_back.result.tokens.extend(on_host.tolist()), tokens)
-        if self._last_samples is not None:
-            self._last_samples.keep(self._last_samples.upload_indexes(rows.of_sampled(rows.owners)), tokens)
 
 
 def _no_result() -> StepResult:

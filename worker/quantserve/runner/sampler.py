@@ -1,13 +1,10 @@
-"""From hidden states to tokens: logits, then penalties, biases and masks, then the backend's draw."""
+"""From logits to tokens: penalties, biases and masks, and then the backend's draw."""
 
 from __future__ import annotations
 
-import struct
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
-from hashlib import blake2b
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -18,12 +15,11 @@ from quantserve.runner.penalties import Penalties
 from quantserve.runner.read_back import ReadBack
 from quantserve.runner.requests import RequestState
 from quantserve.runner.rows import Rows
+from quantserve.runner.sampling_inputs import RequestSettings, SamplingInputs
 from quantserve.runner.scores import Reports
-from quantserve.runner.upload import Staged, upload, upload_rows
+from quantserve.runner.upload import upload, upload_rows
 from quantserve_kernels.ops import Ops
 from quantserve_kernels.sampling import SamplingRows
-
-_SEED_AND_CHOICE = struct.Struct("<QI")
 
 Masks = Mapping[int, Sequence[bytes]]
 Sample = Callable[[Tensor, Masks, ReadBack], Tensor]
@@ -31,16 +27,24 @@ Sample = Callable[[Tensor, Masks, ReadBack], Tensor]
 
 
 class Sampler:
-    def __init__(self, ops: Ops, running: dict[int, RequestState], max_requests: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        running: dict[int, RequestState],
+        max_requests: int,
+        vocab_size: int,
+        last_samples: LastSamples | None = None,
+    ) -> None:
+        self._settings = RequestSettings(max_requests)
+        self.penalties = Penalties(ops, running, self._settings, vocab_size, last_samples)
+        self.new_inputs = partial(SamplingInputs, settings=self._settings, device=ops.device)  # for so many rows
+        self.inputs = lru_cache(max_requests)(self.new_inputs)
         self._ops = ops
         self._running = running
-        self._penalties = Penalties(ops, running, max_requests, vocab_size)
-        self._staged = cache(partial(_stage_settings, device=ops.device))  # by the number of rows
+        self._last_samples = last_samples
         # By request index.
-        self._settings = np.zeros((4, max_requests), np.int32)  # the bits of three floats, and top-k
         self._drawing: set[int] = set()  # those that are not greedy
         self._truncating: set[int] = set()
-        self._seeded: dict[int, blake2b] = {}
         self._reports: dict[int, int] = {}  # how many alternatives
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # tokens, and what each gains
 
@@ -52,10 +56,8 @@ class Sampler:
 
         request = self._running[index]
         sampling = request.sampling
-        self._penalties.admit(index, request)
-        self._settings.view(np.float32)[:3, index] = sampling.temperature, sampling.top_p, sampling.min_p
-        self._settings[3, index] = max(sampling.top_k, 0)
-        self._seeded[index] = blake2b(_SEED_AND_CHOICE.pack(sampling.seed % 2**64, sampling.choice), digest_size=8)
+        self.penalties.admit(index, request)
+        self._settings.set(index, sampling, adapter_slot=request.adapter_slot)
         if sampling.temperature > 0:
             self._drawing.add(index)
             if sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0:
@@ -65,10 +67,21 @@ class Sampler:
         if sampling.logit_bias:
             self._biases[index] = np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values()))
 
-    def prepare(self, rows: Rows, last_samples: LastSamples | None = None) -> Sample:
-        """Do all that needs neither the logits nor the masks."""
-        penalize = self._penalties.prepare(rows, last_samples)
-        settings = self.settings(rows)
+    def is_plain(self, rows: Rows) -> bool:
+        """Whether their logits need only one pass of the penalties and the draw, unless they are masked."""
+        if rows.has_drafts and self.penalties.apply_to(rows):
+            return False
+        return not rows.has_any(self._reports.keys()) and not rows.has_any(self._biases.keys())
+
+    def prepare(self, rows: Rows) -> Sample:
+        """Write `inputs` if anything reads them, and do all else that needs neither the logits nor the masks."""
+        inputs = self.inputs(len(rows.sampled))
+        new_tokens = self.penalties.take_new_tokens(rows) if self.penalties.apply_to(rows) else None
+        draws = rows.has_any(self._drawing)
+        head_reads_them = len(rows.sampled) < len(rows.places) or rows.adapter_slots is not None
+        if draws or head_reads_them or new_tokens is not None or self._last_samples is not None:
+            inputs.write(rows, new_tokens)
+        settings = self._draws(rows, inputs) if draws else None
         reports = None
         if reported := self._logit_rows(rows, self._reports):
             reports = Reports(reported, self._reports, self._ops.device)
@@ -79,8 +92,10 @@ class Sampler:
             if reports is not None:
                 reports.read(logits)
             began = time.perf_counter()
-            if penalize is not None:
-                penalize(logits)
+            if new_tokens is not None and rows.has_drafts:
+                self.penalties.apply_with_drafts(logits, rows, new_tokens)
+            elif new_tokens is not None:
+                self.penalties.apply(logits, inputs)
             result.kernel_seconds += time.perf_counter() - began
             if add_biases is not None:
                 add_biases(logits)
@@ -88,7 +103,7 @@ class Sampler:
                 self._forbid(logits, masked, masks)
 
             began = time.perf_counter()
-            tokens = self._ops.sample(logits, settings)
+            tokens = self.draw(logits, inputs, settings)
             result.kernel_seconds += time.perf_counter() - began
             if reports is not None:
                 reports.add_to(read_back, tokens)
@@ -96,16 +111,22 @@ class Sampler:
 
         return sample
 
+    def draw(self, logits: Tensor, inputs: SamplingInputs, settings: SamplingRows | None) -> Tensor:
+        tokens = self._ops.sample(logits, settings)
+        if self._last_samples is not None:
+            self._last_samples.keep(inputs.request_indexes, tokens)
+        return tokens
+
     def settings(self, rows: Rows) -> SamplingRows | None:
         """How to draw each sampled row, or None if all are greedy. It is good until the next call."""
-        owners = rows.of_sampled(rows.owners)
-        if self._drawing.isdisjoint(owners):
+        if not rows.has_any(self._drawing):
             return None
-        staged, settings = self._staged(len(owners))
-        staged.host[:2] = self._noise_keys(owners, rows.of_sampled(rows.places)).reshape(2, -1)
-        staged.host[2:] = self._settings.take(owners, axis=1)
-        staged.send()
-        return replace(settings, truncates=not self._truncating.isdisjoint(owners))
+        inputs = self.inputs(len(rows.sampled))
+        inputs.write(rows, new_tokens=None)
+        return self._draws(rows, inputs)
+
+    def _draws(self, rows: Rows, inputs: SamplingInputs) -> SamplingRows:
+        return inputs.draws(self._ops, truncates=rows.has_any(self._truncating))
 
     def _prepare_biases(self, rows: Rows) -> Callable[[Tensor], None] | None:
         """All requests' biases are added at once."""
@@ -135,33 +156,14 @@ class Sampler:
         allowed = upload(np.frombuffer(bits, np.uint8).reshape(-1, width), None, self._ops.device)
         self._ops.forbid(logits, upload(logit_rows, torch.int32, self._ops.device), allowed)
 
-    def _noise_keys(self, indexes: list[int], places: list[int]) -> np.ndarray:
-        """A hash of the seed, the choice and the position: the same for draft and target, and on any replica."""
-        keys = bytearray()
-        for index, place in zip(indexes, places, strict=True):
-            hasher = self._seeded[index].copy()
-            hasher.update(place.to_bytes(4, "little"))
-            keys += hasher.digest()
-        return np.frombuffer(keys, "<i4")
-
-    def _logit_rows(self, rows: Rows, wanted: Collection[int]) -> dict[int, slice]:
+    def _logit_rows(self, rows: Rows, wanted: Mapping[int, object]) -> dict[int, slice]:
         """Where the logits are of those `wanted` requests that sample in this step."""
         if not wanted:
             return {}
         found = {}
         end = 0
-        for index, samples in zip(rows.request_indexes, rows.samples, strict=True):
+        for index, samples in zip(rows.request_indexes.tolist(), rows.samples.tolist(), strict=True):
             end += samples
             if samples and index in wanted:
                 found[index] = slice(end - samples, end)
         return found
-
-
-def _stage_settings(rows: int, device: torch.device) -> tuple[Staged, SamplingRows]:
-    staged = Staged(6, rows, device)
-    keys = staged.device[:2].flatten().view(torch.int64)
-    temperature, top_p, min_p = staged.device[2:5].view(torch.float32)
-    top_k = staged.device[5]
-    return staged, SamplingRows(
-        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, keys=keys, truncates=True
-    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +24,48 @@ def upload_rows(values: np.ndarray, device: torch.device) -> list[Tensor]:
     return list(upload(values, None, device))
 
 
-class Staged:
-    """An int32 array that every step fills anew, and its place on the device. Views of that are made only once."""
+class Column(NamedTuple):
+    host: np.ndarray
+    device: Tensor
 
-    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
-        self._source = torch.zeros(rows, columns, dtype=torch.int32)
-        self.host = self._source.numpy()
-        self.device = upload(self._source, None, device)  # the same memory, on a CPU
-        self._is_apart = device.type == "cuda"
+
+class Pinned:
+    """int32 host memory that a GPU copies to or from while the host goes on. Reusing it costs a step no allocation."""
+
+    def __init__(self, *shape: int) -> None:
+        self.tensor = torch.empty(shape, dtype=torch.int32, pin_memory=True)
+        self.array = self.tensor.numpy()
+
+
+class Staged:
+    """int32 columns that every step fills anew, and their place on the device. Views of that are made only once."""
+
+    def __init__(self, columns: int, length: int, device: torch.device) -> None:
+        source = torch.zeros(columns, length, dtype=torch.int32)
+        self.host = source.numpy()
+        self.device = upload(source, None, device)  # the same memory, on a CPU
+        self._pinned = None
+        if device.type == "cuda":  # two, so that the next step can be sent while this one waits for its copy
+            self._pinned = cycle([(Pinned(columns, length), torch.cuda.Event()) for _ in range(2)])
+        self._padding = np.zeros_like(self.host)
+        self._unnamed = iter(range(columns))
+
+    def column(self, *, padding: int | np.ndarray) -> Column:
+        """The next one."""
+        number = next(self._unnamed)
+        self._padding[number] = padding
+        return Column(self.host[number], self.device[number])
+
+    def clear(self) -> None:
+        """Fill each column with its padding."""
+        self.host[:] = self._padding
 
     def send(self) -> None:
-        if self._is_apart:
-            # Pinning makes a copy, so the next step can be written before this one has been sent.
-            self.device.copy_(self._source.pin_memory(), non_blocking=True)
+        if self._pinned is None:
+            return
+        pinned, copied = next(self._pinned)
+        if not copied.query():
+            copied.synchronize()
+        pinned.array[:] = self.host
+        self.device.copy_(pinned.tensor, non_blocking=True)
+        copied.record()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import struct
 from array import array
 
 from quantserve.engine.messages import Request
 from quantserve.models.describe.caches import BLOCK_SIZE
+
+_pack_block = struct.Struct(f"{BLOCK_SIZE}i").pack
 
 
 class BlockDigests:
@@ -23,17 +26,21 @@ class BlockDigests:
         self._digests: list[bytes] = []
 
     def __getitem__(self, block: int) -> bytes:
-        while len(self._digests) <= block:
-            self._digests.append(self._next_digest())
+        if block >= len(self._digests):
+            self._extend(block + 1)
         return self._digests[block]
 
-    def _next_digest(self) -> bytes:
-        start = len(self._digests) * BLOCK_SIZE
-        previous = self._digests[-1] if self._digests else self._salt
-        hasher = hashlib.blake2b(previous, digest_size=16)
-        hasher.update(array("i", self._tokens[start : start + BLOCK_SIZE]))
-        for image in self._images:
-            if start <= image.start < start + BLOCK_SIZE:
-                hasher.update(image.digest)
-                hasher.update(array("i", (image.start, *image.grid)))
-        return hasher.digest()
+    def span(self, first: int, end: int) -> list[bytes]:
+        if end > len(self._digests):
+            self._extend(end)
+        return self._digests[first:end]
+
+    def _extend(self, blocks: int) -> None:
+        digest = self._digests[-1] if self._digests else self._salt
+        for start in range(len(self._digests) * BLOCK_SIZE, blocks * BLOCK_SIZE, BLOCK_SIZE):
+            message = digest + _pack_block(*self._tokens[start : start + BLOCK_SIZE])
+            for image in self._images:
+                if start <= image.start < start + BLOCK_SIZE:
+                    message += image.digest + array("i", (image.start, *image.grid))
+            digest = hashlib.blake2b(message, digest_size=16).digest()
+            self._digests.append(digest)

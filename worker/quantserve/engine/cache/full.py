@@ -67,8 +67,8 @@ class FullGroup:
         if not self._prefix_caching:
             return
         table = self._tables[sequence]
-        while table.cached < end // BLOCK_SIZE:
-            self.pool.cache(table.blocks[table.cached - table.first], sequence.digests[table.cached])
+        for digest in sequence.digests.span(table.cached, end // BLOCK_SIZE):
+            self.pool.cache(table.blocks[table.cached - table.first], digest)
             table.cached += 1
 
     def commit(self, sequence: Sequence) -> None:

@@ -39,6 +39,13 @@ class CacheManager:
     def used_blocks(self) -> int:
         return sum(len(group.pool.holders) for group in self._paged)
 
+    def can_spare(self, tokens: int) -> bool:
+        """Whether half of it stays free if so many are reserved early. A window must free blocks as it passes them."""
+        for group in self._paged:
+            if group.kind.window or group.pool.available - blocks_for(tokens) < group.pool.total // 2:
+                return False
+        return True
+
     def cached_tokens(self, sequence: Sequence) -> int:
         """How much of a waiting sequence the prefix cache has, in every group."""
         if not self._could_hit(sequence, 0):
@@ -113,6 +120,12 @@ class CacheManager:
         if self._recurrent is None:
             return []
         return list(map(self._recurrent.assign, sequences, chunks))
+
+    def state_slot(self, sequence: Sequence) -> int:
+        """Of one that has sampled, and gets no drafts: each further row reads and writes it. -1 if there is none."""
+        if self._recurrent is None:
+            return -1
+        return self._recurrent.current(sequence)
 
     def take_new_blocks(self) -> list[NewBlocks]:
         """What the ranks must add to their page tables, in order."""

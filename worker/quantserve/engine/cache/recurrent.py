@@ -89,6 +89,9 @@ class RecurrentGroup:
         slots.current = writes[first_kept]
         return assigned
 
+    def current(self, sequence: Sequence) -> int:
+        return self._slots[sequence].current
+
     def accept_drafts(self, sequence: Sequence, accepted: int) -> None:
         slots = self._slots[sequence]
         slots.current = slots.own[accepted]

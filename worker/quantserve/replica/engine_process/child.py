@@ -10,19 +10,22 @@ import logging
 import os
 import queue
 import signal
+import socket
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import QueueHandler
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from quantserve.api.logs import log_to
 from quantserve.engine.limits import RequestLimits
 from quantserve.engine.loop import EngineLoop
-from quantserve.engine.messages import Output, Request
+from quantserve.engine.messages import NextTokens, Output, Publish, Request
+from quantserve.engine.outboxes import Outboxes
 from quantserve.engine.ranks import Ranks
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.heap import YOUNG_OBJECTS
@@ -40,7 +43,6 @@ from quantserve.replica.engine_process.messages import (
     ExpertCounts,
     News,
     RayAddress,
-    output_fields,
 )
 from quantserve.text.grammar_cache import GrammarCache
 from quantserve.text.tokenizer import Tokenizer
@@ -77,6 +79,20 @@ class _ServersMembers:
         self.channel.send(RayAddress(ray_address))
 
 
+class _ServersOutboxes(Outboxes):
+    """All outputs go to the server as they are. It has the callers' own outboxes."""
+
+    def __init__(self, send: Publish) -> None:
+        super().__init__()
+        self._send = send
+
+    def publish(self, outputs: Sequence[Output | NextTokens]) -> None:
+        for each in outputs:
+            if isinstance(each, Output) and (each.finish_reason or each.error):
+                self.close(each.request_id)
+        self._send(outputs)
+
+
 class _Host:
     ranks: Ranks
     grammars: GrammarCache
@@ -94,7 +110,7 @@ class _Host:
 
     def assemble(self, tokenizer: Tokenizer | None) -> RequestLimits:
         self.grammars = GrammarCache(tokenizer, self._plan.vocab_size)
-        self.engine = assemble(self._plan, self.ranks, self.grammars)
+        self.engine = assemble(self._plan, self.ranks, self.grammars, _ServersOutboxes(self._send_news))
         gc.collect()
         gc.freeze()  # or full collections would pause every stream to walk the model
         threading.Thread(target=self._report, name="news", daemon=True).start()
@@ -142,12 +158,11 @@ class _Host:
             log.exception("The engine's process failed")
             self._channel.send(Answer(call_id=call.id, error=RankFailure(f"The engine failed with {error!r}.")))
 
-    def _send_news(self, outputs: list[Output]) -> None:
+    def _send_news(self, outputs: Sequence[Output | NextTokens]) -> None:
         if (engine := self.engine) is None:
             return
-        rows: list[tuple[Any, ...]] = list(map(output_fields, outputs))
         with self._sending_news, contextlib.suppress(OSError):  # `run` ends the process
-            self._channel.send(News(rows, engine.stats, engine.stalled_seconds, engine.failure))
+            self._channel.send(News(outputs, engine.stats, engine.stalled_seconds, engine.failure).packed())
 
     def _report(self) -> None:
         with contextlib.suppress(OSError):
@@ -160,8 +175,9 @@ class _Host:
 def main() -> NoReturn:
     faulthandler.enable()
     signal.signal(signal.SIGTERM, lambda *_: None)  # systemd sends it to every process, and the server drains first
-    spec = read_from_parent()
-    channel = Channel.connect(tuple(spec["server"]), spec["key"])
+    connection = socket.socket(fileno=read_from_parent()["socket"])
+    connection.set_inheritable(False)  # the server must see it close when this process dies
+    channel = Channel(connection)
     log_to(_ServersLog(channel))
     gc.set_threshold(YOUNG_OBJECTS)
     try:

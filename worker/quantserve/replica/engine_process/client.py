@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import logging
 import queue
-import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from typing import Any, Concatenate, Self
 import numpy as np
 
 from quantserve.engine.limits import RequestLimits
-from quantserve.engine.messages import EngineStats, Outbox, Output, Request
+from quantserve.engine.messages import EngineStats, Outbox, Request
 from quantserve.engine.outboxes import Outboxes
 from quantserve.engine.ranks import Arguments, RankCalls, Reply
 from quantserve.errors import QuantServeError, RankFailure
 from quantserve.plan import Plan
-from quantserve.ranks.channel import Channel, listen
+from quantserve.ranks.channel import Channel
 from quantserve.ranks.launcher import Helper
 from quantserve.ranks.pods import Members
 from quantserve.replica.engine_process.messages import Answer, Call, Cancel, ExpertCounts, News, RayAddress
@@ -52,10 +52,12 @@ class EngineProcess:
         self._call_ids = itertools.count()
         self._expert_counts: dict[int, np.ndarray] = {}
         self._last_turn = time.monotonic()
-        self._process = Helper(_CHILD)
-        self._channel: Channel | None = None
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        with theirs:
+            self._process = Helper(_CHILD, pass_fds=[theirs.fileno()])
+            self._process.send({"socket": theirs.fileno()})
         try:
-            self._channel = self._connect()
             for action in (self._send, self._listen):
                 threading.Thread(target=self._repeat, args=(action, self._channel), daemon=True).start()
             if members is None:
@@ -124,17 +126,8 @@ class EngineProcess:
     def close(self) -> None:
         self._fail(RankFailure("The engine has been shut down."))
         self._unsent.put(None)
-        if self._channel is not None:
-            self._channel.close()
+        self._channel.close()
         self._process.stop()
-
-    def _connect(self) -> Channel:
-        key = secrets.token_hex()
-        with listen("127.0.0.1") as listener:
-            self._process.send({"server": listener.getsockname(), "key": key})
-            while (channel := Channel.accept(listener, key, _TICK_SECONDS)) is None:
-                self._process.check()
-        return channel
 
     def _ask(
         self,
@@ -181,8 +174,8 @@ class EngineProcess:
 
     def _listen(self, channel: Channel) -> None:
         match message := channel.receive():
-            case News():
-                self._take_news(message)
+            case list():
+                self._take_news(News.unpack(message))
             case Answer():
                 self._answers.pop(message.call_id).put(message)
             case ExpertCounts():
@@ -195,7 +188,7 @@ class EngineProcess:
     def _take_news(self, news: News) -> None:
         self.stats = news.stats
         self._last_turn = time.monotonic() - news.stalled_seconds
-        self._outboxes.publish(list(itertools.starmap(Output, news.outputs)))
+        self._outboxes.publish(news.outputs)
         if news.failure is not None:
             self._fail(news.failure)
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from quantserve.engine.messages import EngineStats, Output
+from quantserve.engine.messages import EngineStats, NextTokens, Output
 from quantserve.errors import QuantServeError
 
-output_fields = attrgetter(*(each.name for each in fields(Output)))
-"""An output as a tuple, which is pickled five times as fast."""
+_output_fields = attrgetter(*(each.name for each in fields(Output)))
+_stats_fields = attrgetter(*(each.name for each in fields(EngineStats)))
 
 
 class Cancel(NamedTuple):
@@ -39,10 +39,21 @@ class Answer:
 class News(NamedTuple):
     """Sent for each step, after each call, and twice a second."""
 
-    outputs: list[tuple[Any, ...]]
+    outputs: Sequence[Output | NextTokens]
     stats: EngineStats
     stalled_seconds: float
     failure: QuantServeError | None
+
+    def packed(self) -> list[Any]:
+        """As built-in types, which are pickled five times as fast. No other message is a list."""
+        outputs = [_output_fields(each) if isinstance(each, Output) else list(each) for each in self.outputs]
+        return [outputs, _stats_fields(self.stats), self.stalled_seconds, self.failure]
+
+    @classmethod
+    def unpack(cls, packed: list[Any]) -> News:
+        outputs, stats, stalled_seconds, failure = packed
+        outputs = [Output(*each) if isinstance(each, tuple) else NextTokens(*each) for each in outputs]
+        return cls(outputs, EngineStats(*stats), stalled_seconds, failure)
 
 
 class ExpertCounts(NamedTuple):

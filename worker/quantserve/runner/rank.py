@@ -60,7 +60,8 @@ class Rank:
         threads = max(1, host.usable_cores() // neighbours)
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         with advising("starting the kernels", "Free the device"):
-            self._ops = create_ops(plan.options.kernels, self._device, dtype_on(self._device, plan), threads)
+            dtype, is_auto = dtype_on(self._device, plan), plan.options.dtype == "auto"
+            self._ops = create_ops(plan.options.kernels, self._device, dtype, threads, is_auto=is_auto)
         self._group = Group()
         self._count_reader: CountReader | None = None
         self._toucher = CacheToucher(self._ops)

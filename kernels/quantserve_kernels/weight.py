@@ -72,7 +72,8 @@ class QuantWeight:
     def dequantize(self) -> Tensor:
         """The float32 matrix."""
         if self.kind is Codes.INTEGER:
-            weight = self.codes.to(torch.float32, memory_format=torch.contiguous_format).sub_(2 ** (self.bits - 1))
+            signed = (self.codes - 2 ** (self.bits - 1)).view(torch.int8)  # it wraps, and bytes take the least time
+            weight = signed.to(torch.float32, memory_format=torch.contiguous_format)
         else:
             weight = self.table.index_select(0, self.codes.flatten().int()).view(self.shape)
         # Whole, consecutive groups take their values by broadcasting, which is several times faster than a gather.

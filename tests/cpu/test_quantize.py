@@ -1,10 +1,11 @@
-"""The native int4 quantizer gives the bits that torch's does."""
+"""The native int4 quantizer and unpacker give the bits that torch's do."""
 
 import pytest
 import torch
 
+from quantserve.formats import decoding
 from quantserve.formats.on_load.decode import _quantize_int4
-from quantserve_kernels.cpu.quantize import quantize_int4
+from quantserve_kernels.cpu.quantize import quantize_int4, unpack_nibbles
 
 
 def test_codes_and_scales_are_torchs(processor):
@@ -27,3 +28,10 @@ def test_a_value_that_is_not_finite_shows_in_its_scale(processor, value):
     values[1, 17] = value
     _, scales = quantize_int4(values, processor)
     assert scales.isfinite().flatten().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("width", [1, 64, 131])
+def test_nibbles_are_unpacked_as_torch_does(processor, width, monkeypatch):
+    packed = torch.randint(256, (width, 3), dtype=torch.uint8).T
+    monkeypatch.setattr(decoding, "native", None)
+    assert torch.equal(unpack_nibbles(packed, processor), decoding.unpack(packed, 4))

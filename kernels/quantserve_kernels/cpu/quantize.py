@@ -1,7 +1,8 @@
-"""Round weights to 4 bits while they load (csrc/kernels/quantize_int4.h)."""
+"""Make 4-bit codes while weights load: round floats to them, or unpack them from a checkpoint's bytes."""
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,3 +19,13 @@ def quantize_int4(values: Tensor, processor: Processor | None = None) -> tuple[T
     scales = values.new_empty(len(values), 1, dtype=torch.float32)
     (processor or Processor(1)).call(Call("quantize_int4", (values.contiguous(), codes, scales, len(values))))
     return codes, scales.bfloat16()
+
+
+def unpack_nibbles(packed: Tensor, processor: Processor | None = None) -> Tensor:
+    """From bytes [..., n] to codes [..., 2n], the low nibble first. By default, on the calling thread."""
+    if packed.dtype != torch.uint8 or not packed.is_cpu:
+        raise ValueError("Only bytes on the CPU are unpacked natively.")
+    # numpy asks for huge pages, which fault less.
+    codes = torch.from_numpy(np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8))
+    (processor or Processor(1)).call(Call("unpack_nibbles", (packed.contiguous(), codes, packed.numel())))
+    return codes

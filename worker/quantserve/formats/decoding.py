@@ -14,6 +14,11 @@ from quantserve.errors import CheckpointError
 from quantserve.formats.module import ceil_div, widened
 from quantserve_kernels.weight import Codes, QuantWeight, standard_table
 
+try:
+    from quantserve_kernels.cpu import quantize as native
+except ImportError:  # a GPU's kernels need no C extension
+    native = None  # type: ignore[assignment]
+
 CPU = torch.device("cpu")
 
 
@@ -38,10 +43,11 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     data = packed.contiguous().flatten().view(torch.uint8).view(*packed.shape[:-1], -1)
     if bits == 8:
         return data
+    if bits == 4 and data.is_cpu and native is not None:
+        return native.unpack_nibbles(data)
     if bits == 4:
         pairs = data.short()
-        at_once = 1 << 19 if pairs.is_cpu else 1 << 25  # keeps the shifted copy small, and a GPU's launches few
-        for part in pairs.view(-1).split(at_once):
+        for part in pairs.view(-1).split(1 << 25):  # keeps the shifted copy small, and a GPU's launches few
             part.bitwise_or_(part << 4).bitwise_and_(0x0F0F)
         return pairs.view(torch.uint8)
     runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))  # of eight fields

@@ -44,7 +44,8 @@
     X(sample, Sample) \
     X(add_low_rank, AddLowRank) \
     X(look_up_low_rank, LookUpLowRank) \
-    X(layer_norm, LayerNorm)
+    X(layer_norm, LayerNorm) \
+    X(unpack_nibbles, UnpackNibbles)
 
 #define NUMBER_OF(name, Arguments) KERNEL_##name,
 enum { KERNELS(NUMBER_OF) };

@@ -73,6 +73,19 @@ static Fault pack_quantized(Pool *pool, const PackQuantized *op) {
     return NULL;
 }
 
+// Two codes from each byte, the low one first.
+typedef struct { const uint8_t *packed; uint8_t *codes; int64_t count; } UnpackNibbles;
+
+static Fault unpack_nibbles(Pool *pool, const UnpackNibbles *op) {
+    const uint8_t *restrict packed = op->packed;
+    uint8_t *restrict codes = op->codes;
+    for (int64_t i = 0, count = op->count; i < count; i++) {
+        codes[2 * i] = packed[i] & 0x0F;
+        codes[2 * i + 1] = packed[i] >> 4;
+    }
+    return NULL;
+}
+
 // Round floats, times their group's factor if there are any, to int8 with a bfloat16 scale for each block.
 // A block is mixed first. That leaves the product as it was, but spreads out an outlier among the inputs, which
 // would otherwise coarsen the rounding of all its neighbours.

@@ -26,7 +26,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 STREAMS = 256
 SETTLING_STEPS = 3  # the first step of a size records its graph
-TIMED_STEPS = 128  # a multiple of 64, since a stream costs more in the step that gives it its next blocks
+# At least so many. Multiples of 64, since a stream costs more in the step that gives it its next blocks.
+TIMED_STEPS = 64
+TIMED_PRETENDED_STEPS = 512
 PRETENDED_STEP_SECONDS = 0.01  # about an 8B model's, for 256 streams on an H100
 # Its kernels write nothing, so it is given a token that is text.
 SAMPLING_TEXT = """
@@ -42,34 +44,36 @@ async def counters(client: aiohttp.ClientSession) -> dict[str, float]:
 
 
 async def time_steps(
-    client: aiohttp.ClientSession, model: str, context: int, settings: dict[str, float]
+    client: aiohttp.ClientSession, model: str, context: int, settings: dict[str, float], timed_steps: int
 ) -> dict[str, float]:
     prefix = random.Random(0).choices(range(300, 30000), k=context)
-    events = [0] * STREAMS
+    started = [asyncio.Event() for _ in range(STREAMS)]
 
     async def stream(number: int) -> None:
-        body = {"model": model, "prompt": [*prefix, 300 + number], "max_tokens": 1000, "ignore_eos": True}
+        body = {"model": model, "prompt": [*prefix, 300 + number], "max_tokens": 2000, "ignore_eos": True}
         async with client.post("/v1/completions", json=body | settings | {"stream": True}) as reply:
             reply.raise_for_status()
             async for data in reply.content.iter_any():  # unparsed, since this client shares the server's cores
-                events[number] += data.count(b"data: {")
+                if b"data: {" in data:
+                    started[number].set()
 
     async def after_steps(steps: int) -> dict[str, float]:
-        wanted = events[0] + steps
-        while events[0] < wanted:
-            await asyncio.sleep(0.05)
-        return await counters(client)
+        """By the engine's count: a server that falls behind puts several tokens in one event."""
+        first = latest = await counters(client)
+        while latest["vllm:num_requests_running"] == STREAMS:
+            if latest["quantserve_engine_steps_total"] >= first["quantserve_engine_steps_total"] + steps:
+                return latest
+            await asyncio.sleep(0.2)
+            latest = await counters(client)
+        raise SystemExit(f"fewer than {STREAMS} streams ran at once: give the server more cache")
 
     async with asyncio.TaskGroup() as group:
         streams = [group.create_task(stream(number)) for number in range(STREAMS)]
-        while not all(events):
-            await asyncio.sleep(0.05)
+        await asyncio.gather(*(each.wait() for each in started))
         before = await after_steps(SETTLING_STEPS)
-        after = await after_steps(TIMED_STEPS)
+        after = await after_steps(timed_steps)
         for task in streams:
             task.cancel()
-    if {before["vllm:num_requests_running"], after["vllm:num_requests_running"]} != {STREAMS}:
-        raise SystemExit(f"fewer than {STREAMS} streams ran at once: give the server more cache")
 
     def grown(name: str) -> float:
         return after[f"quantserve_engine_{name}_total"] - before[f"quantserve_engine_{name}_total"]
@@ -80,14 +84,14 @@ async def time_steps(
     }
 
 
-async def measure(url: str) -> None:
+async def measure(url: str, timed_steps: int) -> None:
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as client:
         model = (await (await client.get("/v1/models")).json())["data"][0]["id"]
         for context in (400, 4000):
             for penalty in (1.0, 1.1):
                 settings = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": penalty}
-                found = await time_steps(client, model, context, settings)
+                found = await time_steps(client, model, context, settings, timed_steps)
                 print(json.dumps({"context": context, "repetition_penalty": penalty, **found}), flush=True)
 
 
@@ -113,11 +117,11 @@ def measure_on_pretend_gpu() -> None:
         )
         with serve_process(SMOL, *flags, env=environment) as server:
             give_engine_a_core(server.process.pid)
-            asyncio.run(measure(server.url))
+            asyncio.run(measure(server.url, TIMED_PRETENDED_STEPS))
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--pretend-gpu":
         measure_on_pretend_gpu()
     else:
-        asyncio.run(measure(f"http://127.0.0.1:{sys.argv[1]}"))
+        asyncio.run(measure(f"http://127.0.0.1:{sys.argv[1]}", TIMED_STEPS))

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import os
 import shlex
 from contextlib import contextmanager
 
@@ -27,10 +26,10 @@ GREEDY = {"model": "row", "temperature": 0, "max_tokens": 12, "ignore_eos": True
 
 
 @contextmanager
-def served(flags, **environment):
+def served(flags):
     """Random weights fail the language checks, so verification only warns; its other checks must pass."""
     arguments = shlex.split(f"{flags} --host 127.0.0.1 --served-model-name row --verify-warn-only")
-    with serve_process(*arguments, env=os.environ | environment) as server:
+    with serve_process(*arguments) as server:
         assert "slow reference" not in server.log()
         assert server.http.get("/internal/status").json()["verification"]["kl"] < 0.01
         yield server
@@ -133,7 +132,7 @@ def test_qwen2_5_vl_mixed_bitsandbytes(tmp_path):
     ],
     ids=["two ranks", "one rank"],
 )
-def test_qwen3_5_nvfp4_with_mtp(tmp_path, method, flags, has_tower):
+def test_qwen3_5_nvfp4_with_mtp(tmp_path, monkeypatch, method, flags, has_tower):
     torch.manual_seed(0)  # `randomize` would double every norm, which here multiplies by 1 + w
     model = build_tiny_model("qwen3_5", IMAGE_PAD, initializer_range=0.1, **SIZES).eval()
     # The tower's MLP is five groups wide.
@@ -148,7 +147,8 @@ def test_qwen3_5_nvfp4_with_mtp(tmp_path, method, flags, has_tower):
         f"{tmp_path} {flags} --trust-remote-code --gpu-memory-utilization 0.85 --max-model-len 8192 "
         f"--quantization modelopt --language-model-only --speculative-config '{speculation}'"
     )
-    with served(flags, CUDA_VISIBLE_DEVICES="1,2") as server:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    with served(flags) as server:
         assert drafted_tokens(server) > 0
         assert_completes(server, written)
 

@@ -68,10 +68,11 @@ def test_a_lost_rank_fails_requests_within_ten_seconds(blow, message):
                 victim.kill()
 
 
-def test_a_dead_ray_actor_ends_streams_in_an_error_and_leaves_nothing(flags, tmp_path):
+def test_a_dead_ray_actor_ends_streams_in_an_error_and_leaves_nothing(flags, tmp_path, monkeypatch):
     report = tmp_path / "termination"
-    variables = {"QUANTSERVE_TERMINATION_LOG": str(report), "CUDA_VISIBLE_DEVICES": "1,2"}  # which CPU ranks ignore
-    with serve_process(*flags, "-tp", 2, env=os.environ | variables) as server:
+    monkeypatch.setenv("QUANTSERVE_TERMINATION_LOG", str(report))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")  # which CPU ranks ignore
+    with serve_process(*flags, "-tp", 2) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         actors = [child for child in children if is_running(child) and "RankActor" in " ".join(child.cmdline())]
         assert len(actors) == 2
@@ -99,7 +100,7 @@ def test_no_process_outlives_the_leader(flags, blow, backend):
 
 
 def test_sigterm_lets_running_streams_finish(flags):
-    with serve_process(*flags) as server:
+    with serve_process(*flags, env=os.environ) as server:  # not forked, so that the interpreter's own exit counts
         request = {"model": "m", "prompt": [1], "max_tokens": 2000, "ignore_eos": True, "stream": True}
         with server.http.stream("POST", "/v1/completions", json=request) as reply:
             lines = reply.iter_lines()

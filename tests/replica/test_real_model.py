@@ -16,8 +16,10 @@ from quantserve.plan.fetch import fetch_weights
 from tests.support.fixtures import EXACT, QUICK, SMOL, layout, mean_kl
 
 LAYOUTS = [(1, 1), (2, 1), (3, 1), (1, 2), (2, 2)]
-# Several ranks at 4,000 tokens take minutes on two cores, so `make test` gives them a sample.
+# The whole table at 4,000 tokens takes minutes on two cores. So `make test` gives several ranks a sample of the text,
+# and tries each way of splitting once: heads that do not divide, heads that do, and stages.
 TOKENS_FOR_EVERY_LAYOUT = int(os.environ.get("QUANTSERVE_TEST_TOKENS", "512"))
+WHOLE_TABLE = "QUANTSERVE_TEST_TOKENS" in os.environ
 
 
 @pytest.fixture(scope="module")
@@ -57,13 +59,13 @@ def int4_truths(passages):
     return truths(model, passages)
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS)
+@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS if WHOLE_TABLE else [(1, 1), (2, 2)])
 def test_reference_kernels(passages, float_truth, tensor, pipeline):
     with Engine(SMOL, **EXACT, **QUICK, **layout(tensor, pipeline), max_model_len=96, max_num_seqs=1) as engine:
         assert (engine.score(passages[0][:96]) - float_truth).abs().max() < 2e-3
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS)
+@pytest.mark.parametrize(("tensor", "pipeline"), LAYOUTS if WHOLE_TABLE else [(1, 1), (3, 1), (2, 2)])
 def test_native_kernels_at_int4(passages, int4_truths, tensor, pipeline):
     count = len(passages) if tensor == pipeline == 1 else TOKENS_FOR_EVERY_LAYOUT // 512
     options = {**QUICK, **layout(tensor, pipeline), "max_model_len": 512, "max_num_seqs": 1}

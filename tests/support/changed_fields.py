@@ -1,5 +1,6 @@
 """Change each field of a checkpoint's config in turn, and compare what we then serve with transformers."""
 
+import functools
 import json
 import re
 from collections import Counter, defaultdict
@@ -11,6 +12,9 @@ import pytest
 import torch
 import transformers as tf
 
+import quantserve
+from quantserve.options import make_options
+from quantserve.plan import make_plan
 from tests.support.checkpoints import editing_json
 from tests.support.config_fields import (
     ABSENT,
@@ -19,7 +23,7 @@ from tests.support.config_fields import (
     recording_attributes,
     rope_fields,
 )
-from tests.support.threaded_ranks import ThreadedRanks, plan_for
+from tests.support.threaded_ranks import ThreadedRanks
 from tests.support.tiny_models import (
     auto_class,
     random_tokens,
@@ -95,6 +99,10 @@ class Subject:
     more_values = MORE_VALUES
     no_plain_value = NO_PLAIN_VALUE
 
+    @functools.cached_property
+    def _options(self):
+        return make_options(str(self.folder))
+
     def theirs(self):
         """Log-probabilities, and the model."""
         model_type = json.loads((self.folder / CONFIG).read_text()).get("model_type")
@@ -107,7 +115,7 @@ class Subject:
 
     def served_plan(self):
         """None if the checkpoint is refused."""
-        plan = plan_for(self.folder)
+        plan = make_plan(self._options)
         return None if plan.problems else plan
 
     def discover_fields(self):
@@ -129,9 +137,12 @@ class Subject:
     @contextmanager
     def changed(self, changes):
         originals = {file: (self.folder / file).read_text() for file in {change.file for change in changes}}
-        for change in changes:
-            with editing_json(self.folder, change.file) as settings:
-                change.apply(settings)
+        for file, text in originals.items():
+            settings = json.loads(text)
+            for change in changes:
+                if change.file == file:
+                    change.apply(settings)
+            (self.folder / file).write_text(json.dumps(settings))
         yield
         for file, text in originals.items():
             (self.folder / file).write_text(text)
@@ -192,21 +203,35 @@ def is_likely_to_crash(change):
     return change.value is None and (change.file != CONFIG or "rope_parameters" in change.path)
 
 
-def batches_of(subject, changes):
+@functools.cache
+def words_in_our_source():
+    """A key that our source never quotes is not planned by itself. If we do read it, its batch is still compared."""
+    package = Path(quantserve.__file__).parent
+    files = [file for part in ("checkpoint", "formats", "models", "plan") for file in (package / part).rglob("*.py")]
+    return {word for file in files for word in re.findall(r'"(\w+)"', file.read_text())}
+
+
+def faults_among(subject, changes):
     """Loading is slow, so the changes that we take no notice of are tried together, one for each key."""
-    unchanged = description(subject.served_plan())
-    noticed, unnoticed, seen = [], defaultdict(list), Counter()
+    usual = subject.served_plan()
+    unchanged = description(usual)
+    faults, batches, seen = [], defaultdict(list), Counter()
     for change in changes:
         with subject.changed([change]):
-            plan = subject.served_plan()
+            may_be_read = change.key in words_in_our_source() or is_likely_to_crash(change)
+            plan = subject.served_plan() if may_be_read else usual
             if plan is None or not transformers_takes_the_config(subject):
                 continue
-        if description(plan) == unchanged and not is_likely_to_crash(change):
-            unnoticed[seen[change.key]].append(change)
-            seen[change.key] += 1
-        else:
-            noticed.append([change])
-    return [*noticed, *unnoticed.values()]
+            if is_likely_to_crash(change) or (plan is not usual and description(plan) != unchanged):
+                faults += faults_of(change, subject.compare(plan))
+                continue
+        batches[seen[change.key]].append(change)
+        seen[change.key] += 1
+    return faults + [fault for batch in batches.values() for fault in faults_in(subject, batch)]
+
+
+def faults_of(change, outcome):
+    return [] if outcome in (AGREES, NO_TRUTH) else [f"{change}: {outcome}"]
 
 
 def faults_in(subject, batch):
@@ -217,7 +242,7 @@ def faults_in(subject, batch):
     if outcome == AGREES:
         return []
     if len(batch) == 1:
-        return [] if outcome == NO_TRUTH else [f"{batch[0]}: {outcome}"]
+        return faults_of(batch[0], outcome)
     half = len(batch) // 2
     return faults_in(subject, batch[:half]) + faults_in(subject, batch[half:])
 
@@ -226,11 +251,11 @@ def assert_every_field_is_honoured_or_refused(subject, leave_out=frozenset()):
     """Of the keys to `leave_out`, only those that the files hold are tried."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tf.PreTrainedConfig, "__repr__", object.__repr__)  # each load would spell it out for the log
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # threads only slow so small a load
         assert subject.compare(subject.served_plan()) == AGREES
         fields = subject.discover_fields()
         assert {"is_causal", "hidden_size", "rope_scaling"} <= set().union(*fields.values()), "the discovery broke"
         wrong = []
         for (file, *path), keys in fields.items():
-            for batch in batches_of(subject, changes_in(subject, file, path, keys - leave_out)):
-                wrong += faults_in(subject, batch)
+            wrong += faults_among(subject, changes_in(subject, file, path, keys - leave_out))
     assert not wrong, "Served, but not as transformers computes it:\n" + "\n".join(wrong)

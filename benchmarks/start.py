@@ -4,7 +4,7 @@
     start.py [--rounds 3] [--port 8700] -- quantserve serve MODEL --quantization int4
 
 It adds --port and --grpc-port to the command. A round begins with no kept reference, and starts the server twice.
-The model's files are in the page cache, from one start that is not counted. Standard library only.
+One start that is not counted puts the model's files in the page cache, and compiles Python's. Standard library only.
 """
 
 import argparse
@@ -45,6 +45,7 @@ def time_start(command: list[str], port: int, references: str) -> tuple[float, f
         if probe.connect_ex(("127.0.0.1", port)) == 0:
             raise SystemExit(f"Port {port} is in use. Give another with --port.")
     environment = {**os.environ, "QUANTSERVE_REFERENCE_CACHE": references}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     arguments = [*command, "--port", str(port), "--grpc-port", "0"]
     cpu_before = cpu_seconds()
     with tempfile.TemporaryFile("w+") as log:

@@ -23,9 +23,11 @@ class Format:
 
 def pack(fields, bits):
     """Unsigned fields along the last dimension, least significant first, into int32 words."""
-    stream = (fields.long()[..., None] >> torch.arange(bits, device=fields.device) & 1).flatten(-2)
-    stream = pad(stream, (0, -stream.shape[-1] % 32)).unflatten(-1, (-1, 32))
-    return (stream << torch.arange(32, device=fields.device)).sum(-1).to(torch.int32)
+    if 32 % bits:  # some straddle two words, so they go bit by bit
+        return pack((fields.int()[..., None] >> torch.arange(bits, device=fields.device) & 1).flatten(-2), 1)
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=fields.device)
+    words = pad(fields.int() & 2**bits - 1, (0, -fields.shape[-1] % len(shifts))).unflatten(-1, (-1, len(shifts)))
+    return (words << shifts).sum(-1, dtype=torch.int32)
 
 
 def block_max(values, rows, columns):

@@ -11,15 +11,21 @@ from types import SimpleNamespace
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forked_command import ForkedCommand
 from tests.support.scripted import eventually
 
 
 @contextlib.contextmanager
 def serve_process(*arguments, env=None):
-    command = [sys.executable, "-m", "quantserve", "serve", *map(str, arguments), "--port", "0", "--grpc-port", "0"]
+    """With an `env` it starts from nothing, since imports may read that. Otherwise it is forked, which is quicker."""
+    words = ["serve", *map(str, arguments), "--port", "0", "--grpc-port", "0"]
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name).read_text
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+        if env is None:
+            process = ForkedCommand(words, output.name)
+        else:
+            command = [sys.executable, "-m", "quantserve", *words]
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
         try:
             eventually(lambda: "Ready in" in log() or process.poll() is not None, 300)
             ready = re.search(r"at (http://\S+)/v1, and gRPC on port (\d+)", log())

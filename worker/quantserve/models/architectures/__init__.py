@@ -6,6 +6,7 @@ One that cannot generate sets `IS_ENCODER`.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import pkgutil
@@ -34,6 +35,7 @@ def is_encoder(config: Config) -> bool:
     return any(model_type in module.MODEL_TYPES for module in _modules() if hasattr(module, "IS_ENCODER"))
 
 
+@functools.cache
 def _modules() -> list[ModuleType]:
     return [importlib.import_module(f"{__name__}.{entry.name}") for entry in pkgutil.iter_modules(__path__)]
 

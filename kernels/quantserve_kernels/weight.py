@@ -10,6 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantserve_kernels.host_memory import Recycler
+
+_SMALLEST_RECYCLED_JOIN = 16 << 20  # malloc reuses less by itself, and a backend that keeps a join keeps whole pages
+
 
 class Codes(Enum):
     """What a code stands for, so that a kernel can decode it without reading the table."""
@@ -154,25 +158,28 @@ def can_stack(a: Weight, b: Weight) -> bool:
         and (a.scales.dtype, a.scales.shape[1]) == (b.scales.dtype, b.scales.shape[1])
         and _per_row_fields(a) == _per_row_fields(b)
         and (a.kind is not Codes.LOOKUP or torch.equal(a.table, b.table))
-        and torch.equal(a.column_groups(), b.column_groups())
+        and a.shape[1] == b.shape[1]
+        and (a.group_index is b.group_index is None or torch.equal(a.column_groups(), b.column_groups()))
     )
 
 
-def stack(parts: Sequence[Weight]) -> Weight:
+def stack(parts: Sequence[Weight], memory: Recycler) -> Weight:
     """Join matrices along their outputs. Each pair must satisfy `can_stack`."""
     first = parts[0]
     if len(parts) == 1:
         return first
     if isinstance(first, Tensor):
-        return _joined([part for part in parts if isinstance(part, Tensor)])
-    joined = {name: _joined([getattr(part, name) for part in parts]) for name in _per_row_fields(first)}
+        return _joined([part for part in parts if isinstance(part, Tensor)], memory)
+    joined = {name: _joined([getattr(part, name) for part in parts], memory) for name in _per_row_fields(first)}
     return replace(first, **joined)  # type: ignore[arg-type]
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    """numpy asks for huge pages. In torch's small ones, faults would take a large copy several times as long."""
+def _joined(parts: list[Tensor], memory: Recycler) -> Tensor:
+    """Faults would take a copy several times as long in torch's small pages, or in new memory each time."""
     first = parts[0]
     if not first.is_cpu:
         return torch.cat(parts)
-    memory = torch.from_numpy(np.empty(sum(part.nbytes for part in parts), np.uint8))
-    return torch.cat(parts, out=memory.view(first.dtype).view(-1, *first.shape[1:]))
+    size = sum(part.nbytes for part in parts)
+    is_small = size < _SMALLEST_RECYCLED_JOIN
+    out = torch.from_numpy(np.empty(size, np.uint8)) if is_small else memory.take(1, size, torch.uint8)
+    return torch.cat(parts, out=out.view(first.dtype).view(-1, *first.shape[1:]))

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantserve_kernels.host_memory import Recycler
 from quantserve_kernels.weight import Codes, QuantWeight, can_stack, stack, standard_table
 
 
@@ -37,9 +38,18 @@ def test_regular_groups_give_the_same_product(columns, group_size, shuffled, mul
 def test_like_weights_stack_and_keep_their_scales():
     parts = [random_weight(64, 32, seed=seed) for seed in range(2)]
     assert can_stack(*parts)
-    assert torch.equal(stack(parts).dequantize(), torch.cat([part.dequantize() for part in parts]))
+    assert torch.equal(stack(parts, Recycler()).dequantize(), torch.cat([part.dequantize() for part in parts]))
 
 
 @pytest.mark.parametrize("other", [random_weight(64, 16), random_weight(64, 32, shuffled=True), torch.zeros(3, 64)])
 def test_unlike_weights_do_not(other):
     assert not can_stack(random_weight(64, 32), other)
+
+
+def test_a_large_join_is_overwritten_only_once_it_is_let_go():
+    memory, zeros, ones = Recycler(), torch.zeros(1 << 10, 1 << 11), torch.ones(1 << 10, 1 << 11)
+    kept, freed = stack([zeros, ones], memory)[1000:], stack([ones, ones], memory)
+    address = freed.data_ptr()
+    del freed
+    assert stack([ones, zeros], memory).data_ptr() == address
+    assert torch.equal(kept, torch.cat([zeros, ones])[1000:])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from quantserve import Engine
 from quantserve.engine.scheduler import Scheduler
 from quantserve_kernels.cpu import NativeOps
-from quantserve_kernels.cpu.memory import round_up
+from quantserve_kernels.host_memory import round_up
 from tests.support.checkpoints import encode, save
 from tests.support.encoders import ct_packed
 from tests.support.fixtures import EXACT, mean_kl, median_kl

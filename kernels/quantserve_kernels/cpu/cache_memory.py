@@ -14,7 +14,7 @@ from collections import deque
 
 from torch import Tensor
 
-from quantserve_kernels.cpu.memory import HUGE_PAGE, as_tensor, huge_pages
+from quantserve_kernels.host_memory import HUGE_PAGE, as_tensor, huge_pages
 
 # Linux's numbers. None of these changes what the memory holds, so a step may write it meanwhile.
 _HUGEPAGE = 14

@@ -12,11 +12,11 @@ from torch import Tensor
 from quantserve_kernels.activations import Activation, ClampedSwiglu
 from quantserve_kernels.cpu import operands
 from quantserve_kernels.cpu.cache_memory import CacheMemory, promised_bytes
-from quantserve_kernels.cpu.memory import CACHE_LINE, Recycler, Slabs, as_tensor, huge_pages
 from quantserve_kernels.cpu.packing import BLOCK, PANEL, PackedGroup, PackedHeads, PackedWeight, Packer
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
 from quantserve_kernels.grouped import Choices, Grouping, Member
+from quantserve_kernels.host_memory import CACHE_LINE, Recycler, Slabs, as_tensor, huge_pages
 from quantserve_kernels.low_rank import LowRank
 from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.penalties import PenalizedRows

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from quantserve_kernels.cpu import operands
-from quantserve_kernels.cpu.memory import Slabs, round_up
 from quantserve_kernels.cpu.processor import TYPES, Argument, Call, Processor
 from quantserve_kernels.grouped import Member
+from quantserve_kernels.host_memory import Slabs, round_up
 from quantserve_kernels.ops import Declined
 from quantserve_kernels.weight import Codes, QuantWeight
 

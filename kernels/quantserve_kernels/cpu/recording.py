@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quantserve_kernels.cpu.memory import CACHE_LINE, as_tensor, huge_pages, round_up
 from quantserve_kernels.cpu.processor import Call, Processor
+from quantserve_kernels.host_memory import CACHE_LINE, as_tensor, huge_pages, round_up
 
 
 @dataclass(frozen=True)

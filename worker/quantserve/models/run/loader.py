@@ -23,6 +23,7 @@ from quantserve.models.run.read_ahead import ReadAhead, Readers
 from quantserve.models.run.reading import READ_ELEMENTS, read_vector, row_chunks, to_dense
 from quantserve.models.run.rope import Rope
 from quantserve_kernels.grouped import Member
+from quantserve_kernels.host_memory import Recycler
 from quantserve_kernels.ops import Declined, Ops, Packed
 from quantserve_kernels.reference import ReferenceOps
 from quantserve_kernels.weight import Codes, QuantWeight, Weight, can_stack, stack
@@ -56,6 +57,7 @@ class Loader:
         self._ropes: dict[RopeSpec, Rope] = {}
         self._readers: Readers | None = None
         self._ahead = ReadAhead(None, ())
+        self._joins = Recycler()
 
     def expect(self, matrices: Iterable[Matrix], readers: Readers | None) -> None:
         """Have these read before they are asked for, which should be in about this order."""
@@ -127,7 +129,7 @@ class Loader:
         # `Ops.embed` reads floats, and int8 with a scale for each row.
         needs_packing = matrix.stored.resident_bits < 8 or matrix.stored.group_size > 1
         if needs_packing and self.ops.embeds_packed:
-            parts = self._parts(matrix, _stacked(self._read(matrix)), None, 0, self.ops.pack_embedding)
+            parts = self._parts(matrix, self._stacked(self._read(matrix)), None, 0, self.ops.pack_embedding)
             if all(part.ops is self.ops for part in parts):
                 return PackedEmbedding(self.ops, self.group, parts, matrix.rows.start)
         return self._unpacked_embedding(matrix)
@@ -159,7 +161,7 @@ class Loader:
         for size, run in groupby(matrices, lambda matrix: matrix.stored.hadamard_size):
             alike = list(run)
             first = alike[0]
-            weights = _stacked(weight for matrix in alike for weight in self._read(matrix))
+            weights = self._stacked(weight for matrix in alike for weight in self._read(matrix))
             rotate = Hadamard(self.ops, self.group, size, first.columns, first.column_widths) if size else None
             branches.append((rotate, self._parts(first, weights, self._bias(alike), width, pack)))
             for matrix in alike:
@@ -189,7 +191,7 @@ class Loader:
     def _members(self, members: dict[int, list[Matrix]]) -> Iterator[Member[Weight]]:
         for index, matrices in members.items():
             bias, done = self._bias(matrices), 0
-            for weight in _stacked(weight for matrix in matrices for weight in self._read(matrix)):
+            for weight in self._stacked(weight for matrix in matrices for weight in self._read(matrix)):
                 outputs = slice(done, done + weight.shape[0])
                 yield Member(
                     index=index, first_output=done, weight=weight, bias=None if bias is None else bias[outputs]
@@ -210,6 +212,20 @@ class Loader:
         bias = torch.cat(pieces)
         return bias.to(self.ops.device) if bias.any() else None
 
+    def _stacked(self, weights: Iterable[Weight]) -> Iterator[Weight]:
+        """Join neighbours that lose nothing by it, up to PART_BYTES: one kernel call then serves them all."""
+        waiting: list[Weight] = []
+        size = 0
+        for weight in weights:
+            nbytes = weight.codes.nbytes if isinstance(weight, QuantWeight) else weight.nbytes
+            if waiting and (size + nbytes > PART_BYTES or not can_stack(waiting[0], weight)):
+                joined, waiting, size = stack(waiting, self._joins), [], 0
+                yield joined
+            waiting.append(weight)
+            size += nbytes
+        joined, waiting = stack(waiting, self._joins), []
+        yield joined
+
     def _read(self, matrix: Matrix) -> Iterator[Weight]:
         if self.ops.device.type == "meta":
             yield torch.empty(len(matrix.rows), len(matrix.columns), device="meta")
@@ -226,18 +242,3 @@ def _pieces(matrices: Iterable[Matrix]) -> Iterator[Matrix]:
 
 def _is_int8_by_row(weight: QuantWeight) -> bool:
     return (weight.kind, weight.bits, weight.scales.shape[1]) == (Codes.INTEGER, 8, 1) and weight.zeros is None
-
-
-def _stacked(weights: Iterable[Weight]) -> Iterator[Weight]:
-    """Join neighbours that lose nothing by it, up to PART_BYTES: one kernel call then serves them all."""
-    waiting: list[Weight] = []
-    size = 0
-    for weight in weights:
-        nbytes = weight.codes.nbytes if isinstance(weight, QuantWeight) else weight.nbytes
-        if waiting and (size + nbytes > PART_BYTES or not can_stack(waiting[0], weight)):
-            joined, waiting, size = stack(waiting), [], 0
-            yield joined
-        waiting.append(weight)
-        size += nbytes
-    joined, waiting = stack(waiting), []
-    yield joined

@@ -16,6 +16,7 @@ HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20  # the end of each is wasted, by up to a huge page
 _LARGEST_IN_SLAB = 32 << 20
 _SMALLEST_RECYCLED = 128 << 10
+_LARGEST_RECYCLED = 128 << 20
 _MOST_IDLE = 192 << 20
 
 
@@ -56,7 +57,7 @@ class Slabs:
 
 
 class Recycler:
-    """Activations. malloc would give large ones back to the system, and every op would fault its output in anew."""
+    """Short-lived tensors. malloc would give large ones back to the system, and each would be faulted in anew."""
 
     def __init__(self) -> None:
         self._idle: list[memoryview] = []  # oldest first
@@ -65,8 +66,10 @@ class Recycler:
 
     def take(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         size = rows * columns * dtype.itemsize
-        if not _SMALLEST_RECYCLED <= size <= _MOST_IDLE // 2:
+        if size < _SMALLEST_RECYCLED:
             return torch.empty(rows, columns, dtype=dtype)
+        if size > _LARGEST_RECYCLED:
+            return as_tensor(huge_pages(size), dtype).view(rows, columns)
         block = self._block(max(HUGE_PAGE, 1 << (size - 1).bit_length()))
         lent = block[:size]  # the tensor and its views keep this object alive
         weakref.finalize(lent, self._returned.append, block).atexit = False

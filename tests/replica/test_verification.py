@@ -106,7 +106,7 @@ def test_a_fault_in_recorded_steps_alone_fails(monkeypatch):
 
     def faulty(self, step):
         replay = capture(self, step)
-        return lambda: replay().flip(1)
+        return lambda: replay().flip(-1)
 
     monkeypatch.setattr(NativeOps, "capture", faulty)
     with pytest.raises(VerificationError, match="No single layer diverges in prefill"):

@@ -151,6 +151,11 @@ class TestEveryStepIsAGraphWithTheHostAStepAhead:
         assert any(each.rows[0] == 1 < each.rows[-1] for each in steps)
         assert stays_a_step_ahead(steps)
 
+    def test_and_a_steady_one_launches_only_three_copies_beside_them(self, gpu):
+        with gpu.steps() as steps:
+            gpu.engine.generate(PROMPTS[:2], max_tokens=40, ignore_eos=True, repetition_penalty=1.1, **DRAWN)
+        assert {each.counts["launch"] for each in steps[1:]} == {3}
+
     def test_but_no_further_while_it_reads_a_long_prompt(self, gpu):
         waits = gpu.device.counts["wait"]
         with gpu.steps() as steps:

@@ -76,7 +76,7 @@ class Forward:
 
     @property
     def graph_output(self) -> Tensor:
-        """Where every CUDA graph leaves its result."""
+        """Where every graph leaves its result."""
         assert self._graph_output is not None
         return self._graph_output
 
@@ -136,17 +136,19 @@ class Forward:
         return self.model.forward(inputs, self._cache, hidden, observe=observe)
 
     def _recorded(self, buffers: InputBuffers, shape: Shape, inputs: ModelInputs) -> Tensor:
-        """A CUDA graph holds on to its result, and theirs would add up to hundreds of megabytes. They share one."""
+        """Graphs share one place for their results. It is outside their own memory, so the next graph can read it."""
         buffers.complete(shape)
         hidden = self._eager(inputs)
-        if self._ops.device.type == "cpu":
-            return hidden
-        if self._graph_output is None:  # in the first run of the largest, which is not recorded
-            self._graph_output = torch.empty_like(hidden)
-        return self._graph_output[: len(hidden)].copy_(hidden)
+        if self._graph_output is None:  # on a GPU, in a first run that is not recorded
+            size = self._most_graph_rows, hidden.shape[1]
+            self._graph_output = torch.empty(size, dtype=hidden.dtype, device=self._ops.device)
+        output = self._graph_output[: shape.rows]
+        self._ops.copy(output, hidden)
+        return output
 
     def _capture_at_start(self, shapes: GraphShapes, has_adapters: bool) -> None:
         """Largest first, so that the others fit in its memory. A CPU records each shape when it first meets it."""
+        self._most_graph_rows = shapes.most_rows
         at_start = shapes.decode[:1]
         if self._ops.device.type != "cpu":
             at_start = sorted(shapes.decode + shapes.mixed, reverse=True)

@@ -42,6 +42,7 @@ class GraphShapes:
             mixed_rows = _up_to(_MIXED_ROWS, min(capacity.most_rows, GRAPH_ROWS))
         self.decode = [Shape(rows, rows, 1) for rows in decode_rows]
         self.mixed = [Shape(rows, min(rows, capacity.max_requests), rows) for rows in mixed_rows if rows > 1]
+        self.most_rows = max(decode_rows + mixed_rows + [_MOST_CPU_ROWS if self._is_exact else 0])
 
         # So that they need no shapes of their own, drafts get a chunk each, unless a state passes from row to row.
         self._longest_in_decode = 1

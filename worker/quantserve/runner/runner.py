@@ -75,7 +75,8 @@ class Runner:
         self._sampling_graphs: SamplingGraphs | None = None
         if group.following is None:
             self._sampler = Sampler(ops, self._requests.running, capacity.max_requests, vocab_size, last_samples)
-            if self._forward.shapes is not None and ops.device.type == "cuda":
+            is_recordable = ops.device.type == "cuda" or last_samples is None  # a CPU records no call of torch
+            if self._forward.shapes is not None and is_recordable:
                 self._sampling_graphs = SamplingGraphs(
                     model, ops, self._forward, self._sampler, has_adapters=has_adapters
                 )
@@ -107,7 +108,10 @@ class Runner:
             if self._pooler is not None:
                 pool_prompts(self._pooler, hidden, step.chunks, self._requests.running, read_back)
             if replay is not None:
-                return finish(hidden, replay())
+                began = time.perf_counter()
+                tokens = replay()
+                read_back.result.kernel_seconds += time.perf_counter() - began
+                return finish(hidden, tokens)
             logits = None if sample is None else self._logits(rows, hidden, read_back.result)
             if not step.awaits_masks:
                 return sample_and_finish(hidden, logits, step.masks)

@@ -67,6 +67,9 @@ class Sampler:
         if sampling.logit_bias:
             self._biases[index] = np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values()))
 
+    def draws_any(self, rows: Rows) -> bool:
+        return rows.has_any(self._drawing)
+
     def is_plain(self, rows: Rows) -> bool:
         """Whether their logits need only one pass of the penalties and the draw, unless they are masked."""
         if rows.has_drafts and self.penalties.apply_to(rows):
@@ -77,7 +80,7 @@ class Sampler:
         """Write `inputs` if anything reads them, and do all else that needs neither the logits nor the masks."""
         inputs = self.inputs(len(rows.sampled))
         new_tokens = self.penalties.take_new_tokens(rows) if self.penalties.apply_to(rows) else None
-        draws = rows.has_any(self._drawing)
+        draws = self.draws_any(rows)
         head_reads_them = len(rows.sampled) < len(rows.places) or rows.adapter_slots is not None
         if draws or head_reads_them or new_tokens is not None or self._last_samples is not None:
             inputs.write(rows, new_tokens)
@@ -119,14 +122,14 @@ class Sampler:
 
     def settings(self, rows: Rows) -> SamplingRows | None:
         """How to draw each sampled row, or None if all are greedy. It is good until the next call."""
-        if not rows.has_any(self._drawing):
+        if not self.draws_any(rows):
             return None
         inputs = self.inputs(len(rows.sampled))
         inputs.write(rows, new_tokens=None)
         return self._draws(rows, inputs)
 
     def _draws(self, rows: Rows, inputs: SamplingInputs) -> SamplingRows:
-        return inputs.draws(self._ops, truncates=rows.has_any(self._truncating))
+        return inputs.draws(inputs.noise_keys(self._ops), truncates=rows.has_any(self._truncating))
 
     def _prepare_biases(self, rows: Rows) -> Callable[[Tensor], None] | None:
         """All requests' biases are added at once."""

@@ -1,12 +1,14 @@
-"""The head, the penalties and the draw as one CUDA graph, which follows the layers' graph."""
+"""The head, the penalties and the draw as one graph, which follows the layers' graph."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from quantserve.models.interface import Model
@@ -14,6 +16,8 @@ from quantserve.runner.forward import Forward
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
 from quantserve_kernels.ops import Ops
+
+_MOST_CPU_ROWS = 16  # with more, the calls are a small part of a step, and the logits would take much memory
 
 
 class _Kind(NamedTuple):
@@ -32,12 +36,15 @@ class SamplingGraphs:
         self._forward = forward
         self._sampler = sampler
         self._sizes = [shape.rows for shape in forward.shapes.decode]
-        self._inputs = {size: sampler.new_inputs(size) for size in self._sizes}
+        self._inputs = cache(sampler.new_inputs)
+        self._on_cpu = ops.device.type == "cpu"
         self._graphs: dict[_Kind, Callable[[], Tensor]] = {}
+        if self._on_cpu:  # which records each when it first meets it
+            del self._sizes[_MOST_CPU_ROWS:]
+            self._keys = torch.zeros(_MOST_CPU_ROWS, dtype=torch.int64)
+            return
         adapted = (True, False) if has_adapters else (False,)
-        for kind in product(
-            reversed(self._sizes), (True, False), adapted
-        ):  # so that the rest fit in the first's memory
+        for kind in product(reversed(self._sizes), (True, False), adapted):  # so that the rest fit in the first
             self._capture(_Kind(*kind))
 
     def prepare(self, rows: Rows) -> Callable[[], Tensor] | None:
@@ -51,7 +58,10 @@ class SamplingGraphs:
         if kind not in self._graphs:
             self._capture(kind)
         replay = self._graphs[kind]
-        self._inputs[size].write(rows, penalties.take_new_tokens(rows) if kind.is_penalized else None)
+        inputs = self._inputs(size)
+        inputs.write(rows, penalties.take_new_tokens(rows) if kind.is_penalized else None)
+        if self._on_cpu and self._sampler.draws_any(rows):  # no native kernel hashes them
+            self._keys.numpy()[:size] = inputs.noise_keys(self._ops).numpy()
         if count == size:
             return replay
         return lambda: replay()[:count]
@@ -61,7 +71,7 @@ class SamplingGraphs:
 
     def _capture(self, kind: _Kind) -> None:
         sampler = self._sampler
-        inputs = self._inputs[kind.rows]
+        inputs = self._inputs(kind.rows)
         inputs.write_padding()  # since recording runs it
 
         def sample() -> Tensor:
@@ -69,7 +79,8 @@ class SamplingGraphs:
             logits = self._model.logits(hidden, inputs.adapter_slots if kind.is_adapted else None)
             if kind.is_penalized:
                 sampler.penalties.apply(logits, inputs)
-            return sampler.draw(logits, inputs, inputs.draws(self._ops, truncates=True))
+            keys = self._keys[: kind.rows] if self._on_cpu else inputs.noise_keys(self._ops)
+            return sampler.draw(logits, inputs, inputs.draws(keys, truncates=True))
 
         replay = self._ops.capture(sample)
         assert replay is not None, "the layers were recorded"

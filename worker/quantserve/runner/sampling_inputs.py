@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from quantserve.runner.rows import NOWHERE, Rows
 from quantserve.runner.upload import Staged
@@ -83,13 +84,16 @@ class SamplingInputs:
         self._new_tokens.host[:] = new_tokens
         self._staged.send()
 
-    def draws(self, ops: Ops, *, truncates: bool) -> SamplingRows:
-        """The noise is a hash of the seed, the choice and the place: the same for draft and target, on any replica."""
+    def noise_keys(self, ops: Ops) -> Tensor:
+        """A hash of the seed, the choice and the place: the same for draft and target, and on any replica."""
+        return ops.noise_keys(self._noise_counters)
+
+    def draws(self, keys: Tensor, *, truncates: bool) -> SamplingRows:
         return SamplingRows(
             temperature=self._by_name["temperature"],
             top_k=self._by_name["top_k"],
             top_p=self._by_name["top_p"],
             min_p=self._by_name["min_p"],
-            keys=ops.noise_keys(self._noise_counters),
+            keys=keys,
             truncates=truncates,
         )

@@ -96,6 +96,21 @@ def test_keys_are_rotated_before_they_are_rounded(ops, reference):
     assert error(*outputs) < 1e-3
 
 
+@pytest.mark.parametrize("window", [None, 9])
+def test_sinks_and_looking_ahead_across_a_segments_end(ops, reference, window):
+    table, sinks = torch.randperm(34)[None], torch.tensor([-torch.inf, 1, 6, 200])
+    ahead = torch.tensor([0, 2, 1, 0, 0, *range(19, -1, -1), 0], dtype=torch.int32)
+    q, (k, v) = torch.randn(26, 4, 32), torch.randn(2, 526, 2, 32)
+    outputs = []
+    for backend in (ops, reference):
+        cache = backend.new_cache(34, 16, 2, 32)
+        backend.rope_and_cache(k, k, v, None, cache, make_batch(table, [0], [526]))
+        outputs.append(
+            backend.attention(q, cache, make_batch(table, [500], [26]), SCALE, window, sinks=sinks, ahead=ahead)
+        )
+    assert error(*outputs) < 1e-3
+
+
 @pytest.mark.parametrize("window", [None, 20])
 def test_chunking_changes_no_bit(ops, window):
     q, (k, v), table = torch.randn(530, 2, 16), torch.randn(2, 530, 1, 16), torch.randperm(34)[None]

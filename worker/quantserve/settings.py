@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import json
 import math
 import re
@@ -37,6 +38,9 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"rules": Rules(help, **rules)})
 
 
+_hints_of: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
+
+
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -44,7 +48,7 @@ def flag_name(name: str) -> str:
 def build(kind: type[Settings], values: Mapping[str, Any], spell: Callable[[str], str] = flag_name) -> Settings:
     """An instance of a settings class from checked values. None stands for the default."""
     known = {each.name: each for each in fields(kind)}  # type: ignore[arg-type]
-    hints = get_type_hints(kind)
+    hints = _hints_of(kind)
     checked = {}
     for name, value in values.items():
         if name not in known:

@@ -109,6 +109,11 @@ def test_a_refusal_names_its_cause(fronts, engine, route, body, cause):
     assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
 
 
+def test_an_unknown_model_is_refused_before_the_prompt_is_measured(front):
+    reply = front.http.post(COMPLETIONS, json={"model": "other", "prompt": LONG})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (404, "model_not_found")
+
+
 def test_a_long_prompt_that_fits_is_put_back_whole(front, engine, fronts, monkeypatch):
     """This tokenizer, as some do, drops what it takes for padding."""
     tokenizer = fronts.server.tokenizer

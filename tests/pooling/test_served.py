@@ -247,6 +247,7 @@ def test_a_model_that_is_asked_for_another_task_names_its_own(embedder, reranker
         for server, route, body, own in [
             (generator, "/v1/embeddings", {"input": "a"}, "/v1/completions"),
             (embedder, "/v1/chat/completions", chat, "/v1/embeddings"),
+            (embedder, "/v1/completions", {"prompt": "a " * LARGE_BYTES}, "/v1/embeddings"),
             (reranker, "/v1/embeddings", {"input": "a"}, "/v1/rerank"),
         ]:
             error = server.http.post(route, json=body).json()["error"]

@@ -20,7 +20,7 @@ from quantserve.api.errors import ApiError, model_not_found
 from quantserve.api.features import own_features
 from quantserve.api.offload import in_thread
 from quantserve.api.options import ChatOptions
-from quantserve.api.packed import Received
+from quantserve.api.packed import Packed, Received
 from quantserve.engine.messages import Image
 from quantserve.errors import InvalidRequest
 from quantserve.replica.backend import pooling
@@ -151,6 +151,9 @@ class LocalBackend:
     async def _stream(self, received: Received[Any], caller: Caller) -> Events:
         """Of a GenerateRequest or a RelayRequest."""
         stopwatch = Stopwatch(self._metrics)
+        if isinstance(received, Packed):  # unpacking measures the prompt, and these two refusals come first
+            self._maker_for(received.model)
+            check_task(self._plan, "generate")
         request: Any
         request, taken = await unpack_prompt(received, self._makers[None].prompts, self._engine.max_model_len)
         relayed = None

@@ -11,10 +11,12 @@ from quantserve_kernels.ops import Ops, Unusable
 log = logging.getLogger(__name__)
 
 
-def create_ops(kernels: str, device: torch.device, dtype: torch.dtype, threads: int, *, is_auto: bool = True) -> Ops:
+def create_ops(
+    kernels: str, device: torch.device, dtype: torch.dtype, threads: int, *, fixed_point: bool = False
+) -> Ops:
     """`kernels` is auto, reference or triton. A backend may compute in a wider type than `dtype`.
 
-    With `is_auto` the user named no dtype, so the cache may have another format of the same size.
+    With `fixed_point`, the native kernels may keep a float16 cache as int16.
     """
     if kernels == "triton" or (kernels == "auto" and device.type == "cuda"):
         try:
@@ -28,7 +30,7 @@ def create_ops(kernels: str, device: torch.device, dtype: torch.dtype, threads: 
         except ImportError as error:
             log.warning("The native kernels are not built (%s), so this will be slow. Reinstall quantserve.", error)
         else:
-            return NativeOps(dtype, threads, fixed_point=is_auto)
+            return NativeOps(dtype, threads, fixed_point=fixed_point)
     from quantserve_kernels.reference import ReferenceOps
 
     return ReferenceOps(device, dtype)

@@ -3,7 +3,11 @@
 import pytest
 import torch
 
+from quantserve.options import make_options
+from quantserve.plan import make_plan
+from quantserve.runner.device import may_cache_in_fixed_point
 from quantserve_kernels.cpu import NativeOps
+from tests.support.fixtures import EXPERTS, TINY
 from tests.support.native import make_batch
 
 SCALE = 0.2
@@ -141,3 +145,15 @@ def test_a_number_that_is_not_finite_reaches_its_request_but_not_the_next_user_o
 def test_other_caches_stay_as_they_were_asked_for(dtype, size, fp8_scales, kept):
     cache = NativeOps(dtype, 1, fixed_point=True).new_cache(1, 16, 1, size, fp8_scales)
     assert cache.keys.dtype == (kept or dtype)
+
+
+@pytest.mark.parametrize(
+    ("folder", "dtype", "expected"),
+    [
+        (TINY / "ct-w4a16", "auto", True),
+        (TINY / "ct-w4a16", "float16", False),
+        (EXPERTS / "qwen3moe-awq", "auto", False),
+    ],
+)
+def test_it_is_for_dense_models_with_no_dtype_named(folder, dtype, expected):
+    assert may_cache_in_fixed_point(make_plan(make_options(str(folder), device="cpu", dtype=dtype))) is expected

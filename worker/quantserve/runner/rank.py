@@ -29,7 +29,7 @@ from quantserve.plan.load import load_model
 from quantserve.plan.memory import CUDA_CONTEXT_BYTES, set_aside_bytes
 from quantserve.runner import host
 from quantserve.runner.cache_toucher import CacheToucher
-from quantserve.runner.device import advising, claim_gpu, dtype_on
+from quantserve.runner.device import advising, claim_gpu, dtype_on, may_cache_in_fixed_point
 from quantserve.runner.rank_adapters import RankAdapters
 from quantserve.runner.read_back import Wait
 from quantserve.runner.runner import Runner
@@ -60,8 +60,8 @@ class Rank:
         threads = max(1, host.usable_cores() // neighbours)
         torch.set_num_threads(min(threads, torch.get_num_threads()))
         with advising("starting the kernels", "Free the device"):
-            dtype, is_auto = dtype_on(self._device, plan), plan.options.dtype == "auto"
-            self._ops = create_ops(plan.options.kernels, self._device, dtype, threads, is_auto=is_auto)
+            dtype, fixed_point = dtype_on(self._device, plan), may_cache_in_fixed_point(plan)
+            self._ops = create_ops(plan.options.kernels, self._device, dtype, threads, fixed_point=fixed_point)
         self._group = Group()
         self._count_reader: CountReader | None = None
         self._toucher = CacheToucher(self._ops)

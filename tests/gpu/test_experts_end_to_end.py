@@ -87,6 +87,29 @@ def test_in_bfloat16_only_near_ties_spoil_the_logits(device, poisoned, monkeypat
     assert mean_kl(truth, logprobs) <= 0.01
 
 
+def test_one_rounding_to_bfloat16_flips_that_tie(monkeypatch):
+    """It is of the first matmul's input, which no kernel in bfloat16 can avoid. All else is float32."""
+    name = "qwen3moe-ct-w4a16-mixed"
+    (ids, _), plan = truth_of(name), plan_for(FIXTURES / name)
+
+    def first_choices(dtype):
+        ops, types, chosen = ReferenceOps(torch.device("cpu"), torch.float32), [dtype], []
+
+        def linear(x, *rest):
+            return ReferenceOps.linear(ops, x.to(types.pop()).float() if types else x, *rest)
+
+        def route(*given):
+            chosen.append(ReferenceOps.route(ops, *given))
+            return chosen[-1]
+
+        monkeypatch.setattr(ops, "linear", linear)
+        monkeypatch.setattr(ops, "route", route)
+        ThreadedRanks(plan, ops).hidden(ids, [len(ids)])
+        return set(chosen[0].experts[4].tolist())
+
+    assert first_choices(torch.float32) == first_choices(torch.float16) != first_choices(torch.bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen3moe-gptq-4bit-actorder", "qwen3moe-ct-w4a16-mixed"])
 def test_graphs_decode_exactly_as_eager_steps_do(name):

@@ -23,6 +23,8 @@ from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows, forbid, noise_keys, sample
 from quantserve_kernels.weight import Weight
 
+LARGEST_TOP = 64  # for `top_linear`. With more, finding them would read most of the weight anyway
+
 
 class Declined(Exception):
     """A backend has no kernel for a weight. The message says why."""
@@ -128,6 +130,13 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """`x [T, K] @ weight.T + bias`. `out` may be a column slice, and may be float32."""
+
+    def top_linear(self, x: Tensor, weight: Any, bias: Tensor | None, out: Tensor, columns: slice, top: int) -> None:
+        """`linear` into `out[:, columns]`, whose earlier columns are filled.
+
+        An output that is not among its row's `top` largest so far may be -inf instead.
+        """
+        self.linear(x, weight, bias, out[:, columns])
 
     def gated_linear(
         self, x: Tensor, weight: Any, bias: Tensor | None, activation: Activation | ClampedSwiglu

@@ -80,3 +80,20 @@ def test_native_kernels_at_int4(passages, int4_truths, tensor, pipeline):
     assert kl <= 0.01
     if 512 * count >= 4000:
         assert abs(perplexity - 1) <= 0.01
+
+
+def test_one_stream_reads_part_of_the_head_and_gets_the_same_tokens(passages):
+    """A request for log-probabilities reads all of it."""
+    drawn = {"temperature": 1.5, "seed": 3}
+    settings = [
+        {"temperature": 0},
+        drawn | {"top_k": 20, "top_p": 0.95},
+        drawn | {"top_k": 3, "presence_penalty": 2.0},
+        drawn,
+    ]
+    with Engine(SMOL, device="cpu", quantization="int4", **QUICK, max_model_len=64, max_num_seqs=1) as engine:
+        for each in settings:
+            part, whole = (engine.generate(passages[1][:8], max_tokens=24, logprobs=n, **each) for n in (None, 0))
+            assert part[0].token_ids == whole[0].token_ids
+        graphs = engine._replica.engine._core.ranks._rank._runner._sampling_graphs._graphs
+    assert {(kind.top, kind.is_penalized) for kind in graphs} == {(1, False), (20, False), (0, True), (0, False)}

@@ -18,7 +18,7 @@ from quantserve_kernels.cpu.recording import Arena, OnlyViews, Recording
 from quantserve_kernels.grouped import Choices, Grouping, Member
 from quantserve_kernels.host_memory import CACHE_LINE, Recycler, Slabs, as_tensor, huge_pages
 from quantserve_kernels.low_rank import LowRank
-from quantserve_kernels.ops import Batch, KVCache, LatentCache, Ops
+from quantserve_kernels.ops import LARGEST_TOP, Batch, KVCache, LatentCache, Ops
 from quantserve_kernels.penalties import PenalizedRows
 from quantserve_kernels.routing import Routing
 from quantserve_kernels.sampling import SamplingRows
@@ -88,6 +88,17 @@ class NativeOps(Ops):
         bias = None if bias is None else operands.checked(bias, (outputs,))
         self._call(weight.kernel, *weight.fields, *matrices, bias, tokens)
         return out
+
+    def top_linear(
+        self, x: Tensor, weight: PackedWeight, bias: Tensor | None, out: Tensor, columns: slice, top: int
+    ) -> None:
+        tokens, (outputs, inputs) = x.shape[0], weight.shape
+        if tokens != 1 or top > LARGEST_TOP or not weight.is_split:
+            self.linear(x, weight, bias, out[:, columns])
+            return
+        matrices = (*operands.rows(x, (tokens, inputs)), *operands.rows(out[:, columns], (tokens, outputs)))
+        bias = None if bias is None else operands.checked(bias, (outputs,))
+        self._call("top_linear", *weight.fields, *matrices, bias, tokens, top, columns.start)
 
     def gated_linear(
         self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation | ClampedSwiglu

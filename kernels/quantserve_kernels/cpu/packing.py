@@ -29,6 +29,7 @@ class PackedWeight:
     shape: tuple[int, int]
     kernel: str
     fields: tuple[Argument, ...]  # of the C struct that describes it
+    is_split: bool = False  # so `top_linear` takes it
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +58,7 @@ class Coding(IntEnum):
     BYTES = 3
     FIVE_BITS = 4
     SIX_BITS = 5
+    SPLIT_BYTES = 6
 
 
 class Origin(IntEnum):
@@ -65,7 +67,7 @@ class Origin(IntEnum):
     OFFSETS = 2
 
 
-_CODE_BITS = {Coding.BYTES: 8, Coding.FIVE_BITS: 5, Coding.SIX_BITS: 6}  # the others have 4
+_CODE_BITS = {Coding.BYTES: 8, Coding.SPLIT_BYTES: 8, Coding.FIVE_BITS: 5, Coding.SIX_BITS: 6}  # the others have 4
 _NARROW_CODINGS = {4: Coding.NIBBLES, 5: Coding.FIVE_BITS, 6: Coding.SIX_BITS}
 
 
@@ -103,9 +105,9 @@ class Packer:
         return PackedGroup(shape, structs, len(members), sum(member.weight.nbytes for member in members))
 
     def rounded(self, weight: Tensor) -> PackedWeight:
-        """A float matrix as int8 by blocks. Its inputs must be whole blocks."""
+        """A float head as int8 by blocks. Its inputs must be whole blocks."""
         shape = (weight.shape[0], weight.shape[1])
-        return PackedWeight(shape, "quantized_linear", self._round(weight, None, None, None))
+        return PackedWeight(shape, "quantized_linear", self._round(weight, Coding.SPLIT_BYTES), is_split=True)
 
     def quantized(self, weight: QuantWeight) -> PackedWeight:
         shape = weight.shape
@@ -117,7 +119,9 @@ class Packer:
         row_scale = None if weight.row_scale is None else weight.row_scale.float().contiguous()
         if weight.kind is Codes.E4M3:  # no CPU multiplies these; int8 by blocks is several times finer than they are
             values, factors = weight.codes.view(torch.float8_e4m3fn), weight.scales.float().contiguous()
-            return PackedWeight(shape, "quantized_linear", self._round(values, factors, columns, row_scale))
+            return PackedWeight(
+                shape, "quantized_linear", self._round(values, Coding.BYTES, factors, columns, row_scale)
+            )
 
         if not _has_kernel(weight, block):
             weight = weight.widened()
@@ -129,10 +133,15 @@ class Packer:
         return PackedWeight(shape, "quantized_linear", fields)
 
     def _round(
-        self, values: Tensor, factors: Tensor | None, columns: Tensor | None, row_scale: Tensor | None
+        self,
+        values: Tensor,
+        coding: Coding,
+        factors: Tensor | None = None,
+        columns: Tensor | None = None,
+        row_scale: Tensor | None = None,
     ) -> tuple[Argument, ...]:
         shape, groups = (values.shape[0], values.shape[1]), 1 if factors is None else factors.shape[1]
-        decoding = _Decoding(Coding.BYTES, factor=1 / BLOCK, is_mixed=True)
+        decoding = _Decoding(coding, factor=1 / BLOCK, is_mixed=True)
         fields = self._fields(shape, BLOCK, BLOCK, decoding, torch.bfloat16, Origin.SYMMETRIC, columns, row_scale)
         self._processor.call(Call("pack_rounded", (*fields, values.contiguous(), TYPES[values.dtype], factors, groups)))
         return fields

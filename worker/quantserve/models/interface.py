@@ -67,7 +67,8 @@ class Model(Stage, Protocol):
     fallbacks: int  # weights that the backend declined, and that run on the reference
     mtp: Stage | None  # on the last stage, when asked for; its `forward` takes the target's output as `hidden`
 
-    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor: ...
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None, *, top: int = 0) -> Tensor:
+        """With `top`, all but so many of each row's largest may be too low."""
 
     def positions(self, images: Sequence[ImageSpan], count: int) -> np.ndarray:
         """On any stage: [axes, count] positions of a prompt's first tokens.

@@ -70,6 +70,13 @@ class Sampler:
     def draws_any(self, rows: Rows) -> bool:
         return rows.has_any(self._drawing)
 
+    def candidates(self, rows: Rows) -> int:
+        """How many of its largest logits the step's one sampled row is drawn from. 0 if it may be any."""
+        (index,) = rows.of_sampled(rows.owners).tolist()
+        if self.penalties.apply_to(rows):
+            return 0
+        return max(self._running[index].sampling.top_k, 0) if index in self._drawing else 1
+
     def is_plain(self, rows: Rows) -> bool:
         """Whether their logits need only one pass of the penalties and the draw, unless they are masked."""
         if rows.has_drafts and self.penalties.apply_to(rows):

@@ -15,7 +15,7 @@ from quantserve.models.interface import Model
 from quantserve.runner.forward import Forward
 from quantserve.runner.rows import Rows
 from quantserve.runner.sampler import Sampler
-from quantserve_kernels.ops import Ops
+from quantserve_kernels.ops import LARGEST_TOP, Ops
 
 _MOST_CPU_ROWS = 16  # with more, the calls are a small part of a step, and the logits would take much memory
 
@@ -24,6 +24,7 @@ class _Kind(NamedTuple):
     rows: int
     is_penalized: bool
     is_adapted: bool
+    top: int = 0  # how many of the largest logits matter, if not all
 
 
 class SamplingGraphs:
@@ -55,6 +56,8 @@ class SamplingGraphs:
         size = self._sizes[bisect_left(self._sizes, count)]
         penalties = self._sampler.penalties
         kind = _Kind(size, penalties.apply_to(rows), rows.adapter_slots is not None)
+        if self._on_cpu and count == 1 and (top := self._sampler.candidates(rows)) <= LARGEST_TOP:
+            kind = kind._replace(top=top)
         if kind not in self._graphs:
             self._capture(kind)
         replay = self._graphs[kind]
@@ -76,7 +79,7 @@ class SamplingGraphs:
 
         def sample() -> Tensor:
             hidden = self._ops.take_rows(self._forward.graph_output, inputs.hidden_rows)
-            logits = self._model.logits(hidden, inputs.adapter_slots if kind.is_adapted else None)
+            logits = self._model.logits(hidden, inputs.adapter_slots if kind.is_adapted else None, top=kind.top)
             if kind.is_penalized:
                 sampler.penalties.apply(logits, inputs)
             keys = self._keys[: kind.rows] if self._on_cpu else inputs.noise_keys(self._ops)

@@ -15,6 +15,7 @@
     X(quantize_int4, QuantizeInt4) \
     X(quantized_linear, QuantizedLinear) \
     X(gated_linear, GatedLinear) \
+    X(top_linear, TopLinear) \
     X(dense_linear, DenseLinear) \
     X(head_linear, HeadLinear) \
     X(route, Route) \

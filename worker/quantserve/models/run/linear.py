@@ -69,6 +69,16 @@ class Linear:
             self.adapt(x, out)
         return out
 
+    def top(self, x: Tensor, count: int) -> Tensor:
+        """Each row's `count` largest outputs in their places, as float32. The others may be -inf."""
+        match self.branches:
+            case [(None, parts)] if not self.low_rank and not self.adapt:
+                out = self.ops.empty(len(x), self.width, torch.float32)
+                for part in parts:
+                    part.ops.top_linear(x, part.weight, part.bias, out, part.outputs, count)
+                return out
+        return self(x, torch.float32)
+
     def gated(self, x: Tensor, activation: Activation | ClampedSwiglu) -> Tensor:
         """The first half of the outputs, activated, times the second."""
         is_plain = not self.low_rank and not (self.adapt and self.adapt.is_active)

@@ -89,10 +89,10 @@ class LanguageModel:
         self.ops.copy(both[:, width:], carried)
         return both
 
-    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None) -> Tensor:
+    def logits(self, hidden: Tensor, adapter_slots: Tensor | None = None, *, top: int = 0) -> Tensor:
         assert self.head, "only the last stage has the head"
         spec = self.spec
-        logits = self.head(hidden, torch.float32)
+        logits = self.head.top(hidden, top) if top and adapter_slots is None else self.head(hidden, torch.float32)
         if self._adapt_head:
             with self.adapters.for_rows(adapter_slots):
                 self._adapt_head(hidden, logits)

@@ -20,6 +20,7 @@
 #include "rowwise.h"
 #include "sample.h"
 #include "scan.h"
+#include "top_linear.h"
 
 static Fault call_kernel(Pool *pool, int64_t kernel, const void *arguments, size_t bytes) {
 #define CALL_IF_CHOSEN(name, Arguments) \

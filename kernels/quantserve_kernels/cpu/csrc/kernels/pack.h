@@ -28,7 +28,7 @@ INLINE void pack_quad(const Tile *tile, int64_t quad, Bits codes[2], Coding codi
     for (int v = 0; v < 2 && high_bits(coding); v++) {
         LooseInts *high = (LooseInts *)high_of(tile, quad, coding);
         const int shift = high_shift(quad, v, coding);
-        const Ints bits = (Ints)((codes[v] >> 4 & 0x03030303) << shift);
+        const Ints bits = (Ints)((codes[v] >> 4 & high_mask(coding)) << shift);
         if (shift == 0) *high = bits;
         else *high |= bits;
     }

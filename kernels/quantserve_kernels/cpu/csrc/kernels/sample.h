@@ -24,8 +24,6 @@ INLINE Floats load_logits(const float *logits, int64_t i, int64_t count) {
     return choose(lane_numbers() < (int32_t)(count - i), load_some(logits + i, count - i), splat(-INFINITY));
 }
 
-INLINE bool any_lane(Ints mask) { return largest_lane(mask & 1); }
-
 // The first of the largest logits, if it is finite and none is NaN.
 static int32_t likeliest(const float *logits, int64_t count) {
     Floats tops[SAMPLE_VECTORS];

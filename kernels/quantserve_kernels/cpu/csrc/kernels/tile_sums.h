@@ -39,6 +39,7 @@ INLINE void prefetch_stream(const uint8_t *stream, int64_t step, Lookahead ahead
 // For a tile that is about to move on by a block.
 INLINE void prefetch_codes(const Tile *tile, Variant variant, bool is_one_run, Lookahead ahead) {
     const int64_t block_bytes = variant.block / 4 * quad_bytes(variant.coding);
+    if (is_one_run && variant.coding == SPLIT_BYTES) ahead.l1 = ONE_RUN_AHEAD; // its high nibbles are a second run
     if (is_one_run) prefetch_stream(tile->streams[0], block_bytes, (Lookahead){ONE_RUN_AHEAD, 0});
     else UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_stream(tile->streams[s], block_bytes / STREAMS, ahead);
     prefetch_stream(tile->high, high_bytes(variant.coding, variant.block), ahead);
@@ -212,7 +213,7 @@ INLINE void sum_tile_as(Floats totals[][2], const QuantizedJob *job, int64_t chu
     X(SMALL_TABLE, SYMMETRIC, 32) X(SMALL_TABLE, SYMMETRIC, 16) \
     X(WIDE_TABLE, SYMMETRIC, 32) X(WIDE_TABLE, SYMMETRIC, 16) \
     X(FIVE_BITS, SYMMETRIC, 32) X(FIVE_BITS, OFFSETS, 32) X(SIX_BITS, SYMMETRIC, 16) \
-    X(BYTES, SYMMETRIC, 32) X(BYTES, ZEROS, 32) \
+    X(BYTES, SYMMETRIC, 32) X(BYTES, ZEROS, 32) X(SPLIT_BYTES, SYMMETRIC, 32) \
     X(BYTES, SYMMETRIC, 16) X(BYTES, ZEROS, 16) X(BYTES, OFFSETS, 16)
 
 #define DEFINE_SUM(CODING, ORIGIN, BLOCK) \

@@ -3,8 +3,9 @@
 // W is cut into tiles of TILE outputs, one to a lane of two vectors. A quad is 4 inputs' codes for each lane; at
 // 4 bits it is one vector, with the second vector's outputs in its high nibbles. The quads are dealt out in turn to
 // STREAMS arrays, because most cores read several runs of memory faster than one. For the others they stay in order.
-// Codes of 5 or 6 bits keep their low nibbles so, and their high bits in another array, where a vector serves four
-// quads or two. A last array has each group's TILE scales, and then its TILE zero points or offsets if it has any.
+// Codes of 5 or 6 bits and split bytes keep their low nibbles so, and their high bits in another array, where a vector
+// serves four quads, two or one.
+// A last array has each group's TILE scales, and then its TILE zero points or offsets if it has any.
 // Every array goes tile by tile.
 #pragma once
 
@@ -19,6 +20,7 @@ typedef enum {
     BYTES,       // the code is an int8 weight
     FIVE_BITS,   // as NIBBLES
     SIX_BITS,    // as NIBBLES, in blocks of 16 so that half a block's sum fits 16 bits
+    SPLIT_BYTES, // the code is an int8 weight plus 128, whose high nibbles top_linear.h reads alone
 } Coding;
 
 // What a group has beside its scale.
@@ -39,11 +41,12 @@ typedef struct {
     double scale;
 } QuantizedWeight;
 
-INLINE bool is_wide(Coding coding) { return coding == WIDE_TABLE || coding == BYTES; }
+INLINE bool is_wide(Coding coding) { return coding == WIDE_TABLE || coding == BYTES || coding == SPLIT_BYTES; }
 INLINE bool sums_pairs(Coding coding) { return SMALL_SUMS_ARE_PAIRS && !is_wide(coding); }
 INLINE bool has_table(Coding coding) { return coding == SMALL_TABLE || coding == WIDE_TABLE; }
 INLINE int32_t excess_of(const QuantizedWeight *w) { return is_wide(w->coding) ? WIDE_OFFSET : w->excess; }
-INLINE int high_bits(Coding coding) { return coding == SIX_BITS ? 2 : coding == FIVE_BITS; }
+INLINE int high_bits(Coding coding) { return coding == SPLIT_BYTES ? 4 : coding == SIX_BITS ? 2 : coding == FIVE_BITS; }
+INLINE uint32_t high_mask(Coding coding) { return ((1u << high_bits(coding)) - 1) * 0x01010101; }
 INLINE int64_t high_bytes(Coding coding, int64_t inputs) { return inputs * TILE * high_bits(coding) / 8; }
 INLINE int64_t quad_bytes(Coding coding) { return coding == BYTES ? 4 * TILE : 2 * TILE; }
 
@@ -91,7 +94,8 @@ INLINE void unpack_quad(Ints weights[2], const Tile *tile, int64_t quad, Coding 
         const Bits high = (Bits)load_ints(high_of(tile, quad, coding));
         const int shift = high_shift(quad, v, coding);
         const Bits placed = shift <= 4 ? high << (4 - shift) : high >> (shift - 4);
-        weights[v] |= (Ints)placed & (coding == SIX_BITS ? 0x30303030 : 0x10101010);
+        weights[v] |= (Ints)(placed & high_mask(coding) << 4);
+        if (coding == SPLIT_BYTES && !WIDE_OFFSET) weights[v] ^= (int32_t)0x80808080;
     }
 }
 

@@ -39,6 +39,7 @@ INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints choose_ints(Ints mask, Ints yes, Ints no) { return (mask & yes) | (~mask & no); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)choose_ints(mask, (Ints)yes, (Ints)no); }
+INLINE bool any_lane(Ints mask) { return largest_lane(mask & 1); }
 INLINE Ints magnitude_bits(Floats x) { return (Ints)x & INT32_MAX; }
 
 INLINE Ints lane_numbers(void) {

@@ -40,6 +40,24 @@ def test_only_the_low_nibbles_tell_near_ties_apart(ops):
         assert_has_top(*whole_and_top(ops, x, weight, top), top)
 
 
+def test_a_winner_that_follows_the_input_is_not_underestimated(ops):
+    """Each block's largest weight has the same code, so a bias in its low nibble would add up over a wide row."""
+    x, weight = torch.randn(1, 8192), torch.randn(64, 8192)
+    weight[0] = x
+    whole, _ = whole_and_top(ops, x, weight, 1)
+    bias = torch.zeros(64)
+    bias[40] = whole[0, 0] - whole[0, 40] - 0.5  # a close rival, whose estimate is fair
+    assert_has_top(*whole_and_top(ops, x, weight, 1, bias), 1)
+
+
+def test_rows_that_one_weight_dominates(ops):
+    """Mixing gives all of such a block's codes one size."""
+    x, weight = torch.zeros(1, 32), torch.zeros(64, 32)
+    weight[40] = 0.01 * torch.randn(32)
+    x[0, 5], weight[0, 5], weight[40, 5] = 10, 1, 0.995
+    assert_has_top(*whole_and_top(ops, x, weight, 1), 1)
+
+
 def test_a_clear_winner_rules_out_the_other_tiles_and_parts(ops):
     weight = torch.randn(1000, 128)
     whole, found = whole_and_top(ops, weight[200:201], weight, 1, part_rows=300)

@@ -107,7 +107,9 @@ static uint16_t round_weights(const PackRounded *op, int64_t row, int64_t k, uin
         store(values + i, load_as(op->type, op->values + (row * inputs + k + i) * size_of(op->type)) * factor);
     mix_runs(values, LARGEST_BLOCK, LARGEST_BLOCK);
     // Rounding the scale moves it by 1/256 at most, so the largest value still rounds to 127 at most.
-    Ints scale = narrow(BFLOAT16, splat(largest_magnitude(values, LARGEST_BLOCK) * (1 / 126.9f)));
+    // Split, it is 120, whose low nibble is the mean with either sign. Or top_linear.h would underrate every winner.
+    const float step = op->weight.coding == SPLIT_BYTES ? 1 / 120.f : 1 / 126.9f;
+    Ints scale = narrow(BFLOAT16, splat(largest_magnitude(values, LARGEST_BLOCK) * step));
     round_to_bytes((int8_t *)codes, values, LARGEST_BLOCK, ((Floats)((Bits)scale << 16))[0]);
     for (int i = 0; i < LARGEST_BLOCK; i++) codes[i] ^= 0x80;
     return (uint16_t)scale[0];

@@ -12,6 +12,7 @@ enum {
     CACHE_LINE = 64,
     SPIN_NANOSECONDS = 100000, // longer than the gap between two ops, shorter than that between two steps
     SMALLEST_SHARED_COST = 8000,
+    LARGEST_CLAIM_COST = 65000,
 };
 
 // One word holds the job's number, whether workers may still join it, and how many are inside. So the caller
@@ -30,6 +31,7 @@ struct Pool {
     _Alignas(CACHE_LINE) _Atomic uint64_t state;
     Task *task;
     const void *job;
+    int64_t largest_claim;
     _Alignas(CACHE_LINE) _Atomic int sleepers;
     _Atomic bool closing;
     int threads, started;
@@ -58,11 +60,18 @@ static bool spin(int64_t since) {
     return nanoseconds() - since < SPIN_NANOSECONDS;
 }
 
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// Short tasks are claimed several at a time, since a claim waits for all of the thread's earlier loads and stores.
+// Claims shrink toward the end of a run, so that the threads finish together.
 static void take_tasks(Pool *pool, int thread) {
     for (int i = 0; i < pool->started; i++) {
         Worker *owner = &pool->workers[(thread + i) % pool->started];
-        for (int64_t index; owner->next < owner->end && (index = owner->next++) < owner->end;)
-            pool->task(pool->job, index, thread);
+        for (int64_t left; (left = owner->end - owner->next) > 0;) {
+            const int64_t claim = 1 + smaller(left / 4, pool->largest_claim - 1);
+            const int64_t first = atomic_fetch_add(&owner->next, claim), end = smaller(first + claim, owner->end);
+            for (int64_t index = first; index < end; index++) pool->task(pool->job, index, thread);
+        }
     }
 }
 
@@ -156,6 +165,7 @@ void pool_run(Pool *pool, Task *task, const void *job, int64_t count, int64_t co
     }
     pool->task = task;
     pool->job = job;
+    pool->largest_claim = cost < LARGEST_CLAIM_COST ? LARGEST_CLAIM_COST / cost : 1;
     for (int i = 0; i < pool->started; i++) {
         atomic_store_explicit(&pool->workers[i].next, count * i / pool->started, memory_order_relaxed);
         pool->workers[i].end = count * (i + 1) / pool->started;

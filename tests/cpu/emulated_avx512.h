@@ -18,6 +18,9 @@ typedef int8_t EmulatedBytes __attribute__((vector_size(16)));
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((EmulatedHalves)(x), EmulatedInts)
 #endif
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(x) __builtin_convertvector((EmulatedBytes)(x), EmulatedInts)
+#endif
 #ifndef _mm512_cvtepi32_epi8
 #define _mm512_cvtepi32_epi8(x) ((__m128i)__builtin_convertvector((EmulatedInts)(x), EmulatedBytes))
 #endif

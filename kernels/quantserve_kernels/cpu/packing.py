@@ -19,8 +19,11 @@ from quantserve_kernels.weight import Codes, QuantWeight
 
 PANEL = 16  # columns of a dense matrix that the kernels take at once
 BLOCK = 32  # inputs that share an int8 scale; half as many where a weight's groups demand it
+SPAN = 256  # inputs whose factored scales share a unit
 
-_NO_QUANTIZED_WEIGHT = (0,) * 15
+_LARGEST_FACTORING_ERROR = 2**-11  # of a tile's scales, as a root mean square: what float16 may lose
+
+_NO_QUANTIZED_WEIGHT = (0,) * 16
 _NO_DENSE_WEIGHT = (0,) * 4
 
 
@@ -81,6 +84,25 @@ class _Decoding(NamedTuple):
     is_mixed: bool = False
 
 
+class _Groups(NamedTuple):
+    """The scales, and the zero points or offsets, as the kernels read them."""
+
+    origin: Origin
+    scale_dtype: torch.dtype
+    scales: Tensor | None = None
+    origins: Tensor | None = None
+    is_factored: bool = False  # then `scales` has the bytes of both, tile by tile
+
+    def row_bytes(self, inputs: int, group_size: int) -> int:
+        count, size = inputs // group_size, self.scale_dtype.itemsize
+        kinds = 2 if self.origin is Origin.OFFSETS else 1
+        if self.is_factored:
+            return kinds * (count + size * inputs // SPAN)
+        if self.origin is Origin.ZEROS:
+            return count * (size + 1)
+        return kinds * count * size
+
+
 class Packer:
     def __init__(self, processor: Processor, slabs: Slabs) -> None:
         self._processor = processor
@@ -125,12 +147,31 @@ class Packer:
 
         if not _has_kernel(weight, block):
             weight = weight.widened()
-        scales, origin, origins = _groups(weight)
-        fields = self._fields(
-            weight.shape, weight.group_size, block, _decoding(weight), scales.dtype, origin, columns, row_scale
+        decoding = _decoding(weight)
+        groups = self._factored(weight, decoding.excess) or _groups(weight)
+        fields = self._fields(weight.shape, weight.group_size, block, decoding, groups, columns, row_scale)
+        self._processor.call(
+            Call("pack_quantized", (*fields, weight.codes.contiguous(), groups.scales, groups.origins))
         )
-        self._processor.call(Call("pack_quantized", (*fields, weight.codes.contiguous(), scales, origins)))
         return PackedWeight(shape, "quantized_linear", fields)
+
+    def _factored(self, weight: QuantWeight, excess: int) -> _Groups | None:
+        """A K-quant's scales as bytes. Others would have to be rounded, and that was measured to be no faster."""
+        outputs, inputs = weight.shape
+        is_like_k_quant = weight.scales.dtype == torch.float32 and weight.zeros is None and weight.bits < 8
+        if not is_like_k_quant or weight.group_size > BLOCK or inputs % SPAN:
+            return None
+        offsets = None if weight.offsets is None else weight.offsets.float().contiguous()
+        origin = Origin.SYMMETRIC if offsets is None else Origin.OFFSETS
+        groups = _Groups(origin, torch.float16, is_factored=True)
+        rows = round_up(outputs, self._processor.tile_width)
+        factored = torch.empty(rows * groups.row_bytes(inputs, weight.group_size), dtype=torch.uint8)
+        errors = torch.empty(rows // self._processor.tile_width, dtype=torch.float32)
+        layout = (outputs, inputs, weight.group_size, excess)
+        self._processor.call(Call("factor_groups", (factored, errors, weight.scales.contiguous(), offsets, *layout)))
+        if not (errors <= _LARGEST_FACTORING_ERROR**2).all():
+            return None
+        return groups._replace(scales=factored)
 
     def _round(
         self,
@@ -142,7 +183,9 @@ class Packer:
     ) -> tuple[Argument, ...]:
         shape, groups = (values.shape[0], values.shape[1]), 1 if factors is None else factors.shape[1]
         decoding = _Decoding(coding, factor=1 / BLOCK, is_mixed=True)
-        fields = self._fields(shape, BLOCK, BLOCK, decoding, torch.bfloat16, Origin.SYMMETRIC, columns, row_scale)
+        fields = self._fields(
+            shape, BLOCK, BLOCK, decoding, _Groups(Origin.SYMMETRIC, torch.bfloat16), columns, row_scale
+        )
         self._processor.call(Call("pack_rounded", (*fields, values.contiguous(), TYPES[values.dtype], factors, groups)))
         return fields
 
@@ -152,20 +195,27 @@ class Packer:
         group_size: int,
         block: int,
         decoding: _Decoding,
-        scale_dtype: torch.dtype,
-        origin: Origin,
+        groups: _Groups,
         columns: Tensor | None,
         row_scale: Tensor | None,
     ) -> tuple[Argument, ...]:
         """A `QuantizedWeight` whose tiles are still to be filled."""
         outputs, inputs = shape
         coding, excess, table, factor, is_mixed = decoding
-        origin_bytes = {Origin.SYMMETRIC: 0, Origin.ZEROS: 1, Origin.OFFSETS: scale_dtype.itemsize}[origin]
-        row_bytes = inputs * _CODE_BITS.get(coding, 4) // 8
-        row_bytes += inputs // group_size * (scale_dtype.itemsize + origin_bytes)
+        row_bytes = inputs * _CODE_BITS.get(coding, 4) // 8 + groups.row_bytes(inputs, group_size)
         tiles = self._slabs.take(round_up(outputs, self._processor.tile_width) * row_bytes)
-        layout = (outputs, inputs, group_size, block, int(coding), TYPES[scale_dtype], int(origin), excess)
-        return (tiles, *layout, int(self._processor.prefers_one_run), int(is_mixed), table, columns, row_scale, factor)
+        layout = (
+            outputs,
+            inputs,
+            group_size,
+            block,
+            int(coding),
+            TYPES[groups.scale_dtype],
+            int(groups.origin),
+            excess,
+        )
+        flags = (int(groups.is_factored), int(self._processor.prefers_one_run), int(is_mixed))
+        return (tiles, *layout, *flags, table, columns, row_scale, factor)
 
 
 def _member_fields(member: Member[PackedWeight], shape: tuple[int, int]) -> tuple[Argument, ...]:
@@ -213,15 +263,14 @@ def _has_kernel(weight: QuantWeight, block: int) -> bool:
     return weight.bits == 4 or weight.offsets is None
 
 
-def _groups(weight: QuantWeight) -> tuple[Tensor, Origin, Tensor | None]:
-    """The scales, and the zero points or offsets, in the types that the kernels read."""
+def _groups(weight: QuantWeight) -> _Groups:
     if weight.offsets is not None:
         scales, offsets = _loadable(torch.stack([weight.scales.float(), weight.offsets.float()]))
-        return scales, Origin.OFFSETS, offsets
+        return _Groups(Origin.OFFSETS, scales.dtype, scales, offsets)
     scales = _loadable(weight.scales).contiguous()
     if weight.zeros is None or not weight.zeros.any():
-        return scales, Origin.SYMMETRIC, None
-    return scales, Origin.ZEROS, weight.zeros.to(torch.int8).contiguous()
+        return _Groups(Origin.SYMMETRIC, scales.dtype, scales)
+    return _Groups(Origin.ZEROS, scales.dtype, scales, weight.zeros.to(torch.int8).contiguous())
 
 
 def _loadable(scales: Tensor) -> Tensor:

@@ -10,6 +10,7 @@
 
 #define KERNELS(X) \
     X(pack_quantized, PackQuantized) \
+    X(factor_groups, FactorGroups) \
     X(pack_rounded, PackRounded) \
     X(pack_dense, PackDense) \
     X(quantize_int4, QuantizeInt4) \

@@ -31,6 +31,8 @@ INLINE Halves load_signed_bytes(const void *from) {
     return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(*(const LooseInt *)from)));
 }
 
+INLINE Ints load_bytes_as_ints(const void *from) { return (Ints)vmovl_s16((int16x4_t)load_signed_bytes(from)); }
+
 INLINE void store_low_bytes(void *to, Ints x) {
     const Ints lowest = {0x0C080400};
     *(LooseInt *)to = look_up(x, lowest)[0];

@@ -42,6 +42,8 @@ INLINE Halves load_signed_bytes(const void *from) {
     return __builtin_convertvector(bytes, Halves);
 }
 
+INLINE Ints load_bytes_as_ints(const void *from) { return widen_halves(load_signed_bytes(from) + 128) - 128; }
+
 INLINE void store_low_bytes(void *to, Ints x) {
     LaneBytes bytes = __builtin_convertvector(x, LaneBytes);
     memcpy(to, &bytes, sizeof bytes);

@@ -30,6 +30,7 @@ INLINE Floats from_float16(Halves x);
 INLINE Ints widen_halves(Halves x);
 INLINE Ints load_to_all_lanes(const void *from);
 INLINE Halves load_signed_bytes(const void *from);
+INLINE Ints load_bytes_as_ints(const void *from); // signed too
 INLINE void store_low_bytes(void *to, Ints x);
 INLINE int32_t largest_lane(Ints x);
 INLINE int32_t sum_of_lanes(Ints x);

@@ -4,6 +4,7 @@
 #include "activation.h"
 #include "attention.h"
 #include "dense.h"
+#include "factoring.h"
 #include "grouped.h"
 #include "hadamard.h"
 #include "kv_cache.h"

@@ -4,7 +4,7 @@
 #include "dense.h"
 #include "rounding.h"
 
-// `origins` are the zero points or the offsets.
+// `origins` are the zero points or the offsets. A factored weight's `scales` are laid out already, with its offsets.
 typedef struct { const uint8_t *codes, *scales, *origins; } RowMajor;
 typedef struct { QuantizedWeight weight; RowMajor source; } PackQuantized;
 
@@ -47,7 +47,8 @@ static void fill_tile(const QuantizedWeight *weight, int64_t index, RowMajor sou
         first_groups[i] = row * groups;
         rows[i] = source.codes + row * w.inputs;
     }
-    for (int64_t group = 0; group < groups; group++) {
+    if (w.is_factored) memcpy(tile.groups, source.scales + index * tile_groups_bytes(&w), tile_groups_bytes(&w));
+    else for (int64_t group = 0; group < groups; group++) {
         tile.groups = gather_group(tile.groups, source.scales + group * scale_size, first_groups, scale_size);
         if (w.origin != SYMMETRIC)
             tile.groups = gather_group(tile.groups, source.origins + group * origin_size, first_groups, origin_size);

@@ -138,10 +138,16 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     const Lookahead ahead = lookahead_of(&w);
     const Ints table = job->table;
     Group group = {0};
+    Units units = {0};
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
             prefetch_stream(tile.groups, group_bytes(variant.origin, FLOAT16), ahead);
-            tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
+            if (variant.origin != ZEROS && w.is_factored) {
+                if (k % SPAN == 0) tile.groups = read_units(&units, tile.groups, variant.origin);
+                tile.groups = read_factored_group(&group, tile.groups, &units, variant.origin, excess_of(&w));
+            } else {
+                tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
+            }
             group_end += w.group_size;
         }
         prefetch_codes(&tile, variant, w.is_one_run, ahead);

@@ -6,12 +6,13 @@
 // Codes of 5 or 6 bits and split bytes keep their low nibbles so, and their high bits in another array, where a vector
 // serves four quads, two or one.
 // A last array has each group's TILE scales, and then its TILE zero points or offsets if it has any.
+// Factored, those are bytes, and each span of 256 inputs begins with the TILE float16s that they multiply.
 // Every array goes tile by tile.
 #pragma once
 
 #include "vector.h"
 
-enum { TILE = 2 * LANES, LARGEST_BLOCK = 32, STREAMS = 4 };
+enum { TILE = 2 * LANES, LARGEST_BLOCK = 32, STREAMS = 4, SPAN = 256 };
 
 typedef enum {
     NIBBLES,     // the code is the weight plus `excess`
@@ -33,6 +34,7 @@ typedef enum {
 typedef struct {
     uint8_t *tiles;
     int64_t outputs, inputs, group_size, block, coding, scale_type, origin, excess;
+    int64_t is_factored; // as factoring.h does it
     int64_t is_one_run; // the quads stay in order, so the streams interleave
     int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
     const int8_t *table;
@@ -54,6 +56,15 @@ INLINE int64_t group_bytes(Origin origin, Type scale_type) {
     return TILE * (origin == OFFSETS ? 2 * size_of(scale_type) : size_of(scale_type) + (origin == ZEROS));
 }
 
+// A factored group's bytes. Its span's units take twice as many.
+INLINE int64_t multiples_bytes(Origin origin) { return group_bytes(origin, INT8); }
+
+INLINE int64_t tile_groups_bytes(const QuantizedWeight *w) {
+    const int64_t groups = w->inputs / w->group_size;
+    if (w->is_factored) return (groups + 2 * w->inputs / SPAN) * multiples_bytes(w->origin);
+    return groups * group_bytes(w->origin, w->scale_type);
+}
+
 // Where a tile begins in each array, and how far apart a stream's quads are.
 typedef struct { uint8_t *streams[STREAMS], *high, *groups; int64_t quad_step; } Tile;
 
@@ -62,7 +73,7 @@ INLINE Tile tile_of(const QuantizedWeight *w, int64_t index) {
     uint8_t *high = w->tiles + STREAMS * tiles * stream_bytes, *groups = high + tiles * high_bytes(w->coding, w->inputs);
     Tile tile = {
         .high = high + index * high_bytes(w->coding, w->inputs),
-        .groups = groups + index * (w->inputs / w->group_size) * group_bytes(w->origin, w->scale_type),
+        .groups = groups + index * tile_groups_bytes(w),
         .quad_step = quad_bytes(w->coding) * (w->is_one_run ? STREAMS : 1),
     };
     for (int s = 0; s < STREAMS; s++) {
@@ -121,12 +132,42 @@ INLINE uint8_t *read_group(Group *group, uint8_t *from, Origin origin, Type type
     return from;
 }
 
+// What a factored span's bytes are multiples of.
+typedef struct { Floats scales[2], minimums[2]; } Units;
+
+INLINE uint8_t *read_units(Units *units, uint8_t *from, Origin origin) {
+    for (int v = 0; v < 2; v++, from += 2 * LANES) units->scales[v] = load_as(FLOAT16, from);
+    for (int v = 0; origin == OFFSETS && v < 2; v++, from += 2 * LANES) units->minimums[v] = load_as(FLOAT16, from);
+    return from;
+}
+
+// In place of its offset a factored group has its minimum, which is the weight of code 0.
+INLINE uint8_t *read_factored_group(Group *group, uint8_t *from, const Units *units, Origin origin, int32_t excess) {
+    for (int v = 0; v < 2; v++, from += LANES) group->scales[v] = load_as(INT8, from) * units->scales[v];
+    for (int v = 0; origin == OFFSETS && v < 2; v++, from += LANES)
+        group->offsets[v] = multiply_add(group->scales[v], splat(excess), load_as(INT8, from) * units->minimums[v]);
+    return from;
+}
+
+// The group of one input, which is number `index`.
+INLINE void find_group(Group *group, const QuantizedWeight *w, const Tile *tile, uint32_t input, uint32_t index,
+                       Origin origin, int32_t excess) {
+    if (!w->is_factored) {
+        read_group(group, tile->groups + index * group_bytes(origin, w->scale_type), origin, w->scale_type, excess);
+        return;
+    }
+    const int64_t span = input / SPAN, first_index = span * (SPAN / (uint32_t)w->group_size);
+    Units units;
+    read_units(&units, tile->groups + (first_index + 2 * span) * multiples_bytes(origin), origin);
+    read_factored_group(group, tile->groups + (index + 2 * (span + 1)) * multiples_bytes(origin), &units, origin, excess);
+}
+
 // The tile's weights for one input, which is in group `group_index`.
 INLINE void dequantize_input(Floats weights[2], const QuantizedWeight *w, const Tile *tile, uint32_t input,
                              uint32_t group_index, Coding coding, Origin origin, Ints table) {
     const int32_t excess = is_wide(coding) ? WIDE_OFFSET : w->excess;
     Group group = {0};
-    read_group(&group, tile->groups + group_index * group_bytes(origin, w->scale_type), origin, w->scale_type, excess);
+    find_group(&group, w, tile, input, group_index, origin, excess);
     Ints quad[2];
     unpack_quad(quad, tile, input / 4, coding, table);
     for (int v = 0; v < 2; v++) {

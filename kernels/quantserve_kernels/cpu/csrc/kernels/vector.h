@@ -75,7 +75,7 @@ INLINE Floats load_as(Type type, const void *from) {
     if (type == FLOAT32) return load(from);
     if (type == BFLOAT16) return (Floats)((Bits)widen_halves(*(const LooseHalves *)from) << 16);
     if (type == FLOAT16) return from_float16(*(const LooseHalves *)from);
-    if (type == INT8) return to_floats(widen_halves(load_signed_bytes(from) + 128) - 128);
+    if (type == INT8) return to_floats(load_bytes_as_ints(from));
     // E4M3 is a float16 over 256, once the copy of its sign in bit 14 is cleared. Only a NaN carries into that bit.
     Halves shifted = load_signed_bytes(from) << 7;
     return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256;

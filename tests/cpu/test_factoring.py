@@ -38,7 +38,7 @@ def unpacked(ops, packed):
     ("bits", "group", "largest", "has_minimums", "wanted_bits"),
     [
         pytest.param(4, 32, 63, True, 20, id="Q4_K"),
-        pytest.param(4, 32, 61, True, 20, id="Q4_K with an importance matrix"),
+        pytest.param(4, 32, 58, True, 20, id="Q4_K with an importance matrix"),
         pytest.param(5, 32, 63, True, 20, id="Q5_K"),
         pytest.param(6, 16, -128, False, 9, id="Q6_K"),
         pytest.param(4, 16, -32, False, 9, id="Q3_K"),

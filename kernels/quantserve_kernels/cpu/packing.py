@@ -156,7 +156,7 @@ class Packer:
         return PackedWeight(shape, "quantized_linear", fields)
 
     def _factored(self, weight: QuantWeight, excess: int) -> _Groups | None:
-        """A K-quant's scales as bytes. Others would have to be rounded, and that was measured to be no faster."""
+        """A K-quant's scales as bytes. None for scales that bytes would round."""
         outputs, inputs = weight.shape
         is_like_k_quant = weight.scales.dtype == torch.float32 and weight.zeros is None and weight.bits < 8
         if not is_like_k_quant or weight.group_size > BLOCK or inputs % SPAN:

@@ -4,14 +4,13 @@
 
 #include "tiles.h"
 
-enum {
-    SPAN_GROUPS = 2 * SPAN / LARGEST_BLOCK, // at most
-    UNITS_TRIED = 4,
-};
+enum { SPAN_GROUPS = 2 * SPAN / LARGEST_BLOCK }; // at most
 
-// How many units the value of largest magnitude may be. An importance matrix can leave it short of the type's limit.
-static const float SYMMETRIC_EXTREMES[UNITS_TRIED] = {-128, -32, -31, -30}; // Q6_K, then Q3_K and IQ4_XS
-static const float OFFSET_EXTREMES[UNITS_TRIED] = {63, 62, 61, 15};         // Q4_K and Q5_K, then Q2_K
+static const float EXACT = 0x1p-26f; // squared errors that float32's own rounding may leave
+
+// How many units the value of largest magnitude may be, up to a 0. An importance matrix can leave it short of the limit.
+static const float SYMMETRIC_EXTREMES[] = {-128, -32, -31, -30, 0};                 // Q6_K, then Q3_K and IQ4_XS
+static const float OFFSET_EXTREMES[] = {63, 15, 62, 61, 60, 59, 58, 57, 56, 14, 0}; // Q4_K and Q5_K, or Q2_K
 
 // `scales` and `offsets` are row-major. `errors` gets each tile's mean squared error, relative to the scales.
 typedef struct {
@@ -53,8 +52,8 @@ INLINE Floats factor_span(uint8_t *units, uint8_t *multiples, int64_t stride, co
     Floats extreme = {0}, best = {0}, least = splat(INFINITY);
     for (int64_t g = 0; g < span->count; g++)
         extreme = choose(magnitude_bits(span->values[g]) > magnitude_bits(extreme), span->values[g], extreme);
-    for (int i = 0; i < UNITS_TRIED; i++) {
-        store_units(units, extreme / extremes[i]);
+    for (; *extremes && total_of(least) > EXACT; extremes++) {
+        store_units(units, extreme / *extremes);
         const Floats unit = load_as(FLOAT16, units), errors = squared_errors(span, unit);
         best = choose(errors < least, unit, best);
         least = choose(errors < least, errors, least);

@@ -10,6 +10,7 @@ from quantserve.engine.adapter_calls import name_of
 from quantserve.engine.control import EngineControl
 from quantserve.engine.messages import Request
 from quantserve.errors import AdapterUnavailable, GenerationError
+from quantserve.heap import shrinking_heaps
 from quantserve.models.blocks.experts.spec import experts_by_layer
 from quantserve.plan import Plan
 from quantserve.replica.adapters.pool import AdapterPool
@@ -55,6 +56,7 @@ class AdapterChecker:
         fitting = available_memory() // 2 // (_TOKENS * self._plan.vocab_size * _BYTES_A_LOGIT)
         return max(1, min(fitting, _AT_ONCE))
 
+    @shrinking_heaps()
     def check(self, keys: Sequence[str]) -> dict[str, Finding]:
         findings: dict[str, Finding] = {}
         served = {}

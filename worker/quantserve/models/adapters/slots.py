@@ -17,6 +17,7 @@ from quantserve.models.adapters.peft_config import MERGE
 from quantserve.models.adapters.spec import AdapterSpec, Footprint
 from quantserve.models.adapters.targets import key_of_view
 from quantserve.models.describe.tensors import Matrix, Norm
+from quantserve_kernels.host_memory import as_tensor, huge_pages
 from quantserve_kernels.low_rank import ABSENT, Entry, LowRank, padded
 from quantserve_kernels.ops import Ops
 
@@ -147,7 +148,9 @@ class AdapterSlots:
 
     def read(self, adapter: AdapterSpec, packer: AdapterPacker) -> SlotContents:
         """On any thread, during steps too."""
-        data = torch.zeros(self._elements_of(adapter), dtype=self.ops.cache_dtype)
+        dtype = self.ops.cache_dtype
+        # Mapped, since this thread's heap would keep several such blocks once they are freed.
+        data = as_tensor(huge_pages(max(1, self._elements_of(adapter)) * dtype.itemsize, huge=False), dtype)
         entries = []
         filled = 0
         for segment in self._segments:

@@ -23,6 +23,7 @@ typedef struct {
 // One vector of outputs in one span.
 typedef struct { Floats values[SPAN_GROUPS], inverse_scales[SPAN_GROUPS]; int64_t count; } SpanValues;
 
+// Rounded, and clamped to an int8.
 INLINE Ints multiples_of(Floats values, Floats inverse_unit) {
     const Floats multiples = larger(splat(-128), values * inverse_unit);
     return to_nearest(-larger(splat(-127), -multiples));
@@ -46,6 +47,7 @@ INLINE void store_units(uint8_t *to, Floats units) {
     *(LooseHalves *)to = __builtin_convertvector(narrow(FLOAT16, units), Halves);
 }
 
+// Try a unit for each of `extremes`, and store the best with its multiples.
 // Returns the squared errors, which are infinite if a value is not finite or a unit would not be.
 INLINE Floats factor_span(uint8_t *units, uint8_t *multiples, int64_t stride, const SpanValues *span,
                           const float *extremes) {
@@ -53,7 +55,7 @@ INLINE Floats factor_span(uint8_t *units, uint8_t *multiples, int64_t stride, co
     for (int64_t g = 0; g < span->count; g++)
         extreme = choose(magnitude_bits(span->values[g]) > magnitude_bits(extreme), span->values[g], extreme);
     for (; *extremes && total_of(least) > EXACT; extremes++) {
-        store_units(units, extreme / *extremes);
+        store_units(units, extreme / *extremes); // and read back, so as to judge it as a float16
         const Floats unit = load_as(FLOAT16, units), errors = squared_errors(span, unit);
         best = choose(errors < least, unit, best);
         least = choose(errors < least, errors, least);
@@ -92,6 +94,7 @@ static void factor_tile(const void *job, int64_t tile, int thread) {
             errors += factor_span(unit, multiples, stride, &span, extremes);
             if (!op->offsets) continue;
 
+            // What shares a unit is the minimum, the weight of code 0.
             Floats offsets[SPAN_GROUPS];
             gather_span(offsets, op->offsets + first, op, first_output, span.count);
             for (int64_t g = 0; g < span.count; g++) span.values[g] = offsets[g] - (float)op->excess * span.values[g];

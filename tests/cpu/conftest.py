@@ -14,7 +14,8 @@ def processor(request):
     if request.param not in BUILDS:
         yield Processor(3, request.param)
         return
-    remote = RemoteProcessor(BUILDS[request.param].command(request.config.cache.mkdir("kernels")))
+    build = BUILDS[request.param]
+    remote = RemoteProcessor(build.command(request.config.cache.mkdir("kernels")), build.isa)
     yield remote
     remote.close()
 

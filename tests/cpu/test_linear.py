@@ -164,6 +164,18 @@ def test_codes_in_one_run_give_the_same_as_in_streams(ops, name, monkeypatch):
     assert torch.equal(*found)
 
 
+@pytest.mark.parametrize("name", ["int4", "int4-zeros", "int4-offsets"])
+def test_winograds_sums_are_the_plain_ones_at_every_extreme(ops, name):
+    """Where the processor prefers it, many rows go by Winograd's inner product, and a row alone does not."""
+    weight = random_weight(37, 128, **FORMATS[name])
+    weight.codes[:20] = 15 * torch.randint(2, (20, 128))
+    weight.codes[0], weight.codes[1] = 0, 15
+    packed, x = ops.pack(weight), torch.randn(15, 128)
+    x[:8] = x[:8].sign()
+    x[0], x[1] = 1, -1
+    assert torch.equal(ops.linear(x, packed), torch.cat([ops.linear(row[None], packed) for row in x]))
+
+
 def test_long_rows_give_the_same_in_smaller_chunks_as_alone(ops):
     weight, x = ops.pack(random_weight(8, 8192)), torch.randn(70, 8192)
     together = ops.linear(x, weight)

@@ -66,9 +66,10 @@ BUILDS = {
 class RemoteProcessor:
     """Stands where a Processor does. Each call's tensors are copied to the other process and back."""
 
-    def __init__(self, command: list[str]):
+    def __init__(self, command: list[str], isa: str):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.prefers_one_run = False
+        self.prefers_winograd = isa == "avx512_vnni"
         (self.tile_width,) = struct.unpack("i", self._receive())
 
     def structs(self, fields):

@@ -23,7 +23,7 @@ SPAN = 256  # inputs whose factored scales share a unit
 
 _LARGEST_FACTORING_ERROR = 2**-11  # of a tile's scales, as a root mean square: what float16 may lose
 
-_NO_QUANTIZED_WEIGHT = (0,) * 16
+_NO_QUANTIZED_WEIGHT = (0,) * 17
 _NO_DENSE_WEIGHT = (0,) * 4
 
 
@@ -214,7 +214,8 @@ class Packer:
             int(groups.origin),
             excess,
         )
-        flags = (int(groups.is_factored), int(self._processor.prefers_one_run), int(is_mixed))
+        is_for_winograd = self._processor.prefers_winograd and coding is Coding.NIBBLES and block == BLOCK
+        flags = map(int, (groups.is_factored, self._processor.prefers_one_run, is_for_winograd, is_mixed))
         return (tiles, *layout, *flags, table, columns, row_scale, factor)
 
 

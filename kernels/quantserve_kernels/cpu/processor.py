@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantserve_kernels.cpu._native import instruction_sets, kernel_names, new_pool, prefers_one_run, run
+from quantserve_kernels.cpu._native import instruction_sets, is_zen5, kernel_names, new_pool, run
 
 ISA_VARIABLE = "QUANTSERVE_INTERNAL_ISA"
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3, torch.int8: 4, torch.int16: 5}
@@ -59,7 +59,8 @@ class Processor:
         if self.isa not in tile_widths:
             raise ValueError(f"This processor cannot run {self.isa} kernels. It can run: {', '.join(tile_widths)}.")
         self.tile_width = tile_widths[self.isa]
-        self.prefers_one_run = prefers_one_run()
+        self.prefers_one_run = is_zen5()  # its cores read one run of memory faster than several
+        self.prefers_winograd = is_zen5() and self.isa == "avx512_vnni"  # they add twice as fast as they multiply
         self._isa_number = list(tile_widths).index(self.isa)
         self._pool = new_pool(threads)
 

@@ -32,7 +32,7 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
 }
 
 // AMD's family 26 is Zen 5.
-static PyObject *prefers_one_run(PyObject *module, PyObject *unused) {
+static PyObject *is_zen5(PyObject *module, PyObject *unused) {
 #if defined(__x86_64__)
     unsigned signature, other;
     __cpuid(1, signature, other, other, other);
@@ -68,7 +68,7 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 static PyMethodDef methods[] = {
     {"new_pool", new_pool, METH_VARARGS, "Start a pool of this many threads, the caller's included."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Each usable one's name and tile width, fastest first."},
-    {"prefers_one_run", prefers_one_run, METH_NOARGS, "Whether a core reads one run of memory faster than several."},
+    {"is_zen5", is_zen5, METH_NOARGS, "Whether the processor is AMD's Zen 5, or a later one."},
     {"kernel_names", kernel_names, METH_NOARGS, "The kernels in the order of their numbers, between spaces."},
     {"run", run, METH_VARARGS, "Run a program on a pool with an instruction set, without the GIL."},
     {NULL},

@@ -14,7 +14,12 @@ enum { LANES = 16, WIDE_OFFSET = 128, SMALL_SUMS_ARE_PAIRS = 0 };
 #include "avx512.h"
 
 INLINE Ints dot_wide(Ints sum, Ints weights, Ints inputs) {
+#if defined(EMULATED_INTRINSICS)
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+#else // with the intrinsic, GCC copies sums between registers, and spills them
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+    return sum;
+#endif
 }
 
 INLINE Ints dot_small(Ints sum, Ints weights, Ints inputs) { return dot_wide(sum, weights, inputs); }

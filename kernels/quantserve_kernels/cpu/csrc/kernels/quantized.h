@@ -54,6 +54,7 @@ static void round_row(const void *job_, int64_t row, int thread) {
     };
     if (w.block == 32) round_inputs(to, x, 32, &w);
     else round_inputs(to, x, 16, &w);
+    if (takes_winograd(&w, job->chunk_rows)) set_winograd_starts(to, &w);
 }
 
 INLINE int64_t rows_in(const QuantizedJob *job, int64_t chunk) {

@@ -13,6 +13,8 @@
 enum {
     OUTLIER_RATIO = 3,       // how many times a typical block's largest input makes an outlier
     INPUTS_AN_OUTLIER = 128, // at least: an outlier takes most of the time that a block does
+    HAS_WINOGRAD = LANES == 16 && !SMALL_SUMS_ARE_PAIRS, // only VNNI sums the products of whole bytes
+    LARGEST_WINOGRAD_CODE = 120,
 };
 
 // One row's inputs to one block. In memory it has only as many codes as the block is long.
@@ -20,6 +22,7 @@ typedef struct {
     float scale;
     float sum;     // of the rounded inputs, for a group's offset to multiply
     int32_t start; // what undoes the codes' excess; with zero points, the two sums that `start_of` works from
+    int32_t winograd_start[HAS_WINOGRAD]; // what winograd.h starts a sum with
     int8_t codes[];
 } InputBlock;
 
@@ -34,6 +37,15 @@ typedef struct { char *blocks; int64_t step, row; Outliers *outliers; } RoundedR
 INLINE int64_t input_bytes(int64_t block) { return sizeof(InputBlock) + block; }
 INLINE int64_t most_outliers(const QuantizedWeight *w) { return divide_up(w->inputs, INPUTS_AN_OUTLIER); }
 INLINE InputBlock *block_in(RoundedRow to, int64_t index) { return (InputBlock *)(to.blocks + index * to.step); }
+
+// A block's scale, as a share of its largest input.
+INLINE float step_of(const QuantizedWeight *w) { return w->is_for_winograd ? 1.f / LARGEST_WINOGRAD_CODE : 1.f / 127; }
+
+// Add a block's sum of products to a total.
+INLINE Floats add_scaled(Floats total, Floats sum, const InputBlock *input, const Group *group, int v, Origin origin) {
+    total = multiply_add(sum, group->scales[v] * input->scale, total);
+    return origin == OFFSETS ? multiply_add(group->offsets[v], splat(input->sum), total) : total;
+}
 
 // Write x / scale as int8, and return the codes' sums by lane.
 INLINE Ints round_to_bytes(int8_t *codes, const float *x, int count, float scale) {
@@ -50,7 +62,7 @@ INLINE Ints round_to_bytes(int8_t *codes, const float *x, int count, float scale
 INLINE int32_t pair_of(int32_t low, int32_t high) { return (int32_t)((low & 0xFFFF) | (uint32_t)high << 16); }
 
 INLINE void round_block(InputBlock *to, const float *x, int block, const QuantizedWeight *w) {
-    to->scale = largest_magnitude(x, block) * (1.f / 127);
+    to->scale = largest_magnitude(x, block) * step_of(w);
     Ints sums = round_to_bytes(to->codes, x, block, to->scale), second_pair = (lane_numbers() & 2) != 0;
     int32_t both = sum_of_lanes(choose_ints(second_pair, sums * 0x10000, sums)); // each sum fits 16 bits
     int32_t low = (int16_t)both, high = (both - low) >> 16;
@@ -82,7 +94,9 @@ INLINE float mean_scale(const float *scales, int64_t count, float limit) {
 }
 
 // Which inputs would give their block a scale over `limit`.
-INLINE Ints are_outliers(Floats x, float limit) { return (Floats)magnitude_bits(x) * (1.f / 127) > limit; }
+INLINE Ints are_outliers(Floats x, float limit, const QuantizedWeight *w) {
+    return (Floats)magnitude_bits(x) * step_of(w) > limit;
+}
 
 INLINE uint32_t union_of(Bits x) {
     uint32_t all = 0;
@@ -114,7 +128,7 @@ INLINE void set_outliers_aside(RoundedRow to, const float *x, const float *scale
         Ints counts = {0};
         for (int64_t c = 0; c < coarse_count; c++) {
             const float *inputs = block_inputs(room, x, coarse[c] * block, block, w);
-            for (int i = 0; i < block; i += LANES) counts -= are_outliers(load(inputs + i), limit);
+            for (int i = 0; i < block; i += LANES) counts -= are_outliers(load(inputs + i), limit, w);
         }
         count = sum_of_lanes(counts);
         if (count <= most_outliers(w)) break;
@@ -126,7 +140,7 @@ INLINE void set_outliers_aside(RoundedRow to, const float *x, const float *scale
         const float *inputs = block_inputs(room, x, k, block, w);
         Bits places = {0};
         for (int i = 0; i < block; i += LANES) {
-            Ints chosen = are_outliers(load(inputs + i), limit);
+            Ints chosen = are_outliers(load(inputs + i), limit, w);
             places |= (Bits)chosen & (Bits)splat_int(1) << (Bits)(lane_numbers() + i);
             store(rest + i, choose(chosen, splat(0), load(inputs + i)));
         }

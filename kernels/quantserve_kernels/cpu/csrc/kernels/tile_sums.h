@@ -2,7 +2,7 @@
 // The outliers that were set aside are multiplied afterwards, as floats.
 #pragma once
 
-#include "rounding.h"
+#include "winograd.h"
 
 enum {
     ROWS_IN_REGISTERS = 4,
@@ -107,9 +107,7 @@ INLINE void multiply_block(Floats totals[][2], const char *inputs, int rows, con
     UNROLLED for (int r = 0; r < rows; r++)
         for (int v = 0; v < 2; v++) {
             Ints sum = sums_pairs(variant.coding) ? dot_pairs(sums[r][v], splat_int(0x10001)) : sums[r][v];
-            totals[r][v] = multiply_add(to_floats(sum), group->scales[v] * input[r]->scale, totals[r][v]);
-            if (variant.origin == OFFSETS)
-                totals[r][v] = multiply_add(group->offsets[v], splat(input[r]->sum), totals[r][v]);
+            totals[r][v] = add_scaled(totals[r][v], to_floats(sum), input[r], group, v, variant.origin);
         }
 }
 
@@ -129,8 +127,10 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
         }
 }
 
+typedef enum { ONE_ROW, PLAIN_ROWS, WINOGRAD_ROWS } Method;
+
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
-                          Errand errand, Variant variant, bool alone) {
+                          Errand errand, Variant variant, Method method) {
     const QuantizedWeight w = job->op.weight;
     const int64_t stream_step = variant.block / 4 / STREAMS * tile.quad_step;
     const int64_t high_step = high_bytes(variant.coding, variant.block);
@@ -152,11 +152,20 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
         }
         prefetch_codes(&tile, variant, w.is_one_run, ahead);
         for (int64_t line = 0; line < errand.lines; line++, errand.next += LINE_BYTES) prefetch_to_l2(errand.next);
-        if (alone) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
-        else multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
+        if (method == ONE_ROW) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
+        else if (method == PLAIN_ROWS) multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
+        else multiply_by_winograd(totals, inputs, rows, &tile, &group, variant.origin);
         UNROLLED for (int s = 0; s < STREAMS; s++) tile.streams[s] += stream_step;
         tile.high += high_step;
     }
+}
+
+// Inlined beside the other methods, its loop would be short of registers.
+static __attribute__((noinline)) void winograd_tile(Floats totals[restrict][2], const QuantizedJob *job,
+                                                    const char *inputs, int64_t rows, Tile tile, Errand errand) {
+    UNROLLED for (Origin origin = SYMMETRIC; origin <= OFFSETS; origin++)
+        if (job->op.weight.origin == origin)
+            multiply_tile(totals, job, inputs, rows, tile, errand, (Variant){NIBBLES, origin, LARGEST_BLOCK}, WINOGRAD_ROWS);
 }
 
 // The tile has just been read, so its codes are in the cache.
@@ -202,12 +211,15 @@ INLINE void sum_tile_as(Floats totals[][2], const QuantizedJob *job, int64_t chu
     const char *inputs = job->inputs + chunk * job->chunk_bytes;
     if (rows == 1) {
         Floats in_registers[1][2] = {0};
-        multiply_tile(in_registers, job, inputs, 1, from, (Errand){0}, variant, true);
+        multiply_tile(in_registers, job, inputs, 1, from, (Errand){0}, variant, ONE_ROW);
         multiply_outliers(in_registers, job, outliers_of(job, chunk), &from, variant, true);
         for (int v = 0; v < 2; v++) totals[0][v] = in_registers[0][v];
     } else {
         memset(totals, 0, rows * sizeof totals[0]);
-        multiply_tile(totals, job, inputs, rows, from, errand_of(job, tile), variant, false);
+        const Errand errand = errand_of(job, tile);
+        if (variant.coding == NIBBLES && variant.block == LARGEST_BLOCK && takes_winograd(&job->op.weight, rows))
+            winograd_tile(totals, job, inputs, rows, from, errand);
+        else multiply_tile(totals, job, inputs, rows, from, errand, variant, PLAIN_ROWS);
         multiply_outliers(totals, job, outliers_of(job, chunk), &from, variant, false);
     }
 }

@@ -36,6 +36,7 @@ typedef struct {
     int64_t outputs, inputs, group_size, block, coding, scale_type, origin, excess;
     int64_t is_factored; // as factoring.h does it
     int64_t is_one_run; // the quads stay in order, so the streams interleave
+    int64_t is_for_winograd; // many rows are multiplied as winograd.h says
     int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
     const int8_t *table;
     const int32_t *columns; // the column of x that each input reads, -1 for a zero; NULL if they are in order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -70,6 +71,12 @@ class Origin(IntEnum):
     OFFSETS = 2
 
 
+class ScaleLayout(IntEnum):
+    WHOLE = 0
+    FACTORED = 1
+    TEN_BITS = 2
+
+
 _CODE_BITS = {Coding.BYTES: 8, Coding.SPLIT_BYTES: 8, Coding.FIVE_BITS: 5, Coding.SIX_BITS: 6}  # the others have 4
 _NARROW_CODINGS = {4: Coding.NIBBLES, 5: Coding.FIVE_BITS, 6: Coding.SIX_BITS}
 
@@ -91,12 +98,14 @@ class _Groups(NamedTuple):
     scale_dtype: torch.dtype
     scales: Tensor | None = None
     origins: Tensor | None = None
-    is_factored: bool = False  # then `scales` has the bytes of both, tile by tile
+    layout: ScaleLayout = ScaleLayout.WHOLE  # if factored, `scales` has the bytes of both, tile by tile
 
     def row_bytes(self, inputs: int, group_size: int) -> int:
         count, size = inputs // group_size, self.scale_dtype.itemsize
         kinds = 2 if self.origin is Origin.OFFSETS else 1
-        if self.is_factored:
+        if self.layout is ScaleLayout.TEN_BITS:
+            return size + count + size * math.ceil(inputs / SPAN)
+        if self.layout is ScaleLayout.FACTORED:
             return kinds * (count + size * inputs // SPAN)
         if self.origin is Origin.ZEROS:
             return count * (size + 1)
@@ -163,7 +172,7 @@ class Packer:
             return None
         offsets = None if weight.offsets is None else weight.offsets.float().contiguous()
         origin = Origin.SYMMETRIC if offsets is None else Origin.OFFSETS
-        groups = _Groups(origin, torch.float16, is_factored=True)
+        groups = _Groups(origin, torch.float16, layout=ScaleLayout.FACTORED)
         rows = round_up(outputs, self._processor.tile_width)
         factored = torch.empty(rows * groups.row_bytes(inputs, weight.group_size), dtype=torch.uint8)
         errors = torch.empty(rows // self._processor.tile_width, dtype=torch.float32)
@@ -213,9 +222,10 @@ class Packer:
             TYPES[groups.scale_dtype],
             int(groups.origin),
             excess,
+            int(groups.layout),
         )
         is_for_winograd = self._processor.prefers_winograd and coding is Coding.NIBBLES and block == BLOCK
-        flags = map(int, (groups.is_factored, self._processor.prefers_one_run, is_for_winograd, is_mixed))
+        flags = map(int, (self._processor.prefers_one_run, is_for_winograd, is_mixed))
         return (tiles, *layout, *flags, table, columns, row_scale, factor)
 
 
@@ -270,8 +280,17 @@ def _groups(weight: QuantWeight) -> _Groups:
         return _Groups(Origin.OFFSETS, scales.dtype, scales, offsets)
     scales = _loadable(weight.scales).contiguous()
     if weight.zeros is None or not weight.zeros.any():
-        return _Groups(Origin.SYMMETRIC, scales.dtype, scales)
+        layout = ScaleLayout.TEN_BITS if _fit_ten_bits(scales, weight.group_size) else ScaleLayout.WHOLE
+        return _Groups(Origin.SYMMETRIC, scales.dtype, scales, layout=layout)
     return _Groups(Origin.ZEROS, scales.dtype, scales, weight.zeros.to(torch.int8).contiguous())
+
+
+def _fit_ten_bits(scales: Tensor, group_size: int) -> bool:
+    """Bfloat16 has 128 values to an octave, and a row's scales seldom span eight octaves."""
+    if scales.dtype != torch.bfloat16 or group_size != BLOCK or scales.shape[1] < SPAN // BLOCK:
+        return False
+    bits = scales.view(torch.int16)
+    return bool((bits.amax(1).int() - bits.amin(1) < 1024).all())
 
 
 def _loadable(scales: Tensor) -> Tensor:

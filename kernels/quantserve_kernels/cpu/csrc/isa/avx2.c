@@ -17,6 +17,7 @@ INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Ints widen_halves(Halves x) { return (Ints)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Halves load_signed_bytes(const void *from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
 INLINE Ints load_bytes_as_ints(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+INLINE Pairs load_bytes_as_pairs(const void *from) { return (Pairs)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE Ints look_up(Ints table, Ints bytes) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes); }
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 

@@ -10,6 +10,7 @@ INLINE Ints widen_halves(Halves x) { return (Ints)_mm512_cvtepu16_epi32((__m256i
 INLINE Ints load_to_all_lanes(const void *from) { return *(const LooseInt *)from + (Ints){0}; }
 INLINE Halves load_signed_bytes(const void *from) { return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE Ints load_bytes_as_ints(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE Pairs load_bytes_as_pairs(const void *from) { return (Pairs)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 INLINE void store_low_bytes(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE int32_t largest_lane(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 INLINE int32_t sum_of_lanes(Ints x) { return _mm512_reduce_add_epi32((__m512i)x); }

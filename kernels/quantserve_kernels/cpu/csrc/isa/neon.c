@@ -32,6 +32,7 @@ INLINE Halves load_signed_bytes(const void *from) {
 }
 
 INLINE Ints load_bytes_as_ints(const void *from) { return (Ints)vmovl_s16((int16x4_t)load_signed_bytes(from)); }
+INLINE Pairs load_bytes_as_pairs(const void *from) { return (Pairs)vmovl_s8(vld1_s8(from)); }
 
 INLINE void store_low_bytes(void *to, Ints x) {
     const Ints lowest = {0x0C080400};

@@ -11,7 +11,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume li
 
 typedef int16_t SignedPairs __attribute__((vector_size(4 * LANES)));
 typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
-typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+typedef int8_t PairBytes __attribute__((vector_size(2 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats larger(Floats a, Floats b) { return (Floats)(((a > b) & (Ints)a) | (~(a > b) & (Ints)b)); }
@@ -43,6 +43,12 @@ INLINE Halves load_signed_bytes(const void *from) {
 }
 
 INLINE Ints load_bytes_as_ints(const void *from) { return widen_halves(load_signed_bytes(from) + 128) - 128; }
+
+INLINE Pairs load_bytes_as_pairs(const void *from) {
+    PairBytes bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, Pairs);
+}
 
 INLINE void store_low_bytes(void *to, Ints x) {
     LaneBytes bytes = __builtin_convertvector(x, LaneBytes);

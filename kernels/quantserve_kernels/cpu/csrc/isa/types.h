@@ -18,6 +18,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Pairs __attribute__((vector_size(4 * LANES))); // two to a lane
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES))); // one to a lane
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 
 // For memory of any alignment and type.
 typedef Ints LooseInts __attribute__((aligned(1), may_alias));
@@ -31,6 +32,7 @@ INLINE Ints widen_halves(Halves x);
 INLINE Ints load_to_all_lanes(const void *from);
 INLINE Halves load_signed_bytes(const void *from);
 INLINE Ints load_bytes_as_ints(const void *from); // signed too
+INLINE Pairs load_bytes_as_pairs(const void *from); // signed too
 INLINE void store_low_bytes(void *to, Ints x);
 INLINE int32_t largest_lane(Ints x);
 INLINE int32_t sum_of_lanes(Ints x);

@@ -4,7 +4,7 @@
 
 #include "tiles.h"
 
-enum { SPAN_GROUPS = 2 * SPAN / LARGEST_BLOCK }; // at most
+enum { SPAN_GROUPS = 2 * SPAN_BLOCKS }; // at most
 
 static const float EXACT = 0x1p-26f; // squared errors that float32's own rounding may leave
 
@@ -79,9 +79,10 @@ INLINE void gather_span(Floats to[], const float *from, const FactorGroups *op, 
 static void factor_tile(const void *job, int64_t tile, int thread) {
     const FactorGroups *op = job;
     const int64_t groups = op->inputs / op->group_size, span_groups = SPAN / op->group_size;
-    const int64_t stride = multiples_bytes(op->offsets ? OFFSETS : SYMMETRIC);
+    const Origin origin = op->offsets ? OFFSETS : SYMMETRIC;
+    const int64_t stride = multiples_bytes(origin);
     const float *extremes = op->offsets ? OFFSET_EXTREMES : SYMMETRIC_EXTREMES;
-    uint8_t *units = op->groups + tile * (groups + 2 * op->inputs / SPAN) * stride;
+    uint8_t *units = op->groups + tile * spans_bytes(op->inputs, op->group_size, origin);
     Floats errors = {0};
     for (int64_t first = 0; first < groups; first += span_groups, units += (2 + span_groups) * stride)
         for (int v = 0; v < 2; v++) {

@@ -48,12 +48,13 @@ INLINE int64_t gathered_bytes(const Member *member, int64_t rows) {
     return round_up(rows * member->dense.inputs * sizeof(float), 64);
 }
 
-static Part part_of(const GroupedLinear *op, const Member *member, void *inputs) {
+static Part part_of(const GroupedLinear *op, const Member *member, void *inputs, int threads) {
     const int64_t rows = rows_of(op, member);
     const RowMap map = {op->grouping.pairs + op->grouping.starts[member->index], op->pairs_an_input};
     const Rows out = {op->out.data + member->first_output, op->out.stride};
     if (member->quantized.tiles) {
-        QuantizedJob job = quantized_job((QuantizedLinear){member->quantized, op->x, out, member->bias, rows}, map, inputs);
+        const QuantizedLinear linear = {member->quantized, op->x, out, member->bias, rows};
+        QuantizedJob job = quantized_job(linear, map, inputs, threads);
         return (Part){{.quantized = job}, {round_row, job.sum_tile ? tile_task : NULL}, {rows, quantized_tasks(&job)}};
     }
     DenseJob job = {{member->dense, op->x, out, member->bias, rows}, map, {inputs, member->dense.inputs}};
@@ -76,7 +77,7 @@ static Fault grouped_linear(Pool *pool, const GroupedLinear *op) {
     Part *parts = (Part *)(inputs + bytes), *part = parts;
     for (const Member *member = op->members; member < end; member++) {
         if (rows_of(op, member) == 0) continue;
-        *part = part_of(op, member, inputs);
+        *part = part_of(op, member, inputs, pool_threads(pool));
         if (!part->tasks[MULTIPLY]) return "no kernel for this weight";
         for (Phase phase = GATHER; part > parts && phase < PHASES; phase++) part->ends[phase] += part[-1].ends[phase];
         inputs += gathered_bytes(member, rows_of(op, member));

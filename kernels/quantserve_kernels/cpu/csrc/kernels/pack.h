@@ -1,4 +1,4 @@
-// Rearrange row-major weights, once, into the layouts that tiles.h and dense.h describe.
+// Rearrange row-major weights, once, into the layouts that tiles.h, groups.h and dense.h describe.
 #pragma once
 
 #include "dense.h"
@@ -15,6 +15,27 @@ INLINE uint8_t *gather_group(uint8_t *restrict to, const uint8_t *from, const in
         else if (size == 4) memcpy(to + 4 * i, from + 4 * firsts[i], 4);
         else to[i] = from[firsts[i]];
     return to + TILE * size;
+}
+
+// The first of each row's scales is at `firsts`. Their bits lie less than 1,024 apart.
+INLINE void pack_ten_bit_scales(uint8_t *to, const uint16_t *scales, const int64_t firsts[TILE], int64_t groups) {
+    for (int i = 0; i < TILE; i++) {
+        const uint16_t *row = scales + firsts[i];
+        const int place = i % LANES * 2 + i / LANES;
+        uint16_t least = UINT16_MAX;
+        for (int64_t g = 0; g < groups; g++) least = row[g] < least ? row[g] : least;
+        memcpy(to + 2 * place, &(uint16_t){least + 128}, 2);
+        uint8_t *span = to + sizeof(Pairs);
+        for (int64_t first = 0; first < groups; first += SPAN_BLOCKS, span += sizeof(Pairs) + SPAN_BLOCKS * TILE) {
+            uint16_t high_bits = 0;
+            for (int64_t g = 0; g < min(SPAN_BLOCKS, groups - first); g++) {
+                const uint16_t rest = row[first + g] - least;
+                span[sizeof(Pairs) + g * TILE + place] = rest - 128;
+                high_bits |= rest >> 8 << 2 * g;
+            }
+            memcpy(span + 2 * place, &high_bits, 2);
+        }
+    }
 }
 
 INLINE void pack_quad(const Tile *tile, int64_t quad, Bits codes[2], Coding coding) {
@@ -47,7 +68,10 @@ static void fill_tile(const QuantizedWeight *weight, int64_t index, RowMajor sou
         first_groups[i] = row * groups;
         rows[i] = source.codes + row * w.inputs;
     }
-    if (w.is_factored) memcpy(tile.groups, source.scales + index * tile_groups_bytes(&w), tile_groups_bytes(&w));
+    if (w.scale_layout == FACTORED_SCALES)
+        memcpy(tile.groups, source.scales + index * tile_groups_bytes(&w), tile_groups_bytes(&w));
+    else if (w.scale_layout == TEN_BIT_SCALES)
+        pack_ten_bit_scales(tile.groups, (const uint16_t *)source.scales, first_groups, groups);
     else for (int64_t group = 0; group < groups; group++) {
         tile.groups = gather_group(tile.groups, source.scales + group * scale_size, first_groups, scale_size);
         if (w.origin != SYMMETRIC)

@@ -1,8 +1,8 @@
 // Rows of a packed weight, as floats: a quantized embedding stays packed, and a tied head shares it.
 #pragma once
 
+#include "groups.h"
 #include "hadamard.h"
-#include "tiles.h"
 
 typedef struct {
     QuantizedWeight weight;

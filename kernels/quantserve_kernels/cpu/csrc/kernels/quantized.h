@@ -29,7 +29,7 @@ INLINE int64_t rounded_bytes(const QuantizedWeight *w, int64_t rows) {
 }
 
 // `inputs` has room for `rounded_bytes`.
-static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs) {
+static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs, int threads) {
     const QuantizedWeight *w = &op.weight;
     QuantizedJob job = {.op = op, .map = map, .inputs = inputs, .tiles = divide_up(w->outputs, TILE)};
     job.sum_tile = sum_tile_for(w);
@@ -37,6 +37,7 @@ static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs) 
     job.chunk_bytes = chunk_bytes_for(w, job.chunk_rows);
     job.block_bytes = block_bytes_for(w, job.chunk_rows);
     for (int64_t chunk = 0; chunk * job.chunk_rows < op.rows; chunk++) outliers_of(&job, chunk)->count = 0;
+    job.ahead = lookaheads_of(w, op.rows == job.chunk_rows ? threads : 0);
     job.table = table_of(w);
     return job;
 }
@@ -106,7 +107,7 @@ INLINE int64_t quantized_tasks(const QuantizedJob *job) { return divide_up(job->
 static Fault start_quantized(QuantizedJob *job, Pool *pool, const QuantizedLinear *op) {
     char *inputs = pool_scratch(pool, rounded_bytes(&op->weight, op->rows));
     if (!inputs) return OUT_OF_MEMORY;
-    *job = quantized_job(*op, (RowMap){0}, inputs);
+    *job = quantized_job(*op, (RowMap){0}, inputs, pool_threads(pool));
     if (!job->sum_tile) return "no kernel for this weight";
     pool_run(pool, round_row, job, op->rows, op->weight.inputs);
     return NULL;

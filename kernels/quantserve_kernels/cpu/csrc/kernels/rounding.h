@@ -7,8 +7,8 @@
 
 #include <float.h>
 
+#include "groups.h"
 #include "hadamard.h"
-#include "tiles.h"
 
 enum {
     OUTLIER_RATIO = 3,       // how many times a typical block's largest input makes an outlier

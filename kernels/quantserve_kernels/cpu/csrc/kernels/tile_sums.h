@@ -2,48 +2,19 @@
 // The outliers that were set aside are multiplied afterwards, as floats.
 #pragma once
 
+#include "prefetch.h"
 #include "winograd.h"
 
 enum {
     ROWS_IN_REGISTERS = 4,
     ROWS_IN_CACHE = 128, // their totals stay in L1 while a tile streams past
     KEPT_INPUTS = 256,   // of a tile, dequantized for outliers
-    ONE_RUN_AHEAD = 4096, // bytes: as many lines on their way as the memory's latency needs
 };
 
 typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t rows; } QuantizedLinear;
 
 // What the inner loops are specialized for.
 typedef struct { Coding coding; Origin origin; int block; } Variant;
-
-// How many bytes ahead a stream is prefetched into each cache. With an `l2` of 0, only L1 asks.
-typedef struct { int64_t l1, l2; } Lookahead;
-
-INLINE Lookahead lookahead_of(const QuantizedWeight *w) {
-    if (w->is_one_run) return (Lookahead){L1_AHEAD, 0};
-#if defined(__x86_64__)
-    // Zen reads the streams about a tenth faster when fewer lines are on their way.
-    if (__builtin_cpu_is("amd")) return (Lookahead){L1_AHEAD / 2, L2_AHEAD};
-#endif
-    return (Lookahead){L1_AHEAD, L2_AHEAD};
-}
-
-// For a stream that is about to move on by `step` bytes.
-INLINE void prefetch_stream(const uint8_t *stream, int64_t step, Lookahead ahead) {
-    UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
-        prefetch_to_l1(stream + ahead.l1 + line);
-        if (ahead.l2) prefetch_to_l2(stream + ahead.l2 + line);
-    }
-}
-
-// For a tile that is about to move on by a block.
-INLINE void prefetch_codes(const Tile *tile, Variant variant, bool is_one_run, Lookahead ahead) {
-    const int64_t block_bytes = variant.block / 4 * quad_bytes(variant.coding);
-    if (is_one_run && variant.coding == SPLIT_BYTES) ahead.l1 = ONE_RUN_AHEAD; // its high nibbles are a second run
-    if (is_one_run) prefetch_stream(tile->streams[0], block_bytes, (Lookahead){ONE_RUN_AHEAD, 0});
-    else UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_stream(tile->streams[s], block_bytes / STREAMS, ahead);
-    prefetch_stream(tile->high, high_bytes(variant.coding, variant.block), ahead);
-}
 
 typedef struct QuantizedJob QuantizedJob;
 
@@ -57,6 +28,7 @@ struct QuantizedJob {
     char *inputs; // for each chunk of rows, its `InputBlock`s as [block][row], and then its `Outliers`
     int64_t chunk_rows, chunk_bytes, block_bytes, tiles;
     const Upcoming *upcoming; // to prefetch meanwhile, or NULL
+    Lookaheads ahead;
     Ints table;
 };
 
@@ -127,6 +99,28 @@ INLINE void multiply_rows(Floats totals[][2], const char *inputs, int64_t rows, 
         }
 }
 
+// Read the group that begins at input k, and return where the next does.
+INLINE uint8_t *next_group(Group *group, SpanHeader *span, uint8_t *from, int64_t k, const QuantizedWeight *w,
+                           Variant variant, Lookahead ahead) {
+    const Origin origin = variant.origin;
+    if (origin == ZEROS || w->scale_layout == WHOLE_SCALES) {
+        prefetch_array(from, group_bytes(origin, FLOAT16), ahead);
+        return read_group(group, from, origin, w->scale_type, excess_of(w));
+    }
+    const bool has_ten_bits = origin == SYMMETRIC && w->scale_layout == TEN_BIT_SCALES;
+    if (k % SPAN == 0) {
+        if (has_ten_bits && k == 0) {
+            prefetch_array(from, sizeof span->bases, ahead);
+            from = read_pairs(&span->bases, from);
+        }
+        prefetch_array(from, 2 * multiples_bytes(origin), ahead);
+        from = has_ten_bits ? read_pairs(&span->high_bits, from) : read_units(span, from, origin);
+    }
+    prefetch_array(from, multiples_bytes(origin), ahead);
+    if (has_ten_bits) return read_ten_bit_group(group, from, span);
+    return read_factored_group(group, from, span, origin, excess_of(w));
+}
+
 typedef enum { ONE_ROW, PLAIN_ROWS, WINOGRAD_ROWS } Method;
 
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
@@ -135,22 +129,16 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     const int64_t stream_step = variant.block / 4 / STREAMS * tile.quad_step;
     const int64_t high_step = high_bytes(variant.coding, variant.block);
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
-    const Lookahead ahead = lookahead_of(&w);
+    const Lookaheads ahead = job->ahead;
     const Ints table = job->table;
     Group group = {0};
-    Units units = {0};
+    SpanHeader span = {0};
     for (int64_t k = 0, group_end = 0; k < w.inputs; k += variant.block, inputs += input_step) {
         if (k == group_end) {
-            prefetch_stream(tile.groups, group_bytes(variant.origin, FLOAT16), ahead);
-            if (variant.origin != ZEROS && w.is_factored) {
-                if (k % SPAN == 0) tile.groups = read_units(&units, tile.groups, variant.origin);
-                tile.groups = read_factored_group(&group, tile.groups, &units, variant.origin, excess_of(&w));
-            } else {
-                tile.groups = read_group(&group, tile.groups, variant.origin, w.scale_type, excess_of(&w));
-            }
+            tile.groups = next_group(&group, &span, tile.groups, k, &w, variant, ahead.groups);
             group_end += w.group_size;
         }
-        prefetch_codes(&tile, variant, w.is_one_run, ahead);
+        prefetch_codes(&tile, variant.coding, variant.block, w.is_one_run, &ahead);
         for (int64_t line = 0; line < errand.lines; line++, errand.next += LINE_BYTES) prefetch_to_l2(errand.next);
         if (method == ONE_ROW) multiply_block(totals, inputs, 1, &tile, NULL, &group, variant, table);
         else if (method == PLAIN_ROWS) multiply_rows(totals, inputs, rows, &tile, &group, variant, table);
@@ -187,7 +175,7 @@ INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const
         const uint8_t *next_tile = quad_of(tile, w->inputs / 4);
         for (Floats weights[2]; outlier < end; outlier++, next_tile += 2 * LINE_BYTES) {
             // Or the memory would idle meanwhile.
-            if (alone && w->is_one_run) prefetch_stream(next_tile, 2 * LINE_BYTES, (Lookahead){ONE_RUN_AHEAD, 0});
+            if (alone && w->is_one_run) prefetch_array(next_tile, 2 * LINE_BYTES, job->ahead.codes);
             dequantize_outlier(weights, job, tile, outlier, variant);
             add_outlier(totals[alone ? 0 : outlier->row], weights, outlier);
         }

@@ -5,14 +5,13 @@
 // STREAMS arrays, because most cores read several runs of memory faster than one. For the others they stay in order.
 // Codes of 5 or 6 bits and split bytes keep their low nibbles so, and their high bits in another array, where a vector
 // serves four quads, two or one.
-// A last array has each group's TILE scales, and then its TILE zero points or offsets if it has any.
-// Factored, those are bytes, and each span of 256 inputs begins with the TILE float16s that they multiply.
+// A last array has the groups' scales, as groups.h says.
 // Every array goes tile by tile.
 #pragma once
 
 #include "vector.h"
 
-enum { TILE = 2 * LANES, LARGEST_BLOCK = 32, STREAMS = 4, SPAN = 256 };
+enum { TILE = 2 * LANES, LARGEST_BLOCK = 32, STREAMS = 4, SPAN = 256, SPAN_BLOCKS = SPAN / LARGEST_BLOCK };
 
 typedef enum {
     NIBBLES,     // the code is the weight plus `excess`
@@ -31,10 +30,11 @@ typedef enum {
     OFFSETS, // a float of the scale's type that is added to the scaled code
 } Origin;
 
+typedef enum { WHOLE_SCALES, FACTORED_SCALES, TEN_BIT_SCALES } ScaleLayout;
+
 typedef struct {
     uint8_t *tiles;
-    int64_t outputs, inputs, group_size, block, coding, scale_type, origin, excess;
-    int64_t is_factored; // as factoring.h does it
+    int64_t outputs, inputs, group_size, block, coding, scale_type, origin, excess, scale_layout;
     int64_t is_one_run; // the quads stay in order, so the streams interleave
     int64_t is_for_winograd; // many rows are multiplied as winograd.h says
     int64_t is_mixed; // each block went through a Hadamard matrix, and the inputs must too
@@ -57,13 +57,16 @@ INLINE int64_t group_bytes(Origin origin, Type scale_type) {
     return TILE * (origin == OFFSETS ? 2 * size_of(scale_type) : size_of(scale_type) + (origin == ZEROS));
 }
 
-// A factored group's bytes. Its span's units take twice as many.
+// A group's bytes when its scales are not whole. What precedes a span takes twice as many.
 INLINE int64_t multiples_bytes(Origin origin) { return group_bytes(origin, INT8); }
 
+INLINE int64_t spans_bytes(int64_t inputs, int64_t group_size, Origin origin) {
+    return (inputs / group_size + 2 * divide_up(inputs, SPAN)) * multiples_bytes(origin);
+}
+
 INLINE int64_t tile_groups_bytes(const QuantizedWeight *w) {
-    const int64_t groups = w->inputs / w->group_size;
-    if (w->is_factored) return (groups + 2 * w->inputs / SPAN) * multiples_bytes(w->origin);
-    return groups * group_bytes(w->origin, w->scale_type);
+    if (w->scale_layout == WHOLE_SCALES) return w->inputs / w->group_size * group_bytes(w->origin, w->scale_type);
+    return spans_bytes(w->inputs, w->group_size, w->origin) + (w->scale_layout == TEN_BIT_SCALES ? sizeof(Pairs) : 0);
 }
 
 // Where a tile begins in each array, and how far apart a stream's quads are.
@@ -116,66 +119,4 @@ INLINE Ints table_of(const QuantizedWeight *w) {
     Ints table = {0};
     for (int i = 0; w->table && i < 4 * LANES; i++) ((uint8_t *)&table)[i] = (uint8_t)(w->table[i % 16] + excess_of(w));
     return table;
-}
-
-// `minus_zeros` is in both halves of a lane.
-typedef struct { Floats scales[2], offsets[2]; Ints minus_zeros[2]; } Group;
-
-// Returns where the next group begins.
-INLINE uint8_t *read_group(Group *group, uint8_t *from, Origin origin, Type type, int32_t excess) {
-    for (int v = 0; v < 2; v++, from += LANES * size_of(type)) group->scales[v] = load_as(type, from);
-    for (int v = 0; origin == OFFSETS && v < 2; v++, from += LANES * size_of(type))
-        group->offsets[v] = load_as(type, from);
-    for (int v = 0; origin == ZEROS && v < 2; v++, from += LANES) {
-        Ints zero = widen_halves(-load_signed_bytes(from) - (uint16_t)excess);
-        group->minus_zeros[v] = zero | (Ints)((Bits)zero << 16);
-    }
-    return from;
-}
-
-// What a factored span's bytes are multiples of.
-typedef struct { Floats scales[2], minimums[2]; } Units;
-
-INLINE uint8_t *read_units(Units *units, uint8_t *from, Origin origin) {
-    for (int v = 0; v < 2; v++, from += 2 * LANES) units->scales[v] = load_as(FLOAT16, from);
-    for (int v = 0; origin == OFFSETS && v < 2; v++, from += 2 * LANES) units->minimums[v] = load_as(FLOAT16, from);
-    return from;
-}
-
-// In place of its offset a factored group has its minimum, which is the weight of code 0.
-INLINE uint8_t *read_factored_group(Group *group, uint8_t *from, const Units *units, Origin origin, int32_t excess) {
-    for (int v = 0; v < 2; v++, from += LANES) group->scales[v] = load_as(INT8, from) * units->scales[v];
-    for (int v = 0; origin == OFFSETS && v < 2; v++, from += LANES)
-        group->offsets[v] = multiply_add(group->scales[v], splat(excess), load_as(INT8, from) * units->minimums[v]);
-    return from;
-}
-
-// The group of one input, which is number `index`.
-INLINE void find_group(Group *group, const QuantizedWeight *w, const Tile *tile, uint32_t input, uint32_t index,
-                       Origin origin, int32_t excess) {
-    if (!w->is_factored) {
-        read_group(group, tile->groups + index * group_bytes(origin, w->scale_type), origin, w->scale_type, excess);
-        return;
-    }
-    const int64_t span = input / SPAN, first_index = span * (SPAN / (uint32_t)w->group_size);
-    Units units;
-    read_units(&units, tile->groups + (first_index + 2 * span) * multiples_bytes(origin), origin);
-    read_factored_group(group, tile->groups + (index + 2 * (span + 1)) * multiples_bytes(origin), &units, origin, excess);
-}
-
-// The tile's weights for one input, which is in group `group_index`.
-INLINE void dequantize_input(Floats weights[2], const QuantizedWeight *w, const Tile *tile, uint32_t input,
-                             uint32_t group_index, Coding coding, Origin origin, Ints table) {
-    const int32_t excess = is_wide(coding) ? WIDE_OFFSET : w->excess;
-    Group group = {0};
-    find_group(&group, w, tile, input, group_index, origin, excess);
-    Ints quad[2];
-    unpack_quad(quad, tile, input / 4, coding, table);
-    for (int v = 0; v < 2; v++) {
-        const Bits on_top = (Bits)quad[v] << (24 - input % 4 * 8);
-        Ints codes = is_wide(coding) && !WIDE_OFFSET ? (Ints)on_top >> 24 : (Ints)(on_top >> 24);
-        codes += origin == ZEROS ? group.minus_zeros[v] >> 16 : splat_int(-excess);
-        weights[v] = to_floats(codes) * group.scales[v];
-        if (origin == OFFSETS) weights[v] += group.offsets[v];
-    }
 }

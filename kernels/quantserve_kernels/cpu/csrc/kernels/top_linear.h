@@ -52,12 +52,13 @@ static void bound_tile(const void *job_, int64_t index, int thread) {
     const QuantizedLinear *op = &job->linear.op;
     const QuantizedWeight w = op->weight;
     const int64_t step = high_bytes(SPLIT_BYTES, LARGEST_BLOCK), count = min(TILE, w.outputs - index * TILE);
-    const Lookahead ahead = w.is_one_run ? (Lookahead){ONE_RUN_AHEAD, 0} : (Lookahead){L1_AHEAD, 2 * L2_AHEAD};
+    Lookaheads ahead = job->linear.ahead;
+    if (!w.is_one_run) ahead.high = (Lookahead){L1_AHEAD, 2 * L2_AHEAD, false}; // it is the only stream
     Tile tile = tile_of(&w, index);
     Floats totals[2] = {0}, variances[2] = {0};
     for (int64_t block = 0; block < w.inputs / LARGEST_BLOCK; block++, tile.high += step) {
-        prefetch_stream(tile.groups, group_bytes(SYMMETRIC, BFLOAT16), lookahead_of(&w));
-        prefetch_stream(tile.high, step, ahead);
+        prefetch_array(tile.groups, group_bytes(SYMMETRIC, BFLOAT16), ahead.groups);
+        prefetch_array(tile.high, step, ahead.high);
         Group group;
         Floats estimates[2];
         tile.groups = read_group(&group, tile.groups, SYMMETRIC, BFLOAT16, 0);

@@ -18,8 +18,6 @@ enum {
     WINOGRAD_ROWS_AT_ONCE = 4,
 };
 
-typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
-
 // `terms` are what the quads add to a sum by themselves, in the low bits of ROUNDER.
 typedef struct { Ints quads[2 * PARTNER][2]; Floats terms[2]; } BiasedBlock;
 

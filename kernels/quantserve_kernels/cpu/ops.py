@@ -350,6 +350,7 @@ class NativeOps(Ops):
             *(heads, float(scale), cache.head_dim, False, window or 0),
             None if sinks is None else operands.checked(sinks, (heads,)),
             None if ahead is None else operands.indices(ahead, tokens),
+            self.processor.prefers_one_run,
         )
         return out
 
@@ -372,7 +373,7 @@ class NativeOps(Ops):
             *operands.latent_cache(cache),
             *operands.contexts(batch, tokens),
             *(heads, float(scale), cache.value_width, True),
-            *(0, None, None),  # no window, sinks or looking ahead
+            *(0, None, None, False),  # no window, sinks, looking ahead or streaming
         )
         return out.view(tokens, heads, cache.value_width)
 

@@ -15,7 +15,7 @@ enum {
 typedef float QueryRows[PANEL_ROWS][SCORE_STRIDE];
 
 // Where each vector of sums reads its codes, and where it will read later.
-typedef struct { const char *now[VECTORS], *later[VECTORS]; } Columns;
+typedef struct { const char *now[VECTORS], *later[VECTORS]; bool is_streamed; } Columns;
 
 typedef struct { _Alignas(LINE_BYTES) float keys[SEGMENT], values[SEGMENT]; } Scales;
 
@@ -35,7 +35,9 @@ INLINE void add_terms(Ints sums[][VECTORS], int rows, QueryRows codes, int64_t p
     Ints pairs[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         pairs[v] = load_ints(columns->now[v] + offset);
-        if (v % PANEL_VECTORS == 0) prefetch_to_l2(columns->later[v] + offset);
+        if (v % PANEL_VECTORS) continue;
+        if (columns->is_streamed) prefetch_once(columns->later[v] + offset);
+        else prefetch_to_l2(columns->later[v] + offset);
     }
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -45,7 +47,7 @@ INLINE void add_terms(Ints sums[][VECTORS], int rows, QueryRows codes, int64_t p
 // The scores become the bits of int32.
 INLINE void score_codes(QueryRows scores, QueryRows queries, int rows, Context context) {
     for (int64_t first = 0; first < context.pages * PAGE; first += VECTORS * LANES) {
-        Columns columns;
+        Columns columns = {.is_streamed = context.is_streamed};
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             columns.now[v] = key_codes_of(context, first + v * LANES);
             columns.later[v] = upcoming(context, (first + v * LANES) / PAGE);
@@ -71,7 +73,7 @@ INLINE void sum_value_codes(Rows found, QueryRows weights, int rows, Context con
             for (int64_t page = first_page; page < min(context.pages, first_page + PAGES_AT_ONCE); page++) {
                 const char *now = context.cache->values + offset_in(context, page) + first * PAIR_BYTES;
                 const char *later = upcoming(context, context.pages + page) + first * PAIR_BYTES;
-                Columns columns;
+                Columns columns = {.is_streamed = context.is_streamed};
                 UNROLLED for (int v = 0; v < VECTORS; v++) {
                     columns.now[v] = now + v * sizeof(Ints);
                     columns.later[v] = later + v * sizeof(Ints);

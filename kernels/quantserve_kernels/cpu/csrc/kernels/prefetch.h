@@ -6,9 +6,11 @@
 enum {
     // Bytes: as many lines on their way as the memory's latency needs. More slow down cores that share a link to it.
     ONE_RUN_AHEAD = 4096,
-    // A thread that has so much of one matrix has more of the model than its caches hold.
     SMALLEST_STREAMED_SHARE = 512 << 10,
 };
+
+// A thread that reads so much in one layer reads more in a step than its caches hold, so none of it is worth keeping.
+INLINE bool outgrows_caches(int64_t bytes, int64_t threads) { return bytes >= threads * SMALLEST_STREAMED_SHARE; }
 
 // How many bytes ahead an array is prefetched into each cache. With an `l2` of 0, only L1 asks.
 // What is streamed does not pass into L3 when it leaves L2.
@@ -16,12 +18,11 @@ typedef struct { int64_t l1, l2; bool is_streamed; } Lookahead;
 
 typedef struct { Lookahead codes, high, groups; } Lookaheads;
 
-// `threads` share the weight and read it once, or it is 0.
-INLINE Lookaheads lookaheads_of(const QuantizedWeight *w, int64_t threads) {
+INLINE Lookaheads lookaheads_of(const QuantizedWeight *w, bool is_read_once, int64_t threads) {
     if (w->is_one_run) {
         // Each array is asked for the same number of inputs ahead.
         const int64_t codes = w->inputs / 4 * quad_bytes(w->coding), high = high_bytes(w->coding, w->inputs);
-        const bool is_streamed = threads && divide_up(w->outputs, TILE) * codes >= threads * SMALLEST_STREAMED_SHARE;
+        const bool is_streamed = is_read_once && outgrows_caches(divide_up(w->outputs, TILE) * codes, threads);
         return (Lookaheads){
             .codes = {ONE_RUN_AHEAD, 0, is_streamed},
             .high = {ONE_RUN_AHEAD * high / codes, 0, is_streamed},

@@ -10,14 +10,14 @@ from tests.cpu.test_linear import random_weight
 OUTPUTS = 37
 
 
-def with_scales(groups, spread, bits=4):
+def with_scales(groups, spread):
     """Each row has a size and a sign of its own, and its scales' bit patterns lie exactly `spread` apart."""
     patterns = torch.randint(spread + 1, (OUTPUTS, groups))
     patterns[:, 1], patterns[:, -1] = 0, spread
     patterns += torch.randint(0x3000, 0x4000, (OUTPUTS, 1))
     scales = patterns.short().view(torch.bfloat16)
     scales[::3] *= -1
-    return replace(random_weight(OUTPUTS, 32 * groups, bits=bits), scales=scales)
+    return replace(random_weight(OUTPUTS, 32 * groups), scales=scales)
 
 
 def unpacked(ops, packed):
@@ -36,9 +36,9 @@ def scale_bytes_a_row(ops, packed, weight):
     return packed.nbytes / rows - weight.shape[1] * weight.bits / 8
 
 
-@pytest.mark.parametrize(("groups", "bits", "wanted_bytes"), [(16, 4, 22), (30, 4, 40), (9, 8, 15)])
-def test_ten_bits_give_what_whole_scales_do(ops, groups, bits, wanted_bytes):
-    weight, x = with_scales(groups, 1023, bits), torch.randn(13, 32 * groups)
+@pytest.mark.parametrize(("groups", "wanted_bytes"), [(16, 22), (30, 40), (9, 15)])
+def test_ten_bits_give_what_whole_scales_do(ops, groups, wanted_bytes):
+    weight, x = with_scales(groups, 1023), torch.randn(13, 32 * groups)
     x[:4, 5], x[2:, -1] = 100, -100  # outliers find their groups by another way
     packed, whole = ops.pack(weight), packed_whole(ops, weight)
     assert scale_bytes_a_row(ops, packed, weight) == wanted_bytes

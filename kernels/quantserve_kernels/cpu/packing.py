@@ -157,18 +157,18 @@ class Packer:
         if not _has_kernel(weight, block):
             weight = weight.widened()
         decoding = _decoding(weight)
-        groups = self._factored(weight, decoding.excess) or _groups(weight)
+        groups = self._factored(weight, block, decoding.excess) or _groups(weight)
         fields = self._fields(weight.shape, weight.group_size, block, decoding, groups, columns, row_scale)
         self._processor.call(
             Call("pack_quantized", (*fields, weight.codes.contiguous(), groups.scales, groups.origins))
         )
         return PackedWeight(shape, "quantized_linear", fields)
 
-    def _factored(self, weight: QuantWeight, excess: int) -> _Groups | None:
+    def _factored(self, weight: QuantWeight, block: int, excess: int) -> _Groups | None:
         """A K-quant's scales as bytes. None for scales that bytes would round."""
         outputs, inputs = weight.shape
         is_like_k_quant = weight.scales.dtype == torch.float32 and weight.zeros is None and weight.bits < 8
-        if not is_like_k_quant or weight.group_size > BLOCK or inputs % SPAN:
+        if not is_like_k_quant or weight.group_size != block or inputs % SPAN:
             return None
         offsets = None if weight.offsets is None else weight.offsets.float().contiguous()
         origin = Origin.SYMMETRIC if offsets is None else Origin.OFFSETS
@@ -280,14 +280,15 @@ def _groups(weight: QuantWeight) -> _Groups:
         return _Groups(Origin.OFFSETS, scales.dtype, scales, offsets)
     scales = _loadable(weight.scales).contiguous()
     if weight.zeros is None or not weight.zeros.any():
-        layout = ScaleLayout.TEN_BITS if _fit_ten_bits(scales, weight.group_size) else ScaleLayout.WHOLE
+        layout = ScaleLayout.TEN_BITS if _fit_ten_bits(weight, scales) else ScaleLayout.WHOLE
         return _Groups(Origin.SYMMETRIC, scales.dtype, scales, layout=layout)
     return _Groups(Origin.ZEROS, scales.dtype, scales, weight.zeros.to(torch.int8).contiguous())
 
 
-def _fit_ten_bits(scales: Tensor, group_size: int) -> bool:
+def _fit_ten_bits(weight: QuantWeight, scales: Tensor) -> bool:
     """Bfloat16 has 128 values to an octave, and a row's scales seldom span eight octaves."""
-    if scales.dtype != torch.bfloat16 or group_size != BLOCK or scales.shape[1] < SPAN // BLOCK:
+    has_kernel = weight.kind is Codes.INTEGER and weight.bits == 4 and weight.group_size == BLOCK
+    if not has_kernel or scales.dtype != torch.bfloat16 or weight.shape[1] < SPAN:
         return False
     bits = scales.view(torch.int16)
     return bool((bits.amax(1).int() - bits.amin(1) < 1024).all())

@@ -12,47 +12,50 @@ enum {
 // A thread that reads so much in one layer reads more in a step than its caches hold, so none of it is worth keeping.
 INLINE bool outgrows_caches(int64_t bytes, int64_t threads) { return bytes >= threads * SMALLEST_STREAMED_SHARE; }
 
-// How many bytes ahead an array is prefetched into each cache. With an `l2` of 0, only L1 asks.
-// What is streamed does not pass into L3 when it leaves L2.
-typedef struct { int64_t l1, l2; bool is_streamed; } Lookahead;
+typedef enum {
+    IN_STREAMS, // asked for into L2, and later into L1
+    IN_ONE_RUN, // asked for into L1
+    STREAMED,   // in one run that does not pass into L3 when it leaves L2
+} Reading;
 
-typedef struct { Lookahead codes, high, groups; } Lookaheads;
+// How many bytes ahead of its use L1 asks for each array.
+typedef struct { Reading reading; int64_t codes, high, groups; } Lookahead;
 
-INLINE Lookaheads lookaheads_of(const QuantizedWeight *w, bool is_read_once, int64_t threads) {
+INLINE Lookahead lookahead_of(const QuantizedWeight *w, bool is_read_once, int64_t threads) {
     if (w->is_one_run) {
-        // Each array is asked for the same number of inputs ahead.
-        const int64_t codes = w->inputs / 4 * quad_bytes(w->coding), high = high_bytes(w->coding, w->inputs);
+        const int64_t codes = w->inputs / 4 * quad_bytes(w->coding);
         const bool is_streamed = is_read_once && outgrows_caches(divide_up(w->outputs, TILE) * codes, threads);
-        return (Lookaheads){
-            .codes = {ONE_RUN_AHEAD, 0, is_streamed},
-            .high = {ONE_RUN_AHEAD * high / codes, 0, is_streamed},
-            .groups = {max(ONE_RUN_AHEAD * tile_groups_bytes(w) / codes, 2 * LINE_BYTES), 0, is_streamed},
+        // Each array is asked for the same number of inputs ahead.
+        return (Lookahead){
+            .reading = is_streamed ? STREAMED : IN_ONE_RUN,
+            .codes = ONE_RUN_AHEAD,
+            .high = ONE_RUN_AHEAD * high_bytes(w->coding, w->inputs) / codes,
+            .groups = max(ONE_RUN_AHEAD * tile_groups_bytes(w) / codes, 2 * LINE_BYTES),
         };
     }
-    Lookahead ahead = {L1_AHEAD, L2_AHEAD, false};
+    int64_t ahead = L1_AHEAD;
 #if defined(__x86_64__)
     // Zen reads the streams about a tenth faster when fewer lines are on their way.
-    if (__builtin_cpu_is("amd")) ahead.l1 /= 2;
+    if (__builtin_cpu_is("amd")) ahead /= 2;
 #endif
-    return (Lookaheads){ahead, ahead, ahead};
+    return (Lookahead){IN_STREAMS, ahead, ahead, ahead};
 }
 
 // For an array that is about to move on by `step` bytes.
-INLINE void prefetch_array(const uint8_t *array, int64_t step, Lookahead ahead) {
-    if (ahead.is_streamed) {
-        UNROLLED for (int line = 0; line < step; line += LINE_BYTES) prefetch_once(array + ahead.l1 + line);
-        return;
-    }
+INLINE void prefetch_array(const uint8_t *array, int64_t step, int64_t ahead, Reading reading) {
     UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
-        prefetch_to_l1(array + ahead.l1 + line);
-        if (ahead.l2) prefetch_to_l2(array + ahead.l2 + line);
+        if (reading == STREAMED) prefetch_once(array + ahead + line);
+        else prefetch_to_l1(array + ahead + line);
+        if (reading == IN_STREAMS) prefetch_to_l2(array + L2_AHEAD + line);
     }
 }
 
 // For a tile that is about to move on by a block.
-INLINE void prefetch_codes(const Tile *tile, Coding coding, int block, bool is_one_run, const Lookaheads *ahead) {
+INLINE void prefetch_codes(const Tile *tile, Coding coding, int block, Lookahead ahead) {
     const int64_t block_bytes = block / 4 * quad_bytes(coding);
-    if (is_one_run) prefetch_array(tile->streams[0], block_bytes, (Lookahead){ONE_RUN_AHEAD, 0, ahead->codes.is_streamed});
-    else UNROLLED for (int s = 0; s < STREAMS; s++) prefetch_array(tile->streams[s], block_bytes / STREAMS, ahead->codes);
-    prefetch_array(tile->high, high_bytes(coding, block), ahead->high);
+    if (ahead.reading == STREAMED) prefetch_array(tile->streams[0], block_bytes, ONE_RUN_AHEAD, STREAMED);
+    else if (ahead.reading == IN_ONE_RUN) prefetch_array(tile->streams[0], block_bytes, ONE_RUN_AHEAD, IN_ONE_RUN);
+    else UNROLLED for (int s = 0; s < STREAMS; s++)
+        prefetch_array(tile->streams[s], block_bytes / STREAMS, ahead.codes, IN_STREAMS);
+    prefetch_array(tile->high, high_bytes(coding, block), ahead.high, ahead.reading);
 }

@@ -37,7 +37,7 @@ static QuantizedJob quantized_job(QuantizedLinear op, RowMap map, char *inputs, 
     job.chunk_bytes = chunk_bytes_for(w, job.chunk_rows);
     job.block_bytes = block_bytes_for(w, job.chunk_rows);
     for (int64_t chunk = 0; chunk * job.chunk_rows < op.rows; chunk++) outliers_of(&job, chunk)->count = 0;
-    job.ahead = lookaheads_of(w, op.rows == job.chunk_rows, threads);
+    job.ahead = lookahead_of(w, op.rows == job.chunk_rows, threads);
     job.table = table_of(w);
     return job;
 }

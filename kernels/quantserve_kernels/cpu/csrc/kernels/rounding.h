@@ -7,8 +7,8 @@
 
 #include <float.h>
 
-#include "groups.h"
 #include "hadamard.h"
+#include "tiles.h"
 
 enum {
     OUTLIER_RATIO = 3,       // how many times a typical block's largest input makes an outlier
@@ -40,12 +40,6 @@ INLINE InputBlock *block_in(RoundedRow to, int64_t index) { return (InputBlock *
 
 // A block's scale, as a share of its largest input.
 INLINE float step_of(const QuantizedWeight *w) { return w->is_for_winograd ? 1.f / LARGEST_WINOGRAD_CODE : 1.f / 127; }
-
-// Add a block's sum of products to a total.
-INLINE Floats add_scaled(Floats total, Floats sum, const InputBlock *input, const Group *group, int v, Origin origin) {
-    total = multiply_add(sum, group->scales[v] * input->scale, total);
-    return origin == OFFSETS ? multiply_add(group->offsets[v], splat(input->sum), total) : total;
-}
 
 // Write x / scale as int8, and return the codes' sums by lane.
 INLINE Ints round_to_bytes(int8_t *codes, const float *x, int count, float scale) {

@@ -46,19 +46,28 @@ INLINE Floats root_from_above(Floats x) {
     return 0.5f * (guess + x / guess);
 }
 
+// They are the only stream, so where streams are preferred L2 asks twice as far ahead.
+INLINE void prefetch_high_nibbles(const uint8_t *high, int64_t step, Reading reading) {
+    if (reading == STREAMED) prefetch_array(high, step, ONE_RUN_AHEAD, STREAMED);
+    else if (reading == IN_ONE_RUN) prefetch_array(high, step, ONE_RUN_AHEAD, IN_ONE_RUN);
+    else UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
+        prefetch_to_l1(high + L1_AHEAD + line);
+        prefetch_to_l2(high + 2 * L2_AHEAD + line);
+    }
+}
+
 // Bound a tile's outputs, and write them as -inf for now.
 static void bound_tile(const void *job_, int64_t index, int thread) {
     const TopJob *job = job_;
     const QuantizedLinear *op = &job->linear.op;
     const QuantizedWeight w = op->weight;
     const int64_t step = high_bytes(SPLIT_BYTES, LARGEST_BLOCK), count = min(TILE, w.outputs - index * TILE);
-    Lookaheads ahead = job->linear.ahead;
-    if (!w.is_one_run) ahead.high = (Lookahead){L1_AHEAD, 2 * L2_AHEAD, false}; // it is the only stream
+    const Lookahead ahead = job->linear.ahead;
     Tile tile = tile_of(&w, index);
     Floats totals[2] = {0}, variances[2] = {0};
     for (int64_t block = 0; block < w.inputs / LARGEST_BLOCK; block++, tile.high += step) {
-        prefetch_array(tile.groups, group_bytes(SYMMETRIC, BFLOAT16), ahead.groups);
-        prefetch_array(tile.high, step, ahead.high);
+        prefetch_array(tile.groups, group_bytes(SYMMETRIC, BFLOAT16), ahead.groups, ahead.reading);
+        prefetch_high_nibbles(tile.high, step, ahead.reading);
         Group group;
         Floats estimates[2];
         tile.groups = read_group(&group, tile.groups, SYMMETRIC, BFLOAT16, 0);

@@ -7,15 +7,14 @@
 // that, since the inputs stay within LARGEST_WINOGRAD_CODE.
 #pragma once
 
-#include "rounding.h"
+#include "block_sums.h"
 
 enum {
     PARTNER = LARGEST_BLOCK / 8, // quad q is paired with quad q + PARTNER
     QUAD_PAIRS = 3,              // of a block's four, which keeps both kinds of pipe busy
+    FEWEST_WINOGRAD_ROWS = 10,   // fewer would not repay biasing the weights
     UNSIGNED_BIAS = LARGEST_WINOGRAD_CODE,
     SIGNED_BIAS = -8,
-    FEWEST_WINOGRAD_ROWS = 10, // fewer would not repay biasing the weights
-    WINOGRAD_ROWS_AT_ONCE = 4,
 };
 
 // `terms` are what the quads add to a sum by themselves, in the low bits of ROUNDER.
@@ -39,7 +38,8 @@ INLINE void set_winograd_starts(RoundedRow row, const QuantizedWeight *w) {
 }
 
 INLINE void bias_block(BiasedBlock *block, const Tile *tile) {
-    UNROLLED for (int quad = 0; quad < 2 * PARTNER; quad++) unpack_quad(block->quads[quad], tile, quad, NIBBLES, (Ints){0});
+    UNROLLED for (int quad = 0; quad < 2 * PARTNER; quad++)
+        unpack_quad(block->quads[quad], tile, quad, NIBBLES, (Ints){0});
     for (int v = 0; v < 2; v++) {
         Ints term = (Ints)splat(ROUNDER);
         UNROLLED for (int quad = 0; quad < QUAD_PAIRS; quad++) {
@@ -66,8 +66,8 @@ INLINE void add_quad_pair(Ints sums[2], const BiasedBlock *block, const InputBlo
 // A sum lies in the low bits of ROUNDER too, so one subtraction corrects it and makes it a float.
 INLINE void multiply_biased_block(Floats totals[][2], const char *inputs, int rows, const BiasedBlock *block,
                                   const Group *group, Origin origin) {
-    const InputBlock *input[WINOGRAD_ROWS_AT_ONCE];
-    Ints sums[WINOGRAD_ROWS_AT_ONCE][2];
+    const InputBlock *input[ROWS_IN_REGISTERS];
+    Ints sums[ROWS_IN_REGISTERS][2];
     UNROLLED for (int r = 0; r < rows; r++) {
         input[r] = (const InputBlock *)(inputs + r * input_bytes(LARGEST_BLOCK));
         for (int v = 0; v < 2; v++) {
@@ -88,7 +88,7 @@ INLINE void multiply_by_winograd(Floats totals[][2], const char *inputs, int64_t
                                  const Group *group, Origin origin) {
     BiasedBlock block;
     bias_block(&block, tile);
-    UNROLLED for (int at_once = WINOGRAD_ROWS_AT_ONCE; at_once > 0; at_once /= 2)
+    UNROLLED for (int at_once = ROWS_IN_REGISTERS; at_once > 0; at_once /= 2)
         for (; rows >= at_once; rows -= at_once) {
             multiply_biased_block(totals, inputs, at_once, &block, group, origin);
             totals += at_once;

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.cpu.test_linear import INT8_ROUNDING, assert_product, random_weight
+from quantserve_kernels.host_memory import round_up
+from tests.cpu.test_linear import INT8_ROUNDING, assert_product, assert_same_in_one_run, random_weight
 
 OUTPUTS = 37
 
@@ -26,7 +27,7 @@ def k_quant(bits, group, largest, has_minimums):
 
 
 def group_bits(ops, packed, weight):
-    rows = -(-OUTPUTS // ops.processor.tile_width) * ops.processor.tile_width
+    rows = round_up(OUTPUTS, ops.processor.tile_width)
     return (8 * packed.fields[0].nbytes / rows - weight.shape[1] * weight.bits) / weight.scales.shape[1]
 
 
@@ -47,7 +48,7 @@ def unpacked(ops, packed):
     ],
 )
 def test_k_quants_lose_nothing(ops, bits, group, largest, has_minimums, wanted_bits):
-    weight, x = k_quant(bits, group, largest, has_minimums), torch.randn(6, 512)
+    weight, x = k_quant(bits, group, largest, has_minimums), torch.randn(13, 512)
     x[:4, 5], x[2:, 511] = 100, -100  # outliers find their groups by another way
     packed = ops.pack(weight)
     assert group_bits(ops, packed, weight) == wanted_bits
@@ -55,6 +56,11 @@ def test_k_quants_lose_nothing(ops, bits, group, largest, has_minimums, wanted_b
     together = ops.linear(x, packed)
     assert_product(together, x, weight.dequantize(), INT8_ROUNDING)
     assert torch.equal(ops.linear(x[3:4], packed), together[3:4])
+
+
+@pytest.mark.parametrize("kind", [(4, 32, 63, True), (6, 16, -128, False)], ids=["Q4_K", "Q6_K"])
+def test_k_quants_in_one_run_give_the_same_as_in_streams(ops, kind, monkeypatch):
+    assert_same_in_one_run(ops, k_quant(*kind), monkeypatch)
 
 
 def test_scales_that_share_no_unit_keep_16_bits(ops):

@@ -14,6 +14,9 @@ from tests.support.native import strided
 INT8_ROUNDING = 0.012  # 0.005 from the inputs, and up to 0.009 from weights that are rounded too
 FORMATS = {
     "int4": {},
+    "int4-ten-bit-scales": {"one_sign": True},
+    "int4-ten-bit-scales-act-order": {"one_sign": True, "scattered": True},
+    "int4-group24-one-sign": {"one_sign": True, "group": 24},
     "int4-zeros": {"zeros": 8, "group": 128, "scales": torch.float16},
     "int4-far-zeros": {"zeros": 100},
     "int4-group16": {"group": 16, "scales": torch.float32},
@@ -53,6 +56,7 @@ def random_weight(
     scattered=False,
     row_scale=False,
     offsets=False,
+    one_sign=False,
 ):
     group = group or k
     groups = -(-k // group)
@@ -62,7 +66,7 @@ def random_weight(
         bits=bits,
         kind=kind,
         table=torch.randn(16).tanh() if kind is Codes.LOOKUP else standard_table(kind, bits),
-        scales=torch.randn(n, groups).half().to(scales),
+        scales=(torch.rand(n, groups) + 0.1 if one_sign else torch.randn(n, groups)).half().to(scales),
         offsets=(4 * torch.randn(n, groups)).half().to(scales) if offsets else None,
         group_size=group,
         group_index=torch.randint(groups, (k,)) if scattered else None,
@@ -152,9 +156,8 @@ def test_a_gate_gives_the_same_fused_as_apart(ops, name, activation, rows, outpu
     assert torch.equal(ops.gated_linear(x, weight, bias, activation), ops.activate(activation, gate, up))
 
 
-@pytest.mark.parametrize("name", ["int4-zeros", "int8-channel", "nvfp4"])
-def test_codes_in_one_run_give_the_same_as_in_streams(ops, name, monkeypatch):
-    weight, x = random_weight(37, 384, **FORMATS[name]), torch.randn(6, 384)
+def assert_same_in_one_run(ops, weight, monkeypatch):
+    x = torch.randn(6, weight.shape[1])
     x[:, [5, 261]] = 100
     found = []
     for one_run in (False, True):
@@ -164,9 +167,19 @@ def test_codes_in_one_run_give_the_same_as_in_streams(ops, name, monkeypatch):
     assert torch.equal(*found)
 
 
+@pytest.mark.parametrize("name", ["int4-zeros", "int4-ten-bit-scales", "int8-channel", "nvfp4"])
+def test_codes_in_one_run_give_the_same_as_in_streams(ops, name, monkeypatch):
+    assert_same_in_one_run(ops, random_weight(37, 384, **FORMATS[name]), monkeypatch)
+
+
+def test_a_weight_large_enough_for_non_temporal_reads_gives_the_same(ops, monkeypatch):
+    assert_same_in_one_run(ops, random_weight(1024, 4096, one_sign=True), monkeypatch)
+
+
 @pytest.mark.parametrize("name", ["int4", "int4-zeros", "int4-offsets"])
-def test_winograds_sums_are_the_plain_ones_at_every_extreme(ops, name):
-    """Where the processor prefers it, many rows go by Winograd's inner product, and a row alone does not."""
+def test_winograds_sums_are_the_plain_ones_at_every_extreme(ops, name, monkeypatch):
+    """With VNNI many rows go by Winograd's inner product, and a row alone does not."""
+    monkeypatch.setattr(ops.processor, "prefers_winograd", True)
     weight = random_weight(37, 128, **FORMATS[name])
     weight.codes[:20] = 15 * torch.randint(2, (20, 128))
     weight.codes[0], weight.codes[1] = 0, 15
@@ -206,11 +219,11 @@ def test_of_too_many_outliers_the_largest_are_set_aside(ops, name):
 
 @every_format
 def test_non_finite_inputs_reach_their_row_and_no_other(ops, name):
-    x = torch.randn(5, 128)
+    x = torch.randn(13, 128)
     x[0, 5], x[1, 127], x[2, 64], x[3] = torch.nan, torch.inf, -torch.inf, 0
     out = ops.linear(x, ops.pack(random_weight(16, 128, **FORMATS[name])))
     assert not out[:3].isfinite().any()
-    assert (out[3] == 0).all() and out[4].isfinite().all()
+    assert (out[3] == 0).all() and out[4:].isfinite().all()
 
 
 def test_non_finite_weights_reach_their_output(ops):

@@ -350,7 +350,7 @@ class NativeOps(Ops):
             *(heads, float(scale), cache.head_dim, False, window or 0),
             None if sinks is None else operands.checked(sinks, (heads,)),
             None if ahead is None else operands.indices(ahead, tokens),
-            self.processor.prefers_one_run,
+            self.processor.prefers_one_run,  # such a processor gains from non-temporal reads too
         )
         return out
 
@@ -373,7 +373,7 @@ class NativeOps(Ops):
             *operands.latent_cache(cache),
             *operands.contexts(batch, tokens),
             *(heads, float(scale), cache.value_width, True),
-            *(0, None, None, False),  # no window, sinks, looking ahead or streaming
+            *(0, None, None, False),  # no window, sinks, looking ahead or non-temporal reads
         )
         return out.view(tokens, heads, cache.value_width)
 

@@ -20,7 +20,7 @@ from quantserve_kernels.weight import Codes, QuantWeight
 
 PANEL = 16  # columns of a dense matrix that the kernels take at once
 BLOCK = 32  # inputs that share an int8 scale; half as many where a weight's groups demand it
-SPAN = 256  # inputs whose factored scales share a unit
+SPAN = 256  # inputs whose factored or ten-bit scales share a header
 
 _LARGEST_FACTORING_ERROR = 2**-11  # of a tile's scales, as a root mean square: what float16 may lose
 
@@ -157,7 +157,7 @@ class Packer:
         if not _has_kernel(weight, block):
             weight = weight.widened()
         decoding = _decoding(weight)
-        groups = self._factored(weight, block, decoding.excess) or _groups(weight)
+        groups = self._factored(weight, block, decoding.excess) or _groups(weight, block)
         fields = self._fields(weight.shape, weight.group_size, block, decoding, groups, columns, row_scale)
         self._processor.call(
             Call("pack_quantized", (*fields, weight.codes.contiguous(), groups.scales, groups.origins))
@@ -274,23 +274,23 @@ def _has_kernel(weight: QuantWeight, block: int) -> bool:
     return weight.bits == 4 or weight.offsets is None
 
 
-def _groups(weight: QuantWeight) -> _Groups:
+def _groups(weight: QuantWeight, block: int) -> _Groups:
     if weight.offsets is not None:
         scales, offsets = _loadable(torch.stack([weight.scales.float(), weight.offsets.float()]))
         return _Groups(Origin.OFFSETS, scales.dtype, scales, offsets)
     scales = _loadable(weight.scales).contiguous()
     if weight.zeros is None or not weight.zeros.any():
-        layout = ScaleLayout.TEN_BITS if _fit_ten_bits(weight, scales) else ScaleLayout.WHOLE
+        layout = ScaleLayout.TEN_BITS if _fit_ten_bits(weight, block, scales) else ScaleLayout.WHOLE
         return _Groups(Origin.SYMMETRIC, scales.dtype, scales, layout=layout)
     return _Groups(Origin.ZEROS, scales.dtype, scales, weight.zeros.to(torch.int8).contiguous())
 
 
-def _fit_ten_bits(weight: QuantWeight, scales: Tensor) -> bool:
-    """Bfloat16 has 128 values to an octave, and a row's scales seldom span eight octaves."""
-    has_kernel = weight.kind is Codes.INTEGER and weight.bits == 4 and weight.group_size == BLOCK
+def _fit_ten_bits(weight: QuantWeight, block: int, scales: Tensor) -> bool:
+    """Bfloat16 has 128 values to an octave, and a row's scales seldom span eight. They must share a sign."""
+    has_kernel = weight.kind is Codes.INTEGER and weight.bits == 4 and weight.group_size == block == BLOCK
     if not has_kernel or scales.dtype != torch.bfloat16 or weight.shape[1] < SPAN:
         return False
-    bits = scales.view(torch.int16)
+    bits = scales.view(torch.int16) ^ -0x8000  # so that they order as the kernels' unsigned ones do
     return bool((bits.amax(1).int() - bits.amin(1) < 1024).all())
 
 

@@ -29,14 +29,14 @@ typedef struct {
     int64_t value_dim, is_latent, window;
     const float *sinks;
     const int32_t *ahead;
-    int64_t may_stream; // as prefetch.h says
+    int64_t may_be_non_temporal; // whether the processor reads a large int16 cache faster if L3 does not keep it
 } Attention;
 
 typedef struct {
     const Attention *op;
     int64_t *first_bundles; // of each sequence
     int64_t group, bundle_size, segments, partial_floats, workspace_floats;
-    bool is_streamed;
+    bool is_non_temporal;
     float *workspaces; // one for each thread
     float *pieces;     // a set of partials for each segment of each bundle, when those are tasks
 } AttentionJob;
@@ -106,7 +106,7 @@ static void attend(const AttentionJob *job, const Bundle *bundle, int64_t segmen
     int64_t length = min((segment + 1) * SEGMENT, bundle->newest[bundle->count - 1] + 1) - start;
     if (length <= 0) return;
     const int32_t *blocks = op->block_tables + bundle->sequence * op->table_stride + start / PAGE;
-    Context context = {&op->cache, blocks, bundle->head, length, divide_up(length, PAGE), job->is_streamed};
+    Context context = {&op->cache, blocks, bundle->head, length, divide_up(length, PAGE), job->is_non_temporal};
 
     const Workspace work = workspace_of(job, thread);
     float scale = op->scale * op->cache.key_scale;
@@ -209,7 +209,7 @@ static Fault attention(Pool *pool, const Attention *op) {
     const bool is_read_once = sequences == 1 && bundles == op->cache.heads;
     const int64_t seen = op->window ? min(op->window, longest) : longest;
     const int64_t bytes = 2 * seen * op->cache.heads * op->cache.head_dim * size_of(op->cache.type);
-    job.is_streamed = op->may_stream && is_read_once && outgrows_caches(bytes, threads);
+    job.is_non_temporal = op->may_be_non_temporal && is_read_once && outgrows_caches(bytes, threads);
 
     job.segments = divide_up(longest, SEGMENT);
     job.partial_floats = sizeof(Partial) / sizeof(float) + round_up(op->cache.head_dim, SWEEP);

@@ -15,7 +15,7 @@ enum {
 typedef float QueryRows[PANEL_ROWS][SCORE_STRIDE];
 
 // Where each vector of sums reads its codes, and where it will read later.
-typedef struct { const char *now[VECTORS], *later[VECTORS]; bool is_streamed; } Columns;
+typedef struct { const char *now[VECTORS], *later[VECTORS]; bool is_non_temporal; } Columns;
 
 typedef struct { _Alignas(LINE_BYTES) float keys[SEGMENT], values[SEGMENT]; } Scales;
 
@@ -36,7 +36,7 @@ INLINE void add_terms(Ints sums[][VECTORS], int rows, QueryRows codes, int64_t p
     UNROLLED for (int v = 0; v < VECTORS; v++) {
         pairs[v] = load_ints(columns->now[v] + offset);
         if (v % PANEL_VECTORS) continue;
-        if (columns->is_streamed) prefetch_once(columns->later[v] + offset);
+        if (columns->is_non_temporal) prefetch_non_temporal(columns->later[v] + offset);
         else prefetch_to_l2(columns->later[v] + offset);
     }
     UNROLLED for (int r = 0; r < rows; r++)
@@ -47,7 +47,7 @@ INLINE void add_terms(Ints sums[][VECTORS], int rows, QueryRows codes, int64_t p
 // The scores become the bits of int32.
 INLINE void score_codes(QueryRows scores, QueryRows queries, int rows, Context context) {
     for (int64_t first = 0; first < context.pages * PAGE; first += VECTORS * LANES) {
-        Columns columns = {.is_streamed = context.is_streamed};
+        Columns columns = {.is_non_temporal = context.is_non_temporal};
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             columns.now[v] = key_codes_of(context, first + v * LANES);
             columns.later[v] = upcoming(context, (first + v * LANES) / PAGE);
@@ -73,7 +73,7 @@ INLINE void sum_value_codes(Rows found, QueryRows weights, int rows, Context con
             for (int64_t page = first_page; page < min(context.pages, first_page + PAGES_AT_ONCE); page++) {
                 const char *now = context.cache->values + offset_in(context, page) + first * PAIR_BYTES;
                 const char *later = upcoming(context, context.pages + page) + first * PAIR_BYTES;
-                Columns columns = {.is_streamed = context.is_streamed};
+                Columns columns = {.is_non_temporal = context.is_non_temporal};
                 UNROLLED for (int v = 0; v < VECTORS; v++) {
                     columns.now[v] = now + v * sizeof(Ints);
                     columns.later[v] = later + v * sizeof(Ints);

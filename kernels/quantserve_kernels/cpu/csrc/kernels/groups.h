@@ -15,7 +15,7 @@ typedef struct { Floats scales[2], offsets[2]; Ints minus_zeros[2]; } Group;
 // What a span's groups share.
 typedef struct {
     Floats scale_units[2], minimum_units[2]; // factored
-    Pairs bases, high_bits;                  // ten bits; the next group's are the lowest
+    Pairs bases, top_bits;                   // ten bits; the next group's are the lowest
 } SpanHeader;
 
 // These return where the next thing begins.
@@ -50,10 +50,10 @@ INLINE uint8_t *read_pairs(Pairs *pairs, uint8_t *from) {
 }
 
 INLINE uint8_t *read_ten_bit_group(Group *group, uint8_t *from, SpanHeader *span) {
-    const Bits both = (Bits)(span->bases + load_bytes_as_pairs(from) + ((span->high_bits & 3) << 8));
+    const Bits both = (Bits)(span->bases + load_bytes_as_pairs(from) + ((span->top_bits & 3) << 8));
     group->scales[0] = (Floats)(both << 16);
     group->scales[1] = (Floats)(both & 0xFFFF0000);
-    span->high_bits >>= 2;
+    span->top_bits >>= 2;
     return from + TILE;
 }
 
@@ -68,8 +68,8 @@ INLINE void find_group(Group *group, const QuantizedWeight *w, const Tile *tile,
     SpanHeader span;
     if (origin == SYMMETRIC && w->scale_layout == TEN_BIT_SCALES) {
         uint8_t *spans = read_pairs(&span.bases, tile->groups);
-        read_pairs(&span.high_bits, spans + earlier_spans * (2 + SPAN_BLOCKS) * size);
-        span.high_bits >>= (uint16_t)(index % SPAN_BLOCKS * 2);
+        read_pairs(&span.top_bits, spans + earlier_spans * (2 + SPAN_BLOCKS) * size);
+        span.top_bits >>= (uint16_t)(index % SPAN_BLOCKS * 2);
         read_ten_bit_group(group, spans + (index + 2 * (earlier_spans + 1)) * size, &span);
         return;
     }

@@ -27,13 +27,13 @@ INLINE void pack_ten_bit_scales(uint8_t *to, const uint16_t *scales, const int64
         memcpy(to + 2 * place, &(uint16_t){least + 128}, 2);
         uint8_t *span = to + sizeof(Pairs);
         for (int64_t first = 0; first < groups; first += SPAN_BLOCKS, span += sizeof(Pairs) + SPAN_BLOCKS * TILE) {
-            uint16_t high_bits = 0;
+            uint16_t top_bits = 0;
             for (int64_t g = 0; g < min(SPAN_BLOCKS, groups - first); g++) {
                 const uint16_t rest = row[first + g] - least;
                 span[sizeof(Pairs) + g * TILE + place] = rest - 128;
-                high_bits |= rest >> 8 << 2 * g;
+                top_bits |= rest >> 8 << 2 * g;
             }
-            memcpy(span + 2 * place, &high_bits, 2);
+            memcpy(span + 2 * place, &top_bits, 2);
         }
     }
 }

@@ -17,7 +17,7 @@ typedef struct {
 INLINE Partial *partial_in(Rows set, int64_t query) { return (Partial *)row_of(set, query); }
 
 // The cached tokens of one head that a task reads.
-typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; bool is_streamed; } Context;
+typedef struct { const Cache *cache; const int32_t *blocks; int64_t head, length, pages; bool is_non_temporal; } Context;
 
 // Past the last page, the last page.
 INLINE int64_t offset_in(Context context, int64_t page) {

@@ -72,7 +72,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
         int64_t span_end = w.inputs;
         if (layout != WHOLE_SCALES) {
             prefetch_array(tile.groups, 2 * multiples_bytes(origin), ahead.groups, reading);
-            if (has_ten_bits) tile.groups = read_pairs(&span.high_bits, tile.groups);
+            if (has_ten_bits) tile.groups = read_pairs(&span.top_bits, tile.groups);
             else tile.groups = read_units(&span, tile.groups, origin);
             span_end = min(w.inputs, k + SPAN);
         }
@@ -107,7 +107,7 @@ INLINE bool may_have(Variant variant, ScaleLayout layout) {
 // So each layout and way of reading has a loop of its own, with no branches on either.
 INLINE void one_row_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, Tile tile, Variant variant) {
     UNROLLED for (ScaleLayout layout = WHOLE_SCALES; layout <= TEN_BIT_SCALES; layout++)
-        UNROLLED for (Reading reading = IN_STREAMS; reading <= STREAMED; reading++)
+        UNROLLED for (Reading reading = IN_STREAMS; reading <= NON_TEMPORAL; reading++)
             if (may_have(variant, layout) && job->op.weight.scale_layout == layout && job->ahead.reading == reading)
                 multiply_tile(totals, job, inputs, 1, tile, (Errand){0}, variant, ONE_ROW, layout, reading);
 }

@@ -46,9 +46,9 @@ INLINE Floats root_from_above(Floats x) {
     return 0.5f * (guess + x / guess);
 }
 
-// They are the only stream, so where streams are preferred L2 asks twice as far ahead.
+// The high nibbles are the only stream, so where streams are preferred L2 asks twice as far ahead.
 INLINE void prefetch_high_nibbles(const uint8_t *high, int64_t step, Reading reading) {
-    if (reading == STREAMED) prefetch_array(high, step, ONE_RUN_AHEAD, STREAMED);
+    if (reading == NON_TEMPORAL) prefetch_array(high, step, ONE_RUN_AHEAD, NON_TEMPORAL);
     else if (reading == IN_ONE_RUN) prefetch_array(high, step, ONE_RUN_AHEAD, IN_ONE_RUN);
     else UNROLLED for (int line = 0; line < step; line += LINE_BYTES) {
         prefetch_to_l1(high + L1_AHEAD + line);

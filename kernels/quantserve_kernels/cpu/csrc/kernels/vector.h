@@ -12,7 +12,7 @@ enum { L1_AHEAD = 512, L2_AHEAD = 2048, LINE_BYTES = 64 };
 
 INLINE void prefetch_to_l1(const void *address) { __builtin_prefetch(address, 0, 3); }
 INLINE void prefetch_to_l2(const void *address) { __builtin_prefetch(address, 0, 2); }
-INLINE void prefetch_once(const void *address) { __builtin_prefetch(address, 0, 0); }
+INLINE void prefetch_non_temporal(const void *address) { __builtin_prefetch(address, 0, 0); }
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, E4M3, INT8, INT16 } Type;
 

@@ -3,8 +3,8 @@
 // x1 w1 + x2 w2 = (x1 + w2)(x2 + w1) - x1 x2 - w1 w2, so one multiplication does for two. The inputs' own products are
 // shared by all outputs, and the weights' by all rows. Everything is an integer, so the result is the plain sum's.
 //
-// The dot product takes one factor as unsigned bytes and the other as signed ones. Nibbles with a bias leave room for
-// that, since the inputs stay within LARGEST_WINOGRAD_CODE.
+// The dot product takes one factor as unsigned bytes and the other as signed ones. With inputs within 120 and codes
+// from 0 to 15, x1 + w2 + 120 is from 0 to 255, and x2 + w1 - 8 from -128 to 127.
 #pragma once
 
 #include "block_sums.h"
@@ -27,6 +27,7 @@ INLINE bool takes_winograd(const QuantizedWeight *w, int64_t rows) {
     return HAS_WINOGRAD && w->is_for_winograd && rows >= FEWEST_WINOGRAD_ROWS;
 }
 
+// A block's sum starts as the bits of ROUNDER, less what its inputs add by themselves.
 INLINE void set_winograd_starts(RoundedRow row, const QuantizedWeight *w) {
     for (int64_t b = 0; b < w->inputs / LARGEST_BLOCK; b++) {
         InputBlock *input = block_in(row, b);

@@ -9,6 +9,7 @@
 enum {
     ROWS_IN_CACHE = 128, // their totals stay in L1 while a tile streams past
     KEPT_INPUTS = 256,   // of a tile, dequantized for outliers
+    PREFETCHING_OUTLIERS = 64, // so many each ask for two lines of the next tile
 };
 
 typedef struct { QuantizedWeight weight; Rows x, out; const float *bias; int64_t rows; } QuantizedLinear;
@@ -112,6 +113,20 @@ INLINE void one_row_tile(Floats totals[][2], const QuantizedJob *job, const char
                 multiply_tile(totals, job, inputs, 1, tile, (Errand){0}, variant, ONE_ROW, layout, reading);
 }
 
+// A few rows wait for memory too. They have such loops only for large weights of nibbles, the usual case.
+INLINE void plain_rows_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
+                            Errand errand, Variant variant) {
+    const ScaleLayout own_layout = job->op.weight.scale_layout;
+    const bool has_own_loop = HAS_WINOGRAD && variant.coding == NIBBLES && variant.block == LARGEST_BLOCK;
+    if (!has_own_loop || job->ahead.reading != NON_TEMPORAL || errand.lines) {
+        multiply_tile(totals, job, inputs, rows, tile, errand, variant, PLAIN_ROWS, own_layout, job->ahead.reading);
+        return;
+    }
+    UNROLLED for (ScaleLayout layout = WHOLE_SCALES; layout <= TEN_BIT_SCALES; layout++)
+        if (may_have(variant, layout) && own_layout == layout)
+            multiply_tile(totals, job, inputs, rows, tile, (Errand){0}, variant, PLAIN_ROWS, layout, NON_TEMPORAL);
+}
+
 // Inlined beside the other methods, its loop would be short of registers.
 static __attribute__((noinline)) void winograd_tile(Floats totals[restrict][2], const QuantizedJob *job,
                                                     const char *inputs, int64_t rows, Tile tile, Errand errand) {
@@ -140,7 +155,8 @@ INLINE void multiply_outliers(Floats totals[][2], const QuantizedJob *job, const
         const uint8_t *next_tile = quad_of(tile, w->inputs / 4);
         for (Floats weights[2]; outlier < end; outlier++, next_tile += 2 * LINE_BYTES) {
             // Or the memory would idle meanwhile.
-            if (alone && w->is_one_run) prefetch_array(next_tile, 2 * LINE_BYTES, ONE_RUN_AHEAD, job->ahead.reading);
+            if (w->is_one_run && outlier - outliers->list < PREFETCHING_OUTLIERS)
+                prefetch_array(next_tile, 2 * LINE_BYTES, ONE_RUN_AHEAD, job->ahead.reading);
             dequantize_outlier(weights, job, tile, outlier, variant);
             add_outlier(totals[alone ? 0 : outlier->row], weights, outlier);
         }
@@ -172,8 +188,7 @@ INLINE void sum_tile_as(Floats totals[][2], const QuantizedJob *job, int64_t chu
         const Errand errand = errand_of(job, tile);
         if (variant.coding == NIBBLES && variant.block == LARGEST_BLOCK && takes_winograd(&job->op.weight, rows))
             winograd_tile(totals, job, inputs, rows, from, errand);
-        else multiply_tile(totals, job, inputs, rows, from, errand, variant, PLAIN_ROWS, job->op.weight.scale_layout,
-                           job->ahead.reading);
+        else plain_rows_tile(totals, job, inputs, rows, from, errand, variant);
         multiply_outliers(totals, job, outliers_of(job, chunk), &from, variant, false);
     }
 }

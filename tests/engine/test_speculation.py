@@ -91,6 +91,22 @@ def test_a_good_drafter_keeps_its_gain(method):
     assert min(speedups(method, COSTS, [chat(seed, 0.7) for seed in range(4)])) > 1.5
 
 
+@pytest.mark.parametrize("method", MODELS)
+def test_a_hard_passage_soon_gets_fewer_drafts_and_the_text_after_it_gets_them_again(method):
+    """The replica's own rate, which several easy requests have raised, would take dozens of steps to fall."""
+    easy = chat(9, right=1.0, length=64)
+    hard_passage = replace(easy, guess=[*easy.guess[:8], *[0] * 16, *easy.guess[24:]])
+    reciter = Reciter(method, DEAR)
+    for seed in range(3):
+        reciter.seconds(chat(seed, right=0.95))
+    stats = reciter.stats
+    drafted, accepted = stats.draft_tokens, stats.accepted_tokens
+    reciter.seconds(hard_passage)
+    drafted, accepted = stats.draft_tokens - drafted, stats.accepted_tokens - accepted
+    assert drafted - accepted < 24  # of 64 that the passage could waste
+    assert accepted > 24
+
+
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
     script = replace(chat(0, right=0.7, length=12), prompt=[1] * 2000)
     assert speedups("draft_model", COSTS, [script]) == [pytest.approx(1)]

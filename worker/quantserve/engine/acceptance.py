@@ -8,6 +8,8 @@ _PRIOR_WEIGHT = 3.0  # in drafts
 _LONG_PRIOR_WEIGHT = 20.0  # so that a bad first request is not taken for the usual
 _MEMORY = 0.98  # for each draft that is judged, and for each step that a drafter rests
 _LONG_MEMORY = 0.995
+_STREAK_MEMORY = 0.7  # for each step
+_STREAK_COST = 0.15  # taken from the rate for each wrong draft beyond those expected
 _LONG_MATCH = 8  # tokens; longer ones are as good as each other
 
 
@@ -32,6 +34,23 @@ class Acceptance:
         self._weight = max(_MEMORY * self._weight, _PRIOR_WEIGHT)
 
 
+class Streak:
+    """How one request's last few drafts did against the replica's rate. In a hard passage, wrong ones come in runs."""
+
+    def __init__(self) -> None:
+        self._shortfall = 0.0
+
+    def record(self, is_right: bool, rate: float) -> None:
+        self._shortfall += rate - float(is_right)
+
+    def age(self) -> None:
+        self._shortfall *= _STREAK_MEMORY
+
+    def discounted(self, rate: float) -> float:
+        """A good streak adds nothing: too few drafts cost less than too many."""
+        return max(rate - _STREAK_COST * max(self._shortfall, 0.0), 0.0)
+
+
 class AcceptanceByMatch:
     """For n-grams. Two tokens that recur are mostly chance, and eight are a passage that is being copied."""
 
@@ -53,10 +72,11 @@ class Guess:
     tokens: list[int]
     rates: list[Acceptance]  # that each one counts in
 
-    def judge(self, tokens: list[int]) -> bool:
+    def judge(self, tokens: list[int], streak: Streak) -> bool:
         """Whether none was wrong. Those after a wrong one say nothing."""
-        for draft, token, rate in zip(self.tokens, tokens[self.start :], self.rates, strict=False):
-            rate.record(draft == token)
+        for draft, token, acceptance in zip(self.tokens, tokens[self.start :], self.rates, strict=False):
+            streak.record(draft == token, acceptance.rate)
+            acceptance.record(draft == token)
             if draft != token:
                 return False
         return True

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 import numpy as np
 
-from quantserve.engine.acceptance import Guess
+from quantserve.engine.acceptance import Guess, Streak
 from quantserve.engine.cache.digests import BlockDigests
 from quantserve.engine.constraints import Constraint
 from quantserve.engine.messages import Image, Output, Request
@@ -76,6 +76,7 @@ class Sequence:
     # The speculator's.
     ngrams: NgramLookup
     guess: Guess | None = None
+    streak: Streak = field(default_factory=Streak)
     drafter_length: int = 0  # the tokens that a draft model has read since its admission
 
     @classmethod

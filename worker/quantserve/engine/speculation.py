@@ -68,7 +68,8 @@ class Speculator:
 
     def _judge_guesses(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.guess is not None and not sequence.guess.judge(sequence.tokens):
+            sequence.streak.age()
+            if sequence.guess is not None and not sequence.guess.judge(sequence.tokens, sequence.streak):
                 self._probing_seconds = 0.0
             sequence.guess = None
 
@@ -91,8 +92,10 @@ class Speculator:
         return {sequence: drafts[sequence][:length] for sequence, length in lengths.items()}
 
     def _model_lengths(self, decoding: list[Sequence], rows: int) -> dict[Sequence, int]:
-        rates = [self._acceptance.rate] * self._longest
-        offers = {sequence: _offer(sequence, rates, self._unread(sequence)) for sequence in decoding}
+        offers = {}
+        for sequence in decoding:
+            rates = [sequence.streak.discounted(self._acceptance.rate)] * self._longest
+            offers[sequence] = _offer(sequence, rates, self._unread(sequence))
         lengths = self._lengths(offers, rows) or self._probe(offers, rows)
         # One call drafts for all, and writes as many guesses to the cache for each.
         passes = max(lengths.values(), default=0)

@@ -49,6 +49,7 @@ INLINE Outliers *outliers_of(const QuantizedJob *job, int64_t chunk) {
 
 typedef enum { ONE_ROW, PLAIN_ROWS, WINOGRAD_ROWS } Method;
 
+// Walk a tile span by span and block by block: read the scales, prefetch, and multiply the rows by `method`.
 // `layout` and `reading` are the job's, and constants where the caller knows them.
 INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
                           Errand errand, Variant variant, Method method, ScaleLayout layout, Reading reading) {
@@ -57,6 +58,8 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     const int64_t input_step = job->chunk_rows * input_bytes(variant.block);
     const Lookahead ahead = {reading, job->ahead.codes, job->ahead.high, job->ahead.groups};
     const Ints table = job->table;
+
+    // All of this is true already. Said in constants, it lets the compiler drop branches and keep one pointer to a run.
     if (origin == ZEROS) layout = WHOLE_SCALES;
     const bool has_ten_bits = origin == SYMMETRIC && layout == TEN_BIT_SCALES;
     tile.quad_step = quad_bytes(variant.coding) * (reading == IN_STREAMS ? 1 : STREAMS);
@@ -70,7 +73,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
         tile.groups = read_pairs(&span.bases, tile.groups);
     }
     for (int64_t k = 0, group_end = 0; k < w.inputs;) {
-        int64_t span_end = w.inputs;
+        int64_t span_end = w.inputs; // whole scales have no spans
         if (layout != WHOLE_SCALES) {
             prefetch_array(tile.groups, 2 * multiples_bytes(origin), ahead.groups, reading);
             if (has_ten_bits) tile.groups = read_pairs(&span.top_bits, tile.groups);
@@ -98,6 +101,7 @@ INLINE void multiply_tile(Floats totals[][2], const QuantizedJob *job, const cha
     }
 }
 
+// Which layouts a variant has loops for. packing.py chooses no other.
 INLINE bool may_have(Variant variant, ScaleLayout layout) {
     if (layout == TEN_BIT_SCALES) return variant.coding == NIBBLES && variant.origin == SYMMETRIC && variant.block == 32;
     if (layout == WHOLE_SCALES) return true;
@@ -113,7 +117,7 @@ INLINE void one_row_tile(Floats totals[][2], const QuantizedJob *job, const char
                 multiply_tile(totals, job, inputs, 1, tile, (Errand){0}, variant, ONE_ROW, layout, reading);
 }
 
-// A few rows wait for memory too. They have such loops only for large weights of nibbles, the usual case.
+// A few rows wait for memory too. They get loops of their own only for large weights of nibbles, the usual case.
 INLINE void plain_rows_tile(Floats totals[][2], const QuantizedJob *job, const char *inputs, int64_t rows, Tile tile,
                             Errand errand, Variant variant) {
     const ScaleLayout own_layout = job->op.weight.scale_layout;
